@@ -1,0 +1,139 @@
+#include "base/text.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "base/limits.h"
+#include "base/status.h"
+
+namespace shardwright {
+namespace {
+
+// The length of the printable UTF-8 character at the start of `text`, or 0.
+size_t PrintableLength(std::string_view text) {
+  const auto byte = [&](size_t i) { return static_cast<unsigned char>(text[i]); };
+  if (byte(0) < 0x80) return absl::ascii_isprint(byte(0)) ? 1 : 0;
+  if (byte(0) < 0xC2 || byte(0) > 0xF4) return 0;
+  const size_t length = byte(0) < 0xE0 ? 2 : byte(0) < 0xF0 ? 3 : 4;
+  if (text.size() < length) return 0;
+  uint32_t code = byte(0) & (0xFF >> (length + 1));
+  for (size_t i = 1; i < length; ++i) {
+    if ((byte(i) & 0xC0) != 0x80) return 0;
+    code = code << 6 | (byte(i) & 0x3F);
+  }
+  const uint32_t least = length == 2 ? 0xA0 : length == 3 ? 0x800 : 0x10000;
+  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
+  return code < least || code > 0x10FFFF || surrogate ? 0 : length;
+}
+
+size_t EditDistance(std::string_view a, std::string_view b) {
+  std::vector<size_t> row(b.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char c : a) {
+    size_t diagonal = row[0]++;
+    for (size_t j = 0; j < b.size(); ++j) {
+      const size_t best = std::min({row[j] + 1, row[j + 1] + 1, diagonal + (c == b[j] ? 0 : 1)});
+      diagonal = std::exchange(row[j + 1], best);
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string Printable(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const size_t length = PrintableLength(text);
+    if (length == 0) absl::StrAppendFormat(&result, "\\x%02x", static_cast<unsigned char>(text[0]));
+    result += text.substr(0, length);
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return result;
+}
+
+std::string Quote(std::string_view text) {
+  constexpr size_t kLongest = 200;
+  return absl::StrCat("'", Printable(text.substr(0, kLongest)), text.size() > kLongest ? "..." : "",
+                      "'");
+}
+
+std::string QuoteList(const std::vector<std::string>& names, int most) {
+  std::string result;
+  const size_t shown = std::min<size_t>(names.size(), most);
+  for (size_t i = 0; i < shown; ++i) absl::StrAppend(&result, i > 0 ? ", " : "", Quote(names[i]));
+  if (shown < names.size()) absl::StrAppend(&result, " and ", names.size() - shown, " more");
+  return result;
+}
+
+std::string Suggestion(std::string_view text, const std::vector<std::string>& known) {
+  constexpr size_t kLongest = 100;
+  if (text.size() > kLongest) return "";
+  const std::string wanted = Keyword(text);
+  const std::string* best = nullptr;
+  size_t least = std::min<size_t>(wanted.size() / 3, 3) + 1;
+  for (const std::string& name : known) {
+    if (name.size() > text.size() + 8 || name.size() + 8 < text.size()) continue;
+    if (const size_t distance = EditDistance(wanted, Keyword(name)); distance < least) {
+      least = distance;
+      best = &name;
+    }
+  }
+  return best == nullptr ? "" : absl::StrCat("; did you mean ", Quote(*best), "?");
+}
+
+std::string Keyword(std::string_view text) {
+  std::string result;
+  for (const char c : text) {
+    if (c != '_' && c != '-' && !absl::ascii_isspace(c)) result += absl::ascii_tolower(c);
+  }
+  return result;
+}
+
+std::string FormatBytes(double bytes) {
+  if (bytes < 1024) return absl::StrFormat("%.0f B", bytes);
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB"};
+  size_t unit = 0;
+  for (bytes /= 1024; bytes >= 1024 && unit + 1 < kUnits.size(); bytes /= 1024) ++unit;
+  return absl::StrFormat("%.2f %s", bytes, kUnits[unit]);
+}
+
+std::string FormatSeconds(double seconds) {
+  if (seconds == 0) return "0 s";
+  if (seconds < 1e-3) return absl::StrFormat("%.1f us", seconds * 1e6);
+  if (seconds < 1) return absl::StrFormat("%.2f ms", seconds * 1e3);
+  return absl::StrFormat("%.3f s", seconds);
+}
+
+std::string FormatCount(double count) {
+  std::string digits = absl::StrFormat("%.0f", count);
+  for (int i = static_cast<int>(digits.size()) - 3; i > 0; i -= 3) digits.insert(i, ",");
+  return digits;
+}
+
+absl::StatusOr<int64_t> ParseBytes(std::string_view text) {
+  const std::string lower = absl::AsciiStrToLower(absl::StripAsciiWhitespace(text));
+  const size_t end = lower.find_last_of("0123456789.") + 1;
+  const std::string unit = Keyword(lower.substr(end));
+  double scale = unit.empty() || unit == "b" ? 1 : 0;
+  constexpr std::string_view kPrefixes = "kmgtp";
+  if (const size_t i = scale > 0 ? std::string::npos : kPrefixes.find(unit[0]);
+      i != std::string::npos) {
+    const std::string rest = unit.substr(1);
+    if (rest == "ib" || rest == "i") scale = std::pow(1024.0, i + 1);
+    if (rest == "b" || rest.empty()) scale = std::pow(1000.0, i + 1);
+  }
+  double number = 0;
+  if (!absl::SimpleAtod(lower.substr(0, end), &number) || !(number * scale >= 1) ||
+      number * scale >= static_cast<double>(kSaturated)) {
+    return BadInput(Quote(text), " is not a positive size such as 80GiB, 64GB or a count of bytes");
+  }
+  return std::llround(number * scale);
+}
+
+}  // namespace shardwright

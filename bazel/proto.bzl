@@ -1,0 +1,28 @@
+"""C++ code generation with the conda environment's protoc."""
+
+def _generate(name, srcs, imports, suffix, flags, tools):
+    stems = [src.removesuffix(".proto") + suffix for src in srcs]
+    root = native.package_name()
+    native.genrule(
+        name = name + "_sources",
+        srcs = srcs + imports + ["@conda//:well_known_protos"],
+        outs = [stem + ending for stem in stems for ending in (".cc", ".h")],
+        tools = ["@conda//:bin/protoc"] + tools,
+        cmd = " ".join(
+            ["$(location @conda//:bin/protoc) -I%s -Iexternal/conda/include" % root, flags] +
+            ["$(location %s)" % src for src in srcs],
+        ),
+    )
+    return {"srcs": [stem + ".cc" for stem in stems], "hdrs": [stem + ".h" for stem in stems], "includes": ["."]}
+
+def cc_messages(name, srcs, **kwargs):
+    """The message classes of `srcs`, whose import paths start at this package."""
+    files = _generate(name, srcs, [], ".pb", "--cpp_out=$(RULEDIR)", [])
+    native.cc_library(name = name, deps = ["@conda//:protobuf"], **(files | kwargs))
+
+def cc_service(name, src, imports, messages, **kwargs):
+    """The gRPC stub and service classes of `src`, over the library `messages`."""
+    plugin = "@conda//:bin/grpc_cpp_plugin"
+    flags = "--grpc_out=$(RULEDIR) --plugin=protoc-gen-grpc=$(location %s)" % plugin
+    files = _generate(name, [src], imports, ".grpc.pb", flags, [plugin])
+    native.cc_library(name = name, deps = [messages, "@conda//:grpc"], **(files | kwargs))

@@ -1,0 +1,13 @@
+cc_library(
+    name = "costmodel",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    visibility = ["//:strategy_and_below"],
+    deps = [
+        "//base",
+        "//graph",
+        "//ops_info",
+        "//passes",
+        "@conda//:boost",
+    ],
+)

@@ -1,0 +1,73 @@
+#include "costmodel/collectives.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace shardwright {
+namespace {
+
+// The fewest members of one group that share a block of `block` consecutive ranks.
+int64_t MembersTogether(const Mesh& mesh, AxisSet axes, int64_t block) {
+  int64_t together = 1;
+  int64_t stride = 1;
+  for (int axis = mesh.rank() - 1; axis >= 0;) {
+    // Adjacent axes that are all in the group, or all outside it, act as one.
+    const bool inside = Contains(axes, axis);
+    int64_t size = 1;
+    for (; axis >= 0 && (Contains(axes, axis) == inside || mesh.sizes[axis] == 1); --axis) {
+      size *= mesh.sizes[axis];
+    }
+    if (inside && block % stride == 0) together *= std::gcd(size, block / stride);
+    stride *= size;
+  }
+  return together;
+}
+
+}  // namespace
+
+Fabric::Fabric(const Cluster& cluster, Mesh mesh) : device_(cluster.device), mesh_(std::move(mesh)) {
+  for (AxisSet axes = 1; axes < 1U << mesh_.rank(); ++axes) groups_[axes] = Measure(cluster, axes);
+}
+
+Fabric::Group Fabric::Measure(const Cluster& cluster, AxisSet axes) const {
+  const auto size = static_cast<double>(mesh_.GroupSize(axes));
+  Group group;
+  double switched = kInfinity;
+  double below = 1;  // Members within one block of the level below.
+  int64_t block = 1;
+  for (const Level& level : cluster.levels) {
+    block *= level.size;
+    const auto within = static_cast<double>(MembersTogether(mesh_, axes, block));
+    if (within <= below) continue;
+    const Link& link = level.link;
+    const double rate = link.bytes_per_second * link.efficiency;
+    group.latency_seconds += link.latency_seconds * std::log2(within / below);
+    group.ring = std::max(group.ring, (size - 1) / size / (rate * below));
+    // A node's own links carry only what stays in it; a network carries all that leaves a block.
+    const double crossing = (&level == &cluster.levels.front() ? within : size) - below;
+    group.all_to_all = std::max(group.all_to_all, crossing / size / rate);
+    if (below == 1 && within == size && link.switch_reduction_efficiency > 0) {
+      switched = 1 / (link.bytes_per_second * link.switch_reduction_efficiency);
+    }
+    below = within;
+  }
+  group.all_reduce = std::min(2 * group.ring, switched);
+  return group;
+}
+
+double Fabric::Seconds(const Collective& collective) const {
+  const Group& group = groups_[collective.axes];
+  if (group.ring == 0) return 0;
+  const double start = device_.launch_seconds + group.latency_seconds;
+  switch (collective.kind) {
+    case CollectiveKind::kAllReduce:
+      return start + group.latency_seconds + collective.bytes * group.all_reduce;
+    case CollectiveKind::kAllToAll:
+      return start + collective.bytes * group.all_to_all;
+    default:
+      return start + collective.bytes * group.ring;
+  }
+}
+
+}  // namespace shardwright

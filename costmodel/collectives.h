@@ -1,0 +1,46 @@
+// The time of a collective over some axes of a mesh, from the cluster's hierarchy of links.
+//
+// All the groups of a collective run at once, so a group gets the network cards of its own devices
+// and no more: eight devices in a node pool eight cards, and one device a node has one. Latency
+// grows with the logarithm of the group's size, so cutting a collective into stages never saves any.
+#pragma once
+
+#include <array>
+
+#include "costmodel/cluster.h"
+#include "graph/mesh.h"
+#include "base/limits.h"
+
+namespace shardwright {
+
+enum class CollectiveKind : uint8_t { kAllReduce, kAllGather, kReduceScatter, kAllToAll };
+
+struct Collective {
+  CollectiveKind kind;
+  AxisSet axes;
+  double bytes;  // One group's full buffer, as nccl-tests counts it.
+};
+
+// A mesh laid on a cluster. Thread-safe.
+class Fabric {
+ public:
+  Fabric(const Cluster& cluster, Mesh mesh);
+
+  const Mesh& mesh() const { return mesh_; }
+  const Device& device() const { return device_; }
+  double Seconds(const Collective& collective) const;
+
+ private:
+  struct Group {
+    double latency_seconds = 0;
+    // Seconds for each byte of the buffer.
+    double ring = 0, all_reduce = 0, all_to_all = 0;
+  };
+  Group Measure(const Cluster& cluster, AxisSet axes) const;
+
+  Device device_;
+  Mesh mesh_;
+  std::array<Group, 1 << kMaxMeshAxes> groups_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,19 @@
+#include "costmodel/job.h"
+
+#include <algorithm>
+
+namespace shardwright {
+
+OptimizerCost::OptimizerCost(const Job& job, DType dtype, double elements) {
+  const int own = DTypeBytes(dtype);
+  const int precise = std::max(own, DTypeBytes(DType::kF32));
+  const int copies = (own < precise ? 1 : 0) + (job.optimizer == Optimizer::kAdamW ? 2 : 0);
+  state_bytes = elements * precise * copies;
+  // One fused kernel serves all parameters. It reads the gradient, reads and writes the state, and
+  // writes the weight, which it also reads unless there is a master copy.
+  const double traffic = 2 * state_bytes + elements * own * (own < precise ? 2 : 3);
+  const Device& device = job.cluster.device;
+  seconds = traffic / (device.memory_bytes_per_second * device.memory_efficiency);
+}
+
+}  // namespace shardwright

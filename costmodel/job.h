@@ -1,0 +1,27 @@
+#pragma once
+
+#include "costmodel/cluster.h"
+#include "passes/model.h"
+
+namespace shardwright {
+
+enum class Optimizer : uint8_t { kAdamW, kSgd };
+
+// All that decides what a plan costs. The model and the cluster must outlive it.
+struct Job {
+  const Model& model;
+  const Cluster& cluster;
+  Optimizer optimizer = Optimizer::kAdamW;
+  double memory_limit_bytes = 0;
+};
+
+// What the optimizer keeps and does for `elements` of a trained parameter: master weights in fp32
+// if the parameter's own type is narrower, and AdamW's two moments.
+struct OptimizerCost {
+  OptimizerCost(const Job& job, DType dtype, double elements);
+
+  double state_bytes;
+  double seconds;
+};
+
+}  // namespace shardwright

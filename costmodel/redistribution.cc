@@ -1,0 +1,248 @@
+#include "costmodel/redistribution.h"
+
+#include <algorithm>
+#include <bit>
+#include <boost/graph/compressed_sparse_row_graph.hpp>
+#include <boost/graph/dijkstra_shortest_paths_no_color_map.hpp>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
+#include "costmodel/comp_op_cost.h"
+
+namespace shardwright {
+namespace {
+
+using enum State;
+using PartsByAxis = std::array<std::vector<Part>, kMaxMeshAxes>;
+using Visit = absl::FunctionRef<void(AxisSet axes, const Layout& result)>;
+
+int FirstAxis(AxisSet axes) { return std::countr_zero(axes); }
+
+// The legal steps from a layout.
+struct Moves {
+  Shape shape;
+  const Mesh& mesh;
+  PartsByAxis parts;
+  bool gradient;
+  bool any_order;
+
+  void From(const Layout& layout, Visit visit) const {
+    AxisSet active = 0;
+    for (int axis = 0; axis < mesh.rank(); ++axis) active |= mesh.sizes[axis] > 1 ? 1U << axis : 0;
+    for (const State state : {kInvariant, kReplicated, kPartial, kSplit}) {
+      const AxisSet all = layout.AxesIn(state) & active;
+      for (AxisSet axes = all; axes != 0; axes = (axes - 1) & all) {
+        if (state == kSplit && !Innermost(layout, axes)) continue;
+        const Layout invariant = With(layout, axes, kInvariant);
+        if (state != kInvariant) visit(axes, invariant);
+        if (gradient && (state == kInvariant || state == kSplit)) {
+          visit(axes, With(layout, axes, kReplicated));
+        }
+        Split(layout, invariant, axes, axes, visit);
+      }
+    }
+  }
+
+ private:
+  static bool Innermost(const Layout& layout, AxisSet axes) {
+    for (AxisSet rest = axes; rest != 0; rest &= rest - 1) {
+      const Placement& p = layout[FirstAxis(rest)];
+      if (p.order < std::popcount(layout.AxesSplitting(p.part) & ~axes)) return false;
+    }
+    return true;
+  }
+
+  Layout With(Layout layout, AxisSet axes, State state) const {
+    for (; axes != 0; axes &= axes - 1) layout[FirstAxis(axes)] = {state};
+    return Normalize(layout, shape, mesh);
+  }
+
+  // Gives each axis of `rest` a part to split, other than those that the step's axes are leaving.
+  void Split(const Layout& start, const Layout& layout, AxisSet axes, AxisSet rest,
+             Visit visit) const {
+    if (rest == 0) {
+      visit(axes, layout);
+      return;
+    }
+    const int axis = FirstAxis(rest);
+    for (const Part& part : parts[axis]) {
+      if ((start.AxesSplitting(part) & axes) != 0) continue;
+      if (!any_order && layout.AxesSplitting(part) >> axis != 0) continue;
+      if (const std::optional<Layout> next = WithSplit(layout, axis, part, shape, mesh)) {
+        Split(start, *next, axes, rest & (rest - 1), visit);
+      }
+    }
+  }
+};
+
+Step PriceStep(AxisSet axes, State from, State to, double before, double after, bool gradient,
+               const Fabric& fabric) {
+  using enum CollectiveKind;
+  const double shard = to == kSplit && from != kSplit ? after : before;
+  const double gathered = shard * static_cast<double>(fabric.mesh().GroupSize(axes));
+  const double slice = CopySeconds(fabric.device(), 2 * shard);
+  Step step{axes, from, to};
+  if (from == kSplit && to == kSplit) {
+    step.forward = step.backward = {kAllToAll, axes, std::max(before, after)};
+  } else if (from == kSplit) {
+    step.forward = {kAllGather, axes, gathered};
+    if (to == kReplicated) step.backward = {kReduceScatter, axes, gathered};
+    if (to == kInvariant) step.backward_copy_seconds = slice;
+  } else if (to == kSplit) {
+    if (from == kPartial) step.forward = {kReduceScatter, axes, gathered};
+    if (from != kPartial) step.forward_copy_seconds = slice;
+    if (from != kReplicated) step.backward = {kAllGather, axes, gathered};
+    if (from == kReplicated) step.backward_copy_seconds = CopySeconds(fabric.device(), before + after);
+  } else if (from == kPartial) {
+    step.forward = {kAllReduce, axes, before};
+  } else if (from == kInvariant) {
+    step.backward = {kAllReduce, axes, before};
+  }
+  if (!gradient) {
+    step.backward.reset();
+    step.backward_copy_seconds = 0;
+  }
+  return step;
+}
+
+struct Arc {
+  double seconds, forward_seconds;
+  AxisSet axes;
+};
+
+using LayoutGraph =
+    boost::compressed_sparse_row_graph<boost::directedS, boost::no_property, Arc,
+                                       boost::no_property, uint32_t, uint32_t>;
+
+struct Tree {
+  std::vector<RouteCost> costs;
+  std::vector<std::pair<uint32_t, AxisSet>> arrival;  // The layout before, and the axes that moved.
+};
+
+class TreeRecorder : public boost::default_dijkstra_visitor {
+ public:
+  TreeRecorder(Tree& tree, const std::vector<double>& bytes) : tree_(&tree), bytes_(&bytes) {}
+
+  void edge_relaxed(LayoutGraph::edge_descriptor edge, const LayoutGraph& graph) {
+    const Arc& arc = graph[edge];
+    const uint32_t from = source(edge, graph);
+    RouteCost cost = tree_->costs[from];
+    if (cost.copies() && arc.forward_seconds > 0) {
+      cost.scratch_bytes = std::max(cost.scratch_bytes, (*bytes_)[from]);
+    }
+    cost.seconds += arc.seconds;
+    cost.forward_seconds += arc.forward_seconds;
+    tree_->costs[target(edge, graph)] = cost;
+    tree_->arrival[target(edge, graph)] = {from, arc.axes};
+  }
+
+ private:
+  Tree* tree_;
+  const std::vector<double>* bytes_;
+};
+
+}  // namespace
+
+class Router::Impl {
+ public:
+  Impl(const TensorType& type, const Moves& moves, const Layout& start, const Fabric& fabric)
+      : gradient_(moves.gradient), fabric_(fabric) {
+    const auto intern = [&](const Layout& layout) {
+      const auto [entry, added] = ids.try_emplace(layout, layouts.size());
+      if (added) {
+        layouts.push_back(layout);
+        bytes.push_back(LocalBytes(layout, type, fabric.mesh()));
+      }
+      return entry->second;
+    };
+    const auto seconds = [&](const std::optional<Collective>& collective) {
+      return collective ? fabric.Seconds(*collective) : 0;
+    };
+    std::vector<std::pair<uint32_t, uint32_t>> ends;
+    std::vector<Arc> arcs;
+    intern(start);
+    for (uint32_t from = 0; from < layouts.size(); ++from) {
+      moves.From(Layout(layouts[from]), [&](AxisSet axes, const Layout& result) {
+        const uint32_t to = intern(result);
+        const Step step = MakeStep(from, to, axes);
+        const double forward = seconds(step.forward) + step.forward_copy_seconds;
+        ends.emplace_back(from, to);
+        arcs.push_back({forward + seconds(step.backward) + step.backward_copy_seconds, forward, axes});
+      });
+    }
+    graph_ = LayoutGraph(boost::edges_are_sorted, ends.begin(), ends.end(), arcs.begin(),
+                         layouts.size());
+  }
+
+  Step MakeStep(uint32_t from, uint32_t to, AxisSet axes) const {
+    return PriceStep(axes, layouts[from][FirstAxis(axes)].state, layouts[to][FirstAxis(axes)].state,
+                     bytes[from], bytes[to], gradient_, fabric_);
+  }
+
+  Tree ShortestPaths(int from) const {
+    Tree tree;
+    tree.costs.resize(layouts.size());
+    tree.arrival.resize(layouts.size());
+    tree.costs[from].seconds = 0;
+    boost::dijkstra_shortest_paths_no_color_map(
+        graph_, from,
+        boost::weight_map(get(&Arc::seconds, graph_)).visitor(TreeRecorder(tree, bytes)));
+    return tree;
+  }
+
+  std::vector<Layout> layouts;
+  std::vector<double> bytes;
+  absl::flat_hash_map<Layout, uint32_t> ids;
+
+ private:
+  bool gradient_;
+  const Fabric& fabric_;
+  LayoutGraph graph_;
+};
+
+Router::Router(const TensorType& type, bool gradient, const std::vector<Part>& parts,
+               const Fabric& fabric) {
+  const Mesh& mesh = fabric.mesh();
+  Moves moves{type.shape, mesh, {}, gradient, /*any_order=*/false};
+  moves.parts.fill(parts);
+  Layout partial;  // From here every other layout can be reached.
+  for (int axis = 0; axis < mesh.rank(); ++axis) partial[axis] = {kPartial};
+  impl_ = std::make_unique<Impl>(type, moves, Normalize(partial, type.shape, mesh), fabric);
+}
+
+Router::Router(const TensorType& type, bool gradient, const Layout& from, const Layout& to,
+               const Fabric& fabric) {
+  Moves moves{type.shape, fabric.mesh(), {}, gradient, /*any_order=*/true};
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+    if (to[axis].split()) moves.parts[axis] = {to[axis].part};
+  }
+  impl_ = std::make_unique<Impl>(type, moves, from, fabric);
+}
+
+Router::~Router() = default;
+
+const std::vector<Layout>& Router::layouts() const { return impl_->layouts; }
+
+double Router::bytes(int layout) const { return impl_->bytes[layout]; }
+
+int Router::Find(const Layout& layout) const {
+  const auto found = impl_->ids.find(layout);
+  return found == impl_->ids.end() ? -1 : static_cast<int>(found->second);
+}
+
+std::vector<RouteCost> Router::CostsFrom(int from) const {
+  return impl_->ShortestPaths(from).costs;
+}
+
+Route Router::Between(int from, int to) const {
+  const Tree tree = impl_->ShortestPaths(from);
+  Route route{tree.costs[to]};
+  for (uint32_t at = to; route.seconds < kInfinity && at != from; at = tree.arrival[at].first) {
+    route.steps.push_back(impl_->MakeStep(tree.arrival[at].first, at, tree.arrival[at].second));
+    route.steps.back().result = impl_->layouts[at];
+  }
+  std::ranges::reverse(route.steps);
+  return route;
+}
+
+}  // namespace shardwright

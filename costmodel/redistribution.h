@@ -1,0 +1,62 @@
+// Changing a tensor's layout, as the cheapest path over legal steps.
+//
+// A step takes one or more axes from one state to another, in one collective or local copy, and
+// implies the reverse step for the gradient. Of the axes that split one part, only the innermost
+// may leave, and a new one enters innermost. docs/concepts.md has the table of steps.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "costmodel/collectives.h"
+#include "graph/layout.h"
+
+namespace shardwright {
+
+struct Step {
+  AxisSet axes;
+  State from, to;
+  Layout result;
+  // Each direction is a collective, a local copy, or nothing.
+  std::optional<Collective> forward, backward;
+  double forward_copy_seconds = 0, backward_copy_seconds = 0;
+};
+
+struct RouteCost {
+  double seconds = kInfinity;  // Forward and backward; infinite if there is no route.
+  double forward_seconds = 0;
+  double scratch_bytes = 0;  // The largest buffer between the two ends.
+
+  // Whether the result is a new buffer, rather than the same one under another name.
+  bool copies() const { return forward_seconds > 0; }
+};
+
+struct Route : RouteCost {
+  std::vector<Step> steps;
+};
+
+// The graph of one tensor's layouts on one mesh. Thread-safe.
+class Router {
+ public:
+  // Every layout that splits only `parts`, with axes nested in the mesh's order.
+  Router(const TensorType& type, bool gradient, const std::vector<Part>& parts,
+         const Fabric& fabric);
+  // Only what lies between two layouts, nested in any order.
+  Router(const TensorType& type, bool gradient, const Layout& from, const Layout& to,
+         const Fabric& fabric);
+  ~Router();
+
+  const std::vector<Layout>& layouts() const;
+  double bytes(int layout) const;        // Of the largest shard.
+  int Find(const Layout& layout) const;  // An index into layouts(), or -1.
+
+  std::vector<RouteCost> CostsFrom(int from) const;  // To each of layouts().
+  Route Between(int from, int to) const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,55 @@
+// Routes for the values of a model, with one router for all values that are alike.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/container/node_hash_map.h"
+#include "costmodel/redistribution.h"
+#include "passes/model.h"
+
+namespace shardwright {
+
+// Meshes with up to this many axes of size above 1 have few enough layouts to list.
+inline constexpr int kMaxListedAxes = 3;
+
+// Whether the mesh is large enough that minor parts and factors are left out.
+bool SkipsMinorParts(const Mesh& mesh);
+
+// What decides the routes of a value.
+struct RouterKey {
+  RouterKey(const Model& model, const Value& value, bool gradient, bool skip_minor);
+
+  bool operator==(const RouterKey&) const = default;
+  template <typename H>
+  friend H AbslHashValue(H h, const RouterKey& key) {
+    return H::combine(std::move(h), key.type, key.gradient, key.parts);
+  }
+
+  TensorType type;
+  bool gradient;
+  // The value's own; for a parameter or input also whole dimensions, as frameworks store them.
+  std::vector<Part> parts;
+};
+
+// Not thread-safe.
+class Routes {
+ public:
+  Routes(const Model& model, const Fabric& fabric) : model_(model), fabric_(fabric) {}
+
+  // The layouts are those of the value's own tensor. The route lives as long as this object.
+  const Route& Between(const Value& value, bool gradient, Layout from, Layout to);
+
+ private:
+  struct Entry {
+    std::unique_ptr<Router> router;
+    absl::node_hash_map<std::pair<Layout, Layout>, Route> routes;
+  };
+  Route Search(const RouterKey& key, Entry& entry, const Layout& from, const Layout& to);
+
+  const Model& model_;
+  const Fabric& fabric_;
+  absl::node_hash_map<RouterKey, Entry> entries_;
+};
+
+}  // namespace shardwright

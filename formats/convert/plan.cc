@@ -1,0 +1,186 @@
+#include "formats/convert/plan.h"
+
+#include "costmodel/comp_op_cost.h"
+#include "formats/convert/cluster.h"
+#include "formats/version.h"
+#include "graph/layout_text.h"
+
+namespace shardwright {
+namespace {
+
+// The enums are in the same order, after the protos' UNSPECIFIED.
+template <typename Proto, typename Own>
+Proto ToEnum(Own value) {
+  return static_cast<Proto>(static_cast<int>(value) + 1);
+}
+static_assert(v1::PHASE_UPDATE == static_cast<int>(Phase::kUpdate) + 1);
+static_assert(v1::Collective::KIND_ALL_TO_ALL == static_cast<int>(CollectiveKind::kAllToAll) + 1);
+static_assert(v1::Plan::STATUS_UNKNOWN == static_cast<int>(PlanStatus::kUnknown) + 1);
+
+template <typename Message>
+void SetLayout(const Shape& shape, const Layout& layout, const Mesh& mesh, Message& out) {
+  out.set_layout(FormatLayout(layout, mesh));
+  for (std::string& axes : TensorMap(layout, shape, mesh)) out.add_tensor_map(std::move(axes));
+  for (const int64_t size : LocalShape(layout, shape, mesh)) out.add_local_shape(size);
+}
+
+v1::Cost CostToProto(const Job& job, const Evaluation& evaluation) {
+  using enum MemoryKind;
+  v1::Cost cost;
+  cost.set_step_seconds(evaluation.step_seconds());
+  cost.set_compute_seconds(evaluation.compute_seconds);
+  cost.set_communication_seconds(evaluation.communication_seconds);
+  cost.set_peak_memory_bytes(SaturatingCast(evaluation.peak.total()));
+  cost.set_memory_limit_bytes(SaturatingCast(job.memory_limit_bytes));
+  v1::Memory& memory = *cost.mutable_memory();
+  memory.set_parameter_bytes(SaturatingCast(evaluation.peak[kParameters]));
+  memory.set_gradient_bytes(SaturatingCast(evaluation.peak[kGradients]));
+  memory.set_optimizer_state_bytes(SaturatingCast(evaluation.peak[kOptimizerState]));
+  memory.set_activation_bytes(SaturatingCast(evaluation.peak[kActivations]));
+  memory.set_gathered_weight_bytes(SaturatingCast(evaluation.peak[kGatheredWeights]));
+  memory.set_temporary_bytes(SaturatingCast(evaluation.peak[kTemporary]));
+  if (evaluation.peak_op < job.model.op_count()) cost.set_peak_operator(job.model.graph.ops[evaluation.peak_op].name);
+  cost.set_peak_phase(ToEnum<v1::Phase>(evaluation.peak_phase));
+  return cost;
+}
+
+void AddValues(const Model& model, const Sharding& sharding, v1::Plan& plan) {
+  const Mesh& mesh = sharding.mesh;
+  for (TensorId t = 0; t < model.graph.tensors.size(); ++t) {
+    const Tensor& tensor = model.graph.tensors[t];
+    if (model.value_of[t] == kNone || model.value(t).tensor != t) continue;
+    const ValueSharding& own = sharding.values[model.value_of[t]];
+    if (model.value(t).shared()) {
+      (*plan.add_shared_tensors() = LayoutToProto(tensor, own.held, mesh)).set_regather(own.regather);
+    }
+    if (tensor.role != Role::kParameter) continue;
+    v1::Parameter& out = tensor.trainable ? *plan.add_parameters() : *plan.add_buffers();
+    out.set_name(tensor.name);
+    out.mutable_shape()->Assign(tensor.type.shape.begin(), tensor.type.shape.end());
+    out.set_dtype(DTypeName(tensor.type.dtype));
+    SetLayout(tensor.type.shape, own.stored, mesh, out);
+    if (own.optimizer != own.stored) out.set_optimizer_layout(FormatLayout(own.optimizer, mesh));
+    out.set_gradient_with_optimizer(own.gradient_with_optimizer);
+  }
+  for (int i = 0; i < model.graph.outputs.size(); ++i) {
+    *plan.add_outputs() = LayoutToProto(model.graph.tensors[model.graph.outputs[i]], sharding.outputs[i], mesh);
+  }
+}
+
+// By tensor: the first use of it, or of a view of it.
+std::vector<const Use*> FirstUses(const Model& model) {
+  std::vector<const Use*> first(model.graph.tensors.size());
+  const auto offer = [&](TensorId t, const Use* use) {
+    if (first[t] == nullptr || use < first[t]) first[t] = use;
+  };
+  for (const Value& value : model.values) {
+    for (const Use& use : value.uses) offer(use.tensor, &use);
+  }
+  for (OpId op = model.op_count() - 1; op >= 0; --op) {
+    if (model.is_view[op]) offer(model.graph.ops[op].inputs[0], first[model.graph.ops[op].outputs[0]]);
+  }
+  return first;
+}
+
+void AddOperators(const Job& job, const Sharding& sharding, v1::Plan& plan) {
+  const Model& model = job.model;
+  const Mesh& mesh = sharding.mesh;
+  const Fabric fabric(job.cluster, mesh);
+  const std::vector<const Use*> first_uses = FirstUses(model);
+  for (OpId id = 0; id < model.op_count(); ++id) {
+    const Op& op = model.graph.ops[id];
+    const Rule& rule = model.rule(id);
+    const OpSharding& own = sharding.ops[id];
+    v1::Operator& out = *plan.add_operators();
+    out.set_name(op.name);
+    out.set_type(op.type);
+    out.set_view(model.is_view[id]);
+    for (int i = 0; i < rule.operands.size(); ++i) {
+      const TensorId t = OperandTensor(op, i);
+      Layout layout = OperandLayout(rule, own.strategy, i, mesh);
+      if (model.is_view[id]) {
+        const Layout needed = UseLayout(model, sharding, *first_uses[op.outputs[0]]).value_or(Layout{});
+        layout = model.Restate(needed, model.value(t).tensor, t, mesh).value_or(Layout{});
+      }
+      v1::TensorLayout& operand = i < rule.input_count ? *out.add_inputs() : *out.add_outputs();
+      operand = LayoutToProto(model.graph.tensors[t], layout, mesh);
+      operand.set_regather(i < rule.input_count && own.regather[i]);
+    }
+    if (model.is_view[id]) continue;
+    const CompOpCost cost(rule, own.strategy, fabric);
+    out.set_compute_seconds(cost.forward.compute_seconds + cost.backward.compute_seconds);
+  }
+}
+
+void AddCollectives(const Model& model, const PricedSharding& priced, v1::Plan& plan) {
+  const Mesh& mesh = priced.sharding.mesh;
+  for (const CollectiveCalls& calls : priced.evaluation.collectives) {
+    v1::Collective& out = *plan.add_collectives();
+    out.set_kind(ToEnum<v1::Collective::Kind>(calls.collective.kind));
+    out.set_phase(ToEnum<v1::Phase>(calls.phase));
+    for (int axis = 0; axis < mesh.rank(); ++axis) {
+      if (Contains(calls.collective.axes, axis)) out.add_axes(mesh.names[axis]);
+    }
+    out.set_tensor(model.graph.tensors[calls.tensor].name);
+    out.set_bytes(SaturatingCast(calls.collective.bytes));
+    out.set_count(calls.count);
+    out.set_seconds(calls.seconds);
+    out.set_statistics(calls.statistics);
+  }
+}
+
+}  // namespace
+
+v1::Mesh MeshToProto(const Mesh& mesh) {
+  v1::Mesh proto;
+  for (int axis = 0; axis < mesh.rank(); ++axis) {
+    v1::Mesh::Axis& out = *proto.add_axes();
+    out.set_name(mesh.names[axis]);
+    out.set_size(mesh.sizes[axis]);
+  }
+  return proto;
+}
+
+v1::TensorLayout LayoutToProto(const Tensor& tensor, const Layout& layout, const Mesh& mesh) {
+  v1::TensorLayout proto;
+  proto.set_tensor(tensor.name);
+  SetLayout(tensor.type.shape, layout, mesh, proto);
+  return proto;
+}
+
+v1::Plan PlanToProto(const Job& job, const PricedSharding& priced, const std::vector<Baseline>& baselines) {
+  v1::Plan plan;
+  plan.set_format_version(kFormatVersion);
+  plan.set_status(priced.evaluation.fits ? v1::Plan::STATUS_FEASIBLE : v1::Plan::STATUS_INFEASIBLE);
+  plan.set_model_name(job.model.graph.name);
+  *plan.mutable_cluster() = ClusterToProto(job.cluster);
+  *plan.mutable_mesh() = MeshToProto(priced.sharding.mesh);
+  *plan.mutable_cost() = CostToProto(job, priced.evaluation);
+  for (const Baseline& baseline : baselines) {
+    v1::Baseline& out = *plan.add_baselines();
+    out.set_name(baseline.name);
+    out.set_layout(baseline.spec.ToString());
+    out.set_fits(baseline.priced.evaluation.fits);
+    out.set_step_seconds(baseline.priced.evaluation.step_seconds());
+    out.set_peak_memory_bytes(SaturatingCast(baseline.priced.evaluation.peak.total()));
+  }
+  AddValues(job.model, priced.sharding, plan);
+  AddOperators(job, priced.sharding, plan);
+  AddCollectives(job.model, priced, plan);
+  return plan;
+}
+
+void AddSearch(const PlannerResult& result, v1::Plan& plan) {
+  plan.set_status(ToEnum<v1::Plan::Status>(result.status));
+  v1::Search& search = *plan.mutable_search();
+  if (result.objective_seconds < kInfinity) search.set_objective_seconds(result.objective_seconds);
+  if (result.lower_bound_seconds < kInfinity) search.set_lower_bound_seconds(result.lower_bound_seconds);
+  for (const MeshOutcome& outcome : result.meshes) {
+    v1::Search::MeshResult& out = *search.add_meshes();
+    out.mutable_sizes()->Assign(outcome.mesh.sizes.begin(), outcome.mesh.sizes.end());
+    if (outcome.best_seconds < kInfinity) out.set_best_seconds(outcome.best_seconds);
+    if (outcome.lower_bound_seconds < kInfinity) out.set_lower_bound_seconds(outcome.lower_bound_seconds);
+  }
+}
+
+}  // namespace shardwright

@@ -1,0 +1,20 @@
+// Writes plans as protos.
+#pragma once
+
+#include <vector>
+
+#include "shardwright/v1/plan.pb.h"
+#include "strategy/planner.h"
+
+namespace shardwright {
+
+// All but the options, the warnings and the search. The status says only whether it fits.
+v1::Plan PlanToProto(const Job& job, const PricedSharding& priced, const std::vector<Baseline>& baselines);
+
+// Adds the search's status and figures, apart from its time.
+void AddSearch(const PlannerResult& result, v1::Plan& plan);
+
+v1::Mesh MeshToProto(const Mesh& mesh);
+v1::TensorLayout LayoutToProto(const Tensor& tensor, const Layout& layout, const Mesh& mesh);
+
+}  // namespace shardwright

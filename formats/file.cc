@@ -1,0 +1,92 @@
+#include "formats/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <boost/locale/encoding_utf.hpp>
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/strip.h"
+#include "base/limits.h"
+#include "base/status.h"
+
+namespace shardwright {
+namespace {
+
+absl::Status Failed(std::string_view action) {
+  return BadInput("cannot ", action, ": ", std::generic_category().message(errno));
+}
+
+absl::Status WriteAll(const std::string& path, int flags, std::string_view contents) {
+  const int file = open(path.c_str(), O_WRONLY | O_CLOEXEC | flags, 0666);
+  if (file < 0) return Failed("write");
+  const absl::Cleanup closer = [file] { close(file); };
+  while (!contents.empty()) {
+    const ssize_t written = write(file, contents.data(), contents.size());
+    if (written < 0 && errno != EINTR) return Failed("write");
+    if (written > 0) contents.remove_prefix(written);
+  }
+  return (flags & O_CREAT) != 0 && fsync(file) != 0 ? Failed("write") : absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ReadFile(const std::string& path) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return Failed("read");
+  const absl::Cleanup closer = [file] { close(file); };
+  const absl::Status too_large = BadInput("the file is over the limit of 2 GiB");
+  struct stat info = {};
+  if (fstat(file, &info) == 0 && info.st_size > kMaxFileBytes) return too_large;
+  std::string contents;
+  contents.reserve(info.st_size);
+  std::array<char, 1 << 16> block;
+  while (const ssize_t count = read(file, block.data(), block.size())) {
+    if (count < 0 && errno != EINTR) return Failed("read");
+    if (std::ssize(contents) + count > kMaxFileBytes) return too_large;
+    if (count > 0) contents.append(block.data(), count);
+  }
+  if (contents.find_first_not_of(" \t\r\n\xEF\xBB\xBF") == std::string::npos) {
+    return BadInput("the file is empty");
+  }
+  if (DecodeText(std::string_view(contents).substr(0, 100)).starts_with("version https://git-lfs")) {
+    return BadInput("this is a Git LFS pointer, not the file itself; run `git lfs pull`");
+  }
+  return contents;
+}
+
+absl::Status WriteFileAtomically(const std::string& path, std::string_view contents) {
+  namespace fs = std::filesystem;
+  static std::atomic<int> next_temporary = 0;
+  std::error_code error;
+  // A device or a pipe cannot be replaced; a link stays a link.
+  if (fs::exists(path, error) && !fs::is_regular_file(path, error)) return WriteAll(path, 0, contents);
+  fs::path target = fs::weakly_canonical(path, error);
+  if (error) target = path;
+  const std::string temporary = target.parent_path() / absl::StrCat(".shardwright.", getpid(), ".", next_temporary++);
+  absl::Status status = WriteAll(temporary, O_CREAT | O_TRUNC | O_NOFOLLOW, contents);
+  if (status.ok() && rename(temporary.c_str(), target.c_str()) != 0) status = Failed("write");
+  if (!status.ok()) unlink(temporary.c_str());
+  return status;
+}
+
+std::string DecodeText(std::string_view bytes) {
+  const bool big = absl::ConsumePrefix(&bytes, "\xFE\xFF");
+  if (!big && !absl::ConsumePrefix(&bytes, "\xFF\xFE")) {
+    return std::string(absl::StripPrefix(bytes, "\xEF\xBB\xBF"));
+  }
+  std::u16string units(bytes.size() / 2, 0);
+  for (size_t i = 0; i < units.size(); ++i) {
+    const auto byte = [&](bool second) { return static_cast<uint8_t>(bytes[2 * i + (second ? 1 : 0)]); };
+    units[i] = static_cast<char16_t>(byte(!big) << 8 | byte(big));
+  }
+  return boost::locale::conv::utf_to_utf<char>(units);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace shardwright {
+
+// A whole file. One that is empty, over the limit, or only a Git LFS pointer is an error. Messages
+// do not repeat the path.
+absl::StatusOr<std::string> ReadFile(const std::string& path);
+
+// Replaces the file in one step, so that a reader never sees half of it.
+absl::Status WriteFileAtomically(const std::string& path, std::string_view contents);
+
+// Text as UTF-8 without a byte-order mark, given UTF-8 or UTF-16.
+std::string DecodeText(std::string_view bytes);
+
+}  // namespace shardwright

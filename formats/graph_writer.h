@@ -1,0 +1,27 @@
+// Small helpers for importers that fill in a Graph message.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "shardwright/v1/graph.pb.h"
+
+namespace shardwright {
+
+inline void SetText(v1::Op& op, std::string_view name, std::string_view text) {
+  (*op.mutable_attrs())[name].set_string_value(text);
+}
+
+template <typename Numbers = std::initializer_list<int64_t>>
+void SetNumbers(v1::Op& op, std::string_view name, const Numbers& numbers) {
+  google::protobuf::ListValue& list = *(*op.mutable_attrs())[name].mutable_list_value();
+  list.clear_values();
+  for (const auto number : numbers) list.add_values()->set_number_value(static_cast<double>(number));
+}
+
+template <typename Sizes>
+void SetShape(v1::Tensor& tensor, const Sizes& sizes) {
+  for (const auto size : sizes) tensor.add_shape()->set_number_value(static_cast<double>(size));
+}
+
+}  // namespace shardwright

@@ -1,0 +1,110 @@
+#include "formats/huggingface/decoder.h"
+
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "formats/graph_writer.h"
+#include "ops_info/operator_info.h"
+
+namespace shardwright {
+
+Decoder::Decoder() {
+  for (const char* name : {"input_ids", "labels"}) {
+    v1::Tensor& input = *graph_.add_inputs();
+    input.set_name(name);
+    input.set_dtype("i64");
+    input.add_shape()->set_string_value("batch");
+    input.add_shape()->set_string_value("seq");
+  }
+}
+
+std::string Decoder::Op(const std::string& name, std::string_view type, const std::vector<std::string>& inputs) {
+  v1::Op& op = *graph_.add_ops();
+  op.set_name(name);
+  op.set_type(type);
+  op.mutable_inputs()->Assign(inputs.begin(), inputs.end());
+  op.add_outputs(name + ".out");
+  return op.outputs(0);
+}
+
+std::string Decoder::Parameter(const std::string& name, const std::vector<int64_t>& shape) {
+  v1::Tensor& parameter = *graph_.add_parameters();
+  parameter.set_name(name);
+  parameter.set_dtype("bf16");
+  SetShape(parameter, shape);
+  return name;
+}
+
+std::string Decoder::Table(const std::string& name, const std::vector<int64_t>& rest, std::string_view dtype) {
+  v1::Tensor& constant = *graph_.add_constants();
+  constant.set_name(name);
+  constant.set_dtype(dtype);
+  constant.add_shape()->set_string_value("seq");
+  SetShape(constant, rest);
+  return name;
+}
+
+std::string Decoder::Linear(const std::string& name, const std::string& x, int64_t in, int64_t out, bool bias, bool transposed) {
+  std::vector<std::string> inputs = {x, Parameter(name + ".weight", transposed ? std::vector{in, out} : std::vector{out, in})};
+  if (bias) inputs.push_back(Parameter(name + ".bias", {out}));
+  return Op(name, transposed ? "matmul" : "linear", inputs);
+}
+
+std::string Decoder::Norm(const std::string& name, const std::string& x, int64_t size, bool layer_norm) {
+  std::vector<std::string> inputs = {x, Parameter(name + ".weight", {size})};
+  if (layer_norm) inputs.push_back(Parameter(name + ".bias", {size}));
+  return Op(name, layer_norm ? "layer_norm" : "rms_norm", inputs);
+}
+
+std::string Decoder::Activation(const std::string& name, const std::string& x, const std::string& kind) {
+  const std::string key = Keyword(kind);
+  for (const char* same : {"silu", "swish", "relu", "relu6", "leakyrelu", "mish", "sigmoid", "tanh"}) {
+    if (key == same) return Op(name, FindOperator(key, 1)->name, {x});
+  }
+  const std::string warning = "the activation " + Quote(kind) + " is priced as gelu";
+  if (key.find("gelu") == std::string::npos && std::ranges::count(graph_.warnings(), warning) == 0) {
+    graph_.add_warnings(warning);
+  }
+  return Op(name, "gelu", {x});
+}
+
+std::string Decoder::Dropout(const std::string& name, const std::string& x, double ratio) {
+  if (ratio <= 0) return x;
+  const std::string result = Op(name, "dropout", {x});
+  SetNumbers(last_op(), "ratio", std::vector{ratio});
+  return result;
+}
+
+std::string Decoder::Heads(const std::string& name, const std::string& x, int64_t heads) {
+  const std::string apart = Op(name + "_heads", "reshape", {x});
+  SetNumbers(last_op(), "shape", {0, 0, heads, -1});
+  const std::string result = Op(name + "_transpose", "transpose", {apart});
+  SetNumbers(last_op(), "perm", {0, 2, 1, 3});
+  return result;
+}
+
+std::string Decoder::Attention(const std::string& name, const std::vector<std::string>& qkv, int64_t window) {
+  std::string x = Op(name + ".attention", "attention", qkv);
+  SetNumbers(last_op(), "causal", {1});
+  SetNumbers(last_op(), "window", {window});
+  x = Op(name + ".transpose", "transpose", {x});
+  SetNumbers(last_op(), "perm", {0, 2, 1, 3});
+  x = Op(name + ".merge_heads", "reshape", {x});
+  SetNumbers(last_op(), "shape", {0, 0, -1});
+  return x;
+}
+
+v1::Graph Decoder::Finish(const std::string& x, int64_t hidden, int64_t vocabulary, const std::string& tied_weight) && {
+  const std::string logits = tied_weight.empty() ? Linear("lm_head", x, hidden, vocabulary, false)
+                                                 : Op("lm_head", "linear", {x, tied_weight});
+  graph_.add_outputs(Op("loss", "cross_entropy", {logits, "labels"}));
+  graph_.add_inference_outputs(logits);
+  return std::move(graph_);
+}
+
+absl::Status CheckLayerCount(int64_t layers, int64_t least_ops_per_layer) {
+  if (layers * least_ops_per_layer <= kMaxOperators) return absl::OkStatus();
+  return BadInput(layers, " layers would be over the limit of ", FormatCount(kMaxOperators), " operators");
+}
+
+}  // namespace shardwright

@@ -1,0 +1,277 @@
+#include "formats/json.h"
+
+#include <google/protobuf/json/json.h>
+#include <google/protobuf/struct.pb.h>
+#include <simdjson.h>
+
+#include <cmath>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "formats/file.h"
+
+namespace shardwright {
+namespace {
+
+namespace pb = google::protobuf;
+using simdjson::dom::element;
+using Field = pb::FieldDescriptor;
+
+// Errors are built from the inside out: each level puts its key or index in front of the path.
+absl::Status Under(std::string_view step, const absl::Status& status) {
+  return status.ok() ? status : BadInput(step, status.message());
+}
+
+absl::Status Expected(std::string_view what, element json) {
+  return BadInput(": needs ", what, ", but is ", Quote(simdjson::minify(json)));
+}
+
+std::optional<double> Number(element json) {
+  double number = 0;
+  std::string_view text;
+  const bool read = json.get(number) == simdjson::SUCCESS ||
+                    (json.get(text) == simdjson::SUCCESS && absl::SimpleAtod(text, &number));
+  return read ? std::optional(number) : std::nullopt;
+}
+
+std::optional<int64_t> WholeNumber(element json) {
+  int64_t whole = 0;
+  std::string_view text;
+  if (json.get(whole) == simdjson::SUCCESS ||
+      (json.get(text) == simdjson::SUCCESS && absl::SimpleAtoi(text, &whole))) {
+    return whole;
+  }
+  const std::optional<double> number = Number(json);
+  if (!number || *number != std::floor(*number) || std::abs(*number) >= 0x1p63) return std::nullopt;
+  return static_cast<int64_t>(*number);
+}
+
+absl::Status ReadStruct(element json, pb::Struct& into);
+
+absl::Status ReadValue(element json, pb::Value& into) {
+  if (json.is_object()) return ReadStruct(json, *into.mutable_struct_value());
+  if (json.is_array()) {
+    pb::ListValue& list = *into.mutable_list_value();
+    for (const element item : simdjson::dom::array(json)) SW_RETURN_IF_ERROR(ReadValue(item, *list.add_values()));
+  } else if (json.is_string()) {
+    into.set_string_value(std::string_view(json));
+  } else if (json.is_bool()) {
+    into.set_bool_value(static_cast<bool>(json));
+  } else if (json.is_null()) {
+    into.set_null_value(pb::NULL_VALUE);
+  } else if (json.is_int64() && std::abs(static_cast<double>(json)) > 0x1p53) {
+    into.set_string_value(simdjson::minify(json));  // A double would round it.
+  } else {
+    into.set_number_value(static_cast<double>(json));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadStruct(element json, pb::Struct& into) {
+  for (const auto [key, value] : simdjson::dom::object(json)) {
+    if (into.fields().contains(key)) return BadInput(": the key ", Quote(key), " is given twice");
+    SW_RETURN_IF_ERROR(ReadValue(value, (*into.mutable_fields())[key]));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadMessage(element json, pb::Message& message);
+
+absl::StatusOr<const pb::EnumValueDescriptor*> ReadEnum(element json, const pb::EnumDescriptor& type) {
+  const std::string wanted = json.is_string() ? Keyword(std::string_view(json)) : "";
+  std::vector<std::string> names;
+  for (int i = 0; i < type.value_count(); ++i) {
+    const pb::EnumValueDescriptor* value = type.value(i);
+    const std::string name = Keyword(value->name());
+    if (wanted == name || Keyword(type.name()) + wanted == name || WholeNumber(json) == value->number()) return value;
+    names.emplace_back(value->name());
+  }
+  return Expected("one of " + QuoteList(names), json);
+}
+
+// Sets a field, or adds to it if it is repeated.
+absl::Status ReadOne(element json, pb::Message& message, const Field* field) {
+  using R = pb::Reflection;
+  const R* reflection = message.GetReflection();
+  const auto put = [&](auto set, auto add, auto value) {
+    (reflection->*(field->is_repeated() ? add : set))(&message, field, value);
+    return absl::OkStatus();
+  };
+  const std::optional<int64_t> whole = field->cpp_type() <= Field::CPPTYPE_UINT64 ? WholeNumber(json) : std::nullopt;
+  switch (field->cpp_type()) {
+    case Field::CPPTYPE_MESSAGE:
+      return ReadMessage(json, field->is_repeated() ? *reflection->AddMessage(&message, field)
+                                                    : *reflection->MutableMessage(&message, field));
+    case Field::CPPTYPE_STRING:
+      if (!json.is_string()) return Expected("text", json);
+      if (field->is_repeated()) reflection->AddString(&message, field, std::string(std::string_view(json)));
+      if (!field->is_repeated()) reflection->SetString(&message, field, std::string(std::string_view(json)));
+      return absl::OkStatus();
+    case Field::CPPTYPE_INT32:
+      if (!whole || !std::in_range<int32_t>(*whole)) return Expected("a whole number below 2^31", json);
+      return put(&R::SetInt32, &R::AddInt32, static_cast<int32_t>(*whole));
+    case Field::CPPTYPE_INT64:
+      if (!whole) return Expected("a whole number below 2^63", json);
+      return put(&R::SetInt64, &R::AddInt64, *whole);
+    case Field::CPPTYPE_DOUBLE:
+      if (const std::optional<double> number = Number(json); number && !std::isnan(*number)) {
+        return put(&R::SetDouble, &R::AddDouble, *number);
+      }
+      return Expected("a number", json);
+    case Field::CPPTYPE_BOOL:
+      if (bool truth = false; json.get(truth) == simdjson::SUCCESS ||
+                              (json.is_string() && absl::SimpleAtob(std::string_view(json), &truth))) {
+        return put(&R::SetBool, &R::AddBool, truth);
+      }
+      return Expected("true or false", json);
+    case Field::CPPTYPE_ENUM: {
+      SW_ASSIGN_OR_RETURN(const pb::EnumValueDescriptor* value, ReadEnum(json, *field->enum_type()));
+      return put(&R::SetEnum, &R::AddEnum, value);
+    }
+    default:
+      return BadInput(": no file has a field of type ", field->cpp_type_name());
+  }
+}
+
+absl::Status ReadField(element json, pb::Message& message, const Field* field) {
+  if (json.is_null()) return absl::OkStatus();
+  if (!field->is_repeated()) return ReadOne(json, message, field);
+  if (field->is_map()) {
+    if (!json.is_object()) return Expected("an object", json);
+    absl::flat_hash_set<std::string_view> seen;
+    for (const auto [key, value] : simdjson::dom::object(json)) {
+      if (!seen.insert(key).second) return BadInput(": the key ", Quote(key), " is given twice");
+      pb::Message& entry = *message.GetReflection()->AddMessage(&message, field);
+      entry.GetReflection()->SetString(&entry, entry.GetDescriptor()->map_key(), std::string(key));
+      SW_RETURN_IF_ERROR(Under("." + Printable(key), ReadOne(value, entry, entry.GetDescriptor()->map_value())));
+    }
+    return absl::OkStatus();
+  }
+  if (!json.is_array()) return Expected("a list", json);
+  size_t index = 0;
+  for (const element item : simdjson::dom::array(json)) {
+    if (absl::Status status = ReadOne(item, message, field); !status.ok()) {
+      return Under(absl::StrCat("[", index, "]"), status);
+    }
+    ++index;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<const Field*> FindField(const pb::Descriptor& type, std::string_view key) {
+  if (const Field* field = type.FindFieldByName(key)) return field;
+  std::vector<std::string> names;
+  for (int i = 0; i < type.field_count(); ++i) {
+    if (Keyword(type.field(i)->name()) == Keyword(key)) return type.field(i);
+    names.emplace_back(type.field(i)->name());
+  }
+  return BadInput(": unknown key ", Quote(key), "; the keys are ", QuoteList(names, 30), Suggestion(key, names));
+}
+
+absl::Status ReadMessage(element json, pb::Message& message) {
+  if (auto* value = pb::DynamicCastMessage<pb::Value>(&message)) return ReadValue(json, *value);
+  if (!json.is_object()) return Expected("an object", json);
+  if (auto* fields = pb::DynamicCastMessage<pb::Struct>(&message)) return ReadStruct(json, *fields);
+  std::vector<const Field*> seen;
+  for (const auto [key, value] : simdjson::dom::object(json)) {
+    SW_ASSIGN_OR_RETURN(const Field* field, FindField(*message.GetDescriptor(), key));
+    for (const Field* other : seen) {
+      if (other == field) return BadInput(": the key ", Quote(key), " is given twice");
+      if (field->real_containing_oneof() != nullptr && field->real_containing_oneof() == other->real_containing_oneof()) {
+        return BadInput(": give ", other->name(), " or ", field->name(), ", not both");
+      }
+    }
+    seen.push_back(field);
+    if (absl::Status status = ReadField(value, message, field); !status.ok()) {
+      return Under(absl::StrCat(".", field->name()), status);
+    }
+  }
+  return absl::OkStatus();
+}
+
+// simdjson does not say where an error is, so a file that has one goes to protobuf's slower parser.
+absl::Status SyntaxError(const std::string& text, simdjson::error_code code) {
+  constexpr size_t kLargestReparsed = 32 << 20;
+  if (code == simdjson::DEPTH_ERROR) return BadInput("the JSON is nested past the limit of ", kMaxNesting);
+  if (code == simdjson::BIGINT_ERROR) return BadInput("a number in the JSON overflows 64 bits");
+  if (code == simdjson::UTF8_ERROR) return BadInput("the JSON is neither UTF-8 nor marked as UTF-16");
+  pb::Value ignored;
+  const absl::Status located = text.size() > kLargestReparsed ? absl::OkStatus() : pb::json::JsonStringToMessage(text, &ignored);
+  std::string detail = located.ok() ? simdjson::error_message(code) : std::string(located.message().substr(0, 300));
+  absl::RemoveExtraAsciiWhitespace(&detail);
+  const bool closed = absl::StripTrailingAsciiWhitespace(text).ends_with('}');
+  return BadInput(closed ? "invalid JSON: " : "invalid JSON, which seems to be cut off: ", Printable(detail));
+}
+
+}  // namespace
+
+bool LooksLikeJson(std::string_view bytes) {
+  constexpr size_t kEnoughBytes = 4096;
+  const std::string start = DecodeText(bytes.substr(0, kEnoughBytes));
+  const std::string_view text = absl::StripLeadingAsciiWhitespace(start);
+  return text.starts_with('{') || text.starts_with('[');
+}
+
+struct JsonDocument::Impl {
+  std::optional<element> Find(std::string_view wanted) const {
+    for (const auto [key, value] : simdjson::dom::object(document.root())) {
+      if (Keyword(key) == Keyword(wanted)) return value;
+    }
+    return std::nullopt;
+  }
+
+  simdjson::dom::document document;
+};
+
+JsonDocument::JsonDocument(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+JsonDocument::JsonDocument(JsonDocument&&) noexcept = default;
+JsonDocument& JsonDocument::operator=(JsonDocument&&) noexcept = default;
+JsonDocument::~JsonDocument() = default;
+
+absl::StatusOr<JsonDocument> JsonDocument::Parse(std::string_view bytes) {
+  const std::string text = DecodeText(bytes);
+  auto impl = std::make_unique<Impl>();
+  simdjson::dom::parser parser;
+  simdjson::error_code code = parser.allocate(text.size(), kMaxNesting + 1);
+  if (code == simdjson::SUCCESS) code = parser.parse_into_document(impl->document, text).error();
+  if (code != simdjson::SUCCESS) return SyntaxError(text, code);
+  if (!impl->document.root().is_object()) return BadInput("the JSON must be one object, in braces");
+  return JsonDocument(std::move(impl));
+}
+
+bool JsonDocument::Has(std::string_view key) const { return impl_->Find(key).has_value(); }
+
+std::optional<int64_t> JsonDocument::Integer(std::string_view key) const {
+  const std::optional<element> value = impl_->Find(key);
+  return value ? WholeNumber(*value) : std::nullopt;
+}
+
+size_t JsonDocument::ListSize(std::string_view key) const {
+  const std::optional<element> value = impl_->Find(key);
+  return value && value->is_array() ? simdjson::dom::array(*value).size() : 0;
+}
+
+absl::Status JsonDocument::ReadInto(pb::Message& message) const {
+  const absl::Status status = ReadMessage(impl_->document.root(), message);
+  if (status.ok()) return status;
+  return BadInput(status.message().substr(status.message().find_first_not_of(".: ")));
+}
+
+absl::StatusOr<std::string> ToJson(const pb::Message& message) {
+  pb::json::PrintOptions options;
+  options.add_whitespace = true;
+  options.always_print_fields_with_no_presence = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  if (absl::Status status = pb::json::MessageToJsonString(message, &json, options); !status.ok()) {
+    return absl::InternalError(status.message());
+  }
+  return json;
+}
+
+}  // namespace shardwright

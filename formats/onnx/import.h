@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "shardwright/v1/graph.pb.h"
+
+namespace shardwright {
+
+// Whether the bytes start as an ONNX model does, with its IR version. A binary Graph never does.
+bool LooksLikeOnnx(std::string_view bytes);
+
+// Keeps the structure, the shapes and the small constants. Weights are never read, so an external
+// weight file need not exist.
+absl::StatusOr<v1::Graph> ImportOnnx(std::string_view bytes);
+
+}  // namespace shardwright

@@ -1,0 +1,112 @@
+#include "formats/readers.h"
+
+#include <filesystem>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "base/limits.h"
+#include "base/text.h"
+#include "formats/file.h"
+#include "formats/huggingface/import.h"
+#include "formats/json.h"
+#include "formats/onnx/import.h"
+#include "formats/version.h"
+
+namespace shardwright {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The version comes first: a later one may well have keys that this release lacks.
+template <typename Message>
+absl::StatusOr<Message> FromJson(const JsonDocument& json) {
+  SW_RETURN_IF_ERROR(CheckFormatVersion(json.Integer("format_version").value_or(0)));
+  Message message;
+  SW_RETURN_IF_ERROR(json.ReadInto(message));
+  return message;
+}
+
+absl::StatusOr<JsonDocument> ReadJson(const std::string& path) {
+  SW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  return JsonDocument::Parse(bytes);
+}
+
+absl::StatusOr<v1::Graph> ModelFromJson(const JsonDocument& json) {
+  if (json.Has("model_type") || json.Has("architectures")) {
+    google::protobuf::Struct config;
+    SW_RETURN_IF_ERROR(json.ReadInto(config));
+    return ImportHuggingFace(config);
+  }
+  if (json.Has("mesh")) return BadInput("this is a plan, not a model");
+  if (!json.Has("ops") && !json.Has("inputs") && !json.Has("outputs")) {
+    return BadInput("this JSON is not a model: a graph has 'ops', and a config.json has 'model_type'");
+  }
+  if (json.ListSize("ops") > kMaxOperators) {
+    return BadInput("the graph has ", json.ListSize("ops"), " operators; the limit is ", FormatCount(kMaxOperators));
+  }
+  return FromJson<v1::Graph>(json);
+}
+
+absl::StatusOr<v1::Graph> ModelFromFile(const std::string& path) {
+  SW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  absl::Status failure = BadInput(
+      "this is no model that can be read, or it is cut off; give a graph (JSON or binary), an ONNX ",
+      "file, or a Hugging Face config.json");
+  if (LooksLikeJson(bytes)) {
+    const absl::StatusOr<JsonDocument> json = JsonDocument::Parse(bytes);
+    if (json.ok()) return ModelFromJson(*json);
+    failure = json.status();  // Unless it is binary, and starts so by chance.
+  }
+  if (LooksLikeOnnx(bytes)) return ImportOnnx(bytes);
+  v1::Graph graph;
+  if (!graph.ParseFromString(bytes)) return failure;
+  SW_RETURN_IF_ERROR(CheckFormatVersion(graph.format_version()));
+  if (graph.ops().empty() || !v1::Graph::GetReflection()->GetUnknownFields(graph).empty()) return failure;
+  return graph;
+}
+
+absl::StatusOr<v1::Cluster> ClusterFromShortForm(std::string_view text) {
+  std::vector<int64_t> sizes;
+  std::string_view rest = absl::StripAsciiWhitespace(text);
+  for (size_t x = 0; (x = rest.find_first_of("xX")) != std::string::npos; rest.remove_prefix(x + 1)) {
+    const std::string_view count = absl::StripAsciiWhitespace(rest.substr(0, x));
+    if (count.empty() || !std::ranges::all_of(count, absl::ascii_isdigit)) break;
+    if (!absl::SimpleAtoi(count, &sizes.emplace_back())) sizes.back() = kSaturated;
+  }
+  if (sizes.empty() || sizes.size() > 2 || rest.empty()) {
+    return BadInput("there is no such file, and it is not a short form such as 32x8xH100 ",
+                    "(NODESxPER_NODExDEVICE) or 8xA100-40GB");
+  }
+  v1::Cluster cluster;
+  cluster.set_name(Printable(text));
+  cluster.mutable_device()->set_name(Printable(rest));
+  for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) cluster.add_levels()->set_size(*size);
+  return cluster;
+}
+
+template <typename Message>
+absl::StatusOr<Message> FromJsonFile(const std::string& path) {
+  SW_ASSIGN_OR_RETURN(const JsonDocument json, ReadJson(path));
+  return FromJson<Message>(json);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Graph> ReadModel(const std::string& path) {
+  std::error_code error;
+  const std::string file = fs::is_directory(path, error) ? (fs::path(path) / "config.json").string() : path;
+  return At(Printable(file), ModelFromFile(file));
+}
+
+absl::StatusOr<v1::Cluster> ReadCluster(const std::string& path_or_short_form) {
+  std::error_code error;
+  const bool is_file = fs::exists(path_or_short_form, error) && !fs::is_directory(path_or_short_form, error);
+  return At(Printable(path_or_short_form),
+            is_file ? FromJsonFile<v1::Cluster>(path_or_short_form) : ClusterFromShortForm(path_or_short_form));
+}
+
+absl::StatusOr<v1::Plan> ReadPlan(const std::string& path) {
+  return At(Printable(path), FromJsonFile<v1::Plan>(path));
+}
+
+}  // namespace shardwright

@@ -1,0 +1,22 @@
+// From the files that users name to the protos. Errors start with the file's name.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "shardwright/v1/cluster.pb.h"
+#include "shardwright/v1/graph.pb.h"
+#include "shardwright/v1/plan.pb.h"
+
+namespace shardwright {
+
+// Recognised by content: a native graph as JSON or binary, ONNX, or a Hugging Face config.json or
+// the folder that holds one.
+absl::StatusOr<v1::Graph> ReadModel(const std::string& path);
+
+// A cluster file, or the short form NODESxPER_NODExDEVICE or PER_NODExDEVICE.
+absl::StatusOr<v1::Cluster> ReadCluster(const std::string& path_or_short_form);
+
+absl::StatusOr<v1::Plan> ReadPlan(const std::string& path);
+
+}  // namespace shardwright

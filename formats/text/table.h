@@ -1,0 +1,19 @@
+// Columns of text, aligned.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace shardwright {
+
+using TextRow = std::vector<std::string>;
+
+// Each row on an indented line. `alignment` has an 'r' for each column of numbers. Cells are made
+// printable.
+std::string FormatTable(const std::vector<TextRow>& rows, std::string_view alignment = "");
+
+// The rows with repeated layers folded. The first cell of a row is a name; rows that differ only in
+// the first number in it become one, as in "layers.{0-30,32}.mlp".
+std::vector<TextRow> FoldLayers(const std::vector<TextRow>& rows);
+
+}  // namespace shardwright

@@ -1,0 +1,53 @@
+// The operator graph: tensors with one producer each, and operators in execution order.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graph/source.h"
+#include "graph/tensor_type.h"
+
+namespace shardwright {
+
+using TensorId = int;
+using OpId = int;
+inline constexpr int kNone = -1;
+
+enum class Role : uint8_t { kInput, kParameter, kConstant, kResult };
+
+struct Tensor {
+  std::string name;
+  Role role = Role::kResult;
+  TensorType type;
+  bool typed = false;                         // Whether `type` is known yet.
+  std::optional<std::vector<double>> values;  // Of a small constant, in row-major order.
+  bool trainable = false;                     // A weight, as opposed to a buffer.
+  bool batched = false;                       // An input whose first dimension is the batch.
+  TensorId updated_by = kNone;  // In a graph with its own optimizer: this parameter's next value.
+};
+
+struct Op {
+  std::string name;
+  std::string type;
+  std::vector<TensorId> inputs;  // kNone only until shapes are inferred.
+  std::vector<TensorId> outputs;
+  Attributes attrs;
+};
+
+struct Graph {
+  std::string name;
+  std::vector<Tensor> tensors;
+  std::vector<Op> ops;
+  std::vector<TensorId> outputs;
+  bool holds_backward = false;
+};
+
+// Puts producers before their consumers, keeping the order where it is already valid. A cycle is
+// an error that lists its operators.
+absl::Status SortOps(Graph& graph);
+
+// Removes the operators that no output depends on, and returns their names.
+std::vector<std::string> DropDeadOps(Graph& graph);
+
+}  // namespace shardwright

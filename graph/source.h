@@ -1,0 +1,53 @@
+// A graph as its author wrote it: tensors referred to by name, sizes that may be symbolic, and
+// nothing checked yet. It mirrors the Graph message, which documents the fields.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "graph/tensor_type.h"
+
+namespace shardwright {
+
+// A number, a truth value or a list of them; or text.
+using Attribute = std::variant<std::vector<double>, std::string>;
+using Attributes = std::map<std::string, Attribute, std::less<>>;
+
+struct TensorSource {
+  std::string name;
+  std::vector<std::string> shape;  // Each a number, a name, or an expression of them.
+  std::optional<DType> dtype;
+  std::optional<std::vector<double>> values;
+  bool trainable = true;
+  std::string updated_by;
+};
+
+struct OpSource {
+  std::string name;
+  std::string type;
+  std::vector<std::string> inputs;  // An empty name is an optional input left out.
+  std::vector<std::string> outputs;
+  Attributes attrs;
+};
+
+struct DimSource {
+  std::string name;
+  int64_t example = 0;
+  int64_t max = 0;
+  int64_t advised_max = 0;
+};
+
+struct GraphSource {
+  std::string name;
+  std::vector<TensorSource> inputs, parameters, constants, results;
+  std::vector<OpSource> ops;
+  std::vector<std::string> outputs, inference_outputs;
+  std::vector<DimSource> dims;
+  bool holds_backward = false;
+  std::vector<std::string> warnings;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,83 @@
+#include "graph/tensor_type.h"
+
+#include <array>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "base/limits.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace shardwright {
+namespace {
+
+struct DTypeInfo {
+  std::string_view name;
+  int bytes;
+  std::array<std::string_view, 3> synonyms;
+};
+
+// In the order of the enum.
+constexpr std::array<DTypeInfo, 14> kDTypes = {{
+    {"f64", 8, {"float64", "fp64", "double"}},
+    {"f32", 4, {"float32", "fp32", "float"}},
+    {"f16", 2, {"float16", "fp16", "half"}},
+    {"bf16", 2, {"bfloat16"}},
+    {"f8", 1, {"fp8", "float8e4m3fn", "float8e5m2"}},
+    {"i64", 8, {"int64", "long", "s64"}},
+    {"i32", 4, {"int32", "int", "s32"}},
+    {"i16", 2, {"int16"}},
+    {"i8", 1, {"int8"}},
+    {"u64", 8, {"uint64"}},
+    {"u32", 4, {"uint32"}},
+    {"u16", 2, {"uint16"}},
+    {"u8", 1, {"uint8"}},
+    {"bool", 1, {"boolean"}},
+}};
+
+}  // namespace
+
+std::string_view DTypeName(DType dtype) { return kDTypes[static_cast<int>(dtype)].name; }
+
+int DTypeBytes(DType dtype) { return kDTypes[static_cast<int>(dtype)].bytes; }
+
+absl::StatusOr<DType> ParseDType(std::string_view text) {
+  const std::string keyword = Keyword(text);
+  const std::string_view wanted = absl::StripPrefix(keyword, "torch.");
+  std::vector<std::string_view> names;
+  for (const DTypeInfo& info : kDTypes) {
+    if (wanted == info.name ||
+        (!wanted.empty() && std::ranges::find(info.synonyms, wanted) != info.synonyms.end())) {
+      return static_cast<DType>(names.size());
+    }
+    names.push_back(info.name);
+  }
+  return BadInput("unknown dtype ", Quote(text), "; use one of ", absl::StrJoin(names, ", "));
+}
+
+int64_t Elements(const Shape& shape) {
+  int64_t count = 1;
+  for (const int64_t size : shape) count = SaturatingProduct(count, size);
+  return count;
+}
+
+std::string FormatShape(const Shape& shape) {
+  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
+}
+
+absl::Status CheckShape(const Shape& shape) {
+  if (shape.size() > kMaxRank) {
+    return BadInput("rank ", shape.size(), " is over the limit of ", kMaxRank);
+  }
+  int64_t count = 1;
+  for (const int64_t size : shape) {
+    if (size < 0) return BadInput("shape ", FormatShape(shape), " has a negative size");
+    count = SaturatingProduct(count, std::max<int64_t>(size, 1));
+  }
+  if (count > kMaxElements) {
+    return BadInput("shape ", FormatShape(shape), " overflows the limit of 2^56 elements");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardwright

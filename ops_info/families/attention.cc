@@ -1,0 +1,67 @@
+// Fused attention, and the rotary embedding that goes with it.
+#include "ops_info/families/families.h"
+
+namespace shardwright {
+namespace {
+
+// Query, key and value are [batch, heads, sequence, size]. Key and value may have fewer heads, each
+// shared by a group of query heads. A fourth input is a mask or a bias on the scores.
+absl::Status Attention(OpBuilder& op) {
+  for (int i = 0; i < 3; ++i) SW_RETURN_IF_ERROR(op.NeedRank(i, 4, 4));
+  const Shape& q = op.shape(0);
+  const Shape& k = op.shape(1);
+  if (k[1] == 0 || q[1] % k[1] != 0) {
+    return BadInput("mismatched shapes: ", q[1], " query heads are not a multiple of ", k[1],
+                    " key heads; inputs are [batch, heads, sequence, size]");
+  }
+  const Dim batch = op.NewDim(q[0]);
+  const Dim kv_heads = op.NewDim(k[1]);
+  const Dim heads = Join(kv_heads, op.NewDim(q[1] / k[1]));
+  const Dim queries = op.NewDim(q[2]);
+  const Dim keys = op.Whole(k[2]);
+  const Dim key_size = op.Whole(q[3]);
+  const Dim value_size = op.Whole(op.shape(2)[3]);
+  SW_RETURN_IF_ERROR(op.Bind(0, {batch, heads, queries, key_size}));
+  SW_RETURN_IF_ERROR(op.Bind(1, {batch, kv_heads, keys, key_size}));
+  SW_RETURN_IF_ERROR(op.Bind(2, {batch, kv_heads, keys, value_size}));
+  if (op.input_count() > 3) SW_RETURN_IF_ERROR(op.Broadcast(3, {batch, heads, queries, keys}));
+  op.Set(Join(batch, heads), GemmRole::kBatch);
+  op.Set(queries, GemmRole::kRows);
+  op.Set(keys, GemmRole::kColumns);
+  op.Set(op.Whole(q[3] + op.shape(2)[3]), GemmRole::kInner);  // Both products at once.
+  op.Has("dropout_p");
+  op.Has("enable_gqa");
+  op.traits() = {.kernel = Kernel::kAttention,
+                 .saves = Saves::kInputsAndResult,
+                 .causal = op.Int("causal", 0) != 0,
+                 .window = std::max<int64_t>(op.Int("window", 0), 0),
+                 // Each query's log-sum-exp.
+                 .extra_saved_bytes = 4 / std::max(1.0, static_cast<double>(q[3]))};
+  return Yield(op, {batch, heads, queries, value_size});
+}
+
+// Rotates pairs within the last dimension, by tables of cosines and sines that broadcast to it.
+absl::Status Rotary(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2));
+  const Dims dims = op.Input(0);
+  op.Set(dims.back(), FactorKind::kWhole);
+  for (const int table : {1, 2}) {
+    SW_RETURN_IF_ERROR(op.Broadcast(table, dims));
+    op.NoGradient(table);
+  }
+  op.traits() = {.saves = Saves::kSelectors, .flops_per_element = 3};
+  return Yield(op, dims);
+}
+
+}  // namespace
+
+std::vector<OperatorInfo> AttentionOperators() {
+  return {
+      {"attention",
+       "onnx:Attention aten:scaled_dot_product_attention mindspore:FlashAttentionScore", 3, 4, {},
+       Attention},
+      {"rotary_embedding", "mindspore:RotaryPositionEmbedding", 3, 3, {}, Rotary},
+  };
+}
+
+}  // namespace shardwright

@@ -1,0 +1,134 @@
+// Operators that pick elements by indices known only at run time.
+#include "ops_info/families/families.h"
+
+namespace shardwright {
+namespace {
+
+void LooksUp(Traits& traits) {
+  MovesData(traits);
+  traits.sparse_input = 0;
+}
+
+// With the table split, each rank looks up the rows that it has and gives zeros for the others.
+absl::Status GatherOn(OpBuilder& op, int axis) {
+  SW_RETURN_IF_ERROR(op.NeedIndices(1));
+  Dims dims = op.Input(0);
+  const Dims indices = op.Input(1);
+  op.Set(dims[axis], FactorKind::kSummed);
+  dims.insert(dims.erase(dims.begin() + axis), indices.begin(), indices.end());
+  LooksUp(op.traits());
+  op.Fold([&op, axis](Index at) {
+    const auto first = at.begin() + axis;
+    const int64_t row = SaturatingCast(op.At(1, Index(first, first + op.rank(1))));
+    at.insert(at.erase(first, first + op.rank(1)), row < 0 ? row + op.shape(0)[axis] : row);
+    return op.At(0, at);
+  });
+  return Yield(op, dims);
+}
+
+absl::Status Gather(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(0, op.rank(0)));
+  return GatherOn(op, axis);
+}
+
+absl::Status Embedding(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 1));
+  op.IgnoreAttributes();
+  if (IsFloat(op.dtype(0)) || !IsFloat(op.dtype(1))) return GatherOn(op, 0);
+  // The indices come first, as in Paddle.
+  SW_RETURN_IF_ERROR(op.NeedRank(1, 2, 2));
+  Dims dims = op.Input(0);
+  const Dims table = op.Input(1);
+  op.Set(table[0], FactorKind::kSummed);
+  dims.push_back(table[1]);
+  MovesData(op.traits());
+  op.traits().sparse_input = 1;
+  op.Output(dims, op.dtype(1));
+  return absl::OkStatus();
+}
+
+// `input` shares with `dims` those dimensions, other than `axis`, that are of equal size.
+absl::Status BindAlike(OpBuilder& op, Dims dims, int axis, int input) {
+  for (int d = 0; d < dims.size(); ++d) {
+    if (d == axis || op.Size(dims[d]) != op.shape(input)[d]) {
+      if (d != axis) op.Set(dims[d], FactorKind::kWhole);
+      dims[d] = op.Whole(op.shape(input)[d]);
+    }
+  }
+  return op.Bind(input, dims);
+}
+
+absl::Status GatherElements(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(0, op.rank(0)));
+  SW_RETURN_IF_ERROR(op.NeedRank(1, op.rank(0), op.rank(0)));
+  SW_RETURN_IF_ERROR(op.NeedIndices(1));
+  const Dims dims = op.Input(1);
+  SW_RETURN_IF_ERROR(BindAlike(op, dims, axis, 0));
+  LooksUp(op.traits());
+  return Yield(op, dims);
+}
+
+absl::Status GatherNd(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(1, 1));
+  SW_RETURN_IF_ERROR(op.NeedIndices(1));
+  const int64_t batch = op.Int("batch_dims", 0);
+  const int64_t depth = op.shape(1).back();
+  if (batch < 0 || batch >= op.rank(1) || batch + depth > op.rank(0)) {
+    return BadInput("indices of shape ", FormatShape(op.shape(1)), " with batch_dims=", batch,
+                    " do not suit data of shape ", FormatShape(op.shape(0)));
+  }
+  Dims dims = op.Input(1);
+  dims.pop_back();
+  Dims data = op.NewDims(op.shape(0));
+  std::copy_n(dims.begin(), batch, data.begin());
+  SW_RETURN_IF_ERROR(op.Bind(0, data));
+  dims.insert(dims.end(), data.begin() + batch + depth, data.end());
+  LooksUp(op.traits());
+  return Yield(op, dims);
+}
+
+absl::Status ScatterElements(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(0, op.rank(0)));
+  const Dims dims = op.Input(0);
+  op.Set(dims[axis], FactorKind::kWhole);
+  for (const int input : {1, 2}) {
+    SW_RETURN_IF_ERROR(op.NeedRank(input, op.rank(0), op.rank(0)));
+    SW_RETURN_IF_ERROR(BindAlike(op, dims, axis, input));
+  }
+  op.IgnoreAttributes();
+  op.traits().saves = Saves::kSelectors;
+  return Yield(op, dims);
+}
+
+absl::Status ScatterNd(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(1, 1));
+  const int64_t depth = op.shape(1).back();
+  if (depth > op.rank(0)) return BadInput("its indices are longer than the rank of its data");
+  const Dims dims = op.Input(0);
+  for (int d = 0; d < depth; ++d) op.Set(dims[d], FactorKind::kWhole);
+  Dims updates = op.Input(1, FactorKind::kWhole);
+  updates.pop_back();
+  updates.insert(updates.end(), dims.begin() + depth, dims.end());
+  SW_RETURN_IF_ERROR(op.Bind(2, updates));
+  op.IgnoreAttributes();
+  op.traits().saves = Saves::kSelectors;
+  return Yield(op, dims);
+}
+
+}  // namespace
+
+std::vector<OperatorInfo> IndexingOperators() {
+  return {
+      {"embedding", "aten:embedding paddle:lookup_table_v2 paddle:c_embedding", 2, 2, {},
+       Embedding},
+      {"gather", "onnx:Gather aten:index_select paddle:gather mindspore:Gather", 2, 2, {"axis"},
+       Gather},
+      {"gather_elements", "onnx:GatherElements aten:gather mindspore:GatherD", 2, 2, {},
+       GatherElements},
+      {"gather_nd", "onnx:GatherND paddle:gather_nd mindspore:GatherNd", 2, 2, {}, GatherNd},
+      {"scatter_elements", "onnx:ScatterElements aten:scatter", 3, 3, {}, ScatterElements},
+      {"scatter_nd", "onnx:ScatterND", 3, 3, {}, ScatterNd},
+  };
+}
+
+}  // namespace shardwright

@@ -1,0 +1,135 @@
+// Operators that scale each element by statistics of its row. The row may be split, at the price
+// of all-reducing those statistics.
+#include "ops_info/families/families.h"
+
+namespace shardwright {
+namespace {
+
+absl::Status Softmax(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 1));
+  SW_ASSIGN_OR_RETURN(std::vector<int> axes, op.Axes(op.rank(0)));
+  if (axes.empty()) axes = {op.rank(0) - 1};
+  if (op.Int("through_last", 0) != 0) {  // ONNX before opset 13.
+    for (int d = axes[0] + 1; d < op.rank(0); ++d) axes.push_back(d);
+  }
+  const Dims dims = op.Input(0);
+  for (const int axis : axes) op.Set(dims[axis], FactorKind::kStatistics);
+  op.traits() = {.saves = Saves::kResult,
+                 .flops_per_element = 12,
+                 .forward_statistics = {1, 1},  // The maximum, then the sum.
+                 .backward_statistics = {1}};
+  return Yield(op, dims);
+}
+
+// `count` is the number of statistics: 2 for a mean and a variance.
+void Normalizes(OpBuilder& op, const Dim& row, int count) {
+  op.Set(row, FactorKind::kStatistics);
+  op.traits() = {.flops_per_element = 4.0 * count,
+                 .extra_saved_bytes = 4.0 * count / std::max(1.0, static_cast<double>(op.Size(row))),
+                 .forward_statistics = {count},
+                 .backward_statistics = {count}};
+}
+
+absl::Status NormalizeTrailing(OpBuilder& op, int count) {
+  const int scale_rank = op.input_count() > 1 ? std::max(op.rank(1), 1) : 1;
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-scale_rank, op.rank(0)));
+  op.Has("normalized_shape");  // The scale says the same.
+  const Dims dims = op.Input(0);
+  Dims statistics = dims;
+  Dim row;
+  for (int d = axis; d < op.rank(0); ++d) row = Join(row, std::exchange(statistics[d], {}));
+  for (int i = 1; i < op.input_count(); ++i) SW_RETURN_IF_ERROR(op.Broadcast(i, dims));
+  Normalizes(op, row, count);
+  op.Output(dims, op.dtype(0));
+  for (int i = 0; i < count; ++i) op.Output(statistics, DType::kF32);
+  return absl::OkStatus();
+}
+
+absl::Status LayerNorm(OpBuilder& op) { return NormalizeTrailing(op, 2); }
+absl::Status RmsNorm(OpBuilder& op) { return NormalizeTrailing(op, 1); }
+
+Dim SpaceOf(const Dims& dims) {
+  Dim space;
+  for (int d = 2; d < dims.size(); ++d) space = Join(space, dims[d]);
+  return space;
+}
+
+// Training takes statistics over the whole batch, as the unsharded model does.
+absl::Status BatchNorm(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2));
+  const Dims dims = op.Input(0);
+  for (int i = 1; i < op.input_count(); ++i) {
+    SW_RETURN_IF_ERROR(op.Bind(i, {dims[1]}));
+    if (i >= 3) op.NoGradient(i);  // The running mean and variance.
+  }
+  op.IgnoreAttributes();
+  if (op.training() || op.output_count() > 1) {
+    Normalizes(op, Join(dims[0], SpaceOf(dims)), 2);
+    op.traits().memory_passes = 1.5;  // The input is read twice.
+  }
+  op.Output(dims, op.dtype(0));
+  for (int i = 0; i < 4; ++i) op.Output({dims[1]}, op.dtype(0));
+  return absl::OkStatus();
+}
+
+absl::Status NormalizeGroups(OpBuilder& op, int64_t groups) {
+  const int64_t channels = op.shape(0)[1];
+  if (groups < 1 || channels % groups != 0) {
+    return BadInput("num_groups=", groups, " does not divide the ", channels, " channels");
+  }
+  Dims dims = op.NewDims(op.shape(0));
+  const Dim group = op.NewDim(groups);
+  const Dim member = op.NewDim(channels / groups);
+  dims[1] = Join(group, member);
+  SW_RETURN_IF_ERROR(op.Bind(0, dims));
+  for (int i = 1; i < op.input_count(); ++i) {
+    SW_RETURN_IF_ERROR(op.Bind(i, {op.shape(i) == Shape{groups} ? group : dims[1]}));
+  }
+  Normalizes(op, Join(member, SpaceOf(dims)), 2);
+  op.traits().memory_passes = 1.5;
+  return Yield(op, dims);
+}
+
+absl::Status GroupNorm(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2));
+  return NormalizeGroups(op, op.Int("group", 0));
+}
+
+absl::Status InstanceNorm(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 3));
+  return NormalizeGroups(op, op.shape(0)[1]);
+}
+
+absl::Status LpNorm(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-1, op.rank(0)));
+  const Dims dims = op.Input(0);
+  Normalizes(op, dims[axis], 1);
+  return Yield(op, dims);
+}
+
+}  // namespace
+
+std::vector<OperatorInfo> NormalizationOperators() {
+  return {
+      {"softmax", "onnx:Softmax aten:softmax paddle:softmax mindspore:Softmax", 1, 1, {}, Softmax},
+      {"log_softmax", "onnx:LogSoftmax aten:log_softmax paddle:log_softmax mindspore:LogSoftmax", 1,
+       1, {}, Softmax},
+      {"layer_norm",
+       "onnx:LayerNormalization aten:layer_norm aten:native_layer_norm paddle:layer_norm "
+       "mindspore:LayerNorm",
+       1, 3, {}, LayerNorm},
+      {"rms_norm",
+       "onnx:RMSNormalization onnx:SimplifiedLayerNormalization aten:rms_norm mindspore:RmsNorm", 1,
+       2, {}, RmsNorm},
+      {"batch_norm",
+       "onnx:BatchNormalization aten:batch_norm paddle:batch_norm mindspore:BatchNorm", 1, 5, {},
+       BatchNorm},
+      {"group_norm", "onnx:GroupNormalization aten:group_norm paddle:group_norm", 1, 3, {},
+       GroupNorm},
+      {"instance_norm", "onnx:InstanceNormalization aten:instance_norm paddle:instance_norm", 1, 3,
+       {}, InstanceNorm},
+      {"lp_norm", "onnx:LpNormalization mindspore:L2Normalize", 1, 1, {}, LpNorm},
+  };
+}
+
+}  // namespace shardwright

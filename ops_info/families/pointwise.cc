@@ -1,0 +1,249 @@
+// Operators that work element by element, with broadcasting.
+#include <algorithm>
+#include <cmath>
+
+#include "ops_info/families/families.h"
+
+namespace shardwright {
+namespace {
+
+struct Pointwise {
+  Saves saves = Saves::kInputs;
+  Linearity linearity = Linearity::kNone;
+  double flops = 1;
+  bool boolean = false;  // The result is a truth value.
+  // For shape arithmetic. A function of one input gets that input twice.
+  double (*fold)(double, double) = nullptr;
+};
+
+absl::StatusOr<Dims> BroadcastAll(OpBuilder& op) {
+  std::vector<Shape> shapes(op.input_count());
+  for (int i = 0; i < op.input_count(); ++i) shapes[i] = op.shape(i);
+  SW_ASSIGN_OR_RETURN(Dims dims, op.BroadcastDims(shapes));
+  for (int i = 0; i < op.input_count(); ++i) SW_RETURN_IF_ERROR(op.Broadcast(i, dims));
+  return dims;
+}
+
+// As in PyTorch: a float beats an integer, then a tensor beats a scalar, then the wider type wins.
+DType Promoted(const OpBuilder& op, int first) {
+  const auto weight = [&](int i) {
+    return std::tuple(IsFloat(op.dtype(i)), Elements(op.shape(i)) != 1, DTypeBytes(op.dtype(i)));
+  };
+  int best = first;
+  for (int i = first + 1; i < op.input_count(); ++i) {
+    if (weight(i) > weight(best)) best = i;
+  }
+  return op.dtype(best);
+}
+
+OperatorInfo Entry(std::string_view name, std::string_view aliases, int least, int most,
+                   Pointwise kind) {
+  const auto describe = [kind](OpBuilder& op) -> absl::Status {
+    SW_ASSIGN_OR_RETURN(const Dims dims, BroadcastAll(op));
+    op.Output(dims, kind.boolean ? DType::kBool : Promoted(op, 0));
+    op.IgnoreAttributes();
+    op.traits() = {.linearity = kind.linearity,
+                   .saves = kind.saves,
+                   .flops_per_element = kind.flops,
+                   .free_backward = kind.linearity == Linearity::kJoint && op.input_count() > 1};
+    if (kind.fold == nullptr) return absl::OkStatus();
+    op.Fold([&op, kind](const Index& at) {
+      double value = kind.fold(op.At(0, at), op.At(std::min(1, op.input_count() - 1), at));
+      for (int i = 2; i < op.input_count(); ++i) value = kind.fold(value, op.At(i, at));
+      return value;
+    });
+    return absl::OkStatus();
+  };
+  return {name, aliases, least, most, {}, describe};
+}
+
+OperatorInfo Unary(std::string_view name, std::string_view aliases, Pointwise kind = {}) {
+  return Entry(name, aliases, 1, 1, kind);
+}
+
+OperatorInfo Binary(std::string_view name, std::string_view aliases, Pointwise kind = {}) {
+  return Entry(name, aliases, 2, 2, kind);
+}
+
+Pointwise Test(double (*fold)(double, double) = nullptr) { return {.boolean = true, .fold = fold}; }
+Pointwise Step(double (*fold)(double, double)) { return {.saves = Saves::kNothing, .fold = fold}; }
+double Truth(bool value) { return value ? 1 : 0; }
+
+// A function that takes an exponential or the like, and saves its input or its result.
+constexpr Pointwise kSmooth{.flops = 8};
+constexpr Pointwise kSmoothFromResult{.saves = Saves::kResult, .flops = 8};
+
+absl::Status Where(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const Dims dims, BroadcastAll(op));
+  op.Output(dims, Promoted(op, 1));
+  op.NoGradient(0);
+  op.traits().saves = Saves::kSelectors;
+  op.Fold([&op](const Index& at) { return op.At(op.At(0, at) != 0 ? 1 : 2, at); });
+  return absl::OkStatus();
+}
+
+absl::Status Cast(OpBuilder& op) {
+  DType to = op.dtype(op.input_count() - 1);
+  if (op.input_count() == 1) {
+    if (!op.Has("to")) return BadInput("it needs the attribute 'to', such as \"bf16\"");
+    SW_ASSIGN_OR_RETURN(to, ParseDType(op.Text("to", "")));
+  } else {
+    op.NoGradient(1);
+  }
+  op.Output(op.Input(0), to);
+  op.IgnoreAttributes();
+  op.traits() = {.saves = Saves::kNothing, .flops_per_element = 0};
+  if (to == op.dtype(0) && op.input_count() == 1) op.traits().kernel = Kernel::kView;
+  op.Fold([&op](const Index& at) { return op.At(0, at); });
+  return absl::OkStatus();
+}
+
+absl::Status Dropout(OpBuilder& op) {
+  const Dims dims = op.Input(0);
+  op.Output(dims, op.dtype(0));
+  op.Output(dims, DType::kBool);
+  op.IgnoreAttributes();
+  op.traits().saves = Saves::kNothing;
+  if (op.output_count() == 1) {
+    const std::vector<double> ratio = op.Numbers(op.Has("p") ? "p" : "ratio");
+    const bool active = op.training() && ratio != std::vector<double>{0};
+    op.traits().kernel = active ? Kernel::kMemory : Kernel::kView;
+    op.traits().extra_saved_bytes = active ? 1 : 0;  // The mask.
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Modulo(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const Dims dims, BroadcastAll(op));
+  op.Fold([&op, truncated = op.Int("fmod", 0) != 0](const Index& at) {
+    const double a = op.At(0, at);
+    const double b = op.At(1, at);
+    return truncated ? std::fmod(a, b) : a - b * std::floor(a / b);
+  });
+  return Yield(op, dims);
+}
+
+}  // namespace
+
+std::vector<OperatorInfo> PointwiseOperators() {
+  using D = double;
+  return {
+      // Arithmetic.
+      Binary("add", "onnx:Add aten:add paddle:elementwise_add mindspore:Add",
+             {Saves::kNothing, Linearity::kJoint, 1, false, [](D a, D b) { return a + b; }}),
+      Binary("sub", "onnx:Sub aten:sub paddle:elementwise_sub mindspore:Sub",
+             {Saves::kNothing, Linearity::kJoint, 1, false, [](D a, D b) { return a - b; }}),
+      Binary("mul", "onnx:Mul aten:mul paddle:elementwise_mul mindspore:Mul",
+             {Saves::kOtherInputs, Linearity::kEach, 1, false, [](D a, D b) { return a * b; }}),
+      Binary("div", "onnx:Div aten:div paddle:elementwise_div mindspore:Div mindspore:RealDiv",
+             {Saves::kInputs, Linearity::kFirst, 1, false, [](D a, D b) { return a / b; }}),
+      Unary("neg", "onnx:Neg aten:neg mindspore:Neg",
+            {Saves::kNothing, Linearity::kJoint, 1, false, [](D a, D) { return -a; }}),
+      Entry("add_n", "onnx:Sum paddle:sum mindspore:AddN", 1, kAnyCount,
+            {Saves::kNothing, Linearity::kJoint}),
+      Entry("mean_n", "onnx:Mean", 1, kAnyCount, {Saves::kNothing, Linearity::kJoint}),
+      Entry("maximum", "onnx:Max aten:maximum paddle:elementwise_max mindspore:Maximum", 1,
+            kAnyCount, {.fold = [](D a, D b) { return std::max(a, b); }}),
+      Entry("minimum", "onnx:Min aten:minimum paddle:elementwise_min mindspore:Minimum", 1,
+            kAnyCount, {.fold = [](D a, D b) { return std::min(a, b); }}),
+      Entry("pow", "onnx:Pow aten:pow paddle:pow paddle:elementwise_pow mindspore:Pow", 1, 2,
+            {.flops = 8}),
+      Entry("clip", "onnx:Clip aten:clamp aten:hardtanh paddle:clip", 1, 3, {}),
+      Unary("scale", "paddle:scale", {.saves = Saves::kNothing, .flops = 2}),
+      {"mod", "onnx:Mod aten:remainder mindspore:FloorMod", 2, 2, {}, Modulo},
+      Unary("abs", "onnx:Abs aten:abs paddle:abs mindspore:Abs",
+            {.fold = [](D a, D) { return std::abs(a); }}),
+      Unary("square", "aten:square paddle:square mindspore:Square"),
+      Unary("reciprocal", "onnx:Reciprocal aten:reciprocal paddle:reciprocal mindspore:Reciprocal",
+            {.saves = Saves::kResult, .fold = [](D a, D) { return 1 / a; }}),
+      Unary("sqrt", "onnx:Sqrt aten:sqrt paddle:sqrt mindspore:Sqrt",
+            {.saves = Saves::kResult, .fold = [](D a, D) { return std::sqrt(a); }}),
+      Unary("rsqrt", "aten:rsqrt paddle:rsqrt mindspore:Rsqrt", {.saves = Saves::kResult}),
+      Unary("floor", "onnx:Floor aten:floor paddle:floor mindspore:Floor",
+            Step([](D a, D) { return std::floor(a); })),
+      Unary("ceil", "onnx:Ceil aten:ceil paddle:ceil mindspore:Ceil",
+            Step([](D a, D) { return std::ceil(a); })),
+      Unary("round", "onnx:Round aten:round paddle:round mindspore:Round",
+            Step([](D a, D) { return std::nearbyint(a); })),
+      Unary("sign", "onnx:Sign aten:sign paddle:sign mindspore:Sign",
+            Step([](D a, D) { return Truth(a > 0) - Truth(a < 0); })),
+
+      // Transcendental functions.
+      Unary("exp", "onnx:Exp aten:exp paddle:exp mindspore:Exp", kSmoothFromResult),
+      Unary("log", "onnx:Log aten:log paddle:log mindspore:Log", kSmooth),
+      Unary("erf", "onnx:Erf aten:erf paddle:erf mindspore:Erf", kSmooth),
+      Unary("sin", "onnx:Sin aten:sin paddle:sin mindspore:Sin", kSmooth),
+      Unary("cos", "onnx:Cos aten:cos paddle:cos mindspore:Cos", kSmooth),
+      Unary("tan", "onnx:Tan aten:tan", kSmoothFromResult),
+      Unary("asin", "onnx:Asin aten:asin", kSmooth),
+      Unary("acos", "onnx:Acos aten:acos", kSmooth),
+      Unary("atan", "onnx:Atan aten:atan", kSmooth),
+      Unary("sinh", "onnx:Sinh aten:sinh", kSmooth),
+      Unary("cosh", "onnx:Cosh aten:cosh", kSmooth),
+      Unary("asinh", "onnx:Asinh aten:asinh", kSmooth),
+      Unary("acosh", "onnx:Acosh aten:acosh", kSmooth),
+      Unary("atanh", "onnx:Atanh aten:atanh", kSmooth),
+
+      // Activations.
+      Unary("relu", "onnx:Relu aten:relu paddle:relu mindspore:ReLU", {.saves = Saves::kResult}),
+      Unary("relu6", "aten:relu6 paddle:relu6 mindspore:ReLU6"),
+      Unary("leaky_relu", "onnx:LeakyRelu aten:leaky_relu paddle:leaky_relu"),
+      Unary("thresholded_relu", "onnx:ThresholdedRelu paddle:thresholded_relu"),
+      Binary("prelu", "onnx:PRelu"),
+      Unary("elu", "onnx:Elu aten:elu paddle:elu mindspore:Elu", kSmooth),
+      Unary("selu", "onnx:Selu aten:selu paddle:selu mindspore:SeLU", kSmooth),
+      Unary("celu", "onnx:Celu aten:celu paddle:celu mindspore:CeLU", kSmooth),
+      Unary("gelu", "onnx:Gelu aten:gelu paddle:gelu mindspore:GeLU", kSmooth),
+      Unary("silu", "onnx:Swish aten:silu paddle:silu paddle:swish mindspore:SiLU", kSmooth),
+      Unary("mish", "onnx:Mish aten:mish paddle:mish mindspore:Mish", kSmooth),
+      Unary("sigmoid", "onnx:Sigmoid aten:sigmoid paddle:sigmoid mindspore:Sigmoid",
+            kSmoothFromResult),
+      Unary("log_sigmoid", "aten:log_sigmoid paddle:logsigmoid", kSmooth),
+      Unary("tanh", "onnx:Tanh aten:tanh paddle:tanh mindspore:Tanh", kSmoothFromResult),
+      Unary("hard_sigmoid",
+            "onnx:HardSigmoid aten:hardsigmoid paddle:hard_sigmoid mindspore:HSigmoid"),
+      Unary("hard_swish", "onnx:HardSwish aten:hardswish paddle:hard_swish mindspore:HSwish"),
+      Unary("softplus", "onnx:Softplus aten:softplus paddle:softplus mindspore:Softplus", kSmooth),
+      Unary("softsign", "onnx:Softsign paddle:softsign mindspore:Softsign"),
+      Unary("shrink", "onnx:Shrink aten:softshrink aten:hardshrink"),
+      Binary("relu_grad", "onnx:ReluGrad aten:threshold_backward mindspore:ReluGrad"),
+
+      // Comparisons, logic and bits.
+      Binary("equal", "onnx:Equal aten:eq paddle:equal mindspore:Equal",
+             Test([](D a, D b) { return Truth(a == b); })),
+      Binary("not_equal", "aten:ne paddle:not_equal mindspore:NotEqual",
+             Test([](D a, D b) { return Truth(a != b); })),
+      Binary("less", "onnx:Less aten:lt paddle:less_than mindspore:Less",
+             Test([](D a, D b) { return Truth(a < b); })),
+      Binary("less_equal", "onnx:LessOrEqual aten:le paddle:less_equal mindspore:LessEqual",
+             Test([](D a, D b) { return Truth(a <= b); })),
+      Binary("greater", "onnx:Greater aten:gt paddle:greater_than mindspore:Greater",
+             Test([](D a, D b) { return Truth(a > b); })),
+      Binary("greater_equal",
+             "onnx:GreaterOrEqual aten:ge paddle:greater_equal mindspore:GreaterEqual",
+             Test([](D a, D b) { return Truth(a >= b); })),
+      Binary("logical_and", "onnx:And aten:logical_and paddle:logical_and mindspore:LogicalAnd",
+             Test([](D a, D b) { return Truth(a != 0 && b != 0); })),
+      Binary("logical_or", "onnx:Or aten:logical_or paddle:logical_or mindspore:LogicalOr",
+             Test([](D a, D b) { return Truth(a != 0 || b != 0); })),
+      Binary("logical_xor", "onnx:Xor aten:logical_xor paddle:logical_xor",
+             Test([](D a, D b) { return Truth((a != 0) != (b != 0)); })),
+      Unary("logical_not", "onnx:Not aten:logical_not paddle:logical_not mindspore:LogicalNot",
+            Test([](D a, D) { return Truth(a == 0); })),
+      Unary("is_nan", "onnx:IsNaN aten:isnan mindspore:IsNan", Test()),
+      Unary("is_inf", "onnx:IsInf aten:isinf mindspore:IsInf", Test()),
+      Binary("bitwise_and", "onnx:BitwiseAnd aten:bitwise_and"),
+      Binary("bitwise_or", "onnx:BitwiseOr aten:bitwise_or"),
+      Binary("bitwise_xor", "onnx:BitwiseXor aten:bitwise_xor"),
+      Unary("bitwise_not", "onnx:BitwiseNot aten:bitwise_not"),
+      Binary("bit_shift", "onnx:BitShift"),
+
+      {"where", "onnx:Where aten:where paddle:where mindspore:Select", 3, 3, {}, Where},
+      {"cast", "onnx:Cast onnx:CastLike aten:to aten:_to_copy paddle:cast mindspore:Cast", 1, 2, {},
+       Cast},
+      {"dropout", "onnx:Dropout aten:dropout paddle:dropout mindspore:Dropout", 1, 1, {"ratio", ""},
+       Dropout},
+  };
+}
+
+}  // namespace shardwright

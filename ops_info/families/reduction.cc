@@ -1,0 +1,114 @@
+// Operators that reduce or scan along axes.
+#include <algorithm>
+#include <numeric>
+
+#include "ops_info/families/families.h"
+
+namespace shardwright {
+namespace {
+
+struct Reduction {
+  FactorKind kind;  // What splitting a reduced axis takes.
+  Traits traits;
+  double (*combine)(double, double) = nullptr;  // For shape arithmetic.
+};
+
+Dims Without(const Dims& dims, const std::vector<int>& axes, bool keep) {
+  Dims result;
+  for (int d = 0; d < dims.size(); ++d) {
+    const bool reduced = std::ranges::count(axes, d) > 0;
+    if (!reduced || keep) result.push_back(reduced ? Dim{} : dims[d]);
+  }
+  return result;
+}
+
+absl::Status Reduce(OpBuilder& op, const Reduction& reduction) {
+  SW_ASSIGN_OR_RETURN(std::vector<int> axes, op.Axes(op.rank(0)));
+  if (op.Int("noop_with_empty_axes", 0) == 0 && axes.empty()) {
+    for (int d = 0; d < op.rank(0); ++d) axes.push_back(d);
+  }
+  const Dims dims = op.Input(0);
+  for (const int axis : axes) op.Set(dims[axis], reduction.kind);
+  op.traits() = reduction.traits;
+  if (reduction.combine != nullptr && axes.size() == op.rank(0) && Elements(op.shape(0)) > 0) {
+    op.Fold([&op, combine = reduction.combine](const Index& /*at*/) {
+      const std::vector<double>& values = op.Values(0);
+      return std::accumulate(values.begin() + 1, values.end(), values[0], combine);
+    });
+  }
+  return Yield(op, Without(dims, axes, op.Int("keepdims", 0) != 0));
+}
+
+OperatorInfo Entry(std::string_view name, std::string_view aliases, const Reduction& reduction) {
+  return {name, aliases, 1, 1, {"axes"}, [=](OpBuilder& op) { return Reduce(op, reduction); }};
+}
+
+absl::Status ArgExtreme(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(0, op.rank(0)));
+  op.Has("select_last_index");
+  op.Output(Without(op.Input(0), {axis}, op.Int("keepdims", 0) != 0), DType::kI64);
+  return absl::OkStatus();
+}
+
+absl::Status TopK(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-1, op.rank(0)));
+  const int64_t k = op.Int("k", -1);
+  if (k < 0 || k > op.shape(0)[axis]) {
+    return BadInput("it needs the attribute 'k', from 0 to ", op.shape(0)[axis]);
+  }
+  Dims dims = op.Input(0);
+  dims[axis] = op.Whole(k);
+  op.IgnoreAttributes();
+  op.traits() = {.saves = Saves::kResult, .memory_passes = 4};
+  op.Output(dims, op.dtype(0));
+  op.Output(dims, DType::kI64);
+  return absl::OkStatus();
+}
+
+absl::Status CumulativeSum(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(0, op.rank(0)));
+  const Dims dims = op.Input(0);
+  op.Set(dims[axis], FactorKind::kWhole);
+  op.IgnoreAttributes();
+  op.traits() = {.linearity = Linearity::kJoint, .saves = Saves::kNothing};
+  return Yield(op, dims);
+}
+
+}  // namespace
+
+std::vector<OperatorInfo> ReductionOperators() {
+  using enum FactorKind;
+  const Traits linear{.linearity = Linearity::kJoint, .saves = Saves::kNothing};
+  const Traits one_number{.saves = Saves::kInputsAndResult, .forward_statistics = {1}};
+  Traits extreme = one_number;
+  extreme.backward_statistics = {1};  // Ties share the gradient, so they are counted.
+  Traits two_numbers = one_number;
+  two_numbers.forward_statistics = {1, 1};
+  return {
+      Entry("reduce_sum", "onnx:ReduceSum aten:sum paddle:reduce_sum mindspore:ReduceSum",
+            {kSummed, linear, [](double a, double b) { return a + b; }}),
+      Entry("reduce_mean",
+            "onnx:ReduceMean aten:mean paddle:reduce_mean paddle:mean mindspore:ReduceMean",
+            {kSummed, linear}),
+      Entry("reduce_max", "onnx:ReduceMax aten:amax aten:max paddle:reduce_max mindspore:ReduceMax",
+            {kStatistics, extreme, [](double a, double b) { return std::max(a, b); }}),
+      Entry("reduce_min", "onnx:ReduceMin aten:amin aten:min paddle:reduce_min mindspore:ReduceMin",
+            {kStatistics, extreme, [](double a, double b) { return std::min(a, b); }}),
+      Entry("reduce_prod", "onnx:ReduceProd aten:prod paddle:reduce_prod mindspore:ReduceProd",
+            {kWhole, {}, [](double a, double b) { return a * b; }}),
+      Entry("reduce_l1", "onnx:ReduceL1", {kSummed, {}}),
+      Entry("reduce_sum_square", "onnx:ReduceSumSquare", {kSummed, {}}),
+      Entry("reduce_l2", "onnx:ReduceL2", {kStatistics, one_number}),
+      Entry("reduce_log_sum", "onnx:ReduceLogSum", {kStatistics, one_number}),
+      Entry("reduce_log_sum_exp", "onnx:ReduceLogSumExp aten:logsumexp",
+            {kStatistics, two_numbers}),
+      {"argmax", "onnx:ArgMax aten:argmax paddle:arg_max mindspore:Argmax", 1, 1, {}, ArgExtreme},
+      {"argmin", "onnx:ArgMin aten:argmin paddle:arg_min mindspore:Argmin", 1, 1, {}, ArgExtreme},
+      {"top_k", "onnx:TopK aten:topk paddle:top_k paddle:top_k_v2 mindspore:TopK", 1, 1, {"k"},
+       TopK},
+      {"cumsum", "onnx:CumSum aten:cumsum paddle:cumsum mindspore:CumSum", 1, 1, {"axis"},
+       CumulativeSum},
+  };
+}
+
+}  // namespace shardwright

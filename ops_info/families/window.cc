@@ -1,0 +1,192 @@
+// Operators that slide a window over [batch, channels, space...]. Space is never split: that would
+// take an exchange of halos.
+#include <algorithm>
+#include <cmath>
+
+#include "base/text.h"
+#include "ops_info/families/families.h"
+
+namespace shardwright {
+namespace {
+
+constexpr int64_t kLargestWindowNumber = int64_t{1} << 28;
+
+// An attribute with `count` numbers. A shorter list repeats: one number for all, or one pad a side.
+absl::StatusOr<Shape> PerAxis(OpBuilder& op, std::string_view name, size_t count, int64_t least) {
+  const std::vector<int64_t> given = op.Ints(name, {least});
+  const bool fits = given.size() == 1 || given.size() == count ||
+                    (name == "pads" && 2 * given.size() == count);
+  if (!fits || *std::ranges::min_element(given) < least ||
+      *std::ranges::max_element(given) > kLargestWindowNumber) {
+    return BadInput("attribute ", name, " is ", FormatShape(Shape(given.begin(), given.end())),
+                    ", but needs ", count, " numbers from ", least, " to 2^28");
+  }
+  Shape numbers(count);
+  for (size_t i = 0; i < count; ++i) numbers[i] = given[i % given.size()];
+  return numbers;
+}
+
+Shape Space(const Shape& shape) { return {shape.begin() + 2, shape.end()}; }
+
+// The size of the result's space; for `transposed`, of the space that would give the input's.
+absl::StatusOr<Shape> Slide(OpBuilder& op, const Shape& kernel, bool transposed) {
+  Shape space = Space(op.shape(0));
+  const size_t n = space.size();
+  SW_ASSIGN_OR_RETURN(const Shape strides, PerAxis(op, "strides", n, 1));
+  SW_ASSIGN_OR_RETURN(const Shape dilations, PerAxis(op, "dilations", n, 1));
+  SW_ASSIGN_OR_RETURN(const Shape pads, PerAxis(op, "pads", 2 * n, 0));
+  SW_ASSIGN_OR_RETURN(const Shape extra, PerAxis(op, "output_padding", n, 0));
+  const std::string auto_pad = op.Text("auto_pad", "notset");
+  const bool same = auto_pad.starts_with("same");
+  if (!same && auto_pad != "notset" && auto_pad != "valid") {
+    return BadInput("auto_pad is ", Quote(auto_pad), "; use NOTSET, SAME_UPPER, SAME_LOWER or VALID");
+  }
+  const bool ceil_mode = op.Int("ceil_mode", 0) != 0;
+  if (transposed && op.Has("output_shape")) return PerAxis(op, "output_shape", n, 1);
+  for (size_t d = 0; d < n; ++d) {
+    const int64_t reach = SaturatingProduct(kernel[d] - 1, dilations[d]) + 1;
+    const int64_t padding = pads[d] + pads[n + d];
+    const int64_t size = space[d];
+    if (same) {
+      space[d] = transposed ? SaturatingProduct(size, strides[d]) : CeilDiv(size, strides[d]);
+    } else if (transposed) {
+      space[d] = SaturatingProduct(size - 1, strides[d]) + extra[d] + reach - padding;
+    } else if (const int64_t room = size + padding - reach; room < 0) {
+      return BadInput("mismatched shapes: a window of ", reach, " does not fit a size of ", size);
+    } else {
+      space[d] = (ceil_mode ? CeilDiv(room, strides[d]) : room / strides[d]) + 1;
+      // A window may not start in the padding at the end.
+      if (ceil_mode && (space[d] - 1) * strides[d] >= size + pads[d]) --space[d];
+    }
+  }
+  return space;
+}
+
+Dims WithSpace(Dims dims, const Dims& space) {
+  dims.insert(dims.end(), space.begin(), space.end());
+  return dims;
+}
+
+absl::Status Convolve(OpBuilder& op, bool transposed) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 3));
+  SW_RETURN_IF_ERROR(op.NeedRank(1, op.rank(0), op.rank(0)));
+  const Shape& weight = op.shape(1);
+  const int64_t groups = op.Int("group", 1);
+  if (groups < 1 || weight[0] % groups != 0) {
+    return BadInput("group=", groups, " does not divide the weight's ", weight[0], " channels");
+  }
+  op.Has("kernel_shape");  // The weight says the same.
+  SW_ASSIGN_OR_RETURN(const Shape space, Slide(op, Space(weight), transposed));
+  const Dim batch = op.NewDim(op.shape(0)[0]);
+  const Dim group = op.NewDim(groups);
+  const Dim to = op.NewDim(transposed ? weight[1] : weight[0] / groups);
+  const Dim from = op.NewDim(transposed ? weight[0] / groups : weight[1], FactorKind::kSummed);
+  const Dims in_space = op.NewDims(Space(op.shape(0)), FactorKind::kWhole);
+  const Dims out_space = op.NewDims(space, FactorKind::kWhole);
+  const Dims kernel = op.NewDims(Space(weight), FactorKind::kWhole);
+  op.Set(group, GemmRole::kBatch);
+  op.Set(batch, GemmRole::kRows);
+  op.Set(to, GemmRole::kColumns);
+  op.Set(from, GemmRole::kInner);
+  for (const Dim& dim : transposed ? in_space : out_space) op.Set(dim, GemmRole::kRows);
+  for (const Dim& dim : kernel) op.Set(dim, transposed ? GemmRole::kColumns : GemmRole::kInner);
+  SW_RETURN_IF_ERROR(op.Bind(0, WithSpace({batch, Join(group, from)}, in_space)));
+  const Dims channels = transposed ? Dims{Join(group, from), to} : Dims{Join(group, to), from};
+  SW_RETURN_IF_ERROR(op.Bind(1, WithSpace(channels, kernel)));
+  if (op.input_count() > 2) SW_RETURN_IF_ERROR(op.Bind(2, {Join(group, to)}));
+  op.traits() = {.kernel = Kernel::kConvolution,
+                 .linearity = Linearity::kEach,
+                 .saves = Saves::kOtherInputs,
+                 .addend = 2};
+  return Yield(op, WithSpace({batch, Join(group, to)}, out_space));
+}
+
+absl::Status Conv(OpBuilder& op) { return Convolve(op, false); }
+absl::Status ConvTranspose(OpBuilder& op) { return Convolve(op, true); }
+
+enum class Pooling : uint8_t { kAverage, kMax, kNorm, kAverageGradient };
+
+absl::Status Pool(OpBuilder& op, Pooling pooling, bool global) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 3));
+  Shape kernel = Space(op.shape(0));
+  Shape space(kernel.size(), 1);
+  if (!global) {
+    if (!op.Has("kernel_shape")) return BadInput("it needs the attribute 'kernel_shape'");
+    SW_ASSIGN_OR_RETURN(kernel, PerAxis(op, "kernel_shape", kernel.size(), 1));
+    SW_ASSIGN_OR_RETURN(space, Slide(op, kernel, pooling == Pooling::kAverageGradient));
+  }
+  const Dims in = op.Input(0);
+  const Dims dims = WithSpace({in[0], in[1]}, op.NewDims(space, FactorKind::kWhole));
+  if (pooling == Pooling::kAverage || pooling == Pooling::kAverageGradient) MovesData(op.traits());
+  op.traits().flops_per_element = 1;
+  if (pooling == Pooling::kMax) {  // The position of each maximum.
+    op.traits().extra_saved_bytes = 8.0 * static_cast<double>(Elements(space)) /
+                                    std::max(1.0, static_cast<double>(Elements(Space(op.shape(0)))));
+  }
+  op.Output(dims, op.dtype(0));
+  if (pooling == Pooling::kMax) op.Output(dims, DType::kI64);
+  return absl::OkStatus();
+}
+
+OperatorInfo PoolEntry(std::string_view name, std::string_view aliases, Pooling pooling,
+                       bool global = false) {
+  return {name, aliases, 1, 1, {}, [=](OpBuilder& op) { return Pool(op, pooling, global); }};
+}
+
+absl::Status LocalResponseNorm(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2));
+  const Dims dims = op.Input(0);
+  op.Set(dims[1], FactorKind::kWhole);  // Its window slides over the channels.
+  op.traits() = {.saves = Saves::kInputsAndResult,
+                 .flops_per_element = 2 * static_cast<double>(op.Int("size", 5)) + 8};
+  return Yield(op, dims);
+}
+
+absl::Status Resize(OpBuilder& op) {
+  const std::vector<int64_t> sizes = op.Ints("sizes");
+  const std::vector<double> scales = op.Numbers("scales");
+  SW_ASSIGN_OR_RETURN(std::vector<int> axes, op.Axes(op.rank(0)));
+  if (!op.Has("axes")) {
+    for (int d = 0; d < op.rank(0); ++d) axes.push_back(d);
+  }
+  if ((sizes.empty() ? scales.size() : sizes.size()) != axes.size()) {
+    return BadInput("it needs 'sizes' or 'scales', with one number for each axis");
+  }
+  Dims dims = op.Input(0);
+  for (int i = 0; i < axes.size(); ++i) {
+    const int64_t from = op.shape(0)[axes[i]];
+    const int64_t to =
+        sizes.empty() ? SaturatingCast(static_cast<double>(from) * scales[i]) : sizes[i];
+    if (to != from) dims[axes[i]] = op.Whole(to);
+  }
+  op.IgnoreAttributes();
+  op.traits().saves = Saves::kNothing;
+  return Yield(op, dims);
+}
+
+}  // namespace
+
+std::vector<OperatorInfo> WindowOperators() {
+  return {
+      {"conv",
+       "onnx:Conv aten:conv1d aten:conv2d aten:conv3d paddle:conv2d paddle:depthwise_conv2d "
+       "mindspore:Conv2D",
+       2, 3, {}, Conv},
+      {"conv_transpose",
+       "onnx:ConvTranspose aten:conv_transpose2d paddle:conv2d_transpose mindspore:Conv2DTranspose",
+       2, 3, {}, ConvTranspose},
+      PoolEntry("max_pool", "onnx:MaxPool aten:max_pool2d mindspore:MaxPool", Pooling::kMax),
+      PoolEntry("average_pool", "onnx:AveragePool aten:avg_pool2d mindspore:AvgPool",
+                Pooling::kAverage),
+      PoolEntry("lp_pool", "onnx:LpPool", Pooling::kNorm),
+      PoolEntry("average_pool_grad", "onnx:AveragePoolGrad", Pooling::kAverageGradient),
+      PoolEntry("global_max_pool", "onnx:GlobalMaxPool", Pooling::kMax, true),
+      PoolEntry("global_average_pool", "onnx:GlobalAveragePool", Pooling::kAverage, true),
+      PoolEntry("global_lp_pool", "onnx:GlobalLpPool", Pooling::kNorm, true),
+      {"lrn", "onnx:LRN paddle:lrn mindspore:LRN", 1, 1, {}, LocalResponseNorm},
+      {"resize", "onnx:Resize", 1, 1, {"", "scales", "sizes"}, Resize},
+      {"upsample", "onnx:Upsample", 1, 1, {"scales"}, Resize},
+  };
+}
+
+}  // namespace shardwright

@@ -1,0 +1,105 @@
+#include "ops_info/operator_info.h"
+
+#include <glog/logging.h>
+
+#include <algorithm>
+
+#include "absl/base/no_destructor.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "base/text.h"
+#include "ops_info/families/families.h"
+
+namespace shardwright {
+namespace {
+
+using NameIndex = absl::flat_hash_map<std::string, std::vector<const OperatorInfo*>>;
+
+std::vector<OperatorInfo> CollectOperators() {
+  std::vector<OperatorInfo> all;
+  for (const auto family :
+       {AttentionOperators, ContractionOperators, GeneratorOperators, IndexingOperators,
+        LossOperators, NormalizationOperators, PointwiseOperators, ReductionOperators,
+        SlicingOperators, ViewOperators, WindowOperators}) {
+    std::ranges::move(family(), std::back_inserter(all));
+  }
+  std::ranges::sort(all, {}, &OperatorInfo::name);
+  return all;
+}
+
+NameIndex IndexNames() {
+  NameIndex index;
+  const auto claim = [&](std::string_view name, const OperatorInfo& info) {
+    CHECK(index.emplace(Keyword(name), std::vector{&info}).first->second[0] == &info)
+        << name << " is taken";
+  };
+  for (const OperatorInfo& info : AllOperators()) {
+    claim(info.name, info);
+    for (const std::string& alias : info.Aliases()) claim(alias, info);
+  }
+  // Where frameworks disagree on a bare name, our own meaning wins, and then the first of these.
+  for (const std::string_view framework : {"onnx:", "aten:", "paddle:", "mindspore:"}) {
+    for (const OperatorInfo& info : AllOperators()) {
+      for (const std::string& alias : info.Aliases()) {
+        if (alias.starts_with(framework)) {
+          index[Keyword(alias.substr(framework.size()))].push_back(&info);
+        }
+      }
+    }
+  }
+  return index;
+}
+
+}  // namespace
+
+std::vector<std::string> OperatorInfo::Aliases() const {
+  return absl::StrSplit(aliases, ' ', absl::SkipEmpty());
+}
+
+const std::vector<OperatorInfo>& AllOperators() {
+  static const absl::NoDestructor<std::vector<OperatorInfo>> kAll(CollectOperators());
+  return *kAll;
+}
+
+const OperatorInfo* FindOperator(std::string_view type, size_t input_count) {
+  static const absl::NoDestructor<NameIndex> kIndex(IndexNames());
+  std::string key = Keyword(type);
+  // PyTorch prints aten::mm, or aten.mm.default with the overload.
+  if (std::string_view rest = key; absl::ConsumePrefix(&rest, "aten::") ||
+                                   absl::ConsumePrefix(&rest, "aten.") ||
+                                   absl::ConsumePrefix(&rest, "aten:")) {
+    key = absl::StrCat("aten:", rest.substr(0, rest.find('.')));
+  }
+  const auto found = kIndex->find(key);
+  if (found == kIndex->end()) return nullptr;
+  for (const OperatorInfo* info : found->second) {
+    if (input_count != 1 || info->max_inputs != kAnyCount) return info;
+  }
+  return found->second[0];
+}
+
+absl::StatusOr<OpBuilder::Result> Describe(const OperatorInfo& info, const Attributes& attrs,
+                                           std::vector<const Tensor*> inputs, int output_count,
+                                           bool training) {
+  if (inputs.size() < info.min_inputs || inputs.size() > info.max_inputs) {
+    return BadInput("it has ", inputs.size(), " inputs, but takes ", info.min_inputs,
+                    info.max_inputs == info.min_inputs ? ""
+                    : info.max_inputs == kAnyCount     ? " or more"
+                                                       : absl::StrCat(" to ", info.max_inputs));
+  }
+  OpBuilder op(attrs, std::move(inputs), output_count, training);
+  SW_RETURN_IF_ERROR(info.describe(op));
+  return std::move(op).Finish();
+}
+
+Rule OpaqueRule(const std::vector<TensorType>& inputs, const std::vector<TensorType>& outputs) {
+  Rule rule{.input_count = static_cast<int>(inputs.size())};
+  for (const TensorType& type : inputs) {
+    rule.operands.push_back({.type = type, .differentiable = IsFloat(type.dtype)});
+  }
+  for (const TensorType& type : outputs) rule.operands.push_back({.type = type});
+  return rule;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,43 @@
+// The work that a strategy leaves to its busiest device, counted from local shapes.
+#pragma once
+
+#include <vector>
+
+#include "ops_info/strategy.h"
+
+namespace shardwright {
+
+// `batch` products of [rows, inner] by [inner, columns].
+struct Gemm {
+  double batch = 1, rows = 1, columns = 1, inner = 1;
+
+  double flops() const { return 2 * batch * rows * columns * inner; }
+};
+
+struct KernelWork {
+  double flops = 0;
+  double bytes = 0;  // Read from and written to device memory.
+  Gemm gemm;         // For a contraction.
+};
+
+// An all-reduce that the operator itself makes.
+struct Exchange {
+  AxisSet axes = 0;
+  double bytes = 0;
+  bool backward = false;
+};
+
+struct Work {
+  std::vector<KernelWork> forward, backward;
+  std::vector<Exchange> exchanges;
+  double extra_saved_bytes = 0;  // Kept for backward, beside any operands.
+  double scratch_bytes = 0;      // Held only while the operator runs, in either direction.
+};
+
+Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh);
+
+// Two for each multiply-add of the unsharded matmul, convolution or attention, with causal
+// attention counting half. Zero for other operators.
+double MatmulFlops(const Rule& rule);
+
+}  // namespace shardwright

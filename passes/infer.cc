@@ -1,0 +1,170 @@
+#include "passes/infer.h"
+
+#include <map>
+
+#include "absl/strings/strip.h"
+#include "ops_info/operator_info.h"
+
+namespace shardwright {
+namespace {
+
+using NamesByCause = std::map<std::string, std::vector<std::string>>;
+
+// "onnx:com.example.Fancy" is reported as "Fancy".
+std::string ReportedType(std::string_view type) {
+  if (absl::ConsumePrefix(&type, "onnx:")) type.remove_prefix(type.rfind('.') + 1);
+  return std::string(type);
+}
+
+absl::Status MoveInputsToAttributes(const Graph& graph, const OperatorInfo& info, Op& op) {
+  if (op.inputs.size() <= info.max_inputs || info.attribute_inputs.empty()) return absl::OkStatus();
+  if (op.inputs.size() > info.max_inputs + info.attribute_inputs.size()) {
+    return BadInput("it has ", op.inputs.size(), " inputs, but takes at most ",
+                    info.max_inputs + info.attribute_inputs.size());
+  }
+  for (size_t i = info.max_inputs; i < op.inputs.size(); ++i) {
+    const std::string name(info.attribute_inputs[i - info.max_inputs]);
+    if (op.inputs[i] == kNone || name.empty()) continue;
+    const Tensor& input = graph.tensors[op.inputs[i]];
+    if (!input.values) {
+      return BadInput("its input ", Quote(input.name), " gives '", name,
+                      "', so it must be a constant or follow from shapes; sizes that depend on ",
+                      "the data cannot be planned");
+    }
+    op.attrs[name] = *input.values;
+    if (info.name == "range") op.attrs["dtype"] = std::string(DTypeName(input.type.dtype));
+  }
+  op.inputs.resize(info.max_inputs);
+  return absl::OkStatus();
+}
+
+class Inferrer {
+ public:
+  Inferrer(Graph& graph, const InferOptions& options) : graph_(graph), options_(options) {}
+
+  absl::StatusOr<Inferred> Run() && {
+    for (Tensor& tensor : graph_.tensors) {
+      // Constants with values take part in shape arithmetic, which keeps its precision.
+      if (!tensor.values) Retype(tensor.type.dtype);
+    }
+    for (Op& op : std::exchange(graph_.ops, {})) SW_RETURN_IF_ERROR(Add(op));
+    DropDeadOps(graph_);
+
+    Inferred inferred;
+    for (const Op& op : graph_.ops) inferred.rules.push_back(std::move(rules_[op.outputs[0]]));
+    for (const auto& [type, names] : unknown_) {
+      inferred.unknown_types.push_back(type);
+      inferred.warnings.push_back(absl::StrCat(
+          "unknown operator type ", Quote(type), " (", QuoteList(names, 3),
+          ") is replicated on every device, and priced as one pass over its operands"));
+    }
+    for (const auto& [what, names] : unread_) {
+      inferred.warnings.push_back(absl::StrCat("ignored ", what, " (", QuoteList(names, 3), ")"));
+    }
+    return inferred;
+  }
+
+ private:
+  void Retype(DType& dtype) const {
+    if (options_.float_type && IsFloat(dtype)) dtype = *options_.float_type;
+  }
+
+  absl::Status Add(Op& op) {
+    const std::string type = op.type;
+    absl::StatusOr<std::optional<Rule>> rule = Infer(op);
+    if (!rule.ok()) {
+      return At(absl::StrCat("operator ", Quote(op.name), " (", Printable(type), ")"),
+                rule.status());
+    }
+    if (std::optional<Rule>& kept = *rule) {
+      rules_.resize(graph_.tensors.size());
+      rules_[op.outputs[0]] = *std::move(kept);
+      graph_.ops.push_back(std::move(op));
+    }
+    return absl::OkStatus();
+  }
+
+  // Nothing if the operator was folded into a constant.
+  absl::StatusOr<std::optional<Rule>> Infer(Op& op) {
+    const OperatorInfo* info = FindOperator(op.type, op.inputs.size());
+    if (info != nullptr) {
+      SW_RETURN_IF_ERROR(MoveInputsToAttributes(graph_, *info, op));
+      // ONNX alone keeps reduced axes by default.
+      if (op.type.starts_with("onnx:Reduce") || op.type.starts_with("onnx:Arg")) {
+        op.attrs.emplace("keepdims", std::vector<double>{1});
+      }
+      op.type = info->name;
+    }
+    std::erase(op.inputs, kNone);
+    if (options_.adjust) {
+      for (Op& added : options_.adjust(graph_, op)) SW_RETURN_IF_ERROR(Add(added));
+    }
+    if (info == nullptr) return Opaque(op);
+
+    RetypeAttributes(op);
+    std::vector<const Tensor*> inputs;
+    inputs.reserve(op.inputs.size());
+    for (const TensorId input : op.inputs) inputs.push_back(&graph_.tensors[input]);
+    SW_ASSIGN_OR_RETURN(OpBuilder::Result result,
+                        Describe(*info, op.attrs, std::move(inputs),
+                                 static_cast<int>(op.outputs.size()), options_.training));
+    for (const std::string& name : result.unread_attributes) {
+      unread_[absl::StrCat("the attribute ", Quote(name), " of ", op.type)].push_back(op.name);
+    }
+    for (int i = 0; i < op.outputs.size(); ++i) {
+      graph_.tensors[op.outputs[i]].type = result.rule.output(i).type;
+      graph_.tensors[op.outputs[i]].typed = true;
+    }
+    if (!result.values) return std::move(result.rule);
+    graph_.tensors[op.outputs[0]].role = Role::kConstant;
+    graph_.tensors[op.outputs[0]].values = std::move(result.values);
+    return std::nullopt;
+  }
+
+  // Applies the job's float type to the types that operators name, as a cast does.
+  void RetypeAttributes(Op& op) const {
+    if (!options_.float_type) return;
+    for (const char* name : {"to", "dtype"}) {
+      const auto found = op.attrs.find(name);
+      auto* text = found == op.attrs.end() ? nullptr : std::get_if<std::string>(&found->second);
+      if (text == nullptr) continue;
+      if (absl::StatusOr<DType> dtype = ParseDType(*text); dtype.ok()) {
+        Retype(*dtype);
+        *text = DTypeName(*dtype);
+      }
+    }
+  }
+
+  absl::StatusOr<std::optional<Rule>> Opaque(Op& op) {
+    std::vector<TensorType> inputs;
+    std::vector<TensorType> outputs;
+    for (const TensorId input : op.inputs) inputs.push_back(graph_.tensors[input].type);
+    for (const TensorId output : op.outputs) {
+      if (!graph_.tensors[output].typed) {
+        std::vector<std::string> known;
+        for (const OperatorInfo& info : AllOperators()) known.emplace_back(info.name);
+        return BadInput("unknown operator type, and the shape of its result ",
+                        Quote(graph_.tensors[output].name),
+                        " is not declared. Declare it (in a native graph, under 'results'), or use ",
+                        "a type from `shardwright ops`", Suggestion(ReportedType(op.type), known));
+      }
+      outputs.push_back(graph_.tensors[output].type);
+    }
+    op.type = ReportedType(op.type);
+    unknown_[op.type].push_back(op.name);
+    return OpaqueRule(inputs, outputs);
+  }
+
+  Graph& graph_;
+  const InferOptions& options_;
+  std::vector<Rule> rules_;  // By first result.
+  NamesByCause unknown_, unread_;
+};
+
+}  // namespace
+
+absl::StatusOr<Inferred> InferShapes(Graph& graph, const InferOptions& options) {
+  return Inferrer(graph, options).Run();
+}
+
+}  // namespace shardwright

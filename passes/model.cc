@@ -1,0 +1,41 @@
+#include "passes/model.h"
+
+#include <algorithm>
+
+#include "ops_info/work.h"
+
+namespace shardwright {
+
+std::optional<Layout> Model::Restate(const Layout& layout, TensorId from, TensorId to,
+                                     const Mesh& mesh) const {
+  const Shape& shape = graph.tensors[from].type.shape;
+  if (from == to) return Normalize(layout, shape, mesh);
+  Layout own = layout;
+  Layout restated = layout;
+  for (int axis = 0; axis < mesh.rank(); ++axis) {
+    if (!layout[axis].split()) continue;
+    const auto found = std::ranges::find_if(
+        parts[from], [&](const TensorPart& p) { return p.part.StartsWith(layout[axis].part); });
+    if (found == parts[from].end()) return std::nullopt;
+    own[axis].part = found->part;
+    restated[axis].part = parts[to][found - parts[from].begin()].part;
+  }
+  if (Normalize(own, shape, mesh) != Normalize(layout, shape, mesh)) return std::nullopt;
+  return Normalize(restated, graph.tensors[to].type.shape, mesh);
+}
+
+int64_t Model::ParameterCount() const {
+  int64_t count = 0;
+  for (const Tensor& tensor : graph.tensors) {
+    if (tensor.trainable) count = SaturatingSum(count, Elements(tensor.type.shape));
+  }
+  return count;
+}
+
+double Model::ForwardMatmulFlops() const {
+  double flops = 0;
+  for (OpId op = 0; op < op_count(); ++op) flops += MatmulFlops(rule(op));
+  return flops;
+}
+
+}  // namespace shardwright

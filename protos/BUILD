@@ -1,0 +1,20 @@
+load("//bazel:proto.bzl", "cc_messages", "cc_service")
+
+SERVICE = "shardwright/v1/planner_service.proto"
+
+cc_messages(
+    name = "messages",
+    srcs = glob(["shardwright/v1/*.proto"]),
+    visibility = ["//:formats_and_below"],
+)
+
+cc_service(
+    name = "service",
+    src = SERVICE,
+    imports = glob(
+        ["shardwright/v1/*.proto"],
+        exclude = [SERVICE],
+    ),
+    messages = ":messages",
+    visibility = ["//:service_and_below"],
+)

@@ -1,0 +1,63 @@
+package(default_visibility = ["//:service_and_below"])
+
+# The five calls, and how they are answered in this process.
+cc_library(
+    name = "api",
+    srcs = [
+        "inspect.cc",
+        "local_api.cc",
+        "prepared_job.cc",
+    ],
+    hdrs = [
+        "api.h",
+        "inspect.h",
+        "local_api.h",
+        "prepared_job.h",
+    ],
+    deps = [
+        "//formats:convert",
+        "//protos:messages",
+        "//strategy",
+    ],
+)
+
+cc_library(
+    name = "grpc",
+    srcs = [
+        "remote_api.cc",
+        "server.cc",
+    ],
+    hdrs = [
+        "remote_api.h",
+        "server.h",
+    ],
+    deps = [
+        ":api",
+        "//protos:service",
+    ],
+)
+
+# CLI11 is slow to compile, so this library alone includes it, and it includes no protos.
+cc_library(
+    name = "arguments",
+    srcs = ["arguments.cc"],
+    hdrs = ["arguments.h"],
+    deps = ["//base", "@conda//:cli11"],
+)
+
+cc_binary(
+    name = "shardwright",
+    srcs = [
+        "main.cc",
+        "requests.cc",
+        "requests.h",
+        "verbs.cc",
+        "verbs.h",
+    ],
+    deps = [
+        ":arguments",
+        ":grpc",
+        "//formats:readers",
+        "//formats:text",
+    ],
+)

@@ -1,0 +1,39 @@
+// The command line's grammar and help. Values stay text here; requests.h gives them meaning.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace shardwright {
+
+enum ExitCode : uint8_t {
+  kExitDone = 0,
+  kExitInternal = 1,
+  kExitBadInput = 2,
+  kExitNoFit = 3,
+  kExitServer = 4,
+};
+
+struct Arguments {
+  using Text = std::optional<std::string>;
+
+  std::string verb, model, cluster, op;
+  Text batch, seq, dtype, optimizer, memory, nic_gbps;
+  std::vector<std::string> dims, pins;
+  bool inference = false;
+  Text mesh, time_limit, gap, threads, seed;
+  Text plan, layout;
+  Text server, output;
+  bool json = false;
+  bool verbose = false;
+  std::string listen = "127.0.0.1:50051";
+  Text max_message_bytes;
+};
+
+// An exit code if there is nothing left to do: help or a usage error has been printed.
+std::variant<Arguments, ExitCode> ParseArguments(int argc, char** argv);
+
+}  // namespace shardwright

@@ -1,0 +1,127 @@
+#include "service/inspect.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "costmodel/comp_op_cost.h"
+#include "formats/convert/plan.h"
+#include "ops_info/operator_info.h"
+#include "service/prepared_job.h"
+
+namespace shardwright {
+namespace {
+
+constexpr double kMaxListedStrategies = 200'000;
+
+void SetType(const Tensor& tensor, v1::InspectResponse::TensorType& out) {
+  out.set_name(tensor.name);
+  out.mutable_shape()->Assign(tensor.type.shape.begin(), tensor.type.shape.end());
+  out.set_dtype(DTypeName(tensor.type.dtype));
+}
+
+void SetPass(const CompOpCost::Pass& pass, v1::ListStrategiesResponse::PassCost& out) {
+  out.set_flops(pass.flops);
+  out.set_memory_traffic_bytes(pass.memory_traffic_bytes);
+  out.set_compute_seconds(pass.compute_seconds);
+  out.set_communication_seconds(pass.communication_seconds);
+}
+
+absl::StatusOr<OpId> FindOp(const Model& model, const std::string& name) {
+  std::vector<std::string> names;
+  for (const Op& op : model.graph.ops) {
+    if (op.name == name) return static_cast<OpId>(names.size());
+    names.push_back(op.name);
+  }
+  return BadInput("the model has no operator named ", Quote(name), "; it has ", QuoteList(names, 5), Suggestion(name, names));
+}
+
+absl::StatusOr<Mesh> MeshFor(const v1::ListStrategiesRequest& request, const Cluster& cluster) {
+  std::vector<int64_t> sizes(request.mesh_sizes().begin(), request.mesh_sizes().end());
+  if (sizes.empty()) {
+    const int64_t per_node = cluster.levels[0].size;
+    if (per_node < cluster.devices()) sizes.push_back(cluster.devices() / per_node);
+    if (per_node > 1 || sizes.empty()) sizes.push_back(per_node);
+  }
+  SW_RETURN_IF_ERROR(CheckMesh(sizes, cluster.devices()));
+  return Mesh::Of(sizes);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::InspectResponse> InspectModel(const v1::InspectRequest& request) {
+  SW_ASSIGN_OR_RETURN(const Model model, PrepareModel(request.graph(), request.options(), true));
+  v1::InspectResponse response;
+  response.set_model_name(model.graph.name);
+  response.set_operator_count(model.op_count());
+  response.set_parameter_count(model.ParameterCount());
+  response.set_forward_matmul_flops(model.ForwardMatmulFlops());
+  response.set_holds_backward(model.graph.holds_backward);
+  response.mutable_unknown_ops()->Assign(model.unknown_types.begin(), model.unknown_types.end());
+  response.mutable_warnings()->Assign(model.warnings.begin(), model.warnings.end());
+  for (const Tensor& tensor : model.graph.tensors) {
+    if (tensor.role == Role::kInput) SetType(tensor, *response.add_inputs());
+    if (tensor.trainable) SetType(tensor, *response.add_parameters());
+  }
+  for (const TensorId output : model.graph.outputs) SetType(model.graph.tensors[output], *response.add_outputs());
+  std::map<std::string, int> counts;
+  for (const Op& op : model.graph.ops) ++counts[op.type];
+  std::multimap<int, std::string, std::greater<>> by_count;
+  for (const auto& [type, count] : counts) by_count.emplace(count, type);
+  for (const auto& [count, type] : by_count) {
+    v1::InspectResponse::OpCount& out = *response.add_op_counts();
+    out.set_type(type);
+    out.set_count(count);
+  }
+  return response;
+}
+
+v1::ListOpsResponse DescribeOps() {
+  v1::ListOpsResponse response;
+  for (const OperatorInfo& info : AllOperators()) {
+    v1::ListOpsResponse::OpNames& out = *response.add_ops();
+    out.set_name(info.name);
+    for (std::string& alias : info.Aliases()) out.add_aliases(std::move(alias));
+  }
+  return response;
+}
+
+absl::StatusOr<v1::ListStrategiesResponse> DescribeStrategies(const v1::ListStrategiesRequest& request) {
+  SW_ASSIGN_OR_RETURN(const PreparedJob job, PreparedJob::From(request.graph(), request.cluster(), request.options()));
+  SW_ASSIGN_OR_RETURN(const OpId id, FindOp(job.model, request.op()));
+  SW_ASSIGN_OR_RETURN(const Mesh mesh, MeshFor(request, job.cluster));
+  const Op& op = job.model.graph.ops[id];
+  const Rule& rule = job.model.rule(id);
+  const std::vector<Choice> choices = LegalChoices(rule);
+  if (const double count = std::pow(choices.size(), mesh.rank()); count > kMaxListedStrategies) {
+    return BadInput("operator ", Quote(op.name), " has ", FormatCount(count), " strategies on mesh ", mesh.ToString(),
+                    "; the limit for a listing is ", FormatCount(kMaxListedStrategies));
+  }
+  v1::ListStrategiesResponse response;
+  response.set_name(op.name);
+  response.set_type(op.type);
+  *response.mutable_mesh() = MeshToProto(mesh);
+  response.mutable_warnings()->Assign(job.warnings.begin(), job.warnings.end());
+  const Fabric fabric(job.cluster, mesh);
+  for (const Strategy& strategy : EnumerateStrategies(choices, mesh)) {
+    v1::ListStrategiesResponse::Strategy& out = *response.add_strategies();
+    for (int i = 0; i < rule.operands.size(); ++i) {
+      *(i < rule.input_count ? out.add_inputs() : out.add_outputs()) =
+          LayoutToProto(job.model.graph.tensors[OperandTensor(op, i)], OperandLayout(rule, strategy, i, mesh), mesh);
+    }
+    if (job.model.is_view[id]) continue;
+    const CompOpCost cost(rule, strategy, fabric);
+    out.set_seconds(cost.seconds());
+    SetPass(cost.forward, *out.mutable_forward());
+    SetPass(cost.backward, *out.mutable_backward());
+    out.set_result_bytes(SaturatingCast(cost.result_bytes));
+    out.set_saved_bytes(SaturatingCast(cost.saved_operand_bytes + cost.extra_saved_bytes));
+    out.set_scratch_bytes(SaturatingCast(cost.scratch_bytes));
+  }
+  auto& strategies = *response.mutable_strategies();
+  std::stable_sort(strategies.pointer_begin(), strategies.pointer_end(),
+                   [](const auto* a, const auto* b) { return a->seconds() < b->seconds(); });
+  return response;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "service/api.h"
+#include "strategy/planner.h"
+
+namespace shardwright {
+
+// Answers calls in this process. The command line and the server both come here.
+class LocalApi : public Api {
+ public:
+  // Of `limits`, a search takes the callbacks, and goes past neither the deadline nor the threads.
+  explicit LocalApi(PlannerOptions limits) : limits_(std::move(limits)) {}
+
+  absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request) override;
+  absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) override;
+  absl::StatusOr<v1::InspectResponse> Inspect(const v1::InspectRequest& request) override;
+  absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) override;
+  absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(const v1::ListStrategiesRequest& request) override;
+
+ private:
+  PlannerOptions limits_;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,26 @@
+// The graph, cluster and options of a request, checked and made ready.
+#pragma once
+
+#include "costmodel/job.h"
+#include "shardwright/v1/graph.pb.h"
+#include "shardwright/v1/plan.pb.h"
+
+namespace shardwright {
+
+// With `use_examples`, an unbound dimension takes the graph's example size, if it has one.
+absl::StatusOr<Model> PrepareModel(const v1::Graph& graph, const v1::JobOptions& options, bool use_examples);
+
+struct PreparedJob {
+  static absl::StatusOr<PreparedJob> From(const v1::Graph& graph, const v1::Cluster& cluster, const v1::JobOptions& options);
+
+  // Valid while this object stays where it is.
+  Job job() const { return {model, cluster, optimizer, memory_limit_bytes}; }
+
+  Model model;
+  Cluster cluster;
+  Optimizer optimizer;
+  double memory_limit_bytes;
+  Warnings warnings;  // The model's and the cluster's too.
+};
+
+}  // namespace shardwright

@@ -1,0 +1,155 @@
+#include "service/requests.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "absl/strings/numbers.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "base/thread_pool.h"
+#include "formats/readers.h"
+#include "graph/mesh.h"
+
+namespace shardwright {
+namespace {
+
+using Text = Arguments::Text;
+
+// 0 if the flag is absent.
+absl::StatusOr<int64_t> Whole(std::string_view flag, const Text& text, int64_t least) {
+  int64_t value = 0;
+  if (!text || (absl::SimpleAtoi(*text, &value) && value >= least)) return value;
+  return BadInput(flag, " is ", Quote(*text), "; give a whole number from ", least, " to 2^63");
+}
+
+absl::StatusOr<double> Number(std::string_view flag, const std::string& text) {
+  double value = 0;
+  if (absl::SimpleAtod(text, &value) && std::isfinite(value) && value >= 0) return value;
+  return BadInput(flag, " is ", Quote(text), "; give a number that is not negative");
+}
+
+absl::StatusOr<v1::JobOptions> MakeJobOptions(const Arguments& arguments) {
+  v1::JobOptions options;
+  SW_ASSIGN_OR_RETURN(const int64_t batch, Whole("--batch", arguments.batch, 1));
+  SW_ASSIGN_OR_RETURN(const int64_t seq, Whole("--seq", arguments.seq, 1));
+  options.set_batch(batch);
+  options.set_seq(seq);
+  for (const std::string& dim : arguments.dims) {
+    const size_t equals = dim.rfind('=');
+    if (equals == std::string::npos) return BadInput("--dim is ", Quote(dim), "; write NAME=N");
+    const std::string name = Printable(dim.substr(0, equals));
+    if (options.dims().contains(name)) return BadInput("--dim ", Quote(name), " is given twice");
+    SW_ASSIGN_OR_RETURN((*options.mutable_dims())[name], Whole("--dim " + name, dim.substr(equals + 1), 1));
+  }
+  options.set_dtype(Printable(arguments.dtype.value_or("")));
+  options.set_inference(arguments.inference);
+  if (arguments.optimizer) {
+    const std::string name = Keyword(*arguments.optimizer);
+    if (name != "adamw" && name != "sgd") return BadInput("--optimizer is ", Quote(*arguments.optimizer), "; use adamw or sgd");
+    options.set_optimizer(name == "sgd" ? v1::OPTIMIZER_SGD : v1::OPTIMIZER_ADAMW);
+  }
+  if (arguments.memory) {
+    SW_ASSIGN_OR_RETURN(const int64_t bytes, At("--memory", ParseBytes(*arguments.memory)));
+    options.set_memory_limit_bytes(bytes);
+  }
+  if (arguments.nic_gbps) {
+    SW_ASSIGN_OR_RETURN(const double gbps, Number("--nic-gbps", *arguments.nic_gbps));
+    if (gbps == 0) return BadInput("--nic-gbps is 0; give a positive number");
+    options.set_nic_gbps(gbps);
+  }
+  return options;
+}
+
+template <typename Request>
+absl::Status AddModel(const Arguments& arguments, Request& request) {
+  SW_ASSIGN_OR_RETURN(*request.mutable_options(), MakeJobOptions(arguments));
+  if constexpr (requires { request.cluster(); }) {
+    SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
+  }
+  SW_ASSIGN_OR_RETURN(*request.mutable_graph(), ReadModel(arguments.model));
+  return absl::OkStatus();
+}
+
+template <typename Message>
+absl::Status AddMesh(const Arguments& arguments, Message& message) {
+  if (!arguments.mesh) return absl::OkStatus();
+  SW_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, At("--mesh", ParseMeshSizes(*arguments.mesh)));
+  message.mutable_mesh_sizes()->Assign(sizes.begin(), sizes.end());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<int> ThreadCount(const Arguments& arguments) {
+  SW_ASSIGN_OR_RETURN(const int64_t threads, Whole("--threads", arguments.threads, 1));
+  return threads > 0 ? static_cast<int>(std::min<int64_t>(threads, PermittedCores())) : PermittedCores();
+}
+
+absl::Status CheckAddress(std::string_view flag, const std::string& address) {
+  const size_t colon = address.rfind(':');
+  int port = 0;
+  if (colon != std::string::npos && colon > 0 && absl::SimpleAtoi(address.substr(colon + 1), &port) && std::in_range<uint16_t>(port)) {
+    return absl::OkStatus();
+  }
+  return BadInput(flag, " is ", Quote(address), "; write HOST:PORT, such as 127.0.0.1:50051");
+}
+
+absl::StatusOr<v1::PlanRequest> MakePlanRequest(const Arguments& arguments) {
+  v1::PlanRequest request;
+  v1::SearchOptions& search = *request.mutable_search();
+  SW_RETURN_IF_ERROR(AddMesh(arguments, search));
+  for (const std::string& pin : arguments.pins) search.add_pins(Printable(pin));
+  if (arguments.time_limit) {
+    SW_ASSIGN_OR_RETURN(const double seconds, Number("--time-limit", *arguments.time_limit));
+    search.set_time_limit_seconds(seconds);
+  }
+  if (arguments.gap) {
+    SW_ASSIGN_OR_RETURN(const double gap, Number("--gap", *arguments.gap));
+    search.set_gap(gap);
+  }
+  SW_ASSIGN_OR_RETURN(const int64_t threads, Whole("--threads", arguments.threads, 1));
+  SW_ASSIGN_OR_RETURN(const int64_t seed, Whole("--seed", arguments.seed, 0));
+  search.set_threads(static_cast<int32_t>(std::min<int64_t>(threads, std::numeric_limits<int32_t>::max())));
+  search.set_seed(seed);
+  SW_RETURN_IF_ERROR(AddModel(arguments, request));
+  return request;
+}
+
+absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& arguments) {
+  if (arguments.plan.has_value() == arguments.layout.has_value()) return BadInput("give either --plan FILE or --layout SPEC");
+  v1::EvaluateRequest request;
+  SW_RETURN_IF_ERROR(AddModel(arguments, request));
+  if (arguments.layout) request.set_layout(Printable(*arguments.layout));
+  if (arguments.plan) {
+    SW_ASSIGN_OR_RETURN(*request.mutable_plan(), ReadPlan(*arguments.plan));
+  }
+  return request;
+}
+
+absl::StatusOr<v1::InspectRequest> MakeInspectRequest(const Arguments& arguments) {
+  v1::InspectRequest request;
+  SW_RETURN_IF_ERROR(AddModel(arguments, request));
+  return request;
+}
+
+absl::StatusOr<v1::ListStrategiesRequest> MakeStrategiesRequest(const Arguments& arguments) {
+  v1::ListStrategiesRequest request;
+  request.set_op(Printable(arguments.op));
+  SW_RETURN_IF_ERROR(AddMesh(arguments, request));
+  SW_RETURN_IF_ERROR(AddModel(arguments, request));
+  return request;
+}
+
+absl::StatusOr<ServerOptions> MakeServerOptions(const Arguments& arguments) {
+  SW_RETURN_IF_ERROR(CheckAddress("--listen", arguments.listen));
+  ServerOptions options{.address = arguments.listen};
+  SW_ASSIGN_OR_RETURN(options.threads, ThreadCount(arguments));
+  if (!arguments.max_message_bytes) return options;
+  SW_ASSIGN_OR_RETURN(const int64_t bytes, At("--max-message-bytes", ParseBytes(*arguments.max_message_bytes)));
+  if (!std::in_range<int>(bytes)) return BadInput("--max-message-bytes must be below 2GiB, protobuf's own limit");
+  options.max_message_bytes = static_cast<int>(bytes);
+  return options;
+}
+
+}  // namespace shardwright

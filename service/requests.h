@@ -1,0 +1,22 @@
+// From a command line to a request: reads the files that it names, and checks each flag's value.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "service/arguments.h"
+#include "service/server.h"
+#include "shardwright/v1/planner_service.pb.h"
+
+namespace shardwright {
+
+absl::StatusOr<v1::PlanRequest> MakePlanRequest(const Arguments& arguments);
+absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& arguments);
+absl::StatusOr<v1::InspectRequest> MakeInspectRequest(const Arguments& arguments);
+absl::StatusOr<v1::ListStrategiesRequest> MakeStrategiesRequest(const Arguments& arguments);
+absl::StatusOr<ServerOptions> MakeServerOptions(const Arguments& arguments);
+
+// --threads, within the permitted cores.
+absl::StatusOr<int> ThreadCount(const Arguments& arguments);
+
+absl::Status CheckAddress(std::string_view flag, const std::string& address);
+
+}  // namespace shardwright

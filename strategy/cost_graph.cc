@@ -1,0 +1,403 @@
+#include "strategy/cost_graph.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "costmodel/comp_op_cost.h"
+#include "strategy/tables.h"
+
+namespace shardwright {
+namespace {
+
+using solver::kNoVariable;
+using solver::Option;
+using solver::TableId;
+using Domain = CostGraph::Domain;
+
+// At eight bytes each, and as much again for the solver, about 1 GB for one mesh.
+constexpr double kMaxTableEntries = 64e6;
+// Against one min-plus operation.
+constexpr double kWorkPerEntry = 100;
+constexpr double kWorkPerTerm = 10000;
+
+// The operators that read a value for some purpose: the first and the last, or none.
+struct Span {
+  OpId first = kNone, last = kNone;
+
+  void Add(OpId op) {
+    if (first == kNone) first = op;
+    last = op;
+  }
+  explicit operator bool() const { return first != kNone; }
+};
+
+struct Readers {
+  Span all, saving, returning;  // The last two: of the value itself, and of a gradient for it.
+  int gradients = 0;
+
+  explicit Readers(absl::Span<const Use> uses) {
+    for (const Use& use : uses) {
+      all.Add(use.op);
+      if (use.saved) saving.Add(use.op);
+      if (use.gradient) returning.Add(use.op);
+      gradients += use.gradient ? 1 : 0;
+    }
+  }
+};
+
+class Builder {
+ public:
+  Builder(const Job& job, const Space& space, ThreadPool& pool)
+      : job_(job),
+        model_(job.model),
+        space_(space),
+        pool_(pool),
+        fabric_(job.cluster, space.mesh.searched),
+        tables_(fabric_, graph_.problem.tables) {}
+
+  absl::StatusOr<CostGraph> Run() && {
+    graph_.mesh = fabric_.mesh();
+    graph_.problem.steps = model_.training ? Backward(0) + 1 : model_.op_count() + 1;
+    graph_.problem.limit = job_.memory_limit_bytes;
+    graph_.ops.resize(model_.op_count());
+    graph_.outputs.resize(model_.graph.outputs.size());
+    graph_.values.resize(model_.values.size());
+    SW_RETURN_IF_ERROR(BuildRouters());
+    for (OpId op = 0; op <= model_.op_count(); ++op) SW_RETURN_IF_ERROR(AddStep(op));
+    for (int v = 0; v < model_.values.size(); ++v) SW_RETURN_IF_ERROR(AddSource(v));
+    if (tables_.entry_count() > kMaxTableEntries) return TooLarge();
+    tables_.FillLinks(pool_);
+    graph_.work = kWorkPerEntry * tables_.entry_count() +
+                  kWorkPerTerm * static_cast<double>(graph_.problem.terms.size());
+    KeepLayoutsForDecoding();
+    return std::move(graph_);
+  }
+
+ private:
+  // Operators that are alike in rule and pins share these.
+  struct OpClass {
+    int list;
+    TableId seconds, scratch_bytes, extra_saved_bytes;
+  };
+
+  static absl::Status TooLarge() { return absl::ResourceExhaustedError("its tables are too large"); }
+  int Backward(OpId op) const { return 2 * model_.op_count() + 1 - op; }
+  int RouterOf(int v, bool gradient) const { return routers_[v][gradient ? 1 : 0]; }
+
+  absl::Status BuildRouters() {
+    for (const Value& value : model_.values) {
+      std::array<int, 2>& ids = routers_.emplace_back(std::array{-1, -1});
+      const auto need = [&](bool gradient) {
+        int& id = ids[gradient ? 1 : 0];
+        if (id < 0) id = tables_.RouterFor({model_, value, gradient, space_.skip_minor});
+      };
+      if (value.producer == kNone) need(value.gradient);
+      for (const Use& use : value.uses) need(use.gradient);
+    }
+    if (tables_.RouteCount() > kMaxTableEntries / 2) return TooLarge();
+    tables_.BuildRouters(pool_);
+    return absl::OkStatus();
+  }
+
+  int NewVariable(size_t size) {
+    graph_.problem.domains.push_back(static_cast<int>(size));
+    return static_cast<int>(graph_.problem.domains.size()) - 1;
+  }
+
+  Domain NewLayoutVariable(SideId side) { return {NewVariable(tables_.side(side).size()), side}; }
+
+  // Holds `table` from step `first` to step `last`, both included.
+  static void Hold(Option& option, TableId table, int first, int last) {
+    if (first <= last) option.usages.push_back({table, first, last + 1});
+  }
+
+  // `compute` runs once for each distinct key.
+  template <typename Compute>
+  int Once(std::vector<int64_t> key, Compute compute) {
+    const auto found = known_.find(key);
+    return found != known_.end() ? found->second : known_.emplace(key, compute()).first->second;
+  }
+  enum Purpose : uint8_t { kOpClass, kOperand, kAllLayouts, kStored, kVector };
+
+  // The same number for tensors that are alike in type and parts.
+  int64_t ShapeClass(TensorId t) {
+    std::vector<Part> parts;
+    for (const TensorPart& own : model_.parts[t]) parts.push_back(own.part);
+    return shape_classes_.try_emplace({model_.graph.tensors[t].type, parts}, shape_classes_.size())
+        .first->second;
+  }
+
+  absl::StatusOr<int> ClassOf(OpId op) {
+    std::vector<int64_t> key = {kOpClass, model_.rule_of[op], space_.IsSmallConstant(op) ? 1 : 0};
+    for (const Constraint& c : space_.pins.OnOp(op)) {
+      key.insert(key.end(), {c.pin, c.operand, ShapeClass(c.tensor), ShapeClass(c.as)});
+    }
+    if (const auto found = known_.find(key); found != known_.end()) return found->second;
+    SW_ASSIGN_OR_RETURN(std::vector<Strategy> strategies, space_.Strategies(op));
+    std::vector<double> seconds;
+    std::vector<double> scratch;
+    std::vector<double> extra;
+    for (const Strategy& strategy : strategies) {
+      const CompOpCost cost(model_.rule(op), strategy, fabric_);
+      seconds.push_back(cost.seconds());
+      scratch.push_back(cost.scratch_bytes);
+      extra.push_back(cost.extra_saved_bytes);
+    }
+    const int list = static_cast<int>(graph_.strategies.size());
+    graph_.strategies.push_back(std::move(strategies));
+    op_classes_.push_back({list, tables_.AddVector(std::move(seconds)),
+                           tables_.AddVector(std::move(scratch)), tables_.AddVector(std::move(extra))});
+    return known_[key] = list;
+  }
+
+  // An operator's variable, seen as the layout of one operand's value.
+  Domain Operand(OpId op, int operand) {
+    const TensorId tensor = OperandTensor(model_.graph.ops[op], operand);
+    const TensorId root = model_.value(tensor).tensor;
+    const Domain own = graph_.ops[op];
+    return {own.variable, Once({kOperand, own.list, operand, ShapeClass(tensor), ShapeClass(root)}, [&] {
+              std::vector<Layout> layouts;
+              for (const Strategy& strategy : graph_.strategies[own.list]) {
+                const Layout layout = FactorLayout(model_.rule(op), strategy, operand);
+                layouts.push_back(model_.Restate(layout, tensor, root, fabric_.mesh()).value());
+              }
+              return tables_.AddSide(std::move(layouts));
+            })};
+  }
+
+  // A table of `function` of the local bytes. `use` tells functions apart.
+  template <typename Function>
+  TableId OfBytes(int v, SideId side, int64_t use, Function function) {
+    const Value& value = model_.values[v];
+    return Once({kVector, side, ShapeClass(value.tensor), use}, [&] {
+      std::vector<double> entries;
+      for (const Layout& layout : tables_.side(side)) {
+        entries.push_back(function(LocalBytes(layout, model_.tensor(value).type, fabric_.mesh())));
+      }
+      return tables_.AddVector(std::move(entries));
+    });
+  }
+
+  absl::StatusOr<SideId> SourceSide(int v) {
+    const Value& value = model_.values[v];
+    const Tensor& tensor = model_.tensor(value);
+    if (tensor.role != Role::kParameter) return tables_.AddSide({ArrivalLayout(tensor, fabric_.mesh())});
+    std::vector<int64_t> key = {kStored, RouterOf(v, value.gradient)};
+    for (const Constraint& constraint : space_.pins.OnParameter(value.tensor)) key.push_back(constraint.pin);
+    if (const auto found = known_.find(key); found != known_.end()) return found->second;
+    SW_ASSIGN_OR_RETURN(std::vector<Layout> layouts,
+                        space_.StoredLayouts(value, tables_.router(RouterOf(v, value.gradient))));
+    return known_[key] = tables_.AddSide(std::move(layouts));
+  }
+
+  // A parameter, input or constant, with all that stays in memory for it. Does nothing twice.
+  absl::Status AddSource(int v) {
+    Domain& source = graph_.values[v].source;
+    if (source.variable != kNoVariable) return absl::OkStatus();
+    SW_ASSIGN_OR_RETURN(const SideId side, SourceSide(v));
+    source = NewLayoutVariable(side);
+    const bool trained = model_.values[v].gradient;
+    const DType dtype = model_.tensor(model_.values[v]).type.dtype;
+    const auto optimizer = [&](double bytes) { return OptimizerCost(job_, dtype, bytes / DTypeBytes(dtype)); };
+    Option option{trained ? OfBytes(v, side, -1, [&](double b) { return optimizer(b).seconds; }) : Zero()};
+    Hold(option,
+         trained ? OfBytes(v, side, -2, [&](double b) { return 2 * b + optimizer(b).state_bytes; })
+                 : OfBytes(v, side, 0, std::identity()),
+         0, graph_.problem.steps - 1);
+    graph_.problem.terms.push_back({source.variable, kNoVariable, {option}});
+    return absl::OkStatus();
+  }
+
+  TableId Zero() { return tables_.AddVector({0}); }
+
+  absl::Status AddOp(OpId op) {
+    SW_ASSIGN_OR_RETURN(const int id, ClassOf(op));
+    const OpClass own = op_classes_[id];
+    graph_.ops[op] = {NewVariable(graph_.strategies[own.list].size()), own.list};
+    const Rule& rule = model_.rule(op);
+    Option option{own.seconds};
+    if (rule.traits.scratch_bytes > 0) {
+      Hold(option, own.scratch_bytes, op, op);
+      if (rule.has_backward()) Hold(option, own.scratch_bytes, Backward(op), Backward(op));
+    }
+    if (rule.has_backward() && rule.traits.extra_saved_bytes > 0) {
+      Hold(option, own.extra_saved_bytes, op, Backward(op));
+    }
+    for (int i = 0; i < rule.output_count(); ++i) {
+      const int v = model_.value_of[model_.graph.ops[op].outputs[i]];
+      const Domain result = graph_.values[v].source = Operand(op, rule.input_count + i);
+      const TableId bytes = OfBytes(v, result.list, 0, std::identity());
+      const Readers readers(model_.values[v].uses);
+      Hold(option, bytes, op, rule.output(i).saved ? Backward(op) : std::max(op, readers.all.first));
+      if (readers.returning) Hold(option, bytes, Backward(readers.returning.first), Backward(op));
+    }
+    graph_.problem.terms.push_back({graph_.ops[op].variable, kNoVariable, {option}});
+    return absl::OkStatus();
+  }
+
+  // Whether a value's first buffer outlives its readers whatever they do.
+  bool Retained(const Value& value) const {
+    return value.producer == kNone || model_.rule(value.producer).output(value.result).saved;
+  }
+
+  // The term for one change of layout on behalf of `readers`. Returns its index.
+  int AddLink(int v, Domain from, Domain to, const Readers& readers, bool retained) {
+    const bool gradient = readers.gradients > 0;
+    const LinkTables link = tables_.Link(RouterOf(v, gradient), from.list, to.list, static_cast<bool>(readers.saving));
+    const TableId kept = retained ? link.copy_bytes : link.to_bytes;
+    const auto [first, last] = readers.all;
+    Option keep{link.seconds};
+    Hold(keep, link.moving_bytes, first, first);
+    Hold(keep, kept, first + 1, last);
+    if (gradient) {
+      const int done = Backward(readers.returning.first);
+      const bool parameter = model_.tensor(model_.values[v]).role == Role::kParameter;
+      Hold(keep, parameter ? link.copy_bytes : link.to_bytes, Backward(readers.returning.last), done - 1);
+      Hold(keep, link.moving_bytes, done, done);
+    }
+    solver::Term term{from.variable, to.variable, {keep}};
+    if (readers.saving) {
+      const int begin = Backward(readers.saving.last);
+      const int end = Backward(readers.saving.first);
+      Hold(term.options[0], kept, last + 1, end);
+      Option& regather = term.options.emplace_back(Option{link.regather_seconds, keep.usages});
+      if (!retained) Hold(regather, link.from_bytes, first + 1, end);
+      Hold(regather, link.moving_bytes, begin, begin);
+      Hold(regather, link.copy_bytes, begin + 1, end);
+    }
+    graph_.problem.terms.push_back(std::move(term));
+    return static_cast<int>(graph_.problem.terms.size()) - 1;
+  }
+
+  // One gather and one reduction then serve all of a shared value's readers.
+  void AddHub(int v) {
+    const Value& value = model_.values[v];
+    CostGraph::ValueTerms& own = graph_.values[v];
+    const Readers readers(value.uses);
+    const int router = RouterOf(v, readers.gradients > 0);
+    const std::optional<Layout> fixed = space_.FixedHeldLayout(value);
+    own.held = NewLayoutVariable(fixed ? tables_.AddSide({*fixed}) : Once({kAllLayouts, router}, [&] {
+      return tables_.AddSide(tables_.router(router).layouts());
+    }));
+    own.to_held = AddLink(v, own.source, own.held, readers, Retained(value));
+    if (readers.gradients < 2) return;
+    const TableId adding = OfBytes(v, own.held.list, readers.gradients, [&](double bytes) {
+      return AccumulationSeconds(fabric_.device(), readers.gradients, bytes);
+    });
+    graph_.problem.terms.push_back({own.held.variable, kNoVariable, {Option{adding}}});
+  }
+
+  // The next value of a parameter must end where the parameter is stored.
+  absl::StatusOr<Domain> AddEnding(int v, const Use& use) {
+    if (const auto updated = updated_.find(use.tensor); updated != updated_.end()) {
+      SW_RETURN_IF_ERROR(AddSource(updated->second));
+      const Domain stored = graph_.values[updated->second].source;
+      Layout unreachable;  // Stands for a layout that the update cannot take.
+      unreachable.axes.fill({State::kPartial});
+      std::vector<Layout> layouts;
+      for (const Layout& layout : tables_.side(stored.list)) {
+        layouts.push_back(model_.Restate(layout, use.tensor, model_.values[v].tensor, fabric_.mesh())
+                              .value_or(unreachable));
+      }
+      return Domain{stored.variable, tables_.AddSide(std::move(layouts))};
+    }
+    SW_ASSIGN_OR_RETURN(std::vector<Layout> layouts,
+                        space_.Endings(use, tables_.router(RouterOf(v, use.gradient))));
+    return NewLayoutVariable(tables_.AddSide(std::move(layouts)));
+  }
+
+  absl::Status AddStep(OpId op) {
+    const bool is_end = op == model_.op_count();
+    if (!is_end && model_.is_view[op]) return absl::OkStatus();
+    for (const auto [v, u] : model_.reads[op]) {
+      SW_RETURN_IF_ERROR(AddSource(v));
+      if (u == 0 && model_.values[v].shared()) AddHub(v);
+    }
+    if (!is_end) SW_RETURN_IF_ERROR(AddOp(op));
+    for (const auto [v, u] : model_.reads[op]) {
+      const Value& value = model_.values[v];
+      const Use& use = value.uses[u];
+      if (is_end) {
+        SW_ASSIGN_OR_RETURN(graph_.outputs[use.index], AddEnding(v, use));
+      }
+      CostGraph::ValueTerms& own = graph_.values[v];
+      own.to_use.push_back(AddLink(v, value.shared() ? own.held : own.source,
+                                   is_end ? graph_.outputs[use.index] : Operand(op, use.index),
+                                   Readers({&use, 1}), value.shared() || Retained(value)));
+    }
+    return absl::OkStatus();
+  }
+
+  void KeepLayoutsForDecoding() {
+    const auto keep = [&](const Domain& domain) {
+      if (domain.variable == kNoVariable) return;
+      if (graph_.layouts.size() <= domain.list) graph_.layouts.resize(domain.list + 1);
+      if (graph_.layouts[domain.list].empty()) graph_.layouts[domain.list] = tables_.side(domain.list);
+    };
+    for (const CostGraph::ValueTerms& own : graph_.values) {
+      keep(own.source);
+      keep(own.held);
+    }
+    std::ranges::for_each(graph_.outputs, keep);
+  }
+
+  static absl::flat_hash_map<TensorId, int> UpdatedParameters(const Model& model) {
+    absl::flat_hash_map<TensorId, int> updated;
+    for (int v = 0; v < model.values.size(); ++v) {
+      const TensorId next = model.tensor(model.values[v]).updated_by;
+      if (next != kNone) updated[next] = v;
+    }
+    return updated;
+  }
+
+  const Job& job_;
+  const Model& model_;
+  const Space& space_;
+  ThreadPool& pool_;
+  Fabric fabric_;
+  CostGraph graph_;
+  Tables tables_;
+  std::vector<std::array<int, 2>> routers_;  // By value: without a gradient, and with.
+  std::vector<OpClass> op_classes_;
+  absl::flat_hash_map<std::vector<int64_t>, int> known_;
+  absl::flat_hash_map<std::pair<TensorType, std::vector<Part>>, int64_t> shape_classes_;
+  absl::flat_hash_map<TensorId, int> updated_ = UpdatedParameters(model_);
+};
+
+}  // namespace
+
+Sharding CostGraph::Decode(const Model& model, const solver::Assignment& assignment) const {
+  Sharding sharding(model, mesh);
+  const auto layout = [&](const Domain& domain) {
+    return layouts[domain.list][assignment.values[domain.variable]];
+  };
+  for (OpId op = 0; op < model.op_count(); ++op) {
+    if (model.is_view[op]) continue;
+    sharding.ops[op].strategy = strategies[ops[op].list][assignment.values[ops[op].variable]];
+  }
+  for (int v = 0; v < values.size(); ++v) {
+    const Value& value = model.values[v];
+    ValueSharding& own = sharding.values[v];
+    if (model.tensor(value).role == Role::kParameter) own.stored = own.optimizer = layout(values[v].source);
+    if (value.shared()) {
+      own.held = layout(values[v].held);
+      own.regather = assignment.options[values[v].to_held] == 1;
+    }
+    for (int u = 0; u < value.uses.size(); ++u) {
+      const Use& use = value.uses[u];
+      if (use.op < model.op_count()) {
+        sharding.ops[use.op].regather[use.index] = assignment.options[values[v].to_use[u]] == 1;
+      } else {
+        sharding.outputs[use.index] =
+            model.Restate(layout(outputs[use.index]), value.tensor, use.tensor, mesh).value();
+      }
+    }
+  }
+  return sharding;
+}
+
+absl::StatusOr<CostGraph> BuildCostGraph(const Job& job, const Space& space, ThreadPool& pool) {
+  return Builder(job, space, pool).Run();
+}
+
+}  // namespace shardwright

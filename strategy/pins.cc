@@ -1,0 +1,146 @@
+#include "strategy/pins.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "absl/strings/ascii.h"
+#include "base/status.h"
+
+namespace shardwright {
+namespace {
+
+bool Matches(const std::string& glob, const std::string& name) {
+  return glob == name || fnmatch(glob.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+}
+
+// The last '=' outside parentheses: names may hold one, and so may "S(1,outer=3)".
+size_t FindSeparator(std::string_view text) {
+  int depth = 0;
+  for (size_t i = text.size(); i-- > 0;) {
+    depth += text[i] == ')' ? 1 : text[i] == '(' ? -1 : 0;
+    if (text[i] == '=' && depth <= 0) return i;
+  }
+  return std::string::npos;
+}
+
+std::vector<std::string> AllNames(const Model& model) {
+  std::vector<std::string> names;
+  for (const Tensor& tensor : model.graph.tensors) {
+    if (tensor.role == Role::kParameter) names.push_back(tensor.name);
+  }
+  for (const Op& op : model.graph.ops) names.push_back(op.name);
+  return names;
+}
+
+}  // namespace
+
+absl::StatusOr<Pins> Pins::Resolve(const Model& model, const std::vector<std::string>& texts) {
+  Pins pins;
+  pins.texts_ = texts;
+  for (const std::string& text : texts) {
+    const std::string place = "pin " + Quote(text);
+    const size_t separator = FindSeparator(text);
+    if (separator == std::string::npos) {
+      return BadInput(place, ": write GLOB=LAYOUT, as in '*.q_proj.weight=I,S(0)'");
+    }
+    SW_ASSIGN_OR_RETURN(pins.patterns_.emplace_back(),
+                        At(place, LayoutPattern::Parse(text.substr(separator + 1))));
+    const std::string glob(absl::StripAsciiWhitespace(text.substr(0, separator)));
+    if (!pins.Attach(model, glob)) {
+      const std::vector<std::string> names = AllNames(model);
+      return BadInput(place, " matches no parameter or operator; their names are like ",
+                      QuoteList(names, 3), Suggestion(glob, names));
+    }
+    const int rank = pins.patterns_.back().rank();
+    if (rank != 0 && pins.rank_ != 0 && rank != pins.rank_) {
+      return BadInput(place, " cannot hold: it has ", rank, " placements, and an earlier pin has ",
+                      pins.rank_, "; each needs one for each mesh axis");
+    }
+    pins.rank_ = std::max(pins.rank_, rank);
+  }
+  return pins;
+}
+
+bool Pins::Attach(const Model& model, const std::string& glob) {
+  const Graph& graph = model.graph;
+  const int pin = static_cast<int>(patterns_.size()) - 1;
+  bool matched = false;
+  for (TensorId t = 0; t < graph.tensors.size(); ++t) {
+    if (graph.tensors[t].role != Role::kParameter || !Matches(glob, graph.tensors[t].name)) continue;
+    on_parameter_[t].push_back({pin, 0, t, t});
+    matched = true;
+  }
+  // By view: the pinned views that it is, or is a view of.
+  absl::flat_hash_map<TensorId, std::vector<TensorId>> pinned;
+  for (OpId id = 0; id < model.op_count(); ++id) {
+    const Op& op = graph.ops[id];
+    const TensorId result = op.outputs[0];
+    if (model.is_view[id] && pinned.contains(op.inputs[0])) {
+      pinned.emplace(result, std::vector(pinned[op.inputs[0]]));
+    }
+    if (!Matches(glob, op.name)) continue;
+    matched = true;
+    if (model.is_view[id]) pinned[result].push_back(result);
+    if (!model.is_view[id]) on_op_[id].push_back({pin, model.rule(id).input_count, result, result});
+  }
+  for (const Value& value : model.values) {
+    for (const Use& use : value.uses) {
+      if (!pinned.contains(use.tensor)) continue;
+      for (const TensorId view : pinned[use.tensor]) {
+        on_op_[use.op].push_back({pin, use.index, use.tensor, view});
+      }
+    }
+  }
+  return matched;
+}
+
+const std::vector<Constraint>& Pins::Lookup(const Constraints& all, int key) const {
+  const auto found = all.find(key);
+  return found == all.end() ? none_ : found->second;
+}
+
+bool Pins::Allows(const Model& model, const Constraint& constraint, const Layout& layout,
+                  const MeshChoice& mesh) const {
+  const std::optional<Layout> restated =
+      model.Restate(layout, constraint.tensor, constraint.as, mesh.searched);
+  return restated && patterns_[constraint.pin].Matches(
+                         mesh.Lift(*restated), model.graph.tensors[constraint.as].type.shape, mesh.target);
+}
+
+bool Pins::HoldIn(const Model& model, const Sharding& sharding) const {
+  if (rank_ != 0 && rank_ != sharding.mesh.rank()) return false;
+  const auto holds = [&](const Constraint& constraint, const Layout& layout) {
+    const auto restated = model.Restate(layout, constraint.tensor, constraint.as, sharding.mesh);
+    return restated && patterns_[constraint.pin].Matches(
+                           *restated, model.graph.tensors[constraint.as].type.shape, sharding.mesh);
+  };
+  for (const auto& [tensor, constraints] : on_parameter_) {
+    for (const Constraint& constraint : constraints) {
+      if (!holds(constraint, sharding.values[model.value_of[tensor]].stored)) return false;
+    }
+  }
+  for (const auto& [op, constraints] : on_op_) {
+    for (const Constraint& c : constraints) {
+      if (!holds(c, op == model.op_count()
+                        ? sharding.outputs[c.operand]
+                        : FactorLayout(model.rule(op), sharding.ops[op].strategy, c.operand))) {
+        return false;
+      }
+    }
+  }
+  return true;
+}
+
+absl::Status Pins::CannotHold(const Model& model, const std::vector<Constraint>& constraints,
+                              const std::string& subject, const Mesh& mesh) const {
+  std::vector<std::string> texts;
+  texts.reserve(constraints.size());
+  for (const Constraint& constraint : constraints) texts.push_back(texts_[constraint.pin]);
+  const Tensor& tensor = model.graph.tensors[constraints[0].as];
+  return BadInput("pin ", QuoteList(texts), " cannot hold: on mesh ", mesh.ToString(), ", ", subject,
+                  " has no such layout for ", Quote(tensor.name), " of shape ",
+                  FormatShape(tensor.type.shape));
+}
+
+}  // namespace shardwright

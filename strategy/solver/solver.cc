@@ -1,0 +1,231 @@
+#include "strategy/solver/solver.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <memory>
+#include <numeric>
+
+#include "strategy/solver/branching.h"
+#include "strategy/solver/elimination.h"
+#include "strategy/solver/mixture.h"
+#include "strategy/solver/splice.h"
+
+namespace shardwright::solver {
+namespace {
+
+constexpr int kMaxPassesPerNode = 60;
+// Going 1% over the limit first costs this many percent, then more while nothing fits.
+constexpr double kFirstPenalty = 0.25;
+constexpr double kPenaltyGrowth = 8;
+// At the highest penalty, this share over the limit costs more than the dearest solution.
+constexpr double kSmallestProvedExcess = 1e-3;
+constexpr size_t kMaxSplicedSolutions = 4;
+constexpr int kMaxStaleRounds = 2;
+
+using SolutionPtr = std::shared_ptr<const Solution>;
+
+// A part of the search space, and what is known of it.
+struct Node {
+  Restrictions restrictions;
+  double bound = 0;
+  Prices prices;
+  std::vector<SolutionPtr> solutions;  // After bounding: the mixture's, heaviest first.
+  std::optional<Assignment> last;      // What the last pass decoded, legal or not.
+};
+
+double Sum(const Prices& prices) {
+  return std::accumulate(prices.begin(), prices.end(), 0.0,
+                         [](double sum, const Price& price) { return sum + price.value; });
+}
+
+// No solution costs more.
+double CostCeiling(const Problem& problem) {
+  std::vector<double> largest(problem.tables.size(), -1);
+  double ceiling = 0;
+  for (const Term& term : problem.terms) {
+    double own = 0;
+    for (const Option& option : term.options) {
+      double& known = largest[option.cost];
+      if (known < 0) {
+        known = 0;
+        for (const double entry : problem.tables[option.cost].entries) {
+          if (entry < kInfinity) known = std::max(known, entry);
+        }
+      }
+      own = std::max(own, known);
+    }
+    ceiling += own;
+  }
+  return ceiling > 0 ? ceiling : 1;
+}
+
+class Search {
+ public:
+  Search(const Problem& problem, const SolveOptions& options, ThreadPool& pool)
+      : problem_(problem),
+        options_(options),
+        pool_(pool),
+        schedule_(MakeSchedule(problem, options.schedule)),
+        splicer_(problem),
+        ceiling_(CostCeiling(problem)),
+        grain_(std::ldexp(1.0, std::ilogb(ceiling_) - 50)) {}
+
+  SolveResult Run() && {
+    Node root{.prices = options_.prices};
+    for (const Price& price : root.prices) steps_.push_back(price.step);
+    Bound(root, schedule_);
+    result_.prices = root.prices;
+    result_.exact = schedule_.exact();
+    if (!schedule_.exact() && !Closed(root.bound)) ImproveWide(root);
+    result_.lower_bound = std::min(Branch(std::move(root)), BestCost());
+    return std::move(result_);
+  }
+
+ private:
+  double BestCost() const { return result_.best ? result_.best->cost : kInfinity; }
+  bool Spent() const { return result_.work >= options_.work_budget || options_.should_stop(); }
+  bool Closed(double bound) const {
+    return bound >= std::min(BestCost(), options_.cutoff) * (1 - std::max(options_.gap, kOptimalGap));
+  }
+
+  void Offer(const Solution& solution) {
+    if (solution.peak() <= problem_.limit && solution.cost < BestCost()) result_.best = solution;
+    if (!result_.smallest || solution.peak() < result_.smallest->peak()) result_.smallest = solution;
+  }
+
+  // Solves the node at `prices`. Returns whether that met a new solution.
+  bool Pass(Node& node, const Schedule& schedule, const Prices& prices) {
+    std::optional<Elimination> pass = Eliminate(problem_, schedule, prices, node.restrictions,
+                                                grain_, pool_, options_.should_stop);
+    if (!pass) return false;
+    result_.work += pass->work;
+    // High prices make sums too large to be exact; allow for their rounding.
+    const double priced_limit = prices.empty() ? 0 : Sum(prices) * problem_.limit;
+    double bound = pass->least - priced_limit * (1 + 1e-12);
+    if (bound > ceiling_) bound = kInfinity;
+    if (bound > node.bound) {
+      node.bound = bound;
+      node.prices = prices;
+    }
+    if (pass->least == kInfinity) return false;
+    node.last = pass->assignment;
+    auto solution = std::make_shared<const Solution>(problem_, std::move(pass->assignment));
+    if (solution->cost == kInfinity) return false;
+    Offer(*solution);
+    const auto same = [&](const SolutionPtr& s) { return s->assignment == solution->assignment; };
+    if (std::ranges::any_of(node.solutions, same)) return false;
+    node.solutions.push_back(std::move(solution));
+    return true;
+  }
+
+  static std::vector<SolutionPtr> Support(const Node& node, const Mixture& mixture) {
+    std::multimap<double, SolutionPtr, std::greater<>> by_weight;
+    for (size_t i = 0; i < mixture.weights.size(); ++i) {
+      if (mixture.weights[i] > 0) by_weight.emplace(mixture.weights[i], node.solutions[i]);
+    }
+    std::vector<SolutionPtr> support;
+    for (const auto& [weight, solution] : by_weight) support.push_back(solution);
+    return support;
+  }
+
+  void Splice(std::vector<SolutionPtr> solutions) {
+    solutions.resize(std::min(solutions.size(), kMaxSplicedSolutions));
+    if (result_.best) solutions.push_back(std::make_shared<const Solution>(*result_.best));
+    for (const SolutionPtr& head : solutions) {
+      for (const SolutionPtr& tail : solutions) {
+        if (head == tail) continue;
+        if (const auto joined = splicer_.Best(*head, *tail, BestCost())) Offer(*joined);
+      }
+    }
+  }
+
+  // Raises the node's bound as far as prices can, by column generation.
+  void Bound(Node& node, const Schedule& schedule) {
+    const double usage_unit = std::max(problem_.limit, 1.0);
+    const double max_penalty = ceiling_ / (kSmallestProvedExcess * usage_unit);
+    Prices prices = node.prices;
+    double penalty = 0;
+    std::vector<SolutionPtr> support;
+    for (int pass = 0; pass < kMaxPassesPerNode; ++pass) {
+      const bool fresh = Pass(node, schedule, prices);
+      if (node.solutions.empty() || Closed(node.bound) || problem_.limit == kInfinity) break;
+      std::vector<const Solution*> known;
+      for (const SolutionPtr& solution : node.solutions) known.push_back(solution.get());
+      if (pass == 0) {
+        penalty = std::max({2 * Sum(prices), kFirstPenalty * known[0]->cost / usage_unit, 1e-12 * max_penalty});
+      }
+      const Mixture mixture = BestMixture(known, problem_.limit, std::min(penalty, max_penalty), steps_);
+      support = Support(node, mixture);
+      if (mixture.fits) Splice(support);
+      const bool converged = (pass > 0 && !fresh) ||
+                             mixture.value - node.bound <= mixture.value * std::max(options_.gap / 16, kOptimalGap / 4);
+      if (Closed(node.bound) || Spent() || (converged && (mixture.fits || penalty > max_penalty * kPenaltyGrowth))) break;
+      if (!mixture.fits) penalty *= kPenaltyGrowth;
+      prices = mixture.prices;
+    }
+    if (!support.empty()) node.solutions = std::move(support);
+  }
+
+  // Holds the split variables at their values in the best solution, which makes elimination exact
+  // for all the others. Each round splits different ones.
+  void ImproveWide(const Node& root) {
+    ScheduleOptions varied = options_.schedule;
+    for (int stale = 0; stale < kMaxStaleRounds && result_.smallest && !Spent(); ++varied.seed) {
+      const Schedule schedule = MakeSchedule(problem_, varied);
+      const Solution from = result_.best ? *result_.best : *result_.smallest;
+      Node node{.prices = root.prices};
+      for (const int v : schedule.split) {
+        node.restrictions.push_back({Restriction::kVariable, v, from.assignment.values[v], true});
+      }
+      Bound(node, schedule);
+      if (Closed(root.bound)) return;
+      const bool better = from.peak() <= problem_.limit ? BestCost() < from.cost * (1 - options_.gap / 4)
+                                                        : result_.smallest->peak() < from.peak();
+      stale = better ? 0 : stale + 1;
+    }
+  }
+
+  // Best-first branch and bound. Returns the least bound of all the leaves.
+  double Branch(Node root) {
+    const double last_work = result_.work + options_.branching_budget;
+    std::multimap<double, Node> open;
+    open.emplace(root.bound, std::move(root));
+    while (!open.empty() && !Closed(open.begin()->first) && !Spent() && result_.work < last_work) {
+      const Node node = std::move(open.extract(open.begin()).mapped());
+      if (!node.last) return node.bound;  // It was cut short.
+      const Assignment& leading = node.solutions.empty() ? *node.last : node.solutions[0]->assignment;
+      std::optional<Restriction> branch =
+          ChooseBranch(problem_, schedule_, node.restrictions, node.prices, leading,
+                       node.solutions.size() > 1 ? node.solutions[1]->assignment : leading);
+      if (!branch) continue;  // It holds one assignment, and that has been offered.
+      for (const bool equal : {true, false}) {
+        branch->equal = equal;
+        Node child{node.restrictions, node.bound, node.prices};
+        child.restrictions.push_back(*branch);
+        std::ranges::copy_if(node.solutions, std::back_inserter(child.solutions),
+                             [&](const SolutionPtr& s) { return branch->Allows(s->assignment); });
+        Bound(child, schedule_);
+        open.emplace(child.bound, std::move(child));
+      }
+    }
+    return open.empty() ? kInfinity : open.begin()->first;
+  }
+
+  const Problem& problem_;
+  const SolveOptions& options_;
+  ThreadPool& pool_;
+  Schedule schedule_;
+  Splicer splicer_;
+  double ceiling_, grain_;
+  std::vector<int> steps_;  // Those that have been found to bind.
+  SolveResult result_;
+};
+
+}  // namespace
+
+SolveResult Solve(const Problem& problem, const SolveOptions& options, ThreadPool& pool) {
+  return Search(problem, options, pool).Run();
+}
+
+}  // namespace shardwright::solver

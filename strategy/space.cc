@@ -1,0 +1,90 @@
+#include "strategy/space.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace shardwright {
+namespace {
+
+constexpr double kSmallConstantBytes = 16 << 20;
+// A vector with more readers than this is a scale or bias that an exporter has merged with its like.
+constexpr size_t kManyReaders = 4;
+
+// Splits first, of the first dimension first: the order in which ties are broken.
+void SortPlainestFirst(std::vector<Layout>& layouts) {
+  const auto rank = [](const Placement& p) { return std::tuple(!p.split(), p.part, p.state); };
+  std::ranges::sort(layouts, [&](const Layout& a, const Layout& b) {
+    return std::ranges::lexicographical_compare(a.axes, b.axes, {}, rank, rank);
+  });
+}
+
+}  // namespace
+
+bool Space::IsSmallConstant(OpId op) const {
+  return std::ranges::all_of(model.graph.ops[op].outputs, [&](TensorId t) {
+    return !model.value(t).from_input && !model.value(t).from_parameter &&
+           model.graph.tensors[t].type.bytes() <= kSmallConstantBytes && pins.OnOp(op).empty();
+  });
+}
+
+absl::StatusOr<std::vector<Strategy>> Space::Strategies(OpId op) const {
+  if (IsSmallConstant(op)) return std::vector<Strategy>(1);
+  const Rule& rule = model.rule(op);
+  std::vector<Choice> choices = LegalChoices(rule);
+  std::erase_if(choices, [&](const Choice& choice) {
+    if (choice.kind == Choice::kSplit) return skip_minor && rule.factors[choice.index].minor;
+    return skip_minor && choice.kind == Choice::kPartial && rule.traits.linearity != Linearity::kJoint;
+  });
+  std::vector<Strategy> strategies = EnumerateStrategies(choices, mesh.searched);
+  for (const Constraint& constraint : pins.OnOp(op)) {
+    std::erase_if(strategies, [&](const Strategy& strategy) {
+      return !pins.Allows(model, constraint, FactorLayout(rule, strategy, constraint.operand), mesh);
+    });
+  }
+  if (!strategies.empty()) return strategies;
+  return pins.CannotHold(model, pins.OnOp(op), "operator " + Quote(model.graph.ops[op].name), mesh.target);
+}
+
+absl::StatusOr<std::vector<Layout>> Space::StoredLayouts(const Value& value, const Router& router) const {
+  const std::vector<Constraint>& constraints = pins.OnParameter(value.tensor);
+  std::vector<Layout> layouts = router.layouts();
+  std::erase_if(layouts, [&](const Layout& layout) {
+    const auto allows = [&](const Constraint& c) { return pins.Allows(model, c, layout, mesh); };
+    return (layout.AxesIn(State::kPartial) | layout.AxesIn(State::kReplicated)) != 0 ||
+           !std::ranges::all_of(constraints, allows);
+  });
+  if (layouts.empty()) return pins.CannotHold(model, constraints, "a parameter", mesh.target);
+  SortPlainestFirst(layouts);
+  return layouts;
+}
+
+absl::StatusOr<std::vector<Layout>> Space::Endings(const Use& output, const Router& router) const {
+  std::vector<Constraint> constraints = pins.OnOp(output.op);
+  std::erase_if(constraints, [&](const Constraint& c) { return c.operand != output.index; });
+  std::vector<Layout> layouts = router.layouts();
+  std::erase_if(layouts, [&](const Layout& layout) {
+    const std::optional<Layout> own =
+        model.Restate(layout, model.value(output.tensor).tensor, output.tensor, mesh.searched);
+    const auto allows = [&](const Constraint& c) { return pins.Allows(model, c, *own, mesh); };
+    return !own || !IsLegalEnding(model, output.tensor, *own) || !std::ranges::all_of(constraints, allows);
+  });
+  if (layouts.empty()) return pins.CannotHold(model, constraints, "an output", mesh.target);
+  SortPlainestFirst(layouts);
+  return layouts;
+}
+
+std::optional<Layout> Space::FixedHeldLayout(const Value& value) const {
+  const Tensor& tensor = model.tensor(value);
+  if (value.producer == kNone ? tensor.role == Role::kConstant : IsSmallConstant(value.producer)) {
+    return Layout{};
+  }
+  if (tensor.role != Role::kParameter || tensor.type.shape.size() > 1 || value.uses.size() <= kManyReaders) {
+    return std::nullopt;
+  }
+  Layout layout;
+  for (int axis = 0; value.gradient && axis < mesh.searched.rank(); ++axis) layout[axis] = {State::kReplicated};
+  return Normalize(layout, tensor.type.shape, mesh.searched);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,31 @@
+// What the search may choose from on one mesh: strategies for operators, and layouts for values.
+#pragma once
+
+#include <vector>
+
+#include "costmodel/redistribution.h"
+#include "strategy/pins.h"
+
+namespace shardwright {
+
+struct Space {
+  const Model& model;
+  const MeshChoice& mesh;
+  const Pins& pins;
+  // Leaves out minor factors, and partial sums through products, to keep a large mesh tractable.
+  bool skip_minor;
+
+  // Whether the operator makes small tables from constants alone, such as a causal mask. These are
+  // replicated, so that their many readers do not widen the graph.
+  bool IsSmallConstant(OpId op) const;
+
+  // Each fails if a pin leaves nothing. `router` is that of the value in question.
+  absl::StatusOr<std::vector<Strategy>> Strategies(OpId op) const;
+  absl::StatusOr<std::vector<Layout>> StoredLayouts(const Value& value, const Router& router) const;
+  absl::StatusOr<std::vector<Layout>> Endings(const Use& output, const Router& router) const;
+
+  // The one layout that a shared value is held in, if it is not worth a choice.
+  std::optional<Layout> FixedHeldLayout(const Value& value) const;
+};
+
+}  // namespace shardwright

@@ -1,0 +1,70 @@
+// The numbers in a cost graph. Tables are first asked for, once for each distinct case, and then all
+// filled in at once, in parallel.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "base/thread_pool.h"
+#include "costmodel/routes.h"
+#include "strategy/solver/problem.h"
+
+namespace shardwright {
+
+// The layout that each value of a variable gives one tensor, as an index into Tables' own list.
+using SideId = int;
+
+// One change of layout, by the values of the variables at its two ends.
+struct LinkTables {
+  solver::TableId seconds;           // Forward and backward.
+  solver::TableId regather_seconds;  // The same, going forward twice. Only if asked for.
+  solver::TableId copy_bytes;        // Of the result, if it is a new buffer.
+  solver::TableId moving_bytes;      // That, and any buffer on the way.
+  solver::TableId from_bytes, to_bytes;
+};
+
+class Tables {
+ public:
+  Tables(const Fabric& fabric, std::vector<solver::Table>& tables) : fabric_(fabric), tables_(tables) {}
+
+  int RouterFor(const RouterKey& key);
+  // About how many routes there are between all layouts of all routers.
+  double RouteCount() const;
+  void BuildRouters(ThreadPool& pool);
+  const Router& router(int id) const { return *routers_[id]; }
+
+  SideId AddSide(std::vector<Layout> layouts);
+  const std::vector<Layout>& side(SideId id) const { return sides_[id]; }
+
+  // A table over one variable. Equal ones are shared.
+  solver::TableId AddVector(std::vector<double> entries);
+  LinkTables Link(int router, SideId from, SideId to, bool regather);
+
+  double entry_count() const { return entry_count_; }
+  void FillLinks(ThreadPool& pool);
+
+ private:
+  struct PendingLink {
+    int router;
+    std::vector<int> from, to;  // The router's layouts.
+    LinkTables tables;
+  };
+  solver::TableId AddMatrix(size_t rows, size_t columns);
+  void Fill(const PendingLink& link, const std::vector<std::vector<RouteCost>>& costs);
+
+  const Fabric& fabric_;
+  std::vector<solver::Table>& tables_;
+  absl::flat_hash_map<RouterKey, int> router_ids_;
+  std::vector<RouterKey> router_keys_;
+  std::vector<std::unique_ptr<Router>> routers_;
+  absl::flat_hash_map<std::vector<Layout>, SideId> side_ids_;
+  std::deque<std::vector<Layout>> sides_;
+  absl::flat_hash_map<std::vector<double>, solver::TableId> vector_ids_;
+  absl::flat_hash_map<std::tuple<int, SideId, SideId>, size_t> link_ids_;
+  std::vector<PendingLink> links_;
+  double entry_count_ = 0;
+};
+
+}  // namespace shardwright

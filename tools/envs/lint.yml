@@ -1,0 +1,10 @@
+# The linters and formatters.
+channels: [conda-forge]
+dependencies:
+  - python=3.11
+  - clang-tools=21.1.8
+  - clang=21.1.8
+  - buildifier=8.5.1
+  - buf=1.66.0
+  - ruff=0.16.9
+  - mypy=2.3.0
