@@ -29,14 +29,14 @@ absl::StatusOr<T> At(std::string_view place, absl::StatusOr<T> result) {
 
 }  // namespace shardwright
 
-#define SW_RETURN_IF_ERROR(...)                                                   \
-  do {                                                                            \
+#define SW_RETURN_IF_ERROR(...)                                                    \
+  do {                                                                             \
     if (absl::Status sw_status = (__VA_ARGS__); !sw_status.ok()) return sw_status; \
   } while (false)
 
 #define SW_JOIN_INNER(a, b) a##b
 #define SW_JOIN(a, b) SW_JOIN_INNER(a, b)
-#define SW_ASSIGN_OR_RETURN(target, ...)                                              \
-  auto SW_JOIN(sw_result, __LINE__) = (__VA_ARGS__);                                  \
+#define SW_ASSIGN_OR_RETURN(target, ...)                                                \
+  auto SW_JOIN(sw_result, __LINE__) = (__VA_ARGS__);                                    \
   if (!SW_JOIN(sw_result, __LINE__).ok()) return SW_JOIN(sw_result, __LINE__).status(); \
   target = *std::move(SW_JOIN(sw_result, __LINE__))

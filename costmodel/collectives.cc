@@ -26,7 +26,8 @@ int64_t MembersTogether(const Mesh& mesh, AxisSet axes, int64_t block) {
 
 }  // namespace
 
-Fabric::Fabric(const Cluster& cluster, Mesh mesh) : device_(cluster.device), mesh_(std::move(mesh)) {
+Fabric::Fabric(const Cluster& cluster, Mesh mesh)
+    : device_(cluster.device), mesh_(std::move(mesh)) {
   for (AxisSet axes = 1; axes < 1U << mesh_.rank(); ++axes) groups_[axes] = Measure(cluster, axes);
 }
 
@@ -41,7 +42,9 @@ Fabric::Group Fabric::Measure(const Cluster& cluster, AxisSet axes) const {
     const auto within = static_cast<double>(MembersTogether(mesh_, axes, block));
     if (within <= below) continue;
     const Link& link = level.link;
-    const double rate = link.bytes_per_second * link.efficiency;
+    const double rate =
+        link.bytes_per_second * link.efficiency * (size == 2 ? link.pair_factor : 1);
+    group.fill_share = std::max(group.fill_share, link.fill_share);
     group.latency_seconds += link.latency_seconds * std::log2(within / below);
     group.ring = std::max(group.ring, (size - 1) / size / (rate * below));
     // A node's own links carry only what stays in it; a network carries all that leaves a block.
@@ -59,15 +62,12 @@ Fabric::Group Fabric::Measure(const Cluster& cluster, AxisSet axes) const {
 double Fabric::Seconds(const Collective& collective) const {
   const Group& group = groups_[collective.axes];
   if (group.ring == 0) return 0;
-  const double start = device_.launch_seconds + group.latency_seconds;
-  switch (collective.kind) {
-    case CollectiveKind::kAllReduce:
-      return start + group.latency_seconds + collective.bytes * group.all_reduce;
-    case CollectiveKind::kAllToAll:
-      return start + collective.bytes * group.all_to_all;
-    default:
-      return start + collective.bytes * group.ring;
-  }
+  const bool all_reduce = collective.kind == CollectiveKind::kAllReduce;
+  const double per_byte =
+      collective.kind == CollectiveKind::kAllToAll ? group.all_to_all : group.ring;
+  const double latency = device_.launch_seconds + (all_reduce ? 2 : 1) * group.latency_seconds;
+  const double wire = collective.bytes * (all_reduce ? group.all_reduce : per_byte);
+  return latency + wire + group.fill_share * std::sqrt(latency * wire);
 }
 
 }  // namespace shardwright

@@ -2,14 +2,15 @@
 //
 // All the groups of a collective run at once, so a group gets the network cards of its own devices
 // and no more: eight devices in a node pool eight cards, and one device a node has one. Latency
-// grows with the logarithm of the group's size, so cutting a collective into stages never saves any.
+// grows with the logarithm of the group's size, so cutting a collective into stages never saves
+// any.
 #pragma once
 
 #include <array>
 
+#include "base/limits.h"
 #include "costmodel/cluster.h"
 #include "graph/mesh.h"
-#include "base/limits.h"
 
 namespace shardwright {
 
@@ -32,7 +33,7 @@ class Fabric {
 
  private:
   struct Group {
-    double latency_seconds = 0;
+    double latency_seconds = 0, fill_share = 0;
     // Seconds for each byte of the buffer.
     double ring = 0, all_reduce = 0, all_to_all = 0;
   };

@@ -25,8 +25,8 @@ double ArithmeticSeconds(const Rule& rule, const KernelWork& work, const Device&
   const double tiled = work.flops * padding(work.gemm.rows) * padding(work.gemm.columns) *
                        padding(work.gemm.inner) / (device.PeakFlops(dtype) * efficiency);
   // A product too thin for tiles, such as a depthwise convolution, runs as plain arithmetic.
-  return std::min(tiled, work.flops / (std::min(device.f32_flops, device.PeakFlops(dtype)) *
-                                       efficiency));
+  return std::min(tiled,
+                  work.flops / (std::min(device.f32_flops, device.PeakFlops(dtype)) * efficiency));
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // What one operator costs under one strategy, on the device that has the most to do.
 //
-// Each kernel is priced by a roofline: its launch, plus the times that arithmetic and memory traffic
-// would take alone, added in quadrature so that the corner between them is round.
+// Each kernel is priced by a roofline: its launch, plus the times that arithmetic and memory
+// traffic would take alone, added in quadrature so that the corner between them is round.
 #pragma once
 
 #include <vector>

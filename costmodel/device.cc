@@ -38,6 +38,9 @@ constexpr Row kRows[] = {
 constexpr double kNetworkEfficiency = 0.95;
 constexpr double kNetworkLatencySeconds = 20e-6;
 
+// A100, H100 and B200 all give 0.70 to 0.72.
+constexpr double kPairFactor = 0.72;
+
 KnownDevice FromRow(const Row& row) {
   return {.device = {.name = std::string(row.name),
                      .memory_bytes = row.gib * kGiB,
@@ -49,7 +52,8 @@ KnownDevice FromRow(const Row& row) {
                      .attention_efficiency = row.attention,
                      .memory_efficiency = row.memory,
                      .launch_seconds = row.launch_us * 1e-6},
-          .node = {row.link_gbps * 1e9, row.link_us * 1e-6, row.link, row.switch_reduction},
+          .node = {row.link_gbps * 1e9, row.link_us * 1e-6, row.link, row.switch_reduction,
+                   kPairFactor},
           .network = {row.nic_gbit * 1e9 / 8, kNetworkLatencySeconds, kNetworkEfficiency},
           .has_bf16 = !row.name.starts_with("V100"),
           .measured = row.name != "MI300X"};

@@ -42,6 +42,10 @@ struct Link {
   double efficiency = 0.75;
   // If the switch can sum: the share of the bandwidth at which an all-reduce sends its buffer once.
   double switch_reduction_efficiency = 0;
+  double pair_factor = 1;  // Of `efficiency`, for a group of two, which cannot use every channel.
+  // A pipelined transfer also takes time to fill and drain: this share of the geometric mean of its
+  // latency and its time on the wire.
+  double fill_share = 0.5;
 };
 
 struct KnownDevice {

@@ -83,11 +83,13 @@ class StepPlayer {
     state.gradients = static_cast<int>(std::ranges::count_if(value.uses, &Use::gradient));
     if (value.shared()) {
       const ValueSharding& own = sharding_.values[v];
-      SW_ASSIGN_OR_RETURN(state.to_held, FindHop(v, state.gradients > 0, layout, own.held, own.regather));
+      SW_ASSIGN_OR_RETURN(state.to_held,
+                          FindHop(v, state.gradients > 0, layout, own.held, own.regather));
       layout = own.held;
     }
     state.held_bytes = LocalBytes(layout, Type(v), sharding_.mesh);
-    result_.compute_seconds += AccumulationSeconds(fabric_.device(), state.gradients, state.held_bytes);
+    result_.compute_seconds +=
+        AccumulationSeconds(fabric_.device(), state.gradients, state.held_bytes);
     for (int u = 0; u < value.uses.size(); ++u) {
       const Use& use = value.uses[u];
       const std::optional<Layout> wanted = UseLayout(model_, sharding_, use);
@@ -96,7 +98,8 @@ class StepPlayer {
                         " is split in a way that the tensor it is a view of cannot be");
       }
       const bool regather = use.saved && sharding_.ops[use.op].regather[use.index];
-      SW_ASSIGN_OR_RETURN(state.to_use.emplace_back(), FindHop(v, use.gradient, layout, *wanted, regather));
+      SW_ASSIGN_OR_RETURN(state.to_use.emplace_back(),
+                          FindHop(v, use.gradient, layout, *wanted, regather));
     }
     return absl::OkStatus();
   }
@@ -172,7 +175,8 @@ class StepPlayer {
     const CompOpCost& cost = found->second;
     const CompOpCost::Pass& pass = phase == Phase::kForward ? cost.forward : cost.backward;
     result_.compute_seconds += pass.compute_seconds;
-    for (const Collective& own : pass.collectives) Call(own, phase, model_.graph.ops[op].inputs[0], true);
+    for (const Collective& own : pass.collectives)
+      Call(own, phase, model_.graph.ops[op].inputs[0], true);
     during_.push_back(Allocate(kTemporary, cost.scratch_bytes));
     return cost;
   }
@@ -241,9 +245,11 @@ class StepPlayer {
     if (hop.route->copies()) AllocateCopy(v, hop.bytes + hop.route->scratch_bytes);
     const Route* last = state.to_held.route;
     const bool apart = last != nullptr && last->copies();
-    if (apart && state.held_gradient == nullptr) state.held_gradient = AllocateCopy(v, state.held_bytes);
+    if (apart && state.held_gradient == nullptr)
+      state.held_gradient = AllocateCopy(v, state.held_bytes);
     const bool done = --state.gradients == 0;
-    if ((done || !apart) && state.gradient == nullptr) state.gradient = AllocateCopy(v, state.bytes);
+    if ((done || !apart) && state.gradient == nullptr)
+      state.gradient = AllocateCopy(v, state.bytes);
     if (!done) return;
     if (last != nullptr) {
       PayBackward(v, *last);
@@ -288,7 +294,8 @@ class StepPlayer {
   std::vector<Buffer> extra_saved_, resident_, during_;
   absl::flat_hash_map<int, Hop> updates_;  // By parameter: from the optimizer's layout to its own.
   absl::flat_hash_map<int, std::vector<std::pair<Strategy, CompOpCost>>> op_costs_;
-  absl::flat_hash_map<std::tuple<TensorId, CollectiveKind, AxisSet, double, Phase, bool>, size_t> calls_;
+  absl::flat_hash_map<std::tuple<TensorId, CollectiveKind, AxisSet, double, Phase, bool>, size_t>
+      calls_;
   Evaluation result_;
 };
 

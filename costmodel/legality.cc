@@ -24,7 +24,8 @@ absl::Status CheckParameter(const Model& model, const Value& value, const Shardi
   }
   if (tensor.updated_by == kNone) return absl::OkStatus();
   const std::vector<TensorId>& outputs = model.graph.outputs;
-  const Layout& next = sharding.outputs[std::ranges::find(outputs, tensor.updated_by) - outputs.begin()];
+  const Layout& next =
+      sharding.outputs[std::ranges::find(outputs, tensor.updated_by) - outputs.begin()];
   if (next == own.stored) return absl::OkStatus();
   return BadInput("it lies as ", FormatLayout(own.stored, sharding.mesh), ", but its update as ",
                   FormatLayout(next, sharding.mesh));
@@ -57,7 +58,8 @@ absl::Status CheckLegal(const Model& model, const Sharding& sharding) {
     SW_RETURN_IF_ERROR(
         in("tensor", tensor.name, CheckLayout(sharding.values[v].held, tensor.type.shape, mesh)));
     if (tensor.role != Role::kParameter) continue;
-    SW_RETURN_IF_ERROR(in("parameter", tensor.name, CheckParameter(model, model.values[v], sharding)));
+    SW_RETURN_IF_ERROR(
+        in("parameter", tensor.name, CheckParameter(model, model.values[v], sharding)));
   }
   return absl::OkStatus();
 }

@@ -92,7 +92,8 @@ Step PriceStep(AxisSet axes, State from, State to, double before, double after, 
     if (from == kPartial) step.forward = {kReduceScatter, axes, gathered};
     if (from != kPartial) step.forward_copy_seconds = slice;
     if (from != kReplicated) step.backward = {kAllGather, axes, gathered};
-    if (from == kReplicated) step.backward_copy_seconds = CopySeconds(fabric.device(), before + after);
+    if (from == kReplicated)
+      step.backward_copy_seconds = CopySeconds(fabric.device(), before + after);
   } else if (from == kPartial) {
     step.forward = {kAllReduce, axes, before};
   } else if (from == kInvariant) {
@@ -110,9 +111,8 @@ struct Arc {
   AxisSet axes;
 };
 
-using LayoutGraph =
-    boost::compressed_sparse_row_graph<boost::directedS, boost::no_property, Arc,
-                                       boost::no_property, uint32_t, uint32_t>;
+using LayoutGraph = boost::compressed_sparse_row_graph<boost::directedS, boost::no_property, Arc,
+                                                       boost::no_property, uint32_t, uint32_t>;
 
 struct Tree {
   std::vector<RouteCost> costs;
@@ -167,7 +167,8 @@ class Router::Impl {
         const Step step = MakeStep(from, to, axes);
         const double forward = seconds(step.forward) + step.forward_copy_seconds;
         ends.emplace_back(from, to);
-        arcs.push_back({forward + seconds(step.backward) + step.backward_copy_seconds, forward, axes});
+        arcs.push_back(
+            {forward + seconds(step.backward) + step.backward_copy_seconds, forward, axes});
       });
     }
     graph_ = LayoutGraph(boost::edges_are_sorted, ends.begin(), ends.end(), arcs.begin(),

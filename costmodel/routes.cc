@@ -35,7 +35,8 @@ const Route& Routes::Between(const Value& value, bool gradient, Layout from, Lay
     to = WithoutGradient(to);
   }
   auto& [key, entry] =
-      *entries_.try_emplace(RouterKey(model_, value, gradient, SkipsMinorParts(fabric_.mesh()))).first;
+      *entries_.try_emplace(RouterKey(model_, value, gradient, SkipsMinorParts(fabric_.mesh())))
+           .first;
   const auto [route, added] = entry.routes.try_emplace({from, to});
   if (added) route->second = Search(key, entry, from, to);
   return route->second;
@@ -47,7 +48,8 @@ Route Routes::Search(const RouterKey& key, Entry& entry, const Layout& from, con
     entry.router = std::make_unique<Router>(key.type, key.gradient, key.parts, fabric_);
   }
   if (const Router* all = entry.router.get(); all != nullptr) {
-    if (all->Find(from) >= 0 && all->Find(to) >= 0) return all->Between(all->Find(from), all->Find(to));
+    if (all->Find(from) >= 0 && all->Find(to) >= 0)
+      return all->Between(all->Find(from), all->Find(to));
   }
   const Router pair(key.type, key.gradient, from, to, fabric_);
   return pair.Find(to) < 0 ? Route{} : pair.Between(pair.Find(from), pair.Find(to));

@@ -2,7 +2,8 @@
 //
 // A value starts in the layout that its producer leaves, in which it is stored, or in which it
 // arrives. If it is shared, it is brought into its held layout just before its first reader runs.
-// Each reader then takes it into the layout that its strategy needs. Gradients go the same way back.
+// Each reader then takes it into the layout that its strategy needs. Gradients go the same way
+// back.
 #pragma once
 
 #include <vector>

@@ -55,7 +55,8 @@ absl::StatusOr<std::string> ReadFile(const std::string& path) {
   if (contents.find_first_not_of(" \t\r\n\xEF\xBB\xBF") == std::string::npos) {
     return BadInput("the file is empty");
   }
-  if (DecodeText(std::string_view(contents).substr(0, 100)).starts_with("version https://git-lfs")) {
+  if (DecodeText(std::string_view(contents).substr(0, 100))
+          .starts_with("version https://git-lfs")) {
     return BadInput("this is a Git LFS pointer, not the file itself; run `git lfs pull`");
   }
   return contents;
@@ -66,10 +67,12 @@ absl::Status WriteFileAtomically(const std::string& path, std::string_view conte
   static std::atomic<int> next_temporary = 0;
   std::error_code error;
   // A device or a pipe cannot be replaced; a link stays a link.
-  if (fs::exists(path, error) && !fs::is_regular_file(path, error)) return WriteAll(path, 0, contents);
+  if (fs::exists(path, error) && !fs::is_regular_file(path, error))
+    return WriteAll(path, 0, contents);
   fs::path target = fs::weakly_canonical(path, error);
   if (error) target = path;
-  const std::string temporary = target.parent_path() / absl::StrCat(".shardwright.", getpid(), ".", next_temporary++);
+  const std::string temporary =
+      target.parent_path() / absl::StrCat(".shardwright.", getpid(), ".", next_temporary++);
   absl::Status status = WriteAll(temporary, O_CREAT | O_TRUNC | O_NOFOLLOW, contents);
   if (status.ok() && rename(temporary.c_str(), target.c_str()) != 0) status = Failed("write");
   if (!status.ok()) unlink(temporary.c_str());
@@ -83,7 +86,9 @@ std::string DecodeText(std::string_view bytes) {
   }
   std::u16string units(bytes.size() / 2, 0);
   for (size_t i = 0; i < units.size(); ++i) {
-    const auto byte = [&](bool second) { return static_cast<uint8_t>(bytes[2 * i + (second ? 1 : 0)]); };
+    const auto byte = [&](bool second) {
+      return static_cast<uint8_t>(bytes[2 * i + (second ? 1 : 0)]);
+    };
     units[i] = static_cast<char16_t>(byte(!big) << 8 | byte(big));
   }
   return boost::locale::conv::utf_to_utf<char>(units);

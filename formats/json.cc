@@ -57,7 +57,8 @@ absl::Status ReadValue(element json, pb::Value& into) {
   if (json.is_object()) return ReadStruct(json, *into.mutable_struct_value());
   if (json.is_array()) {
     pb::ListValue& list = *into.mutable_list_value();
-    for (const element item : simdjson::dom::array(json)) SW_RETURN_IF_ERROR(ReadValue(item, *list.add_values()));
+    for (const element item : simdjson::dom::array(json))
+      SW_RETURN_IF_ERROR(ReadValue(item, *list.add_values()));
   } else if (json.is_string()) {
     into.set_string_value(std::string_view(json));
   } else if (json.is_bool()) {
@@ -82,13 +83,16 @@ absl::Status ReadStruct(element json, pb::Struct& into) {
 
 absl::Status ReadMessage(element json, pb::Message& message);
 
-absl::StatusOr<const pb::EnumValueDescriptor*> ReadEnum(element json, const pb::EnumDescriptor& type) {
+absl::StatusOr<const pb::EnumValueDescriptor*> ReadEnum(element json,
+                                                        const pb::EnumDescriptor& type) {
   const std::string wanted = json.is_string() ? Keyword(std::string_view(json)) : "";
   std::vector<std::string> names;
   for (int i = 0; i < type.value_count(); ++i) {
     const pb::EnumValueDescriptor* value = type.value(i);
     const std::string name = Keyword(value->name());
-    if (wanted == name || Keyword(type.name()) + wanted == name || WholeNumber(json) == value->number()) return value;
+    if (wanted == name || Keyword(type.name()) + wanted == name ||
+        WholeNumber(json) == value->number())
+      return value;
     names.emplace_back(value->name());
   }
   return Expected("one of " + QuoteList(names), json);
@@ -102,18 +106,22 @@ absl::Status ReadOne(element json, pb::Message& message, const Field* field) {
     (reflection->*(field->is_repeated() ? add : set))(&message, field, value);
     return absl::OkStatus();
   };
-  const std::optional<int64_t> whole = field->cpp_type() <= Field::CPPTYPE_UINT64 ? WholeNumber(json) : std::nullopt;
+  const std::optional<int64_t> whole =
+      field->cpp_type() <= Field::CPPTYPE_UINT64 ? WholeNumber(json) : std::nullopt;
   switch (field->cpp_type()) {
     case Field::CPPTYPE_MESSAGE:
       return ReadMessage(json, field->is_repeated() ? *reflection->AddMessage(&message, field)
                                                     : *reflection->MutableMessage(&message, field));
     case Field::CPPTYPE_STRING:
       if (!json.is_string()) return Expected("text", json);
-      if (field->is_repeated()) reflection->AddString(&message, field, std::string(std::string_view(json)));
-      if (!field->is_repeated()) reflection->SetString(&message, field, std::string(std::string_view(json)));
+      if (field->is_repeated())
+        reflection->AddString(&message, field, std::string(std::string_view(json)));
+      if (!field->is_repeated())
+        reflection->SetString(&message, field, std::string(std::string_view(json)));
       return absl::OkStatus();
     case Field::CPPTYPE_INT32:
-      if (!whole || !std::in_range<int32_t>(*whole)) return Expected("a whole number below 2^31", json);
+      if (!whole || !std::in_range<int32_t>(*whole))
+        return Expected("a whole number below 2^31", json);
       return put(&R::SetInt32, &R::AddInt32, static_cast<int32_t>(*whole));
     case Field::CPPTYPE_INT64:
       if (!whole) return Expected("a whole number below 2^63", json);
@@ -124,13 +132,15 @@ absl::Status ReadOne(element json, pb::Message& message, const Field* field) {
       }
       return Expected("a number", json);
     case Field::CPPTYPE_BOOL:
-      if (bool truth = false; json.get(truth) == simdjson::SUCCESS ||
-                              (json.is_string() && absl::SimpleAtob(std::string_view(json), &truth))) {
+      if (bool truth = false;
+          json.get(truth) == simdjson::SUCCESS ||
+          (json.is_string() && absl::SimpleAtob(std::string_view(json), &truth))) {
         return put(&R::SetBool, &R::AddBool, truth);
       }
       return Expected("true or false", json);
     case Field::CPPTYPE_ENUM: {
-      SW_ASSIGN_OR_RETURN(const pb::EnumValueDescriptor* value, ReadEnum(json, *field->enum_type()));
+      SW_ASSIGN_OR_RETURN(const pb::EnumValueDescriptor* value,
+                          ReadEnum(json, *field->enum_type()));
       return put(&R::SetEnum, &R::AddEnum, value);
     }
     default:
@@ -148,7 +158,8 @@ absl::Status ReadField(element json, pb::Message& message, const Field* field) {
       if (!seen.insert(key).second) return BadInput(": the key ", Quote(key), " is given twice");
       pb::Message& entry = *message.GetReflection()->AddMessage(&message, field);
       entry.GetReflection()->SetString(&entry, entry.GetDescriptor()->map_key(), std::string(key));
-      SW_RETURN_IF_ERROR(Under("." + Printable(key), ReadOne(value, entry, entry.GetDescriptor()->map_value())));
+      SW_RETURN_IF_ERROR(
+          Under("." + Printable(key), ReadOne(value, entry, entry.GetDescriptor()->map_value())));
     }
     return absl::OkStatus();
   }
@@ -170,7 +181,8 @@ absl::StatusOr<const Field*> FindField(const pb::Descriptor& type, std::string_v
     if (Keyword(type.field(i)->name()) == Keyword(key)) return type.field(i);
     names.emplace_back(type.field(i)->name());
   }
-  return BadInput(": unknown key ", Quote(key), "; the keys are ", QuoteList(names, 30), Suggestion(key, names));
+  return BadInput(": unknown key ", Quote(key), "; the keys are ", QuoteList(names, 30),
+                  Suggestion(key, names));
 }
 
 absl::Status ReadMessage(element json, pb::Message& message) {
@@ -182,7 +194,8 @@ absl::Status ReadMessage(element json, pb::Message& message) {
     SW_ASSIGN_OR_RETURN(const Field* field, FindField(*message.GetDescriptor(), key));
     for (const Field* other : seen) {
       if (other == field) return BadInput(": the key ", Quote(key), " is given twice");
-      if (field->real_containing_oneof() != nullptr && field->real_containing_oneof() == other->real_containing_oneof()) {
+      if (field->real_containing_oneof() != nullptr &&
+          field->real_containing_oneof() == other->real_containing_oneof()) {
         return BadInput(": give ", other->name(), " or ", field->name(), ", not both");
       }
     }
@@ -197,15 +210,21 @@ absl::Status ReadMessage(element json, pb::Message& message) {
 // simdjson does not say where an error is, so a file that has one goes to protobuf's slower parser.
 absl::Status SyntaxError(const std::string& text, simdjson::error_code code) {
   constexpr size_t kLargestReparsed = 32 << 20;
-  if (code == simdjson::DEPTH_ERROR) return BadInput("the JSON is nested past the limit of ", kMaxNesting);
+  if (code == simdjson::DEPTH_ERROR)
+    return BadInput("the JSON is nested past the limit of ", kMaxNesting);
   if (code == simdjson::BIGINT_ERROR) return BadInput("a number in the JSON overflows 64 bits");
-  if (code == simdjson::UTF8_ERROR) return BadInput("the JSON is neither UTF-8 nor marked as UTF-16");
+  if (code == simdjson::UTF8_ERROR)
+    return BadInput("the JSON is neither UTF-8 nor marked as UTF-16");
   pb::Value ignored;
-  const absl::Status located = text.size() > kLargestReparsed ? absl::OkStatus() : pb::json::JsonStringToMessage(text, &ignored);
-  std::string detail = located.ok() ? simdjson::error_message(code) : std::string(located.message().substr(0, 300));
+  const absl::Status located = text.size() > kLargestReparsed
+                                   ? absl::OkStatus()
+                                   : pb::json::JsonStringToMessage(text, &ignored);
+  std::string detail =
+      located.ok() ? simdjson::error_message(code) : std::string(located.message().substr(0, 300));
   absl::RemoveExtraAsciiWhitespace(&detail);
   const bool closed = absl::StripTrailingAsciiWhitespace(text).ends_with('}');
-  return BadInput(closed ? "invalid JSON: " : "invalid JSON, which seems to be cut off: ", Printable(detail));
+  return BadInput(closed ? "invalid JSON: " : "invalid JSON, which seems to be cut off: ",
+                  Printable(detail));
 }
 
 }  // namespace

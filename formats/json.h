@@ -1,5 +1,5 @@
-// Protobuf's JSON mapping, read as people write it: keys and enum values in any letter case, numbers
-// in quotes, and errors that give the path to the value at fault.
+// Protobuf's JSON mapping, read as people write it: keys and enum values in any letter case,
+// numbers in quotes, and errors that give the path to the value at fault.
 #pragma once
 
 #include <memory>

@@ -39,10 +39,12 @@ absl::StatusOr<v1::Graph> ModelFromJson(const JsonDocument& json) {
   }
   if (json.Has("mesh")) return BadInput("this is a plan, not a model");
   if (!json.Has("ops") && !json.Has("inputs") && !json.Has("outputs")) {
-    return BadInput("this JSON is not a model: a graph has 'ops', and a config.json has 'model_type'");
+    return BadInput(
+        "this JSON is not a model: a graph has 'ops', and a config.json has 'model_type'");
   }
   if (json.ListSize("ops") > kMaxOperators) {
-    return BadInput("the graph has ", json.ListSize("ops"), " operators; the limit is ", FormatCount(kMaxOperators));
+    return BadInput("the graph has ", json.ListSize("ops"), " operators; the limit is ",
+                    FormatCount(kMaxOperators));
   }
   return FromJson<v1::Graph>(json);
 }
@@ -50,7 +52,8 @@ absl::StatusOr<v1::Graph> ModelFromJson(const JsonDocument& json) {
 absl::StatusOr<v1::Graph> ModelFromFile(const std::string& path) {
   SW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
   absl::Status failure = BadInput(
-      "this is no model that can be read, or it is cut off; give a graph (JSON or binary), an ONNX ",
+      "this is no model that can be read, or it is cut off; give a graph (JSON or binary), an "
+      "ONNX ",
       "file, or a Hugging Face config.json");
   if (LooksLikeJson(bytes)) {
     const absl::StatusOr<JsonDocument> json = JsonDocument::Parse(bytes);
@@ -61,14 +64,16 @@ absl::StatusOr<v1::Graph> ModelFromFile(const std::string& path) {
   v1::Graph graph;
   if (!graph.ParseFromString(bytes)) return failure;
   SW_RETURN_IF_ERROR(CheckFormatVersion(graph.format_version()));
-  if (graph.ops().empty() || !v1::Graph::GetReflection()->GetUnknownFields(graph).empty()) return failure;
+  if (graph.ops().empty() || !v1::Graph::GetReflection()->GetUnknownFields(graph).empty())
+    return failure;
   return graph;
 }
 
 absl::StatusOr<v1::Cluster> ClusterFromShortForm(std::string_view text) {
   std::vector<int64_t> sizes;
   std::string_view rest = absl::StripAsciiWhitespace(text);
-  for (size_t x = 0; (x = rest.find_first_of("xX")) != std::string::npos; rest.remove_prefix(x + 1)) {
+  for (size_t x = 0; (x = rest.find_first_of("xX")) != std::string::npos;
+       rest.remove_prefix(x + 1)) {
     const std::string_view count = absl::StripAsciiWhitespace(rest.substr(0, x));
     if (count.empty() || !std::ranges::all_of(count, absl::ascii_isdigit)) break;
     if (!absl::SimpleAtoi(count, &sizes.emplace_back())) sizes.back() = kSaturated;
@@ -80,7 +85,8 @@ absl::StatusOr<v1::Cluster> ClusterFromShortForm(std::string_view text) {
   v1::Cluster cluster;
   cluster.set_name(Printable(text));
   cluster.mutable_device()->set_name(Printable(rest));
-  for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) cluster.add_levels()->set_size(*size);
+  for (auto size = sizes.rbegin(); size != sizes.rend(); ++size)
+    cluster.add_levels()->set_size(*size);
   return cluster;
 }
 
@@ -94,15 +100,17 @@ absl::StatusOr<Message> FromJsonFile(const std::string& path) {
 
 absl::StatusOr<v1::Graph> ReadModel(const std::string& path) {
   std::error_code error;
-  const std::string file = fs::is_directory(path, error) ? (fs::path(path) / "config.json").string() : path;
+  const std::string file =
+      fs::is_directory(path, error) ? (fs::path(path) / "config.json").string() : path;
   return At(Printable(file), ModelFromFile(file));
 }
 
 absl::StatusOr<v1::Cluster> ReadCluster(const std::string& path_or_short_form) {
   std::error_code error;
-  const bool is_file = fs::exists(path_or_short_form, error) && !fs::is_directory(path_or_short_form, error);
-  return At(Printable(path_or_short_form),
-            is_file ? FromJsonFile<v1::Cluster>(path_or_short_form) : ClusterFromShortForm(path_or_short_form));
+  const bool is_file =
+      fs::exists(path_or_short_form, error) && !fs::is_directory(path_or_short_form, error);
+  return At(Printable(path_or_short_form), is_file ? FromJsonFile<v1::Cluster>(path_or_short_form)
+                                                   : ClusterFromShortForm(path_or_short_form));
 }
 
 absl::StatusOr<v1::Plan> ReadPlan(const std::string& path) {

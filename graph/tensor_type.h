@@ -11,7 +11,20 @@
 namespace shardwright {
 
 enum class DType : uint8_t {
-  kF64, kF32, kF16, kBF16, kF8, kI64, kI32, kI16, kI8, kU64, kU32, kU16, kU8, kBool,
+  kF64,
+  kF32,
+  kF16,
+  kBF16,
+  kF8,
+  kI64,
+  kI32,
+  kI16,
+  kI8,
+  kU64,
+  kU32,
+  kU16,
+  kU8,
+  kBool,
 };
 
 std::string_view DTypeName(DType dtype);

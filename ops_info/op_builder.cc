@@ -15,23 +15,25 @@ constexpr int64_t kMaxFoldedElements = 64;
 
 // Our attribute, and what PyTorch, Paddle or MindSpore call it; both as keywords.
 constexpr std::array<std::pair<std::string_view, std::string_view>, 30> kSynonyms = {{
-    {"axis", "dim"},           {"axis", "startdim"},      {"axis", "beginnormaxis"},
-    {"axes", "dims"},          {"keepdims", "keepdim"},   {"perm", "dims"},
-    {"perm", "axes"},          {"perm", "axis"},          {"shape", "size"},
-    {"to", "dtype"},           {"transa", "transposea"},  {"transa", "transposex"},
-    {"transa", "transx"},      {"transb", "transposeb"},  {"transb", "transposey"},
-    {"transb", "transy"},      {"strides", "stride"},     {"pads", "padding"},
-    {"pads", "paddings"},      {"dilations", "dilation"}, {"group", "groups"},
-    {"group", "numgroups"},    {"kernelshape", "ksize"},  {"kernelshape", "kernelsize"},
-    {"causal", "iscausal"},    {"split", "sizes"},        {"split", "sections"},
-    {"starts", "start"},       {"ends", "end"},           {"steps", "step"},
+    {"axis", "dim"},        {"axis", "startdim"},      {"axis", "beginnormaxis"},
+    {"axes", "dims"},       {"keepdims", "keepdim"},   {"perm", "dims"},
+    {"perm", "axes"},       {"perm", "axis"},          {"shape", "size"},
+    {"to", "dtype"},        {"transa", "transposea"},  {"transa", "transposex"},
+    {"transa", "transx"},   {"transb", "transposeb"},  {"transb", "transposey"},
+    {"transb", "transy"},   {"strides", "stride"},     {"pads", "padding"},
+    {"pads", "paddings"},   {"dilations", "dilation"}, {"group", "groups"},
+    {"group", "numgroups"}, {"kernelshape", "ksize"},  {"kernelshape", "kernelsize"},
+    {"causal", "iscausal"}, {"split", "sizes"},        {"split", "sections"},
+    {"starts", "start"},    {"ends", "end"},           {"steps", "step"},
 }};
 
 // Attributes that change values but never a shape, a rule or a cost.
 constexpr std::array<std::string_view, 18> kHarmless = {
-    "alpha", "beta",      "bias",  "countincludepad", "eps",      "epsilon",
-    "ignoreindex", "mode", "momentum", "p", "ratio", "scale",
-    "seed",  "size",      "stashtype", "storageorder", "trainingmode", "value"};
+    "alpha",        "beta",    "bias",        "countincludepad",
+    "eps",          "epsilon", "ignoreindex", "mode",
+    "momentum",     "p",       "ratio",       "scale",
+    "seed",         "size",    "stashtype",   "storageorder",
+    "trainingmode", "value"};
 
 }  // namespace
 
@@ -73,7 +75,9 @@ absl::Status OpBuilder::NeedRank(int input, int least, int most) const {
   if (rank(input) >= least && rank(input) <= most) return absl::OkStatus();
   return BadInput("input ", Quote(inputs_[input]->name), " has shape ", FormatShape(shape(input)),
                   ", but needs rank ", least,
-                  most == least ? "" : most == kMaxRank ? " or more" : absl::StrCat(" to ", most));
+                  most == least      ? ""
+                  : most == kMaxRank ? " or more"
+                                     : absl::StrCat(" to ", most));
 }
 
 absl::Status OpBuilder::NeedIndices(int input) const {
@@ -215,7 +219,8 @@ absl::StatusOr<Dims> OpBuilder::BroadcastDims(const std::vector<Shape>& shapes) 
   Shape common;
   for (const Shape& shape : shapes) {
     const Shape before = common;
-    if (shape.size() > common.size()) common.insert(common.begin(), shape.size() - common.size(), 1);
+    if (shape.size() > common.size())
+      common.insert(common.begin(), shape.size() - common.size(), 1);
     for (int d = 0; d < shape.size(); ++d) {
       int64_t& size = common[common.size() - shape.size() + d];
       if (size != 1 && shape[d] != 1 && shape[d] != size) {
@@ -244,8 +249,8 @@ double OpBuilder::At(int input, const Index& index) {
   for (int d = 0; d < rank(input); ++d) {
     if (shape(input)[d] == 1) own[d] = 0;
     if (own[d] < 0 || own[d] >= shape(input)[d]) {
-      error_.Update(BadInput("index ", own[d], " is out of range for ",
-                             Quote(inputs_[input]->name), " of shape ", FormatShape(shape(input))));
+      error_.Update(BadInput("index ", own[d], " is out of range for ", Quote(inputs_[input]->name),
+                             " of shape ", FormatShape(shape(input))));
       return 0;
     }
   }
@@ -259,7 +264,8 @@ std::vector<double> OpBuilder::Evaluate(const Shape& shape) {
   do {
     double value = element_(index);
     if (!IsFloat(output_dtypes_[0])) {
-      value = output_dtypes_[0] == DType::kBool ? static_cast<double>(value != 0) : std::trunc(value);
+      value =
+          output_dtypes_[0] == DType::kBool ? static_cast<double>(value != 0) : std::trunc(value);
     }
     values.push_back(value);
   } while (Advance(index, shape));

@@ -80,8 +80,8 @@ Traffic CountTraffic(const Rule& rule, const Strategy& strategy, const Mesh& mes
   bool reduces_gradient = !rule.traits.free_backward;
   for (int i = 0; i < bytes.size(); ++i) {
     const Operand& operand = rule.operands[i];
-    const double read = i == rule.traits.sparse_input ? std::min(bytes[i], traffic.results)
-                                                          : bytes[i];
+    const double read =
+        i == rule.traits.sparse_input ? std::min(bytes[i], traffic.results) : bytes[i];
     traffic.forward += read;
     if (operand.saved) traffic.backward += bytes[i];
     const bool handed_on =

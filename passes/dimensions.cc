@@ -16,8 +16,8 @@ namespace {
 using Sizes = std::map<std::string, int64_t, std::less<>>;
 
 constexpr std::array<std::string_view, 2> kBatchNames = {"batch", "batchsize"};
-constexpr std::array<std::string_view, 5> kSequenceNames = {"seq", "seqlen", "seqlength", "sequence",
-                                                            "sequencelength"};
+constexpr std::array<std::string_view, 5> kSequenceNames = {"seq", "seqlen", "seqlength",
+                                                            "sequence", "sequencelength"};
 
 // Integer arithmetic with + - * // and parentheses. Names without a size count as 1, and are noted.
 class Expression {
@@ -100,7 +100,8 @@ absl::StatusOr<std::vector<std::string>> Symbols(const GraphSource& source) {
   for (const auto* tensors : {&source.inputs, &source.parameters, &source.constants}) {
     for (const TensorSource& tensor : *tensors) {
       for (const std::string& size : tensor.shape) {
-        SW_RETURN_IF_ERROR(At("tensor " + Quote(tensor.name), EvaluateSize(size, {}, symbols).status()));
+        SW_RETURN_IF_ERROR(
+            At("tensor " + Quote(tensor.name), EvaluateSize(size, {}, symbols).status()));
       }
     }
   }

@@ -199,8 +199,9 @@ void KeepLargest(std::vector<Item>& items, size_t most, SizeOf size_of) {
   for (Item& item : items) {
     if (!item.minor && size_of(item) > 1) major.push_back(&item);
   }
-  std::ranges::stable_sort(major, std::greater(),
-                           [&](const Item* item) { return std::pair(item->batch, size_of(*item)); });
+  std::ranges::stable_sort(major, std::greater(), [&](const Item* item) {
+    return std::pair(item->batch, size_of(*item));
+  });
   for (size_t i = most; i < major.size(); ++i) major[i]->minor = true;
 }
 

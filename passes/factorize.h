@@ -1,6 +1,7 @@
 // Keeps dimensions as lists of factors across the whole graph. Where any operator sees a dimension
 // as a product, such as hidden = heads x head size, every operator that shares the dimension learns
-// of it. That lets a fused QKV weight split by head, and a flattened batch and sequence by sequence.
+// of it. That lets a fused QKV weight split by head, and a flattened batch and sequence by
+// sequence.
 #pragma once
 
 #include <vector>

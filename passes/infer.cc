@@ -143,10 +143,11 @@ class Inferrer {
       if (!graph_.tensors[output].typed) {
         std::vector<std::string> known;
         for (const OperatorInfo& info : AllOperators()) known.emplace_back(info.name);
-        return BadInput("unknown operator type, and the shape of its result ",
-                        Quote(graph_.tensors[output].name),
-                        " is not declared. Declare it (in a native graph, under 'results'), or use ",
-                        "a type from `shardwright ops`", Suggestion(ReportedType(op.type), known));
+        return BadInput(
+            "unknown operator type, and the shape of its result ",
+            Quote(graph_.tensors[output].name),
+            " is not declared. Declare it (in a native graph, under 'results'), or use ",
+            "a type from `shardwright ops`", Suggestion(ReportedType(op.type), known));
       }
       outputs.push_back(graph_.tensors[output].type);
     }

@@ -11,7 +11,10 @@ namespace {
 class Linker {
  public:
   Linker(const GraphSource& source, const Dimensions& dims, bool inference, Warnings& warnings)
-      : source_(source), dims_(dims), other_outputs_(inference && !source.inference_outputs.empty()), warnings_(warnings) {}
+      : source_(source),
+        dims_(dims),
+        other_outputs_(inference && !source.inference_outputs.empty()),
+        warnings_(warnings) {}
 
   absl::StatusOr<Graph> Run() && {
     graph_.name = source_.name;
@@ -24,7 +27,8 @@ class Linker {
     TypeDeclaredResults();
     MarkBatchedInputs();
     SW_RETURN_IF_ERROR(SortOps(graph_));
-    if (const std::vector<std::string> dead = DropDeadOps(graph_); !dead.empty() && !other_outputs_) {
+    if (const std::vector<std::string> dead = DropDeadOps(graph_);
+        !dead.empty() && !other_outputs_) {
       warnings_.push_back("left out operators that no output depends on: " + QuoteList(dead, 4));
     }
     return std::move(graph_);
@@ -110,7 +114,8 @@ class Linker {
   }
 
   absl::Status AddOutputs() {
-    if (source_.outputs.empty()) return BadInput("the graph has no outputs; list them in 'outputs'");
+    if (source_.outputs.empty())
+      return BadInput("the graph has no outputs; list them in 'outputs'");
     absl::flat_hash_set<TensorId> listed;
     const auto add = [&](const std::string& name) -> absl::StatusOr<TensorId> {
       SW_ASSIGN_OR_RETURN(const TensorId id, Find(name));
@@ -162,7 +167,8 @@ class Linker {
 
 }  // namespace
 
-absl::StatusOr<Graph> Link(const GraphSource& source, const Dimensions& dims, bool inference, Warnings& warnings) {
+absl::StatusOr<Graph> Link(const GraphSource& source, const Dimensions& dims, bool inference,
+                           Warnings& warnings) {
   if (source.ops.size() > kMaxOperators) {
     return BadInput("the graph has ", source.ops.size(), " operators; the limit is ",
                     FormatCount(kMaxOperators));

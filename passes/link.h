@@ -8,6 +8,7 @@ namespace shardwright {
 
 // Resolves a source's names and sizes into a sorted graph without dead operators. Results are
 // typed only where the source declares them.
-absl::StatusOr<Graph> Link(const GraphSource& source, const Dimensions& dims, bool inference, Warnings& warnings);
+absl::StatusOr<Graph> Link(const GraphSource& source, const Dimensions& dims, bool inference,
+                           Warnings& warnings);
 
 }  // namespace shardwright

@@ -30,7 +30,7 @@ struct Value {
   int result = 0;  // Which of the producer's results it is.
   bool gradient = false;
   bool from_input = false, from_parameter = false;  // What it depends on, or is.
-  std::vector<Use> uses;  // In execution order.
+  std::vector<Use> uses;                            // In execution order.
 
   // Such a value is brought into one held layout, from which each reader takes it.
   bool shared() const { return uses.size() > 1; }

@@ -35,7 +35,8 @@ absl::Status CheckUpdates(const Model& model) {
 }  // namespace
 
 absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& options) {
-  Model model{.training = !options.inference && !source.holds_backward, .warnings = source.warnings};
+  Model model{.training = !options.inference && !source.holds_backward,
+              .warnings = source.warnings};
   SW_ASSIGN_OR_RETURN(const Dimensions dims,
                       Dimensions::Bind(source, options.dimensions, model.warnings));
   SW_ASSIGN_OR_RETURN(model.graph, Link(source, dims, options.inference, model.warnings));

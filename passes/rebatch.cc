@@ -69,7 +69,8 @@ class Rebatcher {
       shape[0] = static_cast<double>(to_);
       const auto result = static_cast<TensorId>(graph.tensors.size());
       graph.tensors.push_back({.name = name});
-      added.push_back({name, "expand", {std::exchange(input, result)}, {result}, {{"shape", shape}}});
+      added.push_back(
+          {name, "expand", {std::exchange(input, result)}, {result}, {{"shape", shape}}});
     }
     return added;
   }

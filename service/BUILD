@@ -42,7 +42,10 @@ cc_library(
     name = "arguments",
     srcs = ["arguments.cc"],
     hdrs = ["arguments.h"],
-    deps = ["//base", "@conda//:cli11"],
+    deps = [
+        "//base",
+        "@conda//:cli11",
+    ],
 )
 
 cc_binary(

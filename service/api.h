@@ -14,7 +14,8 @@ class Api {
   virtual absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) = 0;
   virtual absl::StatusOr<v1::InspectResponse> Inspect(const v1::InspectRequest& request) = 0;
   virtual absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) = 0;
-  virtual absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(const v1::ListStrategiesRequest& request) = 0;
+  virtual absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(
+      const v1::ListStrategiesRequest& request) = 0;
 };
 
 inline constexpr double kDefaultTimeLimitSeconds = 60;

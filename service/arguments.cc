@@ -10,7 +10,8 @@ namespace {
 
 class Verb {
  public:
-  Verb(CLI::App& app, Arguments& arguments, const std::string& name, const std::string& summary, const std::string& example)
+  Verb(CLI::App& app, Arguments& arguments, const std::string& name, const std::string& summary,
+       const std::string& example)
       : verb_(app.add_subcommand(name, summary)), arguments_(arguments) {
     verb_->footer("Example:\n  shardwright " + name + " " + example);
     verb_->callback([&arguments, name] { arguments.verb = name; });
@@ -22,41 +23,64 @@ class Verb {
   }
 
   template <typename Target>
-  CLI::Option* Add(const std::string& name, Target& target, const std::string& value, const std::string& help) {
-    CLI::Option* option = verb_->add_option_function<std::string>(name, [&target](const std::string& text) { target = text; }, help);
+  CLI::Option* Add(const std::string& name, Target& target, const std::string& value,
+                   const std::string& help) {
+    CLI::Option* option = verb_->add_option_function<std::string>(
+        name, [&target](const std::string& text) { target = text; }, help);
     return option->type_name(value)->group(group_);
   }
 
-  void AddMany(const std::string& name, std::vector<std::string>& target, const std::string& value, const std::string& help) {
+  void AddMany(const std::string& name, std::vector<std::string>& target, const std::string& value,
+               const std::string& help) {
     verb_->add_option(name, target, help)->type_name(value)->allow_extra_args(false)->group(group_);
   }
 
   void AddModel() {
-    Add("MODEL", arguments_.model, "", "A graph (JSON or binary), an ONNX file, or a Hugging Face config.json or its folder")->required();
+    Add("MODEL", arguments_.model, "",
+        "A graph (JSON or binary), an ONNX file, or a Hugging Face config.json or its folder")
+        ->required();
     Group("Model");
-    Add("--batch", arguments_.batch, "N", "Global batch, in samples an optimizer step. Also rebatches a model saved with a fixed batch");
+    Add("--batch", arguments_.batch, "N",
+        "Global batch, in samples an optimizer step. Also rebatches a model saved with a fixed "
+        "batch");
     Add("--seq", arguments_.seq, "N", "Sequence length");
-    AddMany("--dim", arguments_.dims, "NAME=N", "Size of any other symbolic dimension; may be repeated");
-    Add("--dtype", arguments_.dtype, "TYPE", "Compute and gradient type: bf16, f16, f32. Default: bf16 for a config.json, else the graph's own");
-    Add("--optimizer", arguments_.optimizer, "NAME", "adamw (the default) or sgd, with fp32 master weights and moments");
+    AddMany("--dim", arguments_.dims, "NAME=N",
+            "Size of any other symbolic dimension; may be repeated");
+    Add("--dtype", arguments_.dtype, "TYPE",
+        "Compute and gradient type: bf16, f16, f32. Default: bf16 for a config.json, else the "
+        "graph's own");
+    Add("--optimizer", arguments_.optimizer, "NAME",
+        "adamw (the default) or sgd, with fp32 master weights and moments");
     verb_->add_flag("--inference", arguments_.inference, "The forward pass only")->group(group_);
   }
 
   void AddCluster() {
     Group("Cluster");
     Add("--cluster", arguments_.cluster, "C",
-        "A cluster file, NODESxPER_NODExDEVICE or PER_NODExDEVICE, such as 32x8xH100. Devices: V100-16GB, V100-32GB, A100-40GB, A100-80GB, H100, H200, B200, MI300X")->required();
-    Add("--memory", arguments_.memory, "SIZE", "Memory that a plan may use on a device, such as 80GiB. Default: the device's, less a reserve");
+        "A cluster file, NODESxPER_NODExDEVICE or PER_NODExDEVICE, such as 32x8xH100. Devices: "
+        "V100-16GB, V100-32GB, A100-40GB, A100-80GB, H100, H200, B200, MI300X")
+        ->required();
+    Add("--memory", arguments_.memory, "SIZE",
+        "Memory that a plan may use on a device, such as 80GiB. Default: the device's, less a "
+        "reserve");
     Add("--nic-gbps", arguments_.nic_gbps, "N", "Network speed, in Gbit/s a device");
   }
 
-  void AddThreads() { Add("--threads", arguments_.threads, "N", "Most threads to use. Default: all permitted cores"); }
+  void AddThreads() {
+    Add("--threads", arguments_.threads, "N", "Most threads to use. Default: all permitted cores");
+  }
 
-  void AddLogging() { verb_->add_flag("-v,--verbose", arguments_.verbose, "Log what the search does, to standard error")->group(group_); }
+  void AddLogging() {
+    verb_
+        ->add_flag("-v,--verbose", arguments_.verbose,
+                   "Log what the search does, to standard error")
+        ->group(group_);
+  }
 
   void AddOutput() {
     Group("Output");
-    verb_->add_flag("--json", arguments_.json, "Print one JSON document in place of the summary")->group(group_);
+    verb_->add_flag("--json", arguments_.json, "Print one JSON document in place of the summary")
+        ->group(group_);
     Add("-o,--output", arguments_.output, "FILE", "Also write the JSON to FILE, atomically");
     Add("--server", arguments_.server, "HOST:PORT", "Have a server do the work");
     AddLogging();
@@ -69,40 +93,51 @@ class Verb {
 };
 
 void AddPlan(CLI::App& app, Arguments& a) {
-  Verb verb(app, a, "plan", "Search for the fastest plan that fits", "examples/llama-3-8b.json --cluster 8x8xH100 --batch 64 --seq 8192");
+  Verb verb(app, a, "plan", "Search for the fastest plan that fits",
+            "examples/llama-3-8b.json --cluster 8x8xH100 --batch 64 --seq 8192");
   verb.AddModel();
   verb.AddCluster();
   verb.Group("Search");
-  verb.Add("--mesh", a.mesh, "AxB", "Fix the mesh, outermost axis first. Default: search up to three axes");
+  verb.Add("--mesh", a.mesh, "AxB",
+           "Fix the mesh, outermost axis first. Default: search up to three axes");
   verb.AddMany("--pin", a.pins, "GLOB=LAYOUT",
-               "Fix the layout of the parameters or operators that match, with S(dim), I or * for each mesh axis, as in '*.q_proj.weight=I,S(0)'; or 'replicated'. May be repeated");
-  verb.Add("--time-limit", a.time_limit, "SECONDS", "Then return the best plan so far. Default: 60");
+               "Fix the layout of the parameters or operators that match, with S(dim), I or * for "
+               "each mesh axis, as in '*.q_proj.weight=I,S(0)'; or 'replicated'. May be repeated");
+  verb.Add("--time-limit", a.time_limit, "SECONDS",
+           "Then return the best plan so far. Default: 60");
   verb.Add("--gap", a.gap, "SHARE", "Stop this close to the lower bound. Default: 0.005");
   verb.AddThreads();
-  verb.Add("--seed", a.seed, "N", "Varies the search of graphs too wide to solve exactly. Default: 0");
+  verb.Add("--seed", a.seed, "N",
+           "Varies the search of graphs too wide to solve exactly. Default: 0");
   verb.AddOutput();
 }
 
 void AddEvaluate(CLI::App& app, Arguments& a) {
   Verb verb(app, a, "evaluate", "Price a plan or a conventional layout, even one that does not fit",
-            "examples/llama-3-8b.json --cluster 8x8xH100 --batch 64 --seq 8192 --layout tp=8,sp=1,zero=1");
+            "examples/llama-3-8b.json --cluster 8x8xH100 --batch 64 --seq 8192 --layout "
+            "tp=8,sp=1,zero=1");
   verb.AddModel();
   verb.AddCluster();
   verb.Group("What to price (give one)");
-  verb.Add("--plan", a.plan, "FILE", "A saved plan. Its batch, sizes, dtype and optimizer are the defaults");
-  verb.Add("--layout", a.layout, "SPEC", "Such as dp=8,tp=8,sp=1,zero=1. dp and tp are degrees, and dp takes the devices left over; sp is 0 or 1; zero is 0 to 3");
+  verb.Add("--plan", a.plan, "FILE",
+           "A saved plan. Its batch, sizes, dtype and optimizer are the defaults");
+  verb.Add("--layout", a.layout, "SPEC",
+           "Such as dp=8,tp=8,sp=1,zero=1. dp and tp are degrees, and dp takes the devices left "
+           "over; sp is 0 or 1; zero is 0 to 3");
   verb.AddOutput();
   verb.AddThreads();
 }
 
 void AddListings(CLI::App& app, Arguments& a) {
-  Verb inspect(app, a, "inspect", "Say what was read from a model", "model.onnx --batch 8 --seq 512");
+  Verb inspect(app, a, "inspect", "Say what was read from a model",
+               "model.onnx --batch 8 --seq 512");
   inspect.AddModel();
   inspect.AddOutput();
 
   Verb(app, a, "ops", "List the operators and their names in each framework", "--json").AddOutput();
 
-  Verb strategies(app, a, "strategies", "List one operator's strategies, tensor maps and costs", "examples/mlp.json --cluster 8xH100 --op fc");
+  Verb strategies(app, a, "strategies", "List one operator's strategies, tensor maps and costs",
+                  "examples/mlp.json --cluster 8xH100 --op fc");
   strategies.Add("--op", a.op, "NAME", "The operator's name")->required();
   strategies.Add("--mesh", a.mesh, "AxB", "The mesh. Default: the nodes by the devices of a node");
   strategies.AddModel();
@@ -111,9 +146,11 @@ void AddListings(CLI::App& app, Arguments& a) {
 }
 
 void AddServe(CLI::App& app, Arguments& a) {
-  Verb verb(app, a, "serve", "Run the gRPC server until SIGTERM or Ctrl-C", "--listen 127.0.0.1:50051");
+  Verb verb(app, a, "serve", "Run the gRPC server until SIGTERM or Ctrl-C",
+            "--listen 127.0.0.1:50051");
   verb.Add("--listen", a.listen, "HOST:PORT", "Default: 127.0.0.1:50051. Port 0 takes a free one");
-  verb.Add("--max-message-bytes", a.max_message_bytes, "SIZE", "The largest request or response. Default: 256MiB");
+  verb.Add("--max-message-bytes", a.max_message_bytes, "SIZE",
+           "The largest request or response. Default: 256MiB");
   verb.AddThreads();
   verb.AddLogging();
 }
@@ -124,7 +161,10 @@ std::variant<Arguments, ExitCode> ParseArguments(int argc, char** argv) {
   Arguments arguments;
   CLI::App app("Shardwright finds the fastest way to shard a model over a cluster.", "shardwright");
   app.get_formatter()->enable_footer_formatting(false);
-  app.footer("`shardwright VERB --help` lists a verb's flags.\n\nExit codes: 0 done, 1 internal error, 2 bad input or usage, 3 no plan fits,\n4 the server could not be reached or refused the call.");
+  app.footer(
+      "`shardwright VERB --help` lists a verb's flags.\n\nExit codes: 0 done, 1 internal error, 2 "
+      "bad input or usage, 3 no plan fits,\n4 the server could not be reached or refused the "
+      "call.");
   app.require_subcommand(0, 1);
   AddPlan(app, arguments);
   AddEvaluate(app, arguments);
@@ -138,7 +178,8 @@ std::variant<Arguments, ExitCode> ParseArguments(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     const std::vector<CLI::App*> verbs = app.get_subcommands();
     std::cerr << "error: " << Printable(error.what()) << "\n"
-              << (verbs.empty() ? "The verbs are plan, evaluate, inspect, ops, strategies and serve; see `shardwright --help`.\n"
+              << (verbs.empty() ? "The verbs are plan, evaluate, inspect, ops, strategies and "
+                                  "serve; see `shardwright --help`.\n"
                                 : "See `shardwright " + verbs[0]->get_name() + " --help`.\n");
     return kExitBadInput;
   }

@@ -33,7 +33,8 @@ absl::StatusOr<OpId> FindOp(const Model& model, const std::string& name) {
     if (op.name == name) return static_cast<OpId>(names.size());
     names.push_back(op.name);
   }
-  return BadInput("the model has no operator named ", Quote(name), "; it has ", QuoteList(names, 5), Suggestion(name, names));
+  return BadInput("the model has no operator named ", Quote(name), "; it has ", QuoteList(names, 5),
+                  Suggestion(name, names));
 }
 
 absl::StatusOr<Mesh> MeshFor(const v1::ListStrategiesRequest& request, const Cluster& cluster) {
@@ -63,7 +64,8 @@ absl::StatusOr<v1::InspectResponse> InspectModel(const v1::InspectRequest& reque
     if (tensor.role == Role::kInput) SetType(tensor, *response.add_inputs());
     if (tensor.trainable) SetType(tensor, *response.add_parameters());
   }
-  for (const TensorId output : model.graph.outputs) SetType(model.graph.tensors[output], *response.add_outputs());
+  for (const TensorId output : model.graph.outputs)
+    SetType(model.graph.tensors[output], *response.add_outputs());
   std::map<std::string, int> counts;
   for (const Op& op : model.graph.ops) ++counts[op.type];
   std::multimap<int, std::string, std::greater<>> by_count;
@@ -86,16 +88,19 @@ v1::ListOpsResponse DescribeOps() {
   return response;
 }
 
-absl::StatusOr<v1::ListStrategiesResponse> DescribeStrategies(const v1::ListStrategiesRequest& request) {
-  SW_ASSIGN_OR_RETURN(const PreparedJob job, PreparedJob::From(request.graph(), request.cluster(), request.options()));
+absl::StatusOr<v1::ListStrategiesResponse> DescribeStrategies(
+    const v1::ListStrategiesRequest& request) {
+  SW_ASSIGN_OR_RETURN(const PreparedJob job,
+                      PreparedJob::From(request.graph(), request.cluster(), request.options()));
   SW_ASSIGN_OR_RETURN(const OpId id, FindOp(job.model, request.op()));
   SW_ASSIGN_OR_RETURN(const Mesh mesh, MeshFor(request, job.cluster));
   const Op& op = job.model.graph.ops[id];
   const Rule& rule = job.model.rule(id);
   const std::vector<Choice> choices = LegalChoices(rule);
   if (const double count = std::pow(choices.size(), mesh.rank()); count > kMaxListedStrategies) {
-    return BadInput("operator ", Quote(op.name), " has ", FormatCount(count), " strategies on mesh ", mesh.ToString(),
-                    "; the limit for a listing is ", FormatCount(kMaxListedStrategies));
+    return BadInput("operator ", Quote(op.name), " has ", FormatCount(count),
+                    " strategies on mesh ", mesh.ToString(), "; the limit for a listing is ",
+                    FormatCount(kMaxListedStrategies));
   }
   v1::ListStrategiesResponse response;
   response.set_name(op.name);
@@ -107,7 +112,8 @@ absl::StatusOr<v1::ListStrategiesResponse> DescribeStrategies(const v1::ListStra
     v1::ListStrategiesResponse::Strategy& out = *response.add_strategies();
     for (int i = 0; i < rule.operands.size(); ++i) {
       *(i < rule.input_count ? out.add_inputs() : out.add_outputs()) =
-          LayoutToProto(job.model.graph.tensors[OperandTensor(op, i)], OperandLayout(rule, strategy, i, mesh), mesh);
+          LayoutToProto(job.model.graph.tensors[OperandTensor(op, i)],
+                        OperandLayout(rule, strategy, i, mesh), mesh);
     }
     if (job.model.is_view[id]) continue;
     const CompOpCost cost(rule, strategy, fabric);

@@ -8,6 +8,7 @@ namespace shardwright {
 
 absl::StatusOr<v1::InspectResponse> InspectModel(const v1::InspectRequest& request);
 v1::ListOpsResponse DescribeOps();
-absl::StatusOr<v1::ListStrategiesResponse> DescribeStrategies(const v1::ListStrategiesRequest& request);
+absl::StatusOr<v1::ListStrategiesResponse> DescribeStrategies(
+    const v1::ListStrategiesRequest& request);
 
 }  // namespace shardwright

@@ -15,7 +15,8 @@ class LocalApi : public Api {
   absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) override;
   absl::StatusOr<v1::InspectResponse> Inspect(const v1::InspectRequest& request) override;
   absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) override;
-  absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(const v1::ListStrategiesRequest& request) override;
+  absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(
+      const v1::ListStrategiesRequest& request) override;
 
  private:
   PlannerOptions limits_;

@@ -9,32 +9,38 @@
 
 namespace shardwright {
 
-absl::StatusOr<Model> PrepareModel(const v1::Graph& graph, const v1::JobOptions& options, bool use_examples) {
+absl::StatusOr<Model> PrepareModel(const v1::Graph& graph, const v1::JobOptions& options,
+                                   bool use_examples) {
   SW_ASSIGN_OR_RETURN(ModelOptions own, ModelOptionsFromProto(options));
   own.dimensions.use_examples = use_examples;
   SW_ASSIGN_OR_RETURN(const GraphSource source, At("graph", GraphFromProto(graph)));
   return At("graph", Prepare(source, own));
 }
 
-absl::StatusOr<PreparedJob> PreparedJob::From(const v1::Graph& graph, const v1::Cluster& cluster, const v1::JobOptions& options) {
+absl::StatusOr<PreparedJob> PreparedJob::From(const v1::Graph& graph, const v1::Cluster& cluster,
+                                              const v1::JobOptions& options) {
   if (options.memory_limit_bytes() < 0) return BadInput("memory_limit_bytes must be positive");
-  if (!v1::Optimizer_IsValid(options.optimizer())) return BadInput("the optimizer must be AdamW or SGD");
+  if (!v1::Optimizer_IsValid(options.optimizer()))
+    return BadInput("the optimizer must be AdamW or SGD");
   PreparedJob job;
   SW_ASSIGN_OR_RETURN(job.cluster, At("cluster", ClusterFromProto(cluster, options.nic_gbps())));
   SW_ASSIGN_OR_RETURN(job.model, PrepareModel(graph, options, false));
   const Device& device = job.cluster.device;
   job.optimizer = options.optimizer() == v1::OPTIMIZER_SGD ? Optimizer::kSgd : Optimizer::kAdamW;
-  job.memory_limit_bytes = options.memory_limit_bytes() > 0 ? static_cast<double>(options.memory_limit_bytes())
-                                                            : std::floor(device.UsableBytes());
+  job.memory_limit_bytes = options.memory_limit_bytes() > 0
+                               ? static_cast<double>(options.memory_limit_bytes())
+                               : std::floor(device.UsableBytes());
   job.warnings = job.model.warnings;
   job.warnings.insert(job.warnings.end(), job.cluster.warnings.begin(), job.cluster.warnings.end());
   if (job.memory_limit_bytes > device.memory_bytes) {
-    job.warnings.push_back(absl::StrCat("the memory limit of ", FormatBytes(job.memory_limit_bytes), " is more than the ",
-                                        FormatBytes(device.memory_bytes), " that the device has"));
+    job.warnings.push_back(absl::StrCat("the memory limit of ", FormatBytes(job.memory_limit_bytes),
+                                        " is more than the ", FormatBytes(device.memory_bytes),
+                                        " that the device has"));
   }
   const auto is_bf16 = [](const Tensor& tensor) { return tensor.type.dtype == DType::kBF16; };
   if (!job.cluster.has_bf16 && std::ranges::any_of(job.model.graph.tensors, is_bf16)) {
-    job.warnings.push_back(device.name + " has no bf16, which is priced as f16; train with --dtype f16");
+    job.warnings.push_back(device.name +
+                           " has no bf16, which is priced as f16; train with --dtype f16");
   }
   return job;
 }

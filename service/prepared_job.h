@@ -8,10 +8,12 @@
 namespace shardwright {
 
 // With `use_examples`, an unbound dimension takes the graph's example size, if it has one.
-absl::StatusOr<Model> PrepareModel(const v1::Graph& graph, const v1::JobOptions& options, bool use_examples);
+absl::StatusOr<Model> PrepareModel(const v1::Graph& graph, const v1::JobOptions& options,
+                                   bool use_examples);
 
 struct PreparedJob {
-  static absl::StatusOr<PreparedJob> From(const v1::Graph& graph, const v1::Cluster& cluster, const v1::JobOptions& options);
+  static absl::StatusOr<PreparedJob> From(const v1::Graph& graph, const v1::Cluster& cluster,
+                                          const v1::JobOptions& options);
 
   // Valid while this object stays where it is.
   Job job() const { return {model, cluster, optimizer, memory_limit_bytes}; }

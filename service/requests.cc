@@ -40,13 +40,15 @@ absl::StatusOr<v1::JobOptions> MakeJobOptions(const Arguments& arguments) {
     if (equals == std::string::npos) return BadInput("--dim is ", Quote(dim), "; write NAME=N");
     const std::string name = Printable(dim.substr(0, equals));
     if (options.dims().contains(name)) return BadInput("--dim ", Quote(name), " is given twice");
-    SW_ASSIGN_OR_RETURN((*options.mutable_dims())[name], Whole("--dim " + name, dim.substr(equals + 1), 1));
+    SW_ASSIGN_OR_RETURN((*options.mutable_dims())[name],
+                        Whole("--dim " + name, dim.substr(equals + 1), 1));
   }
   options.set_dtype(Printable(arguments.dtype.value_or("")));
   options.set_inference(arguments.inference);
   if (arguments.optimizer) {
     const std::string name = Keyword(*arguments.optimizer);
-    if (name != "adamw" && name != "sgd") return BadInput("--optimizer is ", Quote(*arguments.optimizer), "; use adamw or sgd");
+    if (name != "adamw" && name != "sgd")
+      return BadInput("--optimizer is ", Quote(*arguments.optimizer), "; use adamw or sgd");
     options.set_optimizer(name == "sgd" ? v1::OPTIMIZER_SGD : v1::OPTIMIZER_ADAMW);
   }
   if (arguments.memory) {
@@ -74,7 +76,8 @@ absl::Status AddModel(const Arguments& arguments, Request& request) {
 template <typename Message>
 absl::Status AddMesh(const Arguments& arguments, Message& message) {
   if (!arguments.mesh) return absl::OkStatus();
-  SW_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, At("--mesh", ParseMeshSizes(*arguments.mesh)));
+  SW_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes,
+                      At("--mesh", ParseMeshSizes(*arguments.mesh)));
   message.mutable_mesh_sizes()->Assign(sizes.begin(), sizes.end());
   return absl::OkStatus();
 }
@@ -83,13 +86,15 @@ absl::Status AddMesh(const Arguments& arguments, Message& message) {
 
 absl::StatusOr<int> ThreadCount(const Arguments& arguments) {
   SW_ASSIGN_OR_RETURN(const int64_t threads, Whole("--threads", arguments.threads, 1));
-  return threads > 0 ? static_cast<int>(std::min<int64_t>(threads, PermittedCores())) : PermittedCores();
+  return threads > 0 ? static_cast<int>(std::min<int64_t>(threads, PermittedCores()))
+                     : PermittedCores();
 }
 
 absl::Status CheckAddress(std::string_view flag, const std::string& address) {
   const size_t colon = address.rfind(':');
   int port = 0;
-  if (colon != std::string::npos && colon > 0 && absl::SimpleAtoi(address.substr(colon + 1), &port) && std::in_range<uint16_t>(port)) {
+  if (colon != std::string::npos && colon > 0 &&
+      absl::SimpleAtoi(address.substr(colon + 1), &port) && std::in_range<uint16_t>(port)) {
     return absl::OkStatus();
   }
   return BadInput(flag, " is ", Quote(address), "; write HOST:PORT, such as 127.0.0.1:50051");
@@ -110,14 +115,16 @@ absl::StatusOr<v1::PlanRequest> MakePlanRequest(const Arguments& arguments) {
   }
   SW_ASSIGN_OR_RETURN(const int64_t threads, Whole("--threads", arguments.threads, 1));
   SW_ASSIGN_OR_RETURN(const int64_t seed, Whole("--seed", arguments.seed, 0));
-  search.set_threads(static_cast<int32_t>(std::min<int64_t>(threads, std::numeric_limits<int32_t>::max())));
+  search.set_threads(
+      static_cast<int32_t>(std::min<int64_t>(threads, std::numeric_limits<int32_t>::max())));
   search.set_seed(seed);
   SW_RETURN_IF_ERROR(AddModel(arguments, request));
   return request;
 }
 
 absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& arguments) {
-  if (arguments.plan.has_value() == arguments.layout.has_value()) return BadInput("give either --plan FILE or --layout SPEC");
+  if (arguments.plan.has_value() == arguments.layout.has_value())
+    return BadInput("give either --plan FILE or --layout SPEC");
   v1::EvaluateRequest request;
   SW_RETURN_IF_ERROR(AddModel(arguments, request));
   if (arguments.layout) request.set_layout(Printable(*arguments.layout));
@@ -146,8 +153,10 @@ absl::StatusOr<ServerOptions> MakeServerOptions(const Arguments& arguments) {
   ServerOptions options{.address = arguments.listen};
   SW_ASSIGN_OR_RETURN(options.threads, ThreadCount(arguments));
   if (!arguments.max_message_bytes) return options;
-  SW_ASSIGN_OR_RETURN(const int64_t bytes, At("--max-message-bytes", ParseBytes(*arguments.max_message_bytes)));
-  if (!std::in_range<int>(bytes)) return BadInput("--max-message-bytes must be below 2GiB, protobuf's own limit");
+  SW_ASSIGN_OR_RETURN(const int64_t bytes,
+                      At("--max-message-bytes", ParseBytes(*arguments.max_message_bytes)));
+  if (!std::in_range<int>(bytes))
+    return BadInput("--max-message-bytes must be below 2GiB, protobuf's own limit");
   options.max_message_bytes = static_cast<int>(bytes);
   return options;
 }

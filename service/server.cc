@@ -21,38 +21,48 @@ constexpr double kShareOfDeadline = 0.9;
 constexpr std::chrono::seconds kShutdownGrace(2);
 
 grpc::Status ToGrpc(const absl::Status& status) {
-  return {static_cast<grpc::StatusCode>(status.code()), Printable(status.message().substr(0, kMaxErrorBytes))};
+  return {static_cast<grpc::StatusCode>(status.code()),
+          Printable(status.message().substr(0, kMaxErrorBytes))};
 }
 
 class Service final : public v1::PlannerService::Service {
  public:
   explicit Service(int threads) : threads_(threads) {}
 
-  grpc::Status Plan(grpc::ServerContext* context, const v1::PlanRequest* request, v1::PlanResponse* response) override {
+  grpc::Status Plan(grpc::ServerContext* context, const v1::PlanRequest* request,
+                    v1::PlanResponse* response) override {
     return Handle(&Api::Plan, *context, *request, *response);
   }
-  grpc::Status Evaluate(grpc::ServerContext* context, const v1::EvaluateRequest* request, v1::EvaluateResponse* response) override {
+  grpc::Status Evaluate(grpc::ServerContext* context, const v1::EvaluateRequest* request,
+                        v1::EvaluateResponse* response) override {
     return Handle(&Api::Evaluate, *context, *request, *response);
   }
-  grpc::Status Inspect(grpc::ServerContext* context, const v1::InspectRequest* request, v1::InspectResponse* response) override {
+  grpc::Status Inspect(grpc::ServerContext* context, const v1::InspectRequest* request,
+                       v1::InspectResponse* response) override {
     return Handle(&Api::Inspect, *context, *request, *response);
   }
-  grpc::Status ListOps(grpc::ServerContext* context, const v1::ListOpsRequest* request, v1::ListOpsResponse* response) override {
+  grpc::Status ListOps(grpc::ServerContext* context, const v1::ListOpsRequest* request,
+                       v1::ListOpsResponse* response) override {
     return Handle(&Api::ListOps, *context, *request, *response);
   }
-  grpc::Status ListStrategies(grpc::ServerContext* context, const v1::ListStrategiesRequest* request, v1::ListStrategiesResponse* response) override {
+  grpc::Status ListStrategies(grpc::ServerContext* context,
+                              const v1::ListStrategiesRequest* request,
+                              v1::ListStrategiesResponse* response) override {
     return Handle(&Api::ListStrategies, *context, *request, *response);
   }
 
  private:
   template <typename Request, typename Response>
-  grpc::Status Handle(absl::StatusOr<Response> (Api::*method)(const Request&), grpc::ServerContext& context,
-                      const Request& request, Response& response) const {
+  grpc::Status Handle(absl::StatusOr<Response> (Api::*method)(const Request&),
+                      grpc::ServerContext& context, const Request& request,
+                      Response& response) const {
     const Clock::time_point start = Clock::now();
-    PlannerOptions limits{.threads = threads_, .cancelled = [&context] { return context.IsCancelled(); }};
+    PlannerOptions limits{.threads = threads_,
+                          .cancelled = [&context] { return context.IsCancelled(); }};
     if (context.deadline() != std::chrono::system_clock::time_point::max()) {
       const auto left = context.deadline() - std::chrono::system_clock::now();
-      limits.deadline = start + std::chrono::duration_cast<Clock::duration>(left * kShareOfDeadline);
+      limits.deadline =
+          start + std::chrono::duration_cast<Clock::duration>(left * kShareOfDeadline);
     }
     LocalApi api(std::move(limits));
     absl::StatusOr<Response> result;
@@ -103,7 +113,8 @@ class GrpcServer : public Server {
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
   auto server = std::make_unique<GrpcServer>(options);
   if (server->running()) return server;
-  return BadInput("cannot listen on ", Quote(options.address), ": the port is taken, or the host is not this machine");
+  return BadInput("cannot listen on ", Quote(options.address),
+                  ": the port is taken, or the host is not this machine");
 }
 
 }  // namespace shardwright

@@ -33,16 +33,20 @@ absl::StatusOr<std::unique_ptr<Api>> OpenApi(const Arguments& arguments) {
   PlannerOptions limits;
   SW_ASSIGN_OR_RETURN(limits.threads, ThreadCount(arguments));
   limits.on_progress = [](const Progress& progress) {
-    ShowProgress(absl::StrCat("searched ", progress.meshes_done, " of ", progress.mesh_count, " meshes; ",
-                              progress.best_seconds < kInfinity ? "best step " + FormatSeconds(progress.best_seconds) : "nothing fits yet"));
+    ShowProgress(absl::StrCat(
+        "searched ", progress.meshes_done, " of ", progress.mesh_count, " meshes; ",
+        progress.best_seconds < kInfinity ? "best step " + FormatSeconds(progress.best_seconds)
+                                          : "nothing fits yet"));
   };
   return std::make_unique<LocalApi>(std::move(limits));
 }
 
-// The service calls the parts of a request "graph", "cluster" and "plan"; the user knows their files.
+// The service calls the parts of a request "graph", "cluster" and "plan"; the user knows their
+// files.
 absl::Status NameFiles(const Arguments& arguments, const absl::Status& status) {
-  for (const auto& [part, file] : {std::pair("graph: ", arguments.model), std::pair("cluster: ", arguments.cluster),
-                                   std::pair("plan: ", arguments.plan.value_or("the layout"))}) {
+  for (const auto& [part, file] :
+       {std::pair("graph: ", arguments.model), std::pair("cluster: ", arguments.cluster),
+        std::pair("plan: ", arguments.plan.value_or("the layout"))}) {
     if (std::string_view rest = status.message(); absl::ConsumePrefix(&rest, part)) {
       return At(Printable(file), absl::Status(status.code(), rest));
     }
@@ -51,7 +55,8 @@ absl::Status NameFiles(const Arguments& arguments, const absl::Status& status) {
 }
 
 template <typename Request, typename Response>
-absl::StatusOr<Response> Call(const Arguments& arguments, absl::StatusOr<Response> (Api::*method)(const Request&),
+absl::StatusOr<Response> Call(const Arguments& arguments,
+                              absl::StatusOr<Response> (Api::*method)(const Request&),
                               const absl::StatusOr<Request>& request) {
   SW_RETURN_IF_ERROR(request.status());
   SW_ASSIGN_OR_RETURN(const std::unique_ptr<Api> api, OpenApi(arguments));
@@ -64,9 +69,11 @@ absl::StatusOr<Response> Call(const Arguments& arguments, absl::StatusOr<Respons
 
 absl::Status CheckOutputIsNoInput(const Arguments& arguments) {
   if (!arguments.output) return absl::OkStatus();
-  for (const std::string& input : {arguments.model, arguments.model + "/config.json", arguments.cluster}) {
+  for (const std::string& input :
+       {arguments.model, arguments.model + "/config.json", arguments.cluster}) {
     if (std::error_code error; std::filesystem::equivalent(*arguments.output, input, error)) {
-      return BadInput("-o ", Quote(*arguments.output), " would overwrite an input; name another file");
+      return BadInput("-o ", Quote(*arguments.output),
+                      " would overwrite an input; name another file");
     }
   }
   return absl::OkStatus();
@@ -74,22 +81,27 @@ absl::Status CheckOutputIsNoInput(const Arguments& arguments) {
 
 // Standard output comes first, so that a file that cannot be written loses nothing.
 template <typename Message>
-absl::StatusOr<ExitCode> Emit(const Arguments& arguments, const Message& result, const std::string& summary, bool save = true) {
+absl::StatusOr<ExitCode> Emit(const Arguments& arguments, const Message& result,
+                              const std::string& summary, bool save = true) {
   if constexpr (requires { result.warnings(); }) {
-    for (const std::string& warning : result.warnings()) std::cerr << "warning: " << Printable(warning) << "\n";
+    for (const std::string& warning : result.warnings())
+      std::cerr << "warning: " << Printable(warning) << "\n";
   }
   std::string json;
   if (arguments.json || arguments.output) {
     SW_ASSIGN_OR_RETURN(json, ToJson(result));
   }
   std::cout << (arguments.json ? json : summary) << std::flush;
-  if (save && arguments.output) SW_RETURN_IF_ERROR(At(Printable(*arguments.output), WriteFileAtomically(*arguments.output, json)));
+  if (save && arguments.output)
+    SW_RETURN_IF_ERROR(
+        At(Printable(*arguments.output), WriteFileAtomically(*arguments.output, json)));
   if (!std::cout) return absl::InternalError("cannot write to standard output");
   return kExitDone;
 }
 
 absl::StatusOr<ExitCode> Plan(const Arguments& arguments) {
-  SW_ASSIGN_OR_RETURN(const v1::PlanResponse response, Call(arguments, &Api::Plan, MakePlanRequest(arguments)));
+  SW_ASSIGN_OR_RETURN(const v1::PlanResponse response,
+                      Call(arguments, &Api::Plan, MakePlanRequest(arguments)));
   const v1::Plan& plan = response.plan();
   if (plan.status() == v1::Plan::STATUS_OPTIMAL || plan.status() == v1::Plan::STATUS_FEASIBLE) {
     return Emit(arguments, plan, SummarizePlan(plan));
@@ -100,12 +112,14 @@ absl::StatusOr<ExitCode> Plan(const Arguments& arguments) {
 }
 
 absl::StatusOr<ExitCode> Evaluate(const Arguments& arguments) {
-  SW_ASSIGN_OR_RETURN(const v1::EvaluateResponse response, Call(arguments, &Api::Evaluate, MakeEvaluateRequest(arguments)));
+  SW_ASSIGN_OR_RETURN(const v1::EvaluateResponse response,
+                      Call(arguments, &Api::Evaluate, MakeEvaluateRequest(arguments)));
   return Emit(arguments, response.plan(), SummarizePlan(response.plan()));
 }
 
 template <typename Response>
-absl::StatusOr<ExitCode> List(const Arguments& arguments, const absl::StatusOr<Response>& response) {
+absl::StatusOr<ExitCode> List(const Arguments& arguments,
+                              const absl::StatusOr<Response>& response) {
   SW_RETURN_IF_ERROR(response.status());
   return Emit(arguments, *response, Summarize(*response));
 }
@@ -120,7 +134,8 @@ absl::StatusOr<ExitCode> Serve(const Arguments& arguments) {
   pthread_sigmask(SIG_BLOCK, &stop, nullptr);
   SW_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(options));
   const std::string& address = server->address();
-  LOG_IF(WARNING, !address.starts_with("127.") && !address.starts_with("localhost:") && !address.starts_with("[::1]"))
+  LOG_IF(WARNING, !address.starts_with("127.") && !address.starts_with("localhost:") &&
+                      !address.starts_with("[::1]"))
       << "the server has neither TLS nor authentication, and anyone who can reach it can use it";
   std::cout << "listening on " << Printable(address) << "\n" << std::flush;
   int signal = 0;
@@ -133,9 +148,12 @@ absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
   SW_RETURN_IF_ERROR(CheckOutputIsNoInput(arguments));
   if (arguments.verb == "plan") return Plan(arguments);
   if (arguments.verb == "evaluate") return Evaluate(arguments);
-  if (arguments.verb == "inspect") return List(arguments, Call(arguments, &Api::Inspect, MakeInspectRequest(arguments)));
-  if (arguments.verb == "ops") return List(arguments, Call(arguments, &Api::ListOps, {v1::ListOpsRequest()}));
-  if (arguments.verb == "strategies") return List(arguments, Call(arguments, &Api::ListStrategies, MakeStrategiesRequest(arguments)));
+  if (arguments.verb == "inspect")
+    return List(arguments, Call(arguments, &Api::Inspect, MakeInspectRequest(arguments)));
+  if (arguments.verb == "ops")
+    return List(arguments, Call(arguments, &Api::ListOps, {v1::ListOpsRequest()}));
+  if (arguments.verb == "strategies")
+    return List(arguments, Call(arguments, &Api::ListStrategies, MakeStrategiesRequest(arguments)));
   return Serve(arguments);
 }
 
@@ -146,7 +164,8 @@ ExitCode RunVerb(const Arguments& arguments) {
   if (code.ok()) return *code;
   const bool bad_input = absl::IsInvalidArgument(code.status());
   const bool server = absl::IsUnavailable(code.status());
-  std::cerr << (bad_input || server ? "error: " : "internal error: ") << Printable(code.status().message()) << "\n";
+  std::cerr << (bad_input || server ? "error: " : "internal error: ")
+            << Printable(code.status().message()) << "\n";
   if (bad_input) return kExitBadInput;
   return server ? kExitServer : kExitInternal;
 }

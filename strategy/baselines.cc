@@ -23,7 +23,8 @@ std::vector<std::pair<std::string, LayoutSpec>> Candidates(int64_t devices) {
     for (int64_t tp = 2; tp <= std::min(devices, kMaxTensorParallel); ++tp) {
       if (devices % tp != 0 || (zero == 3 && tp == devices)) continue;
       for (const bool sp : {false, true}) {
-        all.emplace_back(zero == 0 ? "megatron" : "fsdp_tp", LayoutSpec{devices / tp, tp, sp, zero});
+        all.emplace_back(zero == 0 ? "megatron" : "fsdp_tp",
+                         LayoutSpec{devices / tp, tp, sp, zero});
       }
     }
   }
@@ -38,7 +39,8 @@ bool PricedSharding::Beats(const PricedSharding& other) const {
   return evaluation.step_seconds() < other.evaluation.step_seconds() * (1 - kTie);
 }
 
-absl::StatusOr<std::vector<Baseline>> PriceBaselines(const Job& job, const std::optional<Mesh>& mesh,
+absl::StatusOr<std::vector<Baseline>> PriceBaselines(const Job& job,
+                                                     const std::optional<Mesh>& mesh,
                                                      ThreadPool& pool,
                                                      const std::function<bool()>& should_stop) {
   const auto candidates = Candidates(job.cluster.devices());
@@ -51,7 +53,8 @@ absl::StatusOr<std::vector<Baseline>> PriceBaselines(const Job& job, const std::
     }
     absl::StatusOr<Evaluation> evaluation = Evaluate(job, sharding);
     if (!evaluation.ok()) {
-      return absl::InternalError(absl::StrCat(spec.ToString(), ": ", evaluation.status().message()));
+      return absl::InternalError(
+          absl::StrCat(spec.ToString(), ": ", evaluation.status().message()));
     }
     return PricedSharding{std::move(sharding), *std::move(evaluation)};
   };

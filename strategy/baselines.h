@@ -26,10 +26,11 @@ struct Baseline {
   PricedSharding priced;
 };
 
-// Data parallelism, FSDP, Megatron, and FSDP with tensor parallelism, each at its best degrees. With
-// a fixed `mesh`, only degrees that are runs of its axes count. Once `should_stop` says so, the rest
-// are left out.
-absl::StatusOr<std::vector<Baseline>> PriceBaselines(const Job& job, const std::optional<Mesh>& mesh,
+// Data parallelism, FSDP, Megatron, and FSDP with tensor parallelism, each at its best degrees.
+// With a fixed `mesh`, only degrees that are runs of its axes count. Once `should_stop` says so,
+// the rest are left out.
+absl::StatusOr<std::vector<Baseline>> PriceBaselines(const Job& job,
+                                                     const std::optional<Mesh>& mesh,
                                                      ThreadPool& pool,
                                                      const std::function<bool()>& should_stop);
 

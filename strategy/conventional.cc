@@ -17,7 +17,8 @@ std::optional<Choice> SplitFirst(const Rule& rule, Predicate wanted) {
   for (const bool minor : {false, true}) {
     for (int f = 0; f < rule.factors.size(); ++f) {
       const Factor& factor = rule.factors[f];
-      if (factor.splittable() && factor.minor == minor && wanted(factor)) return Choice{Choice::kSplit, f};
+      if (factor.splittable() && factor.minor == minor && wanted(factor))
+        return Choice{Choice::kSplit, f};
     }
   }
   return std::nullopt;
@@ -50,9 +51,13 @@ class Conventional {
   const Mesh& mesh() const { return sharding_.mesh; }
   ValueSharding& Own(const Value& value) { return sharding_.values[model_.value_of[value.tensor]]; }
   const Value& Input(OpId op, int i) const { return model_.value(model_.graph.ops[op].inputs[i]); }
-  bool IsParameter(const Value& value) const { return model_.tensor(value).role == Role::kParameter; }
+  bool IsParameter(const Value& value) const {
+    return model_.tensor(value).role == Role::kParameter;
+  }
   Layout Source(const Value& value) const { return SourceLayout(model_, sharding_, value); }
-  Layout Needed(const Use& use) const { return UseLayout(model_, sharding_, use).value_or(Layout{}); }
+  Layout Needed(const Use& use) const {
+    return UseLayout(model_, sharding_, use).value_or(Layout{});
+  }
 
   Choice DataParallel(OpId op) const {
     const Rule& rule = model_.rule(op);
@@ -85,13 +90,16 @@ class Conventional {
     const Rule& rule = model_.rule(op);
     int weight = kNone;
     for (int i = 0; i < rule.input_count; ++i) {
-      if (i != rule.traits.addend && Input(op, i).from_parameter && !Input(op, i).from_input) weight = i;
+      if (i != rule.traits.addend && Input(op, i).from_parameter && !Input(op, i).from_input)
+        weight = i;
     }
     if (auto follow = Follow(op, weight != kNone)) return follow;
-    if (weight == kNone || !model_.value(model_.graph.ops[op].outputs[0]).from_input) return std::nullopt;
+    if (weight == kNone || !model_.value(model_.graph.ops[op].outputs[0]).from_input)
+      return std::nullopt;
     if (!rule.contracts() && rule.traits.sparse_input != weight) return std::nullopt;
     const FactorKind kind = rule.contracts() ? FactorKind::kFree : FactorKind::kSummed;
-    return SplitFirst(rule, [&](const Factor& f) { return f.parts[weight] && f.kind == kind && !f.batch; });
+    return SplitFirst(
+        rule, [&](const Factor& f) { return f.parts[weight] && f.kind == kind && !f.batch; });
   }
 
   std::optional<Choice> SequenceParallel(OpId op) const {
@@ -100,7 +108,8 @@ class Conventional {
     if (!spec_.sp || !result.from_input || !result.from_parameter) return std::nullopt;
     return SplitFirst(rule, [&](const Factor& f) {
       const std::optional<Part>& part = f.parts[rule.input_count];
-      return !f.batch && f.kind == FactorKind::kFree && part && part->dim + 1 < rule.output(0).type.shape.size();
+      return !f.batch && f.kind == FactorKind::kFree && part &&
+             part->dim + 1 < rule.output(0).type.shape.size();
     });
   }
 
@@ -110,7 +119,8 @@ class Conventional {
     if (spec_.tp > 1) {
       const std::optional<Choice> split = TensorParallel(op);
       strategy[kTp] = split ? *split : SequenceParallel(op).value_or(Choice{});
-      for (const TensorId t : model_.graph.ops[op].outputs) tensor_parallel_[model_.value_of[t]] = split.has_value();
+      for (const TensorId t : model_.graph.ops[op].outputs)
+        tensor_parallel_[model_.value_of[t]] = split.has_value();
     }
     sharding_.ops[op].strategy = NestInMeshOrder(strategy);
   }
@@ -132,7 +142,8 @@ class Conventional {
     ValueSharding& own = Own(value);
     const Shape& shape = model_.tensor(value).type.shape;
     if (!value.uses.empty() && Needed(value.uses[0])[kTp].split()) {
-      own.stored = WithSplit({}, kTp, Needed(value.uses[0])[kTp].part, shape, mesh()).value_or(Layout{});
+      own.stored =
+          WithSplit({}, kTp, Needed(value.uses[0])[kTp].part, shape, mesh()).value_or(Layout{});
     }
     own.optimizer = own.stored;
     const std::optional<Layout> sharded = ShardOverDp(own.stored, shape);
@@ -149,7 +160,8 @@ class Conventional {
   void End(int index) {
     const TensorId output = model_.graph.outputs[index];
     const Value& value = model_.value(output);
-    Layout layout = WithoutGradient(model_.Restate(Source(value), value.tensor, output, mesh()).value_or(Layout{}));
+    Layout layout = WithoutGradient(
+        model_.Restate(Source(value), value.tensor, output, mesh()).value_or(Layout{}));
     if (!IsLegalEnding(model_, output, layout)) {
       for (Placement& p : layout.axes) p = p.split() ? p : Placement{};
     }
@@ -159,17 +171,21 @@ class Conventional {
   void EndAsStored(const Tensor& parameter) {
     const std::vector<TensorId>& outputs = model_.graph.outputs;
     const Value& next = model_.value(parameter.updated_by);
-    ValueSharding& own = Own(model_.value(static_cast<TensorId>(&parameter - model_.graph.tensors.data())));
-    if (!model_.Restate(own.stored, parameter.updated_by, next.tensor, mesh())) own.stored = own.optimizer = {};
-    sharding_.outputs[std::ranges::find(outputs, parameter.updated_by) - outputs.begin()] = own.stored;
+    ValueSharding& own =
+        Own(model_.value(static_cast<TensorId>(&parameter - model_.graph.tensors.data())));
+    if (!model_.Restate(own.stored, parameter.updated_by, next.tensor, mesh()))
+      own.stored = own.optimizer = {};
+    sharding_.outputs[std::ranges::find(outputs, parameter.updated_by) - outputs.begin()] =
+        own.stored;
   }
 
   // A shared value is held as most of its readers need it. Frameworks gather again what ZeRO 3 or
   // sequence parallelism has sharded, except a tied weight.
   void Hold(const Value& value) {
     const Layout source = Source(value);
-    const bool regather = IsParameter(value) ? spec_.zero == 3 && !value.shared()
-                                             : spec_.sp && value.from_parameter && source[kTp].split();
+    const bool regather = IsParameter(value)
+                              ? spec_.zero == 3 && !value.shared()
+                              : spec_.sp && value.from_parameter && source[kTp].split();
     std::vector<std::pair<Layout, int>> votes;
     for (const Use& use : value.uses) {
       if (use.saved && !value.shared()) sharding_.ops[use.op].regather[use.index] = regather;
@@ -180,7 +196,9 @@ class Conventional {
       vote->second += 2;
     }
     if (!value.shared()) return;
-    Own(value).held = votes.empty() ? source : std::ranges::max_element(votes, {}, &std::pair<Layout, int>::second)->first;
+    Own(value).held =
+        votes.empty() ? source
+                      : std::ranges::max_element(votes, {}, &std::pair<Layout, int>::second)->first;
     Own(value).regather = regather;
   }
 
@@ -215,10 +233,11 @@ Warnings WarnOfIdleDevices(const Model& model, const Sharding& sharding) {
     }
     const std::string degree = absl::StrCat(sharding.mesh.names[axis], "=", ways);
     if (worst == kNone && ways > 1) {
-      warnings.push_back(degree + " splits no matrix product, so its devices repeat each other's work");
+      warnings.push_back(degree +
+                         " splits no matrix product, so its devices repeat each other's work");
     } else if (fewest < ways) {
-      warnings.push_back(absl::StrCat(degree, " leaves devices idle: only ", fewest, " have a share of ",
-                                      Quote(model.graph.ops[worst].name)));
+      warnings.push_back(absl::StrCat(degree, " leaves devices idle: only ", fewest,
+                                      " have a share of ", Quote(model.graph.ops[worst].name)));
     }
   }
   return warnings;

@@ -1,12 +1,10 @@
 // The layouts that people write by hand, built as their frameworks would, with no search.
 #pragma once
 
-
 #include "costmodel/sharding.h"
 #include "strategy/layout_spec.h"
 
 namespace shardwright {
-
 
 Sharding ConventionalSharding(const Model& model, const LayoutSpec& spec);
 

@@ -80,7 +80,9 @@ class Builder {
     TableId seconds, scratch_bytes, extra_saved_bytes;
   };
 
-  static absl::Status TooLarge() { return absl::ResourceExhaustedError("its tables are too large"); }
+  static absl::Status TooLarge() {
+    return absl::ResourceExhaustedError("its tables are too large");
+  }
   int Backward(OpId op) const { return 2 * model_.op_count() + 1 - op; }
   int RouterOf(int v, bool gradient) const { return routers_[v][gradient ? 1 : 0]; }
 
@@ -146,7 +148,8 @@ class Builder {
     const int list = static_cast<int>(graph_.strategies.size());
     graph_.strategies.push_back(std::move(strategies));
     op_classes_.push_back({list, tables_.AddVector(std::move(seconds)),
-                           tables_.AddVector(std::move(scratch)), tables_.AddVector(std::move(extra))});
+                           tables_.AddVector(std::move(scratch)),
+                           tables_.AddVector(std::move(extra))});
     return known_[key] = list;
   }
 
@@ -155,7 +158,8 @@ class Builder {
     const TensorId tensor = OperandTensor(model_.graph.ops[op], operand);
     const TensorId root = model_.value(tensor).tensor;
     const Domain own = graph_.ops[op];
-    return {own.variable, Once({kOperand, own.list, operand, ShapeClass(tensor), ShapeClass(root)}, [&] {
+    return {own.variable,
+            Once({kOperand, own.list, operand, ShapeClass(tensor), ShapeClass(root)}, [&] {
               std::vector<Layout> layouts;
               for (const Strategy& strategy : graph_.strategies[own.list]) {
                 const Layout layout = FactorLayout(model_.rule(op), strategy, operand);
@@ -181,9 +185,11 @@ class Builder {
   absl::StatusOr<SideId> SourceSide(int v) {
     const Value& value = model_.values[v];
     const Tensor& tensor = model_.tensor(value);
-    if (tensor.role != Role::kParameter) return tables_.AddSide({ArrivalLayout(tensor, fabric_.mesh())});
+    if (tensor.role != Role::kParameter)
+      return tables_.AddSide({ArrivalLayout(tensor, fabric_.mesh())});
     std::vector<int64_t> key = {kStored, RouterOf(v, value.gradient)};
-    for (const Constraint& constraint : space_.pins.OnParameter(value.tensor)) key.push_back(constraint.pin);
+    for (const Constraint& constraint : space_.pins.OnParameter(value.tensor))
+      key.push_back(constraint.pin);
     if (const auto found = known_.find(key); found != known_.end()) return found->second;
     SW_ASSIGN_OR_RETURN(std::vector<Layout> layouts,
                         space_.StoredLayouts(value, tables_.router(RouterOf(v, value.gradient))));
@@ -198,8 +204,11 @@ class Builder {
     source = NewLayoutVariable(side);
     const bool trained = model_.values[v].gradient;
     const DType dtype = model_.tensor(model_.values[v]).type.dtype;
-    const auto optimizer = [&](double bytes) { return OptimizerCost(job_, dtype, bytes / DTypeBytes(dtype)); };
-    Option option{trained ? OfBytes(v, side, -1, [&](double b) { return optimizer(b).seconds; }) : Zero()};
+    const auto optimizer = [&](double bytes) {
+      return OptimizerCost(job_, dtype, bytes / DTypeBytes(dtype));
+    };
+    Option option{trained ? OfBytes(v, side, -1, [&](double b) { return optimizer(b).seconds; })
+                          : Zero()};
     Hold(option,
          trained ? OfBytes(v, side, -2, [&](double b) { return 2 * b + optimizer(b).state_bytes; })
                  : OfBytes(v, side, 0, std::identity()),
@@ -228,7 +237,8 @@ class Builder {
       const Domain result = graph_.values[v].source = Operand(op, rule.input_count + i);
       const TableId bytes = OfBytes(v, result.list, 0, std::identity());
       const Readers readers(model_.values[v].uses);
-      Hold(option, bytes, op, rule.output(i).saved ? Backward(op) : std::max(op, readers.all.first));
+      Hold(option, bytes, op,
+           rule.output(i).saved ? Backward(op) : std::max(op, readers.all.first));
       if (readers.returning) Hold(option, bytes, Backward(readers.returning.first), Backward(op));
     }
     graph_.problem.terms.push_back({graph_.ops[op].variable, kNoVariable, {option}});
@@ -243,7 +253,8 @@ class Builder {
   // The term for one change of layout on behalf of `readers`. Returns its index.
   int AddLink(int v, Domain from, Domain to, const Readers& readers, bool retained) {
     const bool gradient = readers.gradients > 0;
-    const LinkTables link = tables_.Link(RouterOf(v, gradient), from.list, to.list, static_cast<bool>(readers.saving));
+    const LinkTables link =
+        tables_.Link(RouterOf(v, gradient), from.list, to.list, static_cast<bool>(readers.saving));
     const TableId kept = retained ? link.copy_bytes : link.to_bytes;
     const auto [first, last] = readers.all;
     Option keep{link.seconds};
@@ -252,7 +263,8 @@ class Builder {
     if (gradient) {
       const int done = Backward(readers.returning.first);
       const bool parameter = model_.tensor(model_.values[v]).role == Role::kParameter;
-      Hold(keep, parameter ? link.copy_bytes : link.to_bytes, Backward(readers.returning.last), done - 1);
+      Hold(keep, parameter ? link.copy_bytes : link.to_bytes, Backward(readers.returning.last),
+           done - 1);
       Hold(keep, link.moving_bytes, done, done);
     }
     solver::Term term{from.variable, to.variable, {keep}};
@@ -276,9 +288,10 @@ class Builder {
     const Readers readers(value.uses);
     const int router = RouterOf(v, readers.gradients > 0);
     const std::optional<Layout> fixed = space_.FixedHeldLayout(value);
-    own.held = NewLayoutVariable(fixed ? tables_.AddSide({*fixed}) : Once({kAllLayouts, router}, [&] {
-      return tables_.AddSide(tables_.router(router).layouts());
-    }));
+    own.held =
+        NewLayoutVariable(fixed ? tables_.AddSide({*fixed}) : Once({kAllLayouts, router}, [&] {
+          return tables_.AddSide(tables_.router(router).layouts());
+        }));
     own.to_held = AddLink(v, own.source, own.held, readers, Retained(value));
     if (readers.gradients < 2) return;
     const TableId adding = OfBytes(v, own.held.list, readers.gradients, [&](double bytes) {
@@ -296,8 +309,9 @@ class Builder {
       unreachable.axes.fill({State::kPartial});
       std::vector<Layout> layouts;
       for (const Layout& layout : tables_.side(stored.list)) {
-        layouts.push_back(model_.Restate(layout, use.tensor, model_.values[v].tensor, fabric_.mesh())
-                              .value_or(unreachable));
+        layouts.push_back(
+            model_.Restate(layout, use.tensor, model_.values[v].tensor, fabric_.mesh())
+                .value_or(unreachable));
       }
       return Domain{stored.variable, tables_.AddSide(std::move(layouts))};
     }
@@ -332,7 +346,8 @@ class Builder {
     const auto keep = [&](const Domain& domain) {
       if (domain.variable == kNoVariable) return;
       if (graph_.layouts.size() <= domain.list) graph_.layouts.resize(domain.list + 1);
-      if (graph_.layouts[domain.list].empty()) graph_.layouts[domain.list] = tables_.side(domain.list);
+      if (graph_.layouts[domain.list].empty())
+        graph_.layouts[domain.list] = tables_.side(domain.list);
     };
     for (const CostGraph::ValueTerms& own : graph_.values) {
       keep(own.source);
@@ -378,7 +393,8 @@ Sharding CostGraph::Decode(const Model& model, const solver::Assignment& assignm
   for (int v = 0; v < values.size(); ++v) {
     const Value& value = model.values[v];
     ValueSharding& own = sharding.values[v];
-    if (model.tensor(value).role == Role::kParameter) own.stored = own.optimizer = layout(values[v].source);
+    if (model.tensor(value).role == Role::kParameter)
+      own.stored = own.optimizer = layout(values[v].source);
     if (value.shared()) {
       own.held = layout(values[v].held);
       own.regather = assignment.options[values[v].to_held] == 1;

@@ -1,9 +1,9 @@
 // A job on one mesh, as a problem for the solver.
 //
 // There is a variable for each operator's strategy, each parameter's stored layout, each shared
-// value's held layout, and each output's ending. A term joins the two ends of each change of layout.
-// Backward costs are charged to these same forward variables, which keeps the graph narrow. Time
-// steps are the operators going forward, and then going backward.
+// value's held layout, and each output's ending. A term joins the two ends of each change of
+// layout. Backward costs are charged to these same forward variables, which keeps the graph narrow.
+// Time steps are the operators going forward, and then going backward.
 #pragma once
 
 #include <functional>

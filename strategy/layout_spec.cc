@@ -20,7 +20,8 @@ absl::StatusOr<LayoutSpec> LayoutSpec::Parse(std::string_view text, int64_t devi
     const std::string key = Keyword(pair.first);
     const auto range = ranges.find(key);
     if (range == ranges.end()) {
-      return BadInput(place, ": unknown key ", Quote(pair.first), "; the keys are dp, tp, sp and zero");
+      return BadInput(place, ": unknown key ", Quote(pair.first),
+                      "; the keys are dp, tp, sp and zero");
     }
     const auto [least, most] = range->second;
     int64_t value = 0;
@@ -36,7 +37,8 @@ absl::StatusOr<LayoutSpec> LayoutSpec::Parse(std::string_view text, int64_t devi
                   .zero = static_cast<int>(given["zero"])};
   spec.dp = given.contains("dp") ? given["dp"] : devices / spec.tp;
   if (devices % spec.tp != 0) {
-    return BadInput(place, ": tp=", spec.tp, " does not divide the cluster's ", devices, " devices");
+    return BadInput(place, ": tp=", spec.tp, " does not divide the cluster's ", devices,
+                    " devices");
   }
   if (spec.dp * spec.tp != devices) {
     return BadInput(place, ": dp x tp is ", spec.dp * spec.tp, ", but the cluster has ", devices,

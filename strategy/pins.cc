@@ -67,7 +67,8 @@ bool Pins::Attach(const Model& model, const std::string& glob) {
   const int pin = static_cast<int>(patterns_.size()) - 1;
   bool matched = false;
   for (TensorId t = 0; t < graph.tensors.size(); ++t) {
-    if (graph.tensors[t].role != Role::kParameter || !Matches(glob, graph.tensors[t].name)) continue;
+    if (graph.tensors[t].role != Role::kParameter || !Matches(glob, graph.tensors[t].name))
+      continue;
     on_parameter_[t].push_back({pin, 0, t, t});
     matched = true;
   }
@@ -104,8 +105,9 @@ bool Pins::Allows(const Model& model, const Constraint& constraint, const Layout
                   const MeshChoice& mesh) const {
   const std::optional<Layout> restated =
       model.Restate(layout, constraint.tensor, constraint.as, mesh.searched);
-  return restated && patterns_[constraint.pin].Matches(
-                         mesh.Lift(*restated), model.graph.tensors[constraint.as].type.shape, mesh.target);
+  return restated &&
+         patterns_[constraint.pin].Matches(
+             mesh.Lift(*restated), model.graph.tensors[constraint.as].type.shape, mesh.target);
 }
 
 bool Pins::HoldIn(const Model& model, const Sharding& sharding) const {
@@ -138,8 +140,8 @@ absl::Status Pins::CannotHold(const Model& model, const std::vector<Constraint>&
   texts.reserve(constraints.size());
   for (const Constraint& constraint : constraints) texts.push_back(texts_[constraint.pin]);
   const Tensor& tensor = model.graph.tensors[constraints[0].as];
-  return BadInput("pin ", QuoteList(texts), " cannot hold: on mesh ", mesh.ToString(), ", ", subject,
-                  " has no such layout for ", Quote(tensor.name), " of shape ",
+  return BadInput("pin ", QuoteList(texts), " cannot hold: on mesh ", mesh.ToString(), ", ",
+                  subject, " has no such layout for ", Quote(tensor.name), " of shape ",
                   FormatShape(tensor.type.shape));
 }
 

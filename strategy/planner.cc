@@ -51,7 +51,8 @@ class Planner {
 
   absl::StatusOr<PlannerResult> Run() && {
     SW_RETURN_IF_ERROR(ListCandidates());
-    SW_ASSIGN_OR_RETURN(baselines_, PriceBaselines(job_, options_.mesh, pool_, [&] { return OutOfTime(); }));
+    SW_ASSIGN_OR_RETURN(baselines_,
+                        PriceBaselines(job_, options_.mesh, pool_, [&] { return OutOfTime(); }));
     for (const Baseline& baseline : baselines_) {
       if (pins_.HoldIn(job_.model, baseline.priced.sharding) && Offer(baseline.priced)) {
         objective_ = BestSeconds();
@@ -60,7 +61,8 @@ class Planner {
     for (int rank = 1; rank <= kMaxListedAxes; ++rank) {
       const std::vector<Candidate*> order = ByPromise(rank);
       for (size_t first = 0; first < order.size() && !Spent(); first += kWaveSize[rank]) {
-        SW_RETURN_IF_ERROR(SearchWave(absl::MakeConstSpan(order).subspan(first, kWaveSize[rank]), 0));
+        SW_RETURN_IF_ERROR(
+            SearchWave(absl::MakeConstSpan(order).subspan(first, kWaveSize[rank]), 0));
       }
     }
     SW_RETURN_IF_ERROR(CloseGaps());
@@ -176,7 +178,8 @@ class Planner {
 
   absl::StatusOr<CostGraph> Build(const MeshChoice& mesh) {
     const bool skip_minor = SkipsMinorParts(mesh.searched);
-    absl::StatusOr<CostGraph> graph = BuildCostGraph(job_, {job_.model, mesh, pins_, skip_minor}, pool_);
+    absl::StatusOr<CostGraph> graph =
+        BuildCostGraph(job_, {job_.model, mesh, pins_, skip_minor}, pool_);
     // A pin may ask for a minor part.
     if (!skip_minor || !absl::IsInvalidArgument(graph.status())) return graph;
     return BuildCostGraph(job_, {job_.model, mesh, pins_, false}, pool_);
@@ -207,7 +210,8 @@ class Planner {
       Sharding sharding = mesh.Lift(graph.Decode(job_.model, found->assignment));
       absl::StatusOr<Evaluation> evaluation = Evaluate(job_, sharding);
       if (!evaluation.ok()) {
-        return absl::InternalError(absl::StrCat("the evaluator rejects a plan: ", evaluation.status().message()));
+        return absl::InternalError(
+            absl::StrCat("the evaluator rejects a plan: ", evaluation.status().message()));
       }
       const double unseen = evaluation->peak.total() - found->peak();
       attempt.plan = {std::move(sharding), *std::move(evaluation)};
@@ -231,19 +235,23 @@ class Planner {
       warnings.emplace_back("the time limit stopped the search; this is the best plan so far");
     }
     if (left > 0) {
-      warnings.push_back(absl::StrCat(left, " of ", candidates_.size(), " meshes were not reached, and ",
+      warnings.push_back(absl::StrCat(left, " of ", candidates_.size(),
+                                      " meshes were not reached, and ",
                                       "the bound does not cover them; --mesh searches any one"));
     }
     if (!too_large_.empty()) {
-      warnings.push_back(absl::StrCat("the meshes ", QuoteList(too_large_, 4), " are too large to search ",
+      warnings.push_back(absl::StrCat("the meshes ", QuoteList(too_large_, 4),
+                                      " are too large to search ",
                                       "for this model, and the bound does not cover them"));
     }
     if (wide_ && !closed) {
-      warnings.emplace_back("the graph is too wide for exact search on some meshes, so the bound is loose");
+      warnings.emplace_back(
+          "the graph is too wide for exact search on some meshes, so the bound is loose");
     }
     if (options_.mesh && !CoarseningsOfRank(*options_.mesh, kMaxListedAxes + 1).empty()) {
-      warnings.push_back(absl::StrCat("the search and its bound cover the plans in which the mesh's ",
-                                      "axes act as at most ", kMaxListedAxes, " runs of adjacent ones"));
+      warnings.push_back(
+          absl::StrCat("the search and its bound cover the plans in which the mesh's ",
+                       "axes act as at most ", kMaxListedAxes, " runs of adjacent ones"));
     }
     return warnings;
   }
@@ -262,7 +270,8 @@ class Planner {
     if (best_->evaluation.fits) {
       result.status = complete && proved ? PlanStatus::kOptimal : PlanStatus::kFeasible;
     } else {
-      result.status = complete && bound == kInfinity ? PlanStatus::kInfeasible : PlanStatus::kUnknown;
+      result.status =
+          complete && bound == kInfinity ? PlanStatus::kInfeasible : PlanStatus::kUnknown;
     }
     result.lower_bound_seconds = proved ? result.objective_seconds : bound;
     result.warnings = ListCaveats(proved || bound >= result.objective_seconds * (1 - options_.gap));

@@ -1,8 +1,8 @@
 // Finds the fastest plan that fits.
 //
 // Meshes are taken in order of rank, each as a cost graph for the solver. The best plan so far and
-// its prices on memory carry over, so that one pass of elimination dismisses most meshes. Every plan
-// goes through the evaluator, whose figures are the ones reported.
+// its prices on memory carry over, so that one pass of elimination dismisses most meshes. Every
+// plan goes through the evaluator, whose figures are the ones reported.
 #pragma once
 
 #include <chrono>

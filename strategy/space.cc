@@ -8,7 +8,8 @@ namespace shardwright {
 namespace {
 
 constexpr double kSmallConstantBytes = 16 << 20;
-// A vector with more readers than this is a scale or bias that an exporter has merged with its like.
+// A vector with more readers than this is a scale or bias that an exporter has merged with its
+// like.
 constexpr size_t kManyReaders = 4;
 
 // Splits first, of the first dimension first: the order in which ties are broken.
@@ -34,19 +35,23 @@ absl::StatusOr<std::vector<Strategy>> Space::Strategies(OpId op) const {
   std::vector<Choice> choices = LegalChoices(rule);
   std::erase_if(choices, [&](const Choice& choice) {
     if (choice.kind == Choice::kSplit) return skip_minor && rule.factors[choice.index].minor;
-    return skip_minor && choice.kind == Choice::kPartial && rule.traits.linearity != Linearity::kJoint;
+    return skip_minor && choice.kind == Choice::kPartial &&
+           rule.traits.linearity != Linearity::kJoint;
   });
   std::vector<Strategy> strategies = EnumerateStrategies(choices, mesh.searched);
   for (const Constraint& constraint : pins.OnOp(op)) {
     std::erase_if(strategies, [&](const Strategy& strategy) {
-      return !pins.Allows(model, constraint, FactorLayout(rule, strategy, constraint.operand), mesh);
+      return !pins.Allows(model, constraint, FactorLayout(rule, strategy, constraint.operand),
+                          mesh);
     });
   }
   if (!strategies.empty()) return strategies;
-  return pins.CannotHold(model, pins.OnOp(op), "operator " + Quote(model.graph.ops[op].name), mesh.target);
+  return pins.CannotHold(model, pins.OnOp(op), "operator " + Quote(model.graph.ops[op].name),
+                         mesh.target);
 }
 
-absl::StatusOr<std::vector<Layout>> Space::StoredLayouts(const Value& value, const Router& router) const {
+absl::StatusOr<std::vector<Layout>> Space::StoredLayouts(const Value& value,
+                                                         const Router& router) const {
   const std::vector<Constraint>& constraints = pins.OnParameter(value.tensor);
   std::vector<Layout> layouts = router.layouts();
   std::erase_if(layouts, [&](const Layout& layout) {
@@ -67,7 +72,8 @@ absl::StatusOr<std::vector<Layout>> Space::Endings(const Use& output, const Rout
     const std::optional<Layout> own =
         model.Restate(layout, model.value(output.tensor).tensor, output.tensor, mesh.searched);
     const auto allows = [&](const Constraint& c) { return pins.Allows(model, c, *own, mesh); };
-    return !own || !IsLegalEnding(model, output.tensor, *own) || !std::ranges::all_of(constraints, allows);
+    return !own || !IsLegalEnding(model, output.tensor, *own) ||
+           !std::ranges::all_of(constraints, allows);
   });
   if (layouts.empty()) return pins.CannotHold(model, constraints, "an output", mesh.target);
   SortPlainestFirst(layouts);
@@ -79,11 +85,13 @@ std::optional<Layout> Space::FixedHeldLayout(const Value& value) const {
   if (value.producer == kNone ? tensor.role == Role::kConstant : IsSmallConstant(value.producer)) {
     return Layout{};
   }
-  if (tensor.role != Role::kParameter || tensor.type.shape.size() > 1 || value.uses.size() <= kManyReaders) {
+  if (tensor.role != Role::kParameter || tensor.type.shape.size() > 1 ||
+      value.uses.size() <= kManyReaders) {
     return std::nullopt;
   }
   Layout layout;
-  for (int axis = 0; value.gradient && axis < mesh.searched.rank(); ++axis) layout[axis] = {State::kReplicated};
+  for (int axis = 0; value.gradient && axis < mesh.searched.rank(); ++axis)
+    layout[axis] = {State::kReplicated};
   return Normalize(layout, tensor.type.shape, mesh.searched);
 }
 

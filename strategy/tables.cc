@@ -81,8 +81,9 @@ void Tables::Fill(const PendingLink& link, const std::vector<std::vector<RouteCo
   double* seconds = allocate(link.tables.seconds, kInfinity);
   double* copy = allocate(link.tables.copy_bytes, 0);
   double* moving = allocate(link.tables.moving_bytes, 0);
-  double* regather =
-      link.tables.regather_seconds < 0 ? nullptr : allocate(link.tables.regather_seconds, kInfinity);
+  double* regather = link.tables.regather_seconds < 0
+                         ? nullptr
+                         : allocate(link.tables.regather_seconds, kInfinity);
   const std::vector<double>& to_bytes = tables_[link.tables.to_bytes].entries;
   for (size_t r = 0; r < link.from.size(); ++r) {
     for (size_t c = 0; c < columns && link.from[r] >= 0; ++c) {

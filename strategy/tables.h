@@ -1,5 +1,5 @@
-// The numbers in a cost graph. Tables are first asked for, once for each distinct case, and then all
-// filled in at once, in parallel.
+// The numbers in a cost graph. Tables are first asked for, once for each distinct case, and then
+// all filled in at once, in parallel.
 #pragma once
 
 #include <deque>
@@ -27,7 +27,8 @@ struct LinkTables {
 
 class Tables {
  public:
-  Tables(const Fabric& fabric, std::vector<solver::Table>& tables) : fabric_(fabric), tables_(tables) {}
+  Tables(const Fabric& fabric, std::vector<solver::Table>& tables)
+      : fabric_(fabric), tables_(tables) {}
 
   int RouterFor(const RouterKey& key);
   // About how many routes there are between all layouts of all routers.

@@ -61,7 +61,9 @@ def samples() -> Iterator[Sample]:
             yield device, "memory, thin matmul", 2 * n * k / time / 1e3 / peak(device, "hbm_GBps")
 
     for row, device, time in rows("attention.csv"):
-        batch, seq, heads, qk, v = numbers(row, "batch", "seq", "heads", "qk_head_dim", "v_head_dim")
+        batch, seq, heads, qk, v = numbers(
+            row, "batch", "seq", "heads", "qk_head_dim", "v_head_dim"
+        )
         flops = 2 * batch * heads * seq * seq * (qk + v) / (1 + int(row["causal"]))
         flops *= 2.5 if row["direction"] == "bwd" else 1
         if seq >= 4096 and time > LARGE_MICROSECONDS:
@@ -80,6 +82,8 @@ def samples() -> Iterator[Sample]:
         where = "in a node" if nodes == 1 else f"between nodes, {row['system']}"
         if size <= 2**15 and ranks >= 8:
             yield device, f"{row['op']} microseconds {where}, {ranks:.0f} ranks", time
+        if size >= 2**27 and ranks == 2 and nodes == 1:
+            yield device, f"{row['op']} in a pair", bus / peak(device, "link_GBps_per_direction")
         if size >= 2**27 and ranks >= 8:
             link = peak(device, "link_GBps_per_direction")
             if nodes > 1:

@@ -19,7 +19,11 @@ async def install(file: Path, prefix: Path, cache: Path) -> None:
     )
     # Bazel's package unpacks and patches itself in a link script.
     await rattler.install(
-        records, target_prefix=prefix, cache_dir=cache, execute_link_scripts=True, show_progress=False
+        records,
+        target_prefix=prefix,
+        cache_dir=cache,
+        execute_link_scripts=True,
+        show_progress=False,
     )
 
 

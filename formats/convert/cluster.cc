@@ -49,7 +49,8 @@ absl::Status CheckRange(std::string_view field, double value, double least, doub
 
 // Copies the figures that are there, and returns the names of those that are not.
 template <typename Own, size_t N>
-absl::StatusOr<std::vector<std::string_view>> Read(const google::protobuf::Message& from, const Figure<Own> (&figures)[N], Own& to) {
+absl::StatusOr<std::vector<std::string_view>> Read(const google::protobuf::Message& from,
+                                                   const Figure<Own> (&figures)[N], Own& to) {
   std::vector<std::string_view> absent;
   for (const Figure<Own>& figure : figures) {
     const auto* field = from.GetDescriptor()->FindFieldByName(figure.field);
@@ -67,24 +68,29 @@ absl::StatusOr<std::vector<std::string_view>> Read(const google::protobuf::Messa
 template <typename Own, size_t N>
 void Write(const Own& from, const Figure<Own> (&figures)[N], google::protobuf::Message& to) {
   for (const Figure<Own>& figure : figures) {
-    to.GetReflection()->SetDouble(&to, to.GetDescriptor()->FindFieldByName(figure.field), from.*figure.member / figure.unit);
+    to.GetReflection()->SetDouble(&to, to.GetDescriptor()->FindFieldByName(figure.field),
+                                  from.*figure.member / figure.unit);
   }
 }
 
 // A device that we do not know starts from typical efficiencies and latencies, and no rates.
 absl::StatusOr<KnownDevice> ReadDevice(const v1::Device& given, Warnings& warnings) {
   const absl::StatusOr<KnownDevice> found = FindDevice(given.name());
-  KnownDevice known = found.value_or(KnownDevice{.device = {.name = given.name().empty() ? "custom" : given.name()}});
+  KnownDevice known = found.value_or(
+      KnownDevice{.device = {.name = given.name().empty() ? "custom" : given.name()}});
   Device& device = known.device;
-  SW_ASSIGN_OR_RETURN(std::vector<std::string_view> absent, At("device", Read(given, kDeviceFigures, device)));
+  SW_ASSIGN_OR_RETURN(std::vector<std::string_view> absent,
+                      At("device", Read(given, kDeviceFigures, device)));
   if (found.ok()) {
     if (!known.measured && !given.has_matmul_efficiency()) {
-      warnings.push_back(device.name + " has a data sheet but no kernel timings; its efficiencies are assumed");
+      warnings.push_back(device.name +
+                         " has a data sheet but no kernel timings; its efficiencies are assumed");
     }
     return known;
   }
   if (absent.size() == std::size(kDeviceFigures)) return found.status();
-  if (device.memory_bytes == 0 || device.memory_bytes_per_second == 0 || device.f32_flops + device.f16_flops == 0) {
+  if (device.memory_bytes == 0 || device.memory_bytes_per_second == 0 ||
+      device.f32_flops + device.f16_flops == 0) {
     return BadInput("device ", Quote(device.name), " is not a known one, so it needs memory_gib, ",
                     "memory_gigabytes_per_second, and f16_teraflops or f32_teraflops");
   }
@@ -93,16 +99,19 @@ absl::StatusOr<KnownDevice> ReadDevice(const v1::Device& given, Warnings& warnin
   if (device.f8_flops == 0) device.f8_flops = device.f16_flops;
   std::erase(absent, "f8_teraflops");
   if (!absent.empty()) {
-    warnings.push_back(absl::StrCat("device ", Quote(device.name), ": assumed typical values for ", absl::StrJoin(absent, ", ")));
+    warnings.push_back(absl::StrCat("device ", Quote(device.name), ": assumed typical values for ",
+                                    absl::StrJoin(absent, ", ")));
   }
-  for (auto [link, typical] : {std::pair(&known.node, &KnownDevices()[0].node), std::pair(&known.network, &KnownDevices()[0].network)}) {
+  for (auto [link, typical] : {std::pair(&known.node, &KnownDevices()[0].node),
+                               std::pair(&known.network, &KnownDevices()[0].network)}) {
     link->latency_seconds = typical->latency_seconds;
   }
   known.network.efficiency = KnownDevices()[0].network.efficiency;
   return known;
 }
 
-absl::Status AddLevel(const v1::Level& given, const KnownDevice& known, double nic_gbps, Cluster& cluster) {
+absl::Status AddLevel(const v1::Level& given, const KnownDevice& known, double nic_gbps,
+                      Cluster& cluster) {
   const bool is_node = cluster.levels.empty();
   if (given.size() < 1) return BadInput("size is ", given.size(), "; the least is 1");
   if (SaturatingProduct(cluster.devices(), given.size()) > kMaxDevices) {
@@ -112,23 +121,29 @@ absl::Status AddLevel(const v1::Level& given, const KnownDevice& known, double n
   if (level.name.empty()) level.name = is_node ? "node" : "network";
   SW_RETURN_IF_ERROR(Read(given, kLinkFigures, level.link).status());
   if (given.has_shared_gigabytes_per_second()) {
-    SW_RETURN_IF_ERROR(CheckRange("shared_gigabytes_per_second", given.shared_gigabytes_per_second(), 1e-3, 1e9));
-    level.link.bytes_per_second = given.shared_gigabytes_per_second() * 1e9 / static_cast<double>(cluster.devices());
+    SW_RETURN_IF_ERROR(
+        CheckRange("shared_gigabytes_per_second", given.shared_gigabytes_per_second(), 1e-3, 1e9));
+    level.link.bytes_per_second =
+        given.shared_gigabytes_per_second() * 1e9 / static_cast<double>(cluster.devices());
   }
   const bool overridden = !is_node && nic_gbps > 0;
   if (overridden) level.link.bytes_per_second = nic_gbps * 1e9 / 8;
   const bool stated = overridden || given.bandwidth_case() != v1::Level::BANDWIDTH_NOT_SET;
-  if (level.size > 1 && level.link.bytes_per_second == 0) return BadInput("it needs gigabytes_per_second");
+  if (level.size > 1 && level.link.bytes_per_second == 0)
+    return BadInput("it needs gigabytes_per_second");
   if (level.size > 1 && !stated && !is_node) {
-    cluster.warnings.push_back(absl::StrCat("assumed a network of ", level.link.bytes_per_second * 8 / 1e9,
-                                            " Gbit/s a device; --nic-gbps or a cluster file gives yours"));
+    cluster.warnings.push_back(
+        absl::StrCat("assumed a network of ", level.link.bytes_per_second * 8 / 1e9,
+                     " Gbit/s a device; --nic-gbps or a cluster file gives yours"));
   }
   if (level.size > kUsualNodeSize && !stated && is_node) {
-    cluster.warnings.push_back(absl::StrCat("assumed that all ", level.size, " devices of a node share its fast link; ",
+    cluster.warnings.push_back(absl::StrCat("assumed that all ", level.size,
+                                            " devices of a node share its fast link; ",
                                             "for several nodes, write NODESxPER_NODExDEVICE"));
   }
   if (level.size > 1 && known.node.bytes_per_second == 0 && !given.has_latency_microseconds()) {
-    cluster.warnings.push_back(absl::StrCat("level ", Quote(level.name), ": assumed a latency of ", FormatSeconds(level.link.latency_seconds)));
+    cluster.warnings.push_back(absl::StrCat("level ", Quote(level.name), ": assumed a latency of ",
+                                            FormatSeconds(level.link.latency_seconds)));
   }
   cluster.levels.push_back(std::move(level));
   return absl::OkStatus();
@@ -147,7 +162,8 @@ absl::StatusOr<Cluster> ClusterFromProto(const v1::Cluster& given, double nic_gb
   cluster.device = known.device;
   cluster.has_bf16 = known.has_bf16;
   for (int i = 0; i < given.levels_size(); ++i) {
-    SW_RETURN_IF_ERROR(At(absl::StrCat("levels[", i, "]"), AddLevel(given.levels(i), known, nic_gbps, cluster)));
+    SW_RETURN_IF_ERROR(
+        At(absl::StrCat("levels[", i, "]"), AddLevel(given.levels(i), known, nic_gbps, cluster)));
   }
   return cluster;
 }

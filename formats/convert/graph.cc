@@ -28,7 +28,8 @@ absl::StatusOr<TensorSource> FromProto(const v1::Tensor& tensor) {
   if (!tensor.dtype().empty()) {
     SW_ASSIGN_OR_RETURN(source.dtype, ParseDType(tensor.dtype()));
   }
-  if (!tensor.values().empty()) source.values.emplace(tensor.values().begin(), tensor.values().end());
+  if (!tensor.values().empty())
+    source.values.emplace(tensor.values().begin(), tensor.values().end());
   return source;
 }
 
@@ -40,7 +41,10 @@ std::optional<double> AsNumber(const Value& value) {
 }
 
 absl::StatusOr<OpSource> FromProto(const v1::Op& op) {
-  OpSource source{op.name(), op.type(), {op.inputs().begin(), op.inputs().end()}, {op.outputs().begin(), op.outputs().end()}};
+  OpSource source{op.name(),
+                  op.type(),
+                  {op.inputs().begin(), op.inputs().end()},
+                  {op.outputs().begin(), op.outputs().end()}};
   for (const auto& [name, value] : op.attrs()) {
     if (value.has_null_value()) continue;
     if (value.has_string_value()) {
@@ -53,8 +57,10 @@ absl::StatusOr<OpSource> FromProto(const v1::Op& op) {
       if (number) numbers.push_back(*number);
       return number.has_value();
     };
-    if (!(value.has_list_value() ? std::ranges::all_of(value.list_value().values(), add) : add(value))) {
-      return BadInput("attribute ", Quote(name), " must be a number, true or false, a list of numbers, or text");
+    if (!(value.has_list_value() ? std::ranges::all_of(value.list_value().values(), add)
+                                 : add(value))) {
+      return BadInput("attribute ", Quote(name),
+                      " must be a number, true or false, a list of numbers, or text");
     }
     source.attrs[name] = std::move(numbers);
   }
@@ -62,7 +68,8 @@ absl::StatusOr<OpSource> FromProto(const v1::Op& op) {
 }
 
 template <typename Messages, typename Source>
-absl::Status ConvertAll(const Messages& messages, std::string_view kind, std::vector<Source>& sources) {
+absl::Status ConvertAll(const Messages& messages, std::string_view kind,
+                        std::vector<Source>& sources) {
   sources.reserve(messages.size());
   for (const auto& message : messages) {
     absl::StatusOr<Source> source = FromProto(message);
@@ -76,11 +83,12 @@ absl::Status ConvertAll(const Messages& messages, std::string_view kind, std::ve
 
 absl::StatusOr<GraphSource> GraphFromProto(const v1::Graph& graph) {
   SW_RETURN_IF_ERROR(CheckFormatVersion(graph.format_version()));
-  GraphSource source{.name = graph.name(),
-                     .outputs = {graph.outputs().begin(), graph.outputs().end()},
-                     .inference_outputs = {graph.inference_outputs().begin(), graph.inference_outputs().end()},
-                     .holds_backward = graph.holds_backward(),
-                     .warnings = {graph.warnings().begin(), graph.warnings().end()}};
+  GraphSource source{
+      .name = graph.name(),
+      .outputs = {graph.outputs().begin(), graph.outputs().end()},
+      .inference_outputs = {graph.inference_outputs().begin(), graph.inference_outputs().end()},
+      .holds_backward = graph.holds_backward(),
+      .warnings = {graph.warnings().begin(), graph.warnings().end()}};
   SW_RETURN_IF_ERROR(ConvertAll(graph.inputs(), "input", source.inputs));
   SW_RETURN_IF_ERROR(ConvertAll(graph.parameters(), "parameter", source.parameters));
   SW_RETURN_IF_ERROR(ConvertAll(graph.constants(), "constant", source.constants));
@@ -94,11 +102,14 @@ absl::StatusOr<GraphSource> GraphFromProto(const v1::Graph& graph) {
 
 absl::StatusOr<ModelOptions> ModelOptionsFromProto(const v1::JobOptions& options) {
   if (options.batch() < 0 || options.seq() < 0) return BadInput("batch and seq must be positive");
-  ModelOptions result{.dimensions = {options.batch(), options.seq(), {options.dims().begin(), options.dims().end()}},
+  ModelOptions result{.dimensions = {options.batch(),
+                                     options.seq(),
+                                     {options.dims().begin(), options.dims().end()}},
                       .inference = options.inference()};
   if (options.dtype().empty()) return result;
   SW_ASSIGN_OR_RETURN(const DType dtype, At("--dtype", ParseDType(options.dtype())));
-  if (!IsFloat(dtype)) return BadInput("--dtype is ", Quote(options.dtype()), "; use f64, f32, f16, bf16 or f8");
+  if (!IsFloat(dtype))
+    return BadInput("--dtype is ", Quote(options.dtype()), "; use f64, f32, f16, bf16 or f8");
   result.float_type = dtype;
   return result;
 }

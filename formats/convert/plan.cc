@@ -39,7 +39,8 @@ v1::Cost CostToProto(const Job& job, const Evaluation& evaluation) {
   memory.set_activation_bytes(SaturatingCast(evaluation.peak[kActivations]));
   memory.set_gathered_weight_bytes(SaturatingCast(evaluation.peak[kGatheredWeights]));
   memory.set_temporary_bytes(SaturatingCast(evaluation.peak[kTemporary]));
-  if (evaluation.peak_op < job.model.op_count()) cost.set_peak_operator(job.model.graph.ops[evaluation.peak_op].name);
+  if (evaluation.peak_op < job.model.op_count())
+    cost.set_peak_operator(job.model.graph.ops[evaluation.peak_op].name);
   cost.set_peak_phase(ToEnum<v1::Phase>(evaluation.peak_phase));
   return cost;
 }
@@ -51,7 +52,8 @@ void AddValues(const Model& model, const Sharding& sharding, v1::Plan& plan) {
     if (model.value_of[t] == kNone || model.value(t).tensor != t) continue;
     const ValueSharding& own = sharding.values[model.value_of[t]];
     if (model.value(t).shared()) {
-      (*plan.add_shared_tensors() = LayoutToProto(tensor, own.held, mesh)).set_regather(own.regather);
+      (*plan.add_shared_tensors() = LayoutToProto(tensor, own.held, mesh))
+          .set_regather(own.regather);
     }
     if (tensor.role != Role::kParameter) continue;
     v1::Parameter& out = tensor.trainable ? *plan.add_parameters() : *plan.add_buffers();
@@ -63,7 +65,8 @@ void AddValues(const Model& model, const Sharding& sharding, v1::Plan& plan) {
     out.set_gradient_with_optimizer(own.gradient_with_optimizer);
   }
   for (int i = 0; i < model.graph.outputs.size(); ++i) {
-    *plan.add_outputs() = LayoutToProto(model.graph.tensors[model.graph.outputs[i]], sharding.outputs[i], mesh);
+    *plan.add_outputs() =
+        LayoutToProto(model.graph.tensors[model.graph.outputs[i]], sharding.outputs[i], mesh);
   }
 }
 
@@ -77,7 +80,8 @@ std::vector<const Use*> FirstUses(const Model& model) {
     for (const Use& use : value.uses) offer(use.tensor, &use);
   }
   for (OpId op = model.op_count() - 1; op >= 0; --op) {
-    if (model.is_view[op]) offer(model.graph.ops[op].inputs[0], first[model.graph.ops[op].outputs[0]]);
+    if (model.is_view[op])
+      offer(model.graph.ops[op].inputs[0], first[model.graph.ops[op].outputs[0]]);
   }
   return first;
 }
@@ -99,7 +103,8 @@ void AddOperators(const Job& job, const Sharding& sharding, v1::Plan& plan) {
       const TensorId t = OperandTensor(op, i);
       Layout layout = OperandLayout(rule, own.strategy, i, mesh);
       if (model.is_view[id]) {
-        const Layout needed = UseLayout(model, sharding, *first_uses[op.outputs[0]]).value_or(Layout{});
+        const Layout needed =
+            UseLayout(model, sharding, *first_uses[op.outputs[0]]).value_or(Layout{});
         layout = model.Restate(needed, model.value(t).tensor, t, mesh).value_or(Layout{});
       }
       v1::TensorLayout& operand = i < rule.input_count ? *out.add_inputs() : *out.add_outputs();
@@ -148,7 +153,8 @@ v1::TensorLayout LayoutToProto(const Tensor& tensor, const Layout& layout, const
   return proto;
 }
 
-v1::Plan PlanToProto(const Job& job, const PricedSharding& priced, const std::vector<Baseline>& baselines) {
+v1::Plan PlanToProto(const Job& job, const PricedSharding& priced,
+                     const std::vector<Baseline>& baselines) {
   v1::Plan plan;
   plan.set_format_version(kFormatVersion);
   plan.set_status(priced.evaluation.fits ? v1::Plan::STATUS_FEASIBLE : v1::Plan::STATUS_INFEASIBLE);
@@ -174,12 +180,14 @@ void AddSearch(const PlannerResult& result, v1::Plan& plan) {
   plan.set_status(ToEnum<v1::Plan::Status>(result.status));
   v1::Search& search = *plan.mutable_search();
   if (result.objective_seconds < kInfinity) search.set_objective_seconds(result.objective_seconds);
-  if (result.lower_bound_seconds < kInfinity) search.set_lower_bound_seconds(result.lower_bound_seconds);
+  if (result.lower_bound_seconds < kInfinity)
+    search.set_lower_bound_seconds(result.lower_bound_seconds);
   for (const MeshOutcome& outcome : result.meshes) {
     v1::Search::MeshResult& out = *search.add_meshes();
     out.mutable_sizes()->Assign(outcome.mesh.sizes.begin(), outcome.mesh.sizes.end());
     if (outcome.best_seconds < kInfinity) out.set_best_seconds(outcome.best_seconds);
-    if (outcome.lower_bound_seconds < kInfinity) out.set_lower_bound_seconds(outcome.lower_bound_seconds);
+    if (outcome.lower_bound_seconds < kInfinity)
+      out.set_lower_bound_seconds(outcome.lower_bound_seconds);
   }
 }
 

@@ -9,7 +9,8 @@
 namespace shardwright {
 
 // All but the options, the warnings and the search. The status says only whether it fits.
-v1::Plan PlanToProto(const Job& job, const PricedSharding& priced, const std::vector<Baseline>& baselines);
+v1::Plan PlanToProto(const Job& job, const PricedSharding& priced,
+                     const std::vector<Baseline>& baselines);
 
 // Adds the search's status and figures, apart from its time.
 void AddSearch(const PlannerResult& result, v1::Plan& plan);

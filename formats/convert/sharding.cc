@@ -43,7 +43,8 @@ absl::StatusOr<Mesh> MeshFromProto(const v1::Mesh& proto, int64_t devices) {
   Mesh mesh;
   absl::flat_hash_set<std::string_view> names;
   for (const v1::Mesh::Axis& axis : proto.axes()) {
-    if (axis.name().empty() || !names.insert(axis.name()).second) return BadInput("each mesh axis needs a name of its own");
+    if (axis.name().empty() || !names.insert(axis.name()).second)
+      return BadInput("each mesh axis needs a name of its own");
     mesh.sizes.push_back(axis.size());
     mesh.names.push_back(axis.name());
   }
@@ -51,10 +52,12 @@ absl::StatusOr<Mesh> MeshFromProto(const v1::Mesh& proto, int64_t devices) {
   return mesh;
 }
 
-absl::Status ReadParameter(const v1::Parameter& given, const Model& model, const Value& value, const Mesh& mesh, ValueSharding& own) {
+absl::Status ReadParameter(const v1::Parameter& given, const Model& model, const Value& value,
+                           const Mesh& mesh, ValueSharding& own) {
   const Shape& shape = model.tensor(value).type.shape;
   if (!std::ranges::equal(given.shape(), shape)) {
-    return BadInput("its shape is [", absl::StrJoin(given.shape(), ", "), "] in the plan, but ", FormatShape(shape), " in the model");
+    return BadInput("its shape is [", absl::StrJoin(given.shape(), ", "), "] in the plan, but ",
+                    FormatShape(shape), " in the model");
   }
   SW_ASSIGN_OR_RETURN(own.stored, ParseLayout(given.layout(), shape, mesh));
   if (!value.gradient) own.stored = WithoutGradient(own.stored);
@@ -66,23 +69,28 @@ absl::Status ReadParameter(const v1::Parameter& given, const Model& model, const
   return absl::OkStatus();
 }
 
-absl::Status ReadOperator(const v1::Operator& given, const Rule& rule, const Mesh& mesh, OpSharding& own) {
+absl::Status ReadOperator(const v1::Operator& given, const Rule& rule, const Mesh& mesh,
+                          OpSharding& own) {
   if (given.inputs_size() != rule.input_count || given.outputs_size() != rule.output_count()) {
-    return BadInput("it has ", given.inputs_size(), " inputs and ", given.outputs_size(), " outputs in the plan, but ",
-                    rule.input_count, " and ", rule.output_count(), " in the model");
+    return BadInput("it has ", given.inputs_size(), " inputs and ", given.outputs_size(),
+                    " outputs in the plan, but ", rule.input_count, " and ", rule.output_count(),
+                    " in the model");
   }
   std::vector<Layout> layouts;
   std::vector<std::string> texts;
   for (int i = 0; i < rule.operands.size(); ++i) {
-    const v1::TensorLayout& operand = i < rule.input_count ? given.inputs(i) : given.outputs(i - rule.input_count);
-    SW_ASSIGN_OR_RETURN(const Layout layout, ParseLayout(operand.layout(), rule.operands[i].type.shape, mesh));
+    const v1::TensorLayout& operand =
+        i < rule.input_count ? given.inputs(i) : given.outputs(i - rule.input_count);
+    SW_ASSIGN_OR_RETURN(const Layout layout,
+                        ParseLayout(operand.layout(), rule.operands[i].type.shape, mesh));
     layouts.push_back(rule.operands[i].gradient ? layout : WithoutGradient(layout));
     texts.push_back(operand.layout());
     if (i < rule.input_count) own.regather[i] = operand.regather();
   }
   const std::optional<Strategy> strategy = StrategyFor(rule, layouts, mesh);
   if (!strategy) {
-    return BadInput("the layouts ", QuoteList(texts), " would not compute its result and gradients; ",
+    return BadInput("the layouts ", QuoteList(texts),
+                    " would not compute its result and gradients; ",
                     "`shardwright strategies` lists those that do");
   }
   own.strategy = *strategy;
@@ -95,17 +103,21 @@ absl::Status ReadValues(const Model& model, const v1::Plan& plan, Sharding& shar
   for (const auto* list : {&plan.parameters(), &plan.buffers()}) {
     for (const v1::Parameter& each : *list) SW_RETURN_IF_ERROR(parameters.Add(each.name(), each));
   }
-  for (const v1::TensorLayout& each : plan.shared_tensors()) SW_RETURN_IF_ERROR(shared.Add(each.tensor(), each));
+  for (const v1::TensorLayout& each : plan.shared_tensors())
+    SW_RETURN_IF_ERROR(shared.Add(each.tensor(), each));
   for (int v = 0; v < model.values.size(); ++v) {
     const Tensor& tensor = model.tensor(model.values[v]);
     ValueSharding& own = sharding.values[v];
     if (tensor.role == Role::kParameter) {
       SW_ASSIGN_OR_RETURN(const v1::Parameter* given, parameters.Claim(tensor.name));
-      SW_RETURN_IF_ERROR(At(parameters.Place(tensor.name), ReadParameter(*given, model, model.values[v], sharding.mesh, own)));
+      SW_RETURN_IF_ERROR(At(parameters.Place(tensor.name),
+                            ReadParameter(*given, model, model.values[v], sharding.mesh, own)));
     }
     if (!model.values[v].shared()) continue;
     SW_ASSIGN_OR_RETURN(const v1::TensorLayout* given, shared.Claim(tensor.name));
-    SW_ASSIGN_OR_RETURN(own.held, At(shared.Place(tensor.name), ParseLayout(given->layout(), tensor.type.shape, sharding.mesh)));
+    SW_ASSIGN_OR_RETURN(own.held,
+                        At(shared.Place(tensor.name),
+                           ParseLayout(given->layout(), tensor.type.shape, sharding.mesh)));
     own.regather = given->regather();
   }
   SW_RETURN_IF_ERROR(parameters.CheckAllClaimed());
@@ -114,28 +126,34 @@ absl::Status ReadValues(const Model& model, const v1::Plan& plan, Sharding& shar
 
 }  // namespace
 
-absl::StatusOr<Sharding> ShardingFromProto(const Model& model, const v1::Plan& plan, int64_t devices) {
+absl::StatusOr<Sharding> ShardingFromProto(const Model& model, const v1::Plan& plan,
+                                           int64_t devices) {
   SW_RETURN_IF_ERROR(CheckFormatVersion(plan.format_version()));
   SW_ASSIGN_OR_RETURN(const Mesh mesh, MeshFromProto(plan.mesh(), devices));
   Sharding sharding(model, mesh);
   SW_RETURN_IF_ERROR(ReadValues(model, plan, sharding));
 
   Entries<v1::Operator> operators("operator");
-  for (const v1::Operator& each : plan.operators()) SW_RETURN_IF_ERROR(operators.Add(each.name(), each));
+  for (const v1::Operator& each : plan.operators())
+    SW_RETURN_IF_ERROR(operators.Add(each.name(), each));
   for (OpId op = 0; op < model.op_count(); ++op) {
     const std::string& name = model.graph.ops[op].name;
     SW_ASSIGN_OR_RETURN(const v1::Operator* given, operators.Claim(name));
     if (model.is_view[op]) continue;
-    SW_RETURN_IF_ERROR(At(operators.Place(name), ReadOperator(*given, model.rule(op), mesh, sharding.ops[op])));
+    SW_RETURN_IF_ERROR(
+        At(operators.Place(name), ReadOperator(*given, model.rule(op), mesh, sharding.ops[op])));
   }
   SW_RETURN_IF_ERROR(operators.CheckAllClaimed());
 
   Entries<v1::TensorLayout> outputs("output");
-  for (const v1::TensorLayout& each : plan.outputs()) SW_RETURN_IF_ERROR(outputs.Add(each.tensor(), each));
+  for (const v1::TensorLayout& each : plan.outputs())
+    SW_RETURN_IF_ERROR(outputs.Add(each.tensor(), each));
   for (int i = 0; i < model.graph.outputs.size(); ++i) {
     const Tensor& tensor = model.graph.tensors[model.graph.outputs[i]];
     SW_ASSIGN_OR_RETURN(const v1::TensorLayout* given, outputs.Claim(tensor.name));
-    SW_ASSIGN_OR_RETURN(sharding.outputs[i], At(outputs.Place(tensor.name), ParseLayout(given->layout(), tensor.type.shape, mesh)));
+    SW_ASSIGN_OR_RETURN(
+        sharding.outputs[i],
+        At(outputs.Place(tensor.name), ParseLayout(given->layout(), tensor.type.shape, mesh)));
   }
   SW_RETURN_IF_ERROR(outputs.CheckAllClaimed());
   return sharding;

@@ -7,6 +7,7 @@ namespace shardwright {
 
 // The decisions of a saved plan, for `model` on `devices` devices. A plan for another model, or one
 // whose layouts no strategy has, is an error that names the difference.
-absl::StatusOr<Sharding> ShardingFromProto(const Model& model, const v1::Plan& plan, int64_t devices);
+absl::StatusOr<Sharding> ShardingFromProto(const Model& model, const v1::Plan& plan,
+                                           int64_t devices);
 
 }  // namespace shardwright

@@ -21,7 +21,8 @@ std::string Show(const Value& value) {
 }  // namespace
 
 const Value* Config::Find(std::string_view key) const {
-  if (const auto exact = fields_.fields().find(key); exact != fields_.fields().end()) return &exact->second;
+  if (const auto exact = fields_.fields().find(key); exact != fields_.fields().end())
+    return &exact->second;
   for (const auto& [name, value] : fields_.fields()) {
     if (Keyword(name) == Keyword(key)) return &value;
   }
@@ -36,7 +37,8 @@ double Config::Number(std::string_view key, double fallback) {
   const Value* value = Find(key);
   if (value == nullptr) return fallback;
   double number = value->number_value();
-  if (value->has_number_value() || (absl::SimpleAtod(value->string_value(), &number) && std::isfinite(number))) {
+  if (value->has_number_value() ||
+      (absl::SimpleAtod(value->string_value(), &number) && std::isfinite(number))) {
     return number;
   }
   Reject(key, "a number");
@@ -48,7 +50,8 @@ int64_t Config::Size(std::string_view key, int64_t fallback, std::optional<int64
   if (value == nullptr) return fallback;
   if (value->has_null_value() && if_null) return *if_null;
   const double number = Number(key, 1);
-  if (number >= 1 && number <= 0x1p31 && number == std::floor(number)) return static_cast<int64_t>(number);
+  if (number >= 1 && number <= 0x1p31 && number == std::floor(number))
+    return static_cast<int64_t>(number);
   Reject(key, "a whole number from 1 to 2^31");
   return 1;
 }
@@ -58,7 +61,8 @@ bool Config::Flag(std::string_view key, bool fallback) {
   if (value == nullptr) return fallback;
   if (value->has_number_value()) return value->number_value() != 0;
   bool flag = value->bool_value();
-  if (!value->has_bool_value() && !value->has_null_value() && !absl::SimpleAtob(value->string_value(), &flag)) {
+  if (!value->has_bool_value() && !value->has_null_value() &&
+      !absl::SimpleAtob(value->string_value(), &flag)) {
     Reject(key, "true or false");
   }
   return flag;
@@ -67,7 +71,8 @@ bool Config::Flag(std::string_view key, bool fallback) {
 std::string Config::Text(std::string_view key, std::string_view fallback) {
   const Value* value = Find(key);
   if (value != nullptr && !value->has_string_value()) Reject(key, "text");
-  return std::string(value != nullptr && value->has_string_value() ? value->string_value() : fallback);
+  return std::string(value != nullptr && value->has_string_value() ? value->string_value()
+                                                                   : fallback);
 }
 
 }  // namespace shardwright

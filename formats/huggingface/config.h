@@ -20,7 +20,8 @@ class Config {
   const google::protobuf::Value* Find(std::string_view key) const;
 
   // A size from 1 to 2^31. `fallback` if it is absent, and `if_null` if it is null.
-  int64_t Size(std::string_view key, int64_t fallback, std::optional<int64_t> if_null = std::nullopt);
+  int64_t Size(std::string_view key, int64_t fallback,
+               std::optional<int64_t> if_null = std::nullopt);
   double Number(std::string_view key, double fallback);
   bool Flag(std::string_view key, bool fallback);
   std::string Text(std::string_view key, std::string_view fallback);

@@ -18,7 +18,8 @@ Decoder::Decoder() {
   }
 }
 
-std::string Decoder::Op(const std::string& name, std::string_view type, const std::vector<std::string>& inputs) {
+std::string Decoder::Op(const std::string& name, std::string_view type,
+                        const std::vector<std::string>& inputs) {
   v1::Op& op = *graph_.add_ops();
   op.set_name(name);
   op.set_type(type);
@@ -35,7 +36,8 @@ std::string Decoder::Parameter(const std::string& name, const std::vector<int64_
   return name;
 }
 
-std::string Decoder::Table(const std::string& name, const std::vector<int64_t>& rest, std::string_view dtype) {
+std::string Decoder::Table(const std::string& name, const std::vector<int64_t>& rest,
+                           std::string_view dtype) {
   v1::Tensor& constant = *graph_.add_constants();
   constant.set_name(name);
   constant.set_dtype(dtype);
@@ -44,25 +46,31 @@ std::string Decoder::Table(const std::string& name, const std::vector<int64_t>& 
   return name;
 }
 
-std::string Decoder::Linear(const std::string& name, const std::string& x, int64_t in, int64_t out, bool bias, bool transposed) {
-  std::vector<std::string> inputs = {x, Parameter(name + ".weight", transposed ? std::vector{in, out} : std::vector{out, in})};
+std::string Decoder::Linear(const std::string& name, const std::string& x, int64_t in, int64_t out,
+                            bool bias, bool transposed) {
+  std::vector<std::string> inputs = {
+      x, Parameter(name + ".weight", transposed ? std::vector{in, out} : std::vector{out, in})};
   if (bias) inputs.push_back(Parameter(name + ".bias", {out}));
   return Op(name, transposed ? "matmul" : "linear", inputs);
 }
 
-std::string Decoder::Norm(const std::string& name, const std::string& x, int64_t size, bool layer_norm) {
+std::string Decoder::Norm(const std::string& name, const std::string& x, int64_t size,
+                          bool layer_norm) {
   std::vector<std::string> inputs = {x, Parameter(name + ".weight", {size})};
   if (layer_norm) inputs.push_back(Parameter(name + ".bias", {size}));
   return Op(name, layer_norm ? "layer_norm" : "rms_norm", inputs);
 }
 
-std::string Decoder::Activation(const std::string& name, const std::string& x, const std::string& kind) {
+std::string Decoder::Activation(const std::string& name, const std::string& x,
+                                const std::string& kind) {
   const std::string key = Keyword(kind);
-  for (const char* same : {"silu", "swish", "relu", "relu6", "leakyrelu", "mish", "sigmoid", "tanh"}) {
+  for (const char* same :
+       {"silu", "swish", "relu", "relu6", "leakyrelu", "mish", "sigmoid", "tanh"}) {
     if (key == same) return Op(name, FindOperator(key, 1)->name, {x});
   }
   const std::string warning = "the activation " + Quote(kind) + " is priced as gelu";
-  if (key.find("gelu") == std::string::npos && std::ranges::count(graph_.warnings(), warning) == 0) {
+  if (key.find("gelu") == std::string::npos &&
+      std::ranges::count(graph_.warnings(), warning) == 0) {
     graph_.add_warnings(warning);
   }
   return Op(name, "gelu", {x});
@@ -83,7 +91,8 @@ std::string Decoder::Heads(const std::string& name, const std::string& x, int64_
   return result;
 }
 
-std::string Decoder::Attention(const std::string& name, const std::vector<std::string>& qkv, int64_t window) {
+std::string Decoder::Attention(const std::string& name, const std::vector<std::string>& qkv,
+                               int64_t window) {
   std::string x = Op(name + ".attention", "attention", qkv);
   SetNumbers(last_op(), "causal", {1});
   SetNumbers(last_op(), "window", {window});
@@ -94,7 +103,8 @@ std::string Decoder::Attention(const std::string& name, const std::vector<std::s
   return x;
 }
 
-v1::Graph Decoder::Finish(const std::string& x, int64_t hidden, int64_t vocabulary, const std::string& tied_weight) && {
+v1::Graph Decoder::Finish(const std::string& x, int64_t hidden, int64_t vocabulary,
+                          const std::string& tied_weight) && {
   const std::string logits = tied_weight.empty() ? Linear("lm_head", x, hidden, vocabulary, false)
                                                  : Op("lm_head", "linear", {x, tied_weight});
   graph_.add_outputs(Op("loss", "cross_entropy", {logits, "labels"}));
@@ -104,7 +114,8 @@ v1::Graph Decoder::Finish(const std::string& x, int64_t hidden, int64_t vocabula
 
 absl::Status CheckLayerCount(int64_t layers, int64_t least_ops_per_layer) {
   if (layers * least_ops_per_layer <= kMaxOperators) return absl::OkStatus();
-  return BadInput(layers, " layers would be over the limit of ", FormatCount(kMaxOperators), " operators");
+  return BadInput(layers, " layers would be over the limit of ", FormatCount(kMaxOperators),
+                  " operators");
 }
 
 }  // namespace shardwright

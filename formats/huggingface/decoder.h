@@ -19,13 +19,16 @@ class Decoder {
   v1::Graph& graph() { return graph_; }
   v1::Op& last_op() { return *graph_.mutable_ops()->rbegin(); }
 
-  std::string Op(const std::string& name, std::string_view type, const std::vector<std::string>& inputs);
+  std::string Op(const std::string& name, std::string_view type,
+                 const std::vector<std::string>& inputs);
   std::string Parameter(const std::string& name, const std::vector<int64_t>& shape);
   // A constant whose first dimension is the sequence.
-  std::string Table(const std::string& name, const std::vector<int64_t>& rest, std::string_view dtype);
+  std::string Table(const std::string& name, const std::vector<int64_t>& rest,
+                    std::string_view dtype);
 
   // The weight is [out, in], or for `transposed`, as in GPT-2, [in, out].
-  std::string Linear(const std::string& name, const std::string& x, int64_t in, int64_t out, bool bias, bool transposed = false);
+  std::string Linear(const std::string& name, const std::string& x, int64_t in, int64_t out,
+                     bool bias, bool transposed = false);
   std::string Norm(const std::string& name, const std::string& x, int64_t size, bool layer_norm);
   std::string Activation(const std::string& name, const std::string& x, const std::string& kind);
   std::string Dropout(const std::string& name, const std::string& x, double ratio);
@@ -33,10 +36,12 @@ class Decoder {
   // From [batch, seq, heads x size] to [batch, heads, seq, size].
   std::string Heads(const std::string& name, const std::string& x, int64_t heads);
   // Causal attention, and back to [batch, seq, heads x size]. A `window` of 0 is none.
-  std::string Attention(const std::string& name, const std::vector<std::string>& qkv, int64_t window);
+  std::string Attention(const std::string& name, const std::vector<std::string>& qkv,
+                        int64_t window);
 
   // Adds the head, on `tied_weight` unless that is empty, and the loss.
-  v1::Graph Finish(const std::string& x, int64_t hidden, int64_t vocabulary, const std::string& tied_weight) &&;
+  v1::Graph Finish(const std::string& x, int64_t hidden, int64_t vocabulary,
+                   const std::string& tied_weight) &&;
 
  private:
   v1::Graph graph_;

@@ -15,10 +15,12 @@ absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fiel
   const std::string given = config.Text("model_type", "");
   const std::string type = Keyword(given);
   if (std::ranges::count(kTypes, type) == 0) {
-    return BadInput("model_type is ", given.empty() ? "missing" : Quote(given), "; the types that can be built ",
-                    "from a config.json are ", absl::StrJoin(kTypes, ", "), ". For others, give an ONNX file");
+    return BadInput("model_type is ", given.empty() ? "missing" : Quote(given),
+                    "; the types that can be built ", "from a config.json are ",
+                    absl::StrJoin(kTypes, ", "), ". For others, give an ONNX file");
   }
-  SW_ASSIGN_OR_RETURN(v1::Graph graph, type == "gpt2" ? BuildGpt2(config) : BuildLlamaLike(type, config));
+  SW_ASSIGN_OR_RETURN(v1::Graph graph,
+                      type == "gpt2" ? BuildGpt2(config) : BuildLlamaLike(type, config));
   graph.set_name(type);
   v1::Dimension& batch = *graph.add_dims();
   batch.set_name("batch");
@@ -30,7 +32,8 @@ absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fiel
       graph.add_warnings(Quote(name.string_value()) + " is planned as a causal language model");
     }
   }
-  if (const auto* quantization = config.Find("quantization_config"); quantization != nullptr && quantization->has_struct_value()) {
+  if (const auto* quantization = config.Find("quantization_config");
+      quantization != nullptr && quantization->has_struct_value()) {
     graph.add_warnings("quantization_config is ignored: the weights are planned at full width");
   }
   return graph;

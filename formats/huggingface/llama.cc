@@ -27,7 +27,8 @@ absl::StatusOr<Sizes> ReadSizes(const std::string& type, Config& config) {
   s.layers = config.Size("num_hidden_layers", 32);
   s.heads = config.Size("num_attention_heads", 32);
   s.kv_heads = config.Size("num_key_value_heads", llama ? s.heads : mistral ? 8 : 32, s.heads);
-  s.head_size = config.Size("head_dim", type == "qwen3" ? 128 : s.hidden / s.heads, s.hidden / s.heads);
+  s.head_size =
+      config.Size("head_dim", type == "qwen3" ? 128 : s.hidden / s.heads, s.hidden / s.heads);
   s.positions = config.Size("max_position_embeddings", llama ? 2048 : mistral ? 131072 : 32768);
   if (mistral || (qwen && config.Flag("use_sliding_window", false))) {
     s.window = config.Size("sliding_window", 4096, 0);
@@ -41,35 +42,43 @@ absl::StatusOr<Sizes> ReadSizes(const std::string& type, Config& config) {
   s.activation = config.Text("hidden_act", "silu");
   SW_RETURN_IF_ERROR(config.status());
   if (s.heads % s.kv_heads != 0) {
-    return BadInput("num_attention_heads is ", s.heads, ", but must be a multiple of num_key_value_heads, which is ", s.kv_heads);
+    return BadInput("num_attention_heads is ", s.heads,
+                    ", but must be a multiple of num_key_value_heads, which is ", s.kv_heads);
   }
-  if (s.head_size == 0 || (config.Find("head_dim") == nullptr && llama && s.hidden % s.heads != 0)) {
-    return BadInput("hidden_size is ", s.hidden, ", but must be a multiple of num_attention_heads, which is ", s.heads);
+  if (s.head_size == 0 ||
+      (config.Find("head_dim") == nullptr && llama && s.hidden % s.heads != 0)) {
+    return BadInput("hidden_size is ", s.hidden,
+                    ", but must be a multiple of num_attention_heads, which is ", s.heads);
   }
   SW_RETURN_IF_ERROR(CheckLayerCount(s.layers, kOpsPerLayer));
   return s;
 }
 
-std::string SelfAttention(Decoder& net, const Sizes& s, const std::string& name, const std::string& x, int64_t window) {
+std::string SelfAttention(Decoder& net, const Sizes& s, const std::string& name,
+                          const std::string& x, int64_t window) {
   std::vector<std::string> qkv;
   for (const char* role : {".q", ".k", ".v"}) {
     const int64_t heads = qkv.empty() ? s.heads : s.kv_heads;
     const std::string own = name + role;
-    std::string y = net.Heads(own, net.Linear(own + "_proj", x, s.hidden, heads * s.head_size, s.qkv_bias), heads);
+    std::string y = net.Heads(
+        own, net.Linear(own + "_proj", x, s.hidden, heads * s.head_size, s.qkv_bias), heads);
     if (qkv.size() < 2) {
       if (s.head_norms) y = net.Norm(own + "_norm", y, s.head_size, false);
-      y = net.Op(own + "_rotary", "rotary_embedding", {y, "model.rotary_emb.cos", "model.rotary_emb.sin"});
+      y = net.Op(own + "_rotary", "rotary_embedding",
+                 {y, "model.rotary_emb.cos", "model.rotary_emb.sin"});
     }
     qkv.push_back(y);
   }
-  return net.Linear(name + ".o_proj", net.Attention(name, qkv, window), s.heads * s.head_size, s.hidden, s.output_bias);
+  return net.Linear(name + ".o_proj", net.Attention(name, qkv, window), s.heads * s.head_size,
+                    s.hidden, s.output_bias);
 }
 
 std::string GatedMlp(Decoder& net, const Sizes& s, const std::string& name, const std::string& x) {
   std::string gate = net.Linear(name + ".gate_proj", x, s.hidden, s.intermediate, s.mlp_bias);
   gate = net.Activation(name + ".act_fn", gate, s.activation);
   const std::string up = net.Linear(name + ".up_proj", x, s.hidden, s.intermediate, s.mlp_bias);
-  return net.Linear(name + ".down_proj", net.Op(name + ".product", "mul", {gate, up}), s.intermediate, s.hidden, s.mlp_bias);
+  return net.Linear(name + ".down_proj", net.Op(name + ".product", "mul", {gate, up}),
+                    s.intermediate, s.hidden, s.mlp_bias);
 }
 
 }  // namespace
@@ -89,9 +98,11 @@ absl::StatusOr<v1::Graph> BuildLlamaLike(const std::string& model_type, Config& 
   for (int64_t i = 0; i < s.layers; ++i) {
     const std::string layer = absl::StrCat("model.layers.", i);
     std::string y = net.Norm(layer + ".input_layernorm", x, s.hidden, false);
-    y = SelfAttention(net, s, layer + ".self_attn", y, static_cast<double>(i) >= s.first_windowed_layer ? s.window : 0);
+    y = SelfAttention(net, s, layer + ".self_attn", y,
+                      static_cast<double>(i) >= s.first_windowed_layer ? s.window : 0);
     x = net.Op(layer + ".attn_residual", "add", {x, y});
-    y = GatedMlp(net, s, layer + ".mlp", net.Norm(layer + ".post_attention_layernorm", x, s.hidden, false));
+    y = GatedMlp(net, s, layer + ".mlp",
+                 net.Norm(layer + ".post_attention_layernorm", x, s.hidden, false));
     x = net.Op(layer + ".mlp_residual", "add", {x, y});
   }
   x = net.Norm("model.norm", x, s.hidden, false);

@@ -26,15 +26,19 @@ bool InDefaultDomain(std::string_view domain) { return domain.empty() || domain 
 // Other domains reuse ONNX's names with other meanings, except for a few of ONNX Runtime's.
 std::string TypeOf(const NodeProto& node) {
   const bool plain = InDefaultDomain(node.domain()) ||
-                     (node.domain() == "com.microsoft" && (node.op_type().ends_with("Grad") || node.op_type() == "Gelu"));
+                     (node.domain() == "com.microsoft" &&
+                      (node.op_type().ends_with("Grad") || node.op_type() == "Gelu"));
   return Printable(absl::StrCat("onnx:", plain ? "" : node.domain() + ".", node.op_type()));
 }
 
-bool IsFloat(const v1::Tensor& tensor) { return tensor.dtype()[0] == 'f' || tensor.dtype() == "bf16"; }
+bool IsFloat(const v1::Tensor& tensor) {
+  return tensor.dtype()[0] == 'f' || tensor.dtype() == "bf16";
+}
 
 // Its rank is at least 1, and it is not a lone number in brackets.
 bool HasManyElements(const v1::Tensor& tensor) {
-  return std::ranges::any_of(tensor.shape(), [](const auto& size) { return size.number_value() > 1; });
+  return std::ranges::any_of(tensor.shape(),
+                             [](const auto& size) { return size.number_value() > 1; });
 }
 
 class Importer {
@@ -44,6 +48,7 @@ class Importer {
       if (InDefaultDomain(set.domain())) opset_ = set.version();
     }
     for (const auto& input : from_.input()) listed_inputs_.insert(input.name());
+    for (const auto& info : from_.value_info()) declared_[info.name()] = &info;
   }
 
   absl::StatusOr<v1::Graph> Run() && {
@@ -52,8 +57,9 @@ class Importer {
     for (const onnx::TensorProto& initializer : from_.initializer()) {
       initializers_[initializer.name()] = &initializer;
       SW_ASSIGN_OR_RETURN(v1::Tensor tensor, FromOnnxTensor(initializer.name(), initializer));
-      const bool weight = uses_.IsWeight(initializer.name()) ? !tensor.shape().empty()
-                          : HasManyElements(tensor) && !uses_.IsSetting(initializer.name());
+      const bool weight = uses_.IsWeight(initializer.name())
+                              ? !tensor.shape().empty()
+                              : HasManyElements(tensor) && !uses_.IsSetting(initializer.name());
       AddStored(std::move(tensor), weight && uses_.IsUsed(initializer.name()));
     }
     for (const auto& output : from_.output()) to_.add_outputs(Printable(output.name()));
@@ -66,7 +72,8 @@ class Importer {
     for (const auto* infos : {&from_.output(), &from_.value_info()}) {
       for (const onnx::ValueInfoProto& info : *infos) {
         if (!unknown_results_.contains(info.name())) continue;
-        if (absl::StatusOr<v1::Tensor> tensor = FromOnnxType(info); tensor.ok()) *to_.add_results() = *std::move(tensor);
+        if (absl::StatusOr<v1::Tensor> tensor = FromOnnxType(info); tensor.ok())
+          *to_.add_results() = *std::move(tensor);
       }
     }
     if (to_.holds_backward()) LinkUpdates();
@@ -84,7 +91,8 @@ class Importer {
   absl::Status AddInput(const onnx::ValueInfoProto& input) {
     SW_ASSIGN_OR_RETURN(v1::Tensor tensor, FromOnnxType(input));
     const bool state = uses_.IsOnlyReadBackward(input.name());
-    const bool stored = to_.holds_backward() && IsFloat(tensor) && (state || uses_.IsWeight(input.name()));
+    const bool stored =
+        to_.holds_backward() && IsFloat(tensor) && (state || uses_.IsWeight(input.name()));
     if (stored) tensor.set_trainable(!state);
     *(stored ? to_.add_parameters() : to_.add_inputs()) = std::move(tensor);
     return absl::OkStatus();
@@ -93,8 +101,11 @@ class Importer {
   // An output that is named after a parameter, and declared with its shape, is its next value.
   void LinkUpdates() {
     absl::flat_hash_map<std::string_view, v1::Tensor*> parameters;
-    for (v1::Tensor& parameter : *to_.mutable_parameters()) parameters[parameter.name()] = &parameter;
-    const auto same_size = [](const auto& a, const auto& b) { return a.string_value() == b.string_value(); };
+    for (v1::Tensor& parameter : *to_.mutable_parameters())
+      parameters[parameter.name()] = &parameter;
+    const auto same_size = [](const auto& a, const auto& b) {
+      return a.string_value() == b.string_value();
+    };
     for (const onnx::ValueInfoProto& output : from_.output()) {
       const absl::StatusOr<v1::Tensor> next = FromOnnxType(output);
       if (!next.ok() || absl::StrContains(next->name(), "_grad")) continue;
@@ -102,7 +113,8 @@ class Importer {
       do {
         name.remove_suffix(std::min<size_t>(name.size(), 1));
       } while (!name.empty() && !parameters.contains(name));
-      if (!name.empty() && std::ranges::equal(parameters[name]->shape(), next->shape(), same_size)) {
+      if (!name.empty() &&
+          std::ranges::equal(parameters[name]->shape(), next->shape(), same_size)) {
         parameters[name]->set_updated_by(next->name());
       }
     }
@@ -116,24 +128,29 @@ class Importer {
     }
     std::vector<std::string> names;
     for (const v1::Tensor& parameter : to_.parameters()) {
-      if (parameter.shape_size() == 1 && counts[parameter.name()] >= kSuspiciousUses) names.push_back(parameter.name());
+      if (parameter.shape_size() == 1 && counts[parameter.name()] >= kSuspiciousUses)
+        names.push_back(parameter.name());
     }
     if (names.empty() || to_.holds_backward()) return;
-    to_.add_warnings(absl::StrCat(QuoteList(names, 2), ": each is read in many places, and is planned as one ",
-                                  "tied weight; the exporter may have merged weights that were equal"));
+    to_.add_warnings(
+        absl::StrCat(QuoteList(names, 2), ": each is read in many places, and is planned as one ",
+                     "tied weight; the exporter may have merged weights that were equal"));
   }
 
   absl::Status AddConstant(const NodeProto& node) {
-    if (node.output_size() != 1 || node.attribute_size() != 1) return BadInput("a Constant needs one value and one output");
+    if (node.output_size() != 1 || node.attribute_size() != 1)
+      return BadInput("a Constant needs one value and one output");
     const AttributeProto& value = node.attribute(0);
     onnx::TensorProto plain;
-    plain.set_data_type(value.has_f() || value.floats_size() > 0 ? onnx::TensorProto::FLOAT : onnx::TensorProto::INT64);
+    plain.set_data_type(value.has_f() || value.floats_size() > 0 ? onnx::TensorProto::FLOAT
+                                                                 : onnx::TensorProto::INT64);
     *plain.mutable_float_data() = value.floats();
     *plain.mutable_int64_data() = value.ints();
     if (value.has_f()) plain.add_float_data(value.f());
     if (value.has_i()) plain.add_int64_data(value.i());
     if (!value.has_f() && !value.has_i()) plain.add_dims(value.floats_size() + value.ints_size());
-    SW_ASSIGN_OR_RETURN(v1::Tensor tensor, FromOnnxTensor(node.output(0), value.has_t() ? value.t() : plain));
+    SW_ASSIGN_OR_RETURN(v1::Tensor tensor,
+                        FromOnnxTensor(node.output(0), value.has_t() ? value.t() : plain));
     const bool weight = HasManyElements(tensor) && uses_.IsWeight(node.output(0));
     AddStored(std::move(tensor), weight);
     return absl::OkStatus();
@@ -141,9 +158,11 @@ class Importer {
 
   // Old files that leave their weights out make them with ConstantOfShape.
   absl::StatusOr<bool> AddFilledWeight(const NodeProto& node, const v1::Op& op) {
-    if (node.input_size() != 1 || node.output_size() != 1 || !initializers_.contains(node.input(0))) return false;
+    if (node.input_size() != 1 || node.output_size() != 1 || !initializers_.contains(node.input(0)))
+      return false;
     if (!listed_inputs_.contains(node.input(0)) && !uses_.IsWeight(node.output(0))) return false;
-    SW_ASSIGN_OR_RETURN(const v1::Tensor shape, FromOnnxTensor(node.input(0), *initializers_[node.input(0)]));
+    SW_ASSIGN_OR_RETURN(const v1::Tensor shape,
+                        FromOnnxTensor(node.input(0), *initializers_[node.input(0)]));
     v1::Tensor weight;
     weight.set_name(op.outputs(0));
     weight.set_dtype(op.attrs().contains("dtype") ? op.attrs().at("dtype").string_value() : "f32");
@@ -178,19 +197,33 @@ class Importer {
 
   // Where this opset's meaning is not that of our operator.
   void ApplyOpset(v1::Op& op) const {
-    const bool old_softmax = opset_ < 13 && (op.type() == "onnx:Softmax" || op.type() == "onnx:LogSoftmax");
+    const bool old_softmax =
+        opset_ < 13 && (op.type() == "onnx:Softmax" || op.type() == "onnx:LogSoftmax");
     if (old_softmax) SetNumbers(op, "through_last", {1});
-    if ((old_softmax || absl::StrContains(op.type(), "Loss")) && !op.attrs().contains("axis")) SetNumbers(op, "axis", {1});
+    if ((old_softmax || absl::StrContains(op.type(), "Loss")) && !op.attrs().contains("axis"))
+      SetNumbers(op, "axis", {1});
     if (opset_ < 11 && op.type() == "onnx:Resize") op.set_type("onnx:Upsample");
+  }
+
+  // A strided convolution's gradient has several possible sizes, and training graphs say which only
+  // in its declared type.
+  void SizeGradient(const NodeProto& node, v1::Op& op) const {
+    if (node.output_size() != 1 || !declared_.contains(node.output(0))) return;
+    const auto& dims = declared_.at(node.output(0))->type().tensor_type().shape().dim();
+    std::vector<int64_t> space;
+    for (int d = 2; d < dims.size(); ++d) space.push_back(dims[d].dim_value());
+    if (!space.empty() && std::ranges::min(space) > 0) SetNumbers(op, "output_shape", space);
   }
 
   absl::Status AddNode(const NodeProto& node) {
     v1::Op op;
     op.set_type(TypeOf(node));
     if (op.type() == "onnx:Constant") return AddConstant(node);
-    const std::string name = Printable(node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name());
+    const std::string name =
+        Printable(node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name());
     op.set_name(name);
-    for (int n = 2; !names_.insert(op.name()).second; ++n) op.set_name(absl::StrCat(name, "_", to_.ops_size(), "_", n));
+    for (int n = 2; !names_.insert(op.name()).second; ++n)
+      op.set_name(absl::StrCat(name, "_", to_.ops_size(), "_", n));
     for (const std::string& input : node.input()) op.add_inputs(Printable(input));
     for (const std::string_view input : CapturedInputs(node)) op.add_inputs(Printable(input));
     // Optional results that nothing reads, such as a dropout's mask, are left out.
@@ -198,11 +231,16 @@ class Importer {
     while (count > 1 && node.op_type() != "Split" && !uses_.IsUsed(node.output(count - 1))) --count;
     const bool known = FindOperator(op.type(), op.inputs_size()) != nullptr;
     for (int i = 0; i < count; ++i) {
-      op.add_outputs(node.output(i).empty() ? absl::StrCat(op.name(), ":unused_", i) : Printable(node.output(i)));
+      op.add_outputs(node.output(i).empty() ? absl::StrCat(op.name(), ":unused_", i)
+                                            : Printable(node.output(i)));
       if (!known) unknown_results_.insert(node.output(i));
     }
-    for (const AttributeProto& attribute : node.attribute()) SW_RETURN_IF_ERROR(AddAttribute(attribute, op));
+    for (const AttributeProto& attribute : node.attribute())
+      SW_RETURN_IF_ERROR(AddAttribute(attribute, op));
     ApplyOpset(op);
+    if (to_.holds_backward() &&
+        (op.type() == "onnx:ConvTranspose" || op.type() == "onnx:AveragePoolGrad"))
+      SizeGradient(node, op);
     if (op.type() == "onnx:ConstantOfShape") {
       SW_ASSIGN_OR_RETURN(const bool is_weight, AddFilledWeight(node, op));
       if (is_weight) return absl::OkStatus();
@@ -216,11 +254,13 @@ class Importer {
   int64_t opset_ = 1;
   v1::Graph to_;
   absl::flat_hash_map<std::string_view, const onnx::TensorProto*> initializers_;
+  absl::flat_hash_map<std::string_view, const onnx::ValueInfoProto*> declared_;
   absl::flat_hash_set<std::string_view> listed_inputs_, unknown_results_;
   absl::flat_hash_set<std::string> names_;
 };
 
-// Inlines the model's own functions, and has ONNX type the results of operators that we do not know.
+// Inlines the model's own functions, and has ONNX type the results of operators that we do not
+// know.
 absl::Status Complete(onnx::ModelProto& model) {
   try {
     if (model.functions_size() > 0) onnx::inliner::InlineLocalFunctions(model);
@@ -232,8 +272,9 @@ absl::Status Complete(onnx::ModelProto& model) {
   };
   if (std::ranges::none_of(model.graph().node(), unknown)) return absl::OkStatus();
   try {
-    onnx::shape_inference::InferShapes(model, onnx::OpSchemaRegistry::Instance(),
-                                       onnx::ShapeInferenceOptions(false, 0, /*data_prop_val=*/true));
+    onnx::shape_inference::InferShapes(
+        model, onnx::OpSchemaRegistry::Instance(),
+        onnx::ShapeInferenceOptions(false, 0, /*data_prop_val=*/true));
   } catch (const std::exception&) {
     return absl::OkStatus();  // A shape that is needed and still missing is reported by its name.
   }
@@ -246,11 +287,14 @@ bool LooksLikeOnnx(std::string_view bytes) { return bytes.starts_with('\x08'); }
 
 absl::StatusOr<v1::Graph> ImportOnnx(std::string_view bytes) {
   onnx::ModelProto model;
-  if (!model.ParseFromString(bytes) || !model.has_graph() || (model.ir_version() >= 3 && model.opset_import().empty())) {
-    return BadInput("this ONNX file is cut off or damaged, or is nested past the limit of ", kMaxNesting);
+  if (!model.ParseFromString(bytes) || !model.has_graph() ||
+      (model.ir_version() >= 3 && model.opset_import().empty())) {
+    return BadInput("this ONNX file is cut off or damaged, or is nested past the limit of ",
+                    kMaxNesting);
   }
   if (model.graph().node_size() > kMaxOperators) {
-    return BadInput("the graph has ", model.graph().node_size(), " operators; the limit is ", FormatCount(kMaxOperators));
+    return BadInput("the graph has ", model.graph().node_size(), " operators; the limit is ",
+                    FormatCount(kMaxOperators));
   }
   SW_RETURN_IF_ERROR(Complete(model));
   return Importer(model).Run();

@@ -41,11 +41,13 @@ std::vector<std::string_view> CapturedInputs(const onnx::NodeProto& node) {
   return captured;
 }
 
-OnnxUses::OnnxUses(const onnx::GraphProto& graph) : graph_(graph), first_backward_(graph.node_size()) {
+OnnxUses::OnnxUses(const onnx::GraphProto& graph)
+    : graph_(graph), first_backward_(graph.node_size()) {
   for (int n = 0; n < graph.node_size(); ++n) {
     const onnx::NodeProto& node = graph.node(n);
     for (int i = 0; i < node.input_size(); ++i) uses_[node.input(i)].push_back({n, i});
-    for (const std::string_view name : CapturedInputs(node)) uses_[name].push_back({n, node.input_size()});
+    for (const std::string_view name : CapturedInputs(node))
+      uses_[name].push_back({n, node.input_size()});
     if (IsBackward(node)) first_backward_ = std::min(first_backward_, n);
   }
   for (const auto& output : graph.output()) outputs_.insert(output.name());
@@ -57,12 +59,14 @@ bool OnnxUses::IsWeight(std::string_view tensor) const {
     const auto [n, input] = uses_.at(tensor).front();
     const onnx::NodeProto& node = graph_.node(n);
     if (n >= first_backward_ || n <= std::exchange(before, n)) return false;
-    if (input == 0 && node.output_size() > 0 && IsAnyOf(node, {"Identity", "Transpose", "Reshape", "Cast"})) {
+    if (input == 0 && node.output_size() > 0 &&
+        IsAnyOf(node, {"Identity", "Transpose", "Reshape", "Cast"})) {
       tensor = node.output(0);
       continue;
     }
     if (input == 0) return node.op_type() == "Gather";
-    return IsAnyOf(node, {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"}) || node.op_type().ends_with("Normalization");
+    return IsAnyOf(node, {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"}) ||
+           node.op_type().ends_with("Normalization");
   }
   return false;
 }
@@ -70,12 +74,14 @@ bool OnnxUses::IsWeight(std::string_view tensor) const {
 bool OnnxUses::IsSetting(std::string_view tensor) const {
   return uses_.contains(tensor) && std::ranges::all_of(uses_.at(tensor), [&](const Use& use) {
            const onnx::NodeProto& node = graph_.node(use.node);
-           return node.op_type() == "Range" || (use.input > 0 && IsAnyOf(node, {"Resize", "Upsample", "Dropout"}));
+           return node.op_type() == "Range" ||
+                  (use.input > 0 && IsAnyOf(node, {"Resize", "Upsample", "Dropout"}));
          });
 }
 
 bool OnnxUses::IsOnlyReadBackward(std::string_view tensor) const {
-  return holds_backward() && uses_.contains(tensor) && uses_.at(tensor).front().node > first_backward_;
+  return holds_backward() && uses_.contains(tensor) &&
+         uses_.at(tensor).front().node > first_backward_;
 }
 
 }  // namespace shardwright

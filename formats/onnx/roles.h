@@ -20,7 +20,9 @@ class OnnxUses {
   // It has gradient or optimizer operators of its own.
   bool holds_backward() const { return first_backward_ < graph_.node_size(); }
 
-  bool IsUsed(std::string_view tensor) const { return uses_.contains(tensor) || outputs_.contains(tensor); }
+  bool IsUsed(std::string_view tensor) const {
+    return uses_.contains(tensor) || outputs_.contains(tensor);
+  }
   // Its first reader, past any views, takes it as a weight, a table, a scale or a bias.
   bool IsWeight(std::string_view tensor) const;
   // It only ever sets up an operator, as the scales of a Resize do.

@@ -28,35 +28,51 @@ void ReadValues(const TensorProto& from, const Field& field, v1::Tensor& to) {
 
 void ReadAnyValues(const TensorProto& from, v1::Tensor& to) {
   switch (from.data_type()) {
-    case TensorProto::FLOAT: ReadValues<float>(from, from.float_data(), to); break;
-    case TensorProto::DOUBLE: ReadValues<double>(from, from.double_data(), to); break;
-    case TensorProto::INT64: ReadValues<int64_t>(from, from.int64_data(), to); break;
-    case TensorProto::INT32: ReadValues<int32_t>(from, from.int32_data(), to); break;
+    case TensorProto::FLOAT:
+      ReadValues<float>(from, from.float_data(), to);
+      break;
+    case TensorProto::DOUBLE:
+      ReadValues<double>(from, from.double_data(), to);
+      break;
+    case TensorProto::INT64:
+      ReadValues<int64_t>(from, from.int64_data(), to);
+      break;
+    case TensorProto::INT32:
+      ReadValues<int32_t>(from, from.int32_data(), to);
+      break;
     case TensorProto::BOOL:
-    case TensorProto::UINT8: ReadValues<uint8_t>(from, from.int32_data(), to); break;
-    default: break;  // No shape is ever worked out in the other types.
+    case TensorProto::UINT8:
+      ReadValues<uint8_t>(from, from.int32_data(), to);
+      break;
+    default:
+      break;  // No shape is ever worked out in the other types.
   }
 }
 
 }  // namespace
 
 absl::StatusOr<std::string> OnnxDType(int64_t element_type) {
-  const bool valid = std::in_range<int>(element_type) && TensorProto::DataType_IsValid(static_cast<int>(element_type));
-  const std::string name = valid ? TensorProto::DataType_Name(static_cast<int>(element_type)) : absl::StrCat(element_type);
+  const bool valid = std::in_range<int>(element_type) &&
+                     TensorProto::DataType_IsValid(static_cast<int>(element_type));
+  const std::string name = valid ? TensorProto::DataType_Name(static_cast<int>(element_type))
+                                 : absl::StrCat(element_type);
   if (name.starts_with("FLOAT8") || name.starts_with("FLOAT4")) return "f8";
   if (name.ends_with("INT4") || name.ends_with("INT2")) return "i8";
   const absl::StatusOr<DType> dtype = ParseDType(name);
-  if (!dtype.ok()) return BadInput("the element type ", name, " cannot be planned; use floats, integers or bool");
+  if (!dtype.ok())
+    return BadInput("the element type ", name, " cannot be planned; use floats, integers or bool");
   return std::string(DTypeName(*dtype));
 }
 
 absl::StatusOr<v1::Tensor> FromOnnxTensor(const std::string& name, const TensorProto& tensor) {
   v1::Tensor result;
   result.set_name(Printable(name));
-  SW_ASSIGN_OR_RETURN(*result.mutable_dtype(), At("tensor " + Quote(name), OnnxDType(tensor.data_type())));
+  SW_ASSIGN_OR_RETURN(*result.mutable_dtype(),
+                      At("tensor " + Quote(name), OnnxDType(tensor.data_type())));
   SetShape(result, tensor.dims());
   const int64_t elements = Elements(Shape(tensor.dims().begin(), tensor.dims().end()));
-  if (elements <= (result.dtype()[0] == 'f' ? kMaxFloatValues : kMaxValues) && tensor.ByteSizeLong() <= 16 * kMaxValues) {
+  if (elements <= (result.dtype()[0] == 'f' ? kMaxFloatValues : kMaxValues) &&
+      tensor.ByteSizeLong() <= 16 * kMaxValues) {
     ReadAnyValues(tensor, result);
   }
   return result;
@@ -77,7 +93,8 @@ absl::StatusOr<v1::Tensor> FromOnnxType(const onnx::ValueInfoProto& info) {
     } else if (!name.empty() && name != "?" && name != "-1") {
       result.add_shape()->set_string_value(Printable(name));
     } else {
-      result.add_shape()->set_string_value(index == 0 ? "batch" : absl::StrCat(result.name(), "_dim", index));
+      result.add_shape()->set_string_value(index == 0 ? "batch"
+                                                      : absl::StrCat(result.name(), "_dim", index));
     }
   }
   return result;

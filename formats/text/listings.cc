@@ -12,7 +12,8 @@ template <typename Tensors>
 std::string TensorTable(std::string_view title, const Tensors& tensors) {
   std::vector<TextRow> rows;
   for (const auto& tensor : tensors) {
-    rows.push_back({tensor.name(), tensor.dtype(), absl::StrCat("[", absl::StrJoin(tensor.shape(), ", "), "]")});
+    rows.push_back({tensor.name(), tensor.dtype(),
+                    absl::StrCat("[", absl::StrJoin(tensor.shape(), ", "), "]")});
   }
   return rows.empty() ? "" : absl::StrCat("\n", title, "\n", FormatTable(FoldLayers(rows)));
 }
@@ -20,16 +21,20 @@ std::string TensorTable(std::string_view title, const Tensors& tensors) {
 }  // namespace
 
 std::string Summarize(const v1::InspectResponse& model) {
-  std::vector<TextRow> totals = {{"operators", FormatCount(model.operator_count())},
-                                 {"parameters", FormatCount(static_cast<double>(model.parameter_count()))},
-                                 {"forward matmul FLOPs", FormatCount(model.forward_matmul_flops())}};
+  std::vector<TextRow> totals = {
+      {"operators", FormatCount(model.operator_count())},
+      {"parameters", FormatCount(static_cast<double>(model.parameter_count()))},
+      {"forward matmul FLOPs", FormatCount(model.forward_matmul_flops())}};
   if (model.holds_backward()) totals.push_back({"backward pass", "its own"});
-  if (!model.unknown_ops().empty()) totals.push_back({"unknown operators", absl::StrJoin(model.unknown_ops(), ", ")});
+  if (!model.unknown_ops().empty())
+    totals.push_back({"unknown operators", absl::StrJoin(model.unknown_ops(), ", ")});
   std::vector<TextRow> counts;
-  for (const auto& each : model.op_counts()) counts.push_back({each.type(), FormatCount(each.count())});
-  return absl::StrCat("Model ", Printable(model.model_name()), "\n", FormatTable(totals), TensorTable("Inputs", model.inputs()),
-                      TensorTable("Outputs", model.outputs()), "\nOperators\n", FormatTable(counts, "lr"),
-                      TensorTable("Parameters", model.parameters()));
+  for (const auto& each : model.op_counts())
+    counts.push_back({each.type(), FormatCount(each.count())});
+  return absl::StrCat("Model ", Printable(model.model_name()), "\n", FormatTable(totals),
+                      TensorTable("Inputs", model.inputs()),
+                      TensorTable("Outputs", model.outputs()), "\nOperators\n",
+                      FormatTable(counts, "lr"), TensorTable("Parameters", model.parameters()));
 }
 
 std::string Summarize(const v1::ListOpsResponse& ops) {
@@ -39,24 +44,32 @@ std::string Summarize(const v1::ListOpsResponse& ops) {
 }
 
 std::string Summarize(const v1::ListStrategiesResponse& op) {
-  std::vector<TextRow> rows = {{"layouts", "tensor maps", "forward", "backward", "own collectives", "result", "saved"}};
+  std::vector<TextRow> rows = {
+      {"layouts", "tensor maps", "forward", "backward", "own collectives", "result", "saved"}};
   for (const auto& strategy : op.strategies()) {
     std::string maps;
     const auto add_map = [&](const v1::TensorLayout& operand) {
-      absl::StrAppend(&maps, "[", absl::StrJoin(operand.tensor_map(), ",", [](std::string* out, const std::string& axes) {
-        *out += axes.empty() ? "-" : axes;
-      }), "] ");
+      absl::StrAppend(&maps, "[",
+                      absl::StrJoin(operand.tensor_map(), ",",
+                                    [](std::string* out, const std::string& axes) {
+                                      *out += axes.empty() ? "-" : axes;
+                                    }),
+                      "] ");
     };
     std::ranges::for_each(strategy.inputs(), add_map);
     maps += "-> ";
     std::ranges::for_each(strategy.outputs(), add_map);
-    rows.push_back({FormatOperands(strategy), maps, FormatSeconds(strategy.forward().compute_seconds()),
+    rows.push_back({FormatOperands(strategy), maps,
+                    FormatSeconds(strategy.forward().compute_seconds()),
                     FormatSeconds(strategy.backward().compute_seconds()),
-                    FormatSeconds(strategy.forward().communication_seconds() + strategy.backward().communication_seconds()),
-                    FormatBytes(static_cast<double>(strategy.result_bytes())), FormatBytes(static_cast<double>(strategy.saved_bytes()))});
+                    FormatSeconds(strategy.forward().communication_seconds() +
+                                  strategy.backward().communication_seconds()),
+                    FormatBytes(static_cast<double>(strategy.result_bytes())),
+                    FormatBytes(static_cast<double>(strategy.saved_bytes()))});
   }
-  return absl::StrCat(op.strategies_size(), " strategies of ", Printable(op.name()), " (", Printable(op.type()), ") on the mesh ",
-                      Printable(FormatMesh(op.mesh())), ", fastest first\n", FormatTable(rows, "llrrrrr"));
+  return absl::StrCat(op.strategies_size(), " strategies of ", Printable(op.name()), " (",
+                      Printable(op.type()), ") on the mesh ", Printable(FormatMesh(op.mesh())),
+                      ", fastest first\n", FormatTable(rows, "llrrrrr"));
 }
 
 }  // namespace shardwright

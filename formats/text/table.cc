@@ -59,14 +59,18 @@ std::vector<TextRow> FoldLayers(const std::vector<TextRow>& rows) {
     TextRow row;  // Its name stops before the number.
     std::string rest;
     std::vector<int64_t> numbers;
-    size_t module;  // Where its name first appeared, so that the variants of a module stay together.
+    size_t
+        module;  // Where its name first appeared, so that the variants of a module stay together.
   };
   std::vector<Fold> folds;
   std::map<std::pair<TextRow, std::string>, size_t> known;
   std::map<std::pair<std::string, std::string>, size_t> modules;
   for (TextRow row : rows) {
     const std::string name = row[0];
-    const size_t begin = std::min(name.find_first_of("0123456789"), name.size());
+    size_t begin = 0;  // Of a number that stands alone: "layers.3", but not "fc3".
+    while (begin < name.size() && (!absl::ascii_isdigit(name[begin]) ||
+                                   (begin > 0 && absl::ascii_isalnum(name[begin - 1]))))
+      ++begin;
     const size_t end = std::min(name.find_first_not_of("0123456789", begin), name.size());
     int64_t number = 0;
     const bool numbered = absl::SimpleAtoi(name.substr(begin, end - begin), &number) &&
@@ -85,7 +89,8 @@ std::vector<TextRow> FoldLayers(const std::vector<TextRow>& rows) {
   std::ranges::stable_sort(folds, {}, &Fold::module);
   std::vector<TextRow> folded;
   for (Fold& fold : folds) {
-    if (!fold.numbers.empty()) absl::StrAppend(fold.row.data(), FormatRanges(fold.numbers), fold.rest);
+    if (!fold.numbers.empty())
+      absl::StrAppend(fold.row.data(), FormatRanges(fold.numbers), fold.rest);
     folded.push_back(std::move(fold.row));
   }
   return folded;

@@ -58,7 +58,10 @@ absl::Status Rotary(OpBuilder& op) {
 std::vector<OperatorInfo> AttentionOperators() {
   return {
       {"attention",
-       "onnx:Attention aten:scaled_dot_product_attention mindspore:FlashAttentionScore", 3, 4, {},
+       "onnx:Attention aten:scaled_dot_product_attention mindspore:FlashAttentionScore",
+       3,
+       4,
+       {},
        Attention},
       {"rotary_embedding", "mindspore:RotaryPositionEmbedding", 3, 3, {}, Rotary},
   };

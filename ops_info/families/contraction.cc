@@ -150,10 +150,17 @@ std::vector<OperatorInfo> ContractionOperators() {
       {"matmul",
        "onnx:MatMul onnx:Gemm aten:mm aten:bmm aten:matmul paddle:matmul paddle:matmul_v2 "
        "mindspore:MatMul mindspore:BatchMatMul",
-       2, 3, {}, Matmul},
+       2,
+       3,
+       {},
+       Matmul},
       {"linear", "aten:linear mindspore:Dense", 2, 3, {}, Linear},
       {"addmm", "aten:addmm aten:baddbmm paddle:addmm", 3, 3, {}, Addmm},
-      {"einsum", "onnx:Einsum aten:einsum paddle:einsum mindspore:Einsum", 1, kAnyCount, {},
+      {"einsum",
+       "onnx:Einsum aten:einsum paddle:einsum mindspore:Einsum",
+       1,
+       kAnyCount,
+       {},
        Einsum},
   };
 }

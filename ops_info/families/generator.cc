@@ -45,7 +45,8 @@ absl::Status Range(OpBuilder& op) {
   const double start = number("start", 0);
   const double step = number("delta", 1);
   const double count = std::ceil((number("limit", NAN) - start) / step);
-  if (!std::isfinite(count)) return BadInput("it needs a finite 'limit' and a 'delta' that is not 0");
+  if (!std::isfinite(count))
+    return BadInput("it needs a finite 'limit' and a 'delta' that is not 0");
   SW_ASSIGN_OR_RETURN(const DType dtype, ParseDType(op.Text("dtype", "i64")));
   op.Output({op.NewDim(SaturatingCast(std::max(count, 0.0)))}, dtype);
   op.Fold([start, step](const Index& at) { return start + step * static_cast<double>(at[0]); });
@@ -58,10 +59,18 @@ std::vector<OperatorInfo> GeneratorOperators() {
   return {
       {"shape", "onnx:Shape paddle:shape mindspore:Shape", 1, 1, {}, ShapeOf},
       {"size", "onnx:Size aten:numel mindspore:Size", 1, 1, {}, SizeOf},
-      {"fill", "onnx:ConstantOfShape aten:full paddle:fill_constant mindspore:Fill", 0, 0,
-       {"shape"}, Fill},
-      {"range", "onnx:Range aten:arange paddle:range mindspore:Range", 0, 0,
-       {"start", "limit", "delta"}, Range},
+      {"fill",
+       "onnx:ConstantOfShape aten:full paddle:fill_constant mindspore:Fill",
+       0,
+       0,
+       {"shape"},
+       Fill},
+      {"range",
+       "onnx:Range aten:arange paddle:range mindspore:Range",
+       0,
+       0,
+       {"start", "limit", "delta"},
+       Range},
   };
 }
 

@@ -67,7 +67,10 @@ std::vector<OperatorInfo> LossOperators() {
        "onnx:SoftmaxCrossEntropyLoss onnx:NegativeLogLikelihoodLoss aten:cross_entropy_loss "
        "aten:nll_loss paddle:softmax_with_cross_entropy "
        "mindspore:SparseSoftmaxCrossEntropyWithLogits",
-       2, 3, {}, CrossEntropy},
+       2,
+       3,
+       {},
+       CrossEntropy},
       {"cross_entropy_grad", "onnx:SoftmaxCrossEntropyLossGrad", 3, 4, {}, CrossEntropyGrad},
   };
 }

@@ -24,10 +24,11 @@ absl::Status Softmax(OpBuilder& op) {
 // `count` is the number of statistics: 2 for a mean and a variance.
 void Normalizes(OpBuilder& op, const Dim& row, int count) {
   op.Set(row, FactorKind::kStatistics);
-  op.traits() = {.flops_per_element = 4.0 * count,
-                 .extra_saved_bytes = 4.0 * count / std::max(1.0, static_cast<double>(op.Size(row))),
-                 .forward_statistics = {count},
-                 .backward_statistics = {count}};
+  op.traits() = {
+      .flops_per_element = 4.0 * count,
+      .extra_saved_bytes = 4.0 * count / std::max(1.0, static_cast<double>(op.Size(row))),
+      .forward_statistics = {count},
+      .backward_statistics = {count}};
 }
 
 absl::Status NormalizeTrailing(OpBuilder& op, int count) {
@@ -112,22 +113,43 @@ absl::Status LpNorm(OpBuilder& op) {
 std::vector<OperatorInfo> NormalizationOperators() {
   return {
       {"softmax", "onnx:Softmax aten:softmax paddle:softmax mindspore:Softmax", 1, 1, {}, Softmax},
-      {"log_softmax", "onnx:LogSoftmax aten:log_softmax paddle:log_softmax mindspore:LogSoftmax", 1,
-       1, {}, Softmax},
+      {"log_softmax",
+       "onnx:LogSoftmax aten:log_softmax paddle:log_softmax mindspore:LogSoftmax",
+       1,
+       1,
+       {},
+       Softmax},
       {"layer_norm",
        "onnx:LayerNormalization aten:layer_norm aten:native_layer_norm paddle:layer_norm "
        "mindspore:LayerNorm",
-       1, 3, {}, LayerNorm},
+       1,
+       3,
+       {},
+       LayerNorm},
       {"rms_norm",
-       "onnx:RMSNormalization onnx:SimplifiedLayerNormalization aten:rms_norm mindspore:RmsNorm", 1,
-       2, {}, RmsNorm},
+       "onnx:RMSNormalization onnx:SimplifiedLayerNormalization aten:rms_norm mindspore:RmsNorm",
+       1,
+       2,
+       {},
+       RmsNorm},
       {"batch_norm",
-       "onnx:BatchNormalization aten:batch_norm paddle:batch_norm mindspore:BatchNorm", 1, 5, {},
+       "onnx:BatchNormalization aten:batch_norm paddle:batch_norm mindspore:BatchNorm",
+       1,
+       5,
+       {},
        BatchNorm},
-      {"group_norm", "onnx:GroupNormalization aten:group_norm paddle:group_norm", 1, 3, {},
+      {"group_norm",
+       "onnx:GroupNormalization aten:group_norm paddle:group_norm",
+       1,
+       3,
+       {},
        GroupNorm},
-      {"instance_norm", "onnx:InstanceNormalization aten:instance_norm paddle:instance_norm", 1, 3,
-       {}, InstanceNorm},
+      {"instance_norm",
+       "onnx:InstanceNormalization aten:instance_norm paddle:instance_norm",
+       1,
+       3,
+       {},
+       InstanceNorm},
       {"lp_norm", "onnx:LpNormalization mindspore:L2Normalize", 1, 1, {}, LpNorm},
   };
 }

@@ -239,9 +239,17 @@ std::vector<OperatorInfo> PointwiseOperators() {
       Binary("bit_shift", "onnx:BitShift"),
 
       {"where", "onnx:Where aten:where paddle:where mindspore:Select", 3, 3, {}, Where},
-      {"cast", "onnx:Cast onnx:CastLike aten:to aten:_to_copy paddle:cast mindspore:Cast", 1, 2, {},
+      {"cast",
+       "onnx:Cast onnx:CastLike aten:to aten:_to_copy paddle:cast mindspore:Cast",
+       1,
+       2,
+       {},
        Cast},
-      {"dropout", "onnx:Dropout aten:dropout paddle:dropout mindspore:Dropout", 1, 1, {"ratio", ""},
+      {"dropout",
+       "onnx:Dropout aten:dropout paddle:dropout mindspore:Dropout",
+       1,
+       1,
+       {"ratio", ""},
        Dropout},
   };
 }

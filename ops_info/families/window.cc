@@ -14,8 +14,8 @@ constexpr int64_t kLargestWindowNumber = int64_t{1} << 28;
 // An attribute with `count` numbers. A shorter list repeats: one number for all, or one pad a side.
 absl::StatusOr<Shape> PerAxis(OpBuilder& op, std::string_view name, size_t count, int64_t least) {
   const std::vector<int64_t> given = op.Ints(name, {least});
-  const bool fits = given.size() == 1 || given.size() == count ||
-                    (name == "pads" && 2 * given.size() == count);
+  const bool fits =
+      given.size() == 1 || given.size() == count || (name == "pads" && 2 * given.size() == count);
   if (!fits || *std::ranges::min_element(given) < least ||
       *std::ranges::max_element(given) > kLargestWindowNumber) {
     return BadInput("attribute ", name, " is ", FormatShape(Shape(given.begin(), given.end())),
@@ -39,7 +39,8 @@ absl::StatusOr<Shape> Slide(OpBuilder& op, const Shape& kernel, bool transposed)
   const std::string auto_pad = op.Text("auto_pad", "notset");
   const bool same = auto_pad.starts_with("same");
   if (!same && auto_pad != "notset" && auto_pad != "valid") {
-    return BadInput("auto_pad is ", Quote(auto_pad), "; use NOTSET, SAME_UPPER, SAME_LOWER or VALID");
+    return BadInput("auto_pad is ", Quote(auto_pad),
+                    "; use NOTSET, SAME_UPPER, SAME_LOWER or VALID");
   }
   const bool ceil_mode = op.Int("ceil_mode", 0) != 0;
   if (transposed && op.Has("output_shape")) return PerAxis(op, "output_shape", n, 1);
@@ -120,8 +121,9 @@ absl::Status Pool(OpBuilder& op, Pooling pooling, bool global) {
   if (pooling == Pooling::kAverage || pooling == Pooling::kAverageGradient) MovesData(op.traits());
   op.traits().flops_per_element = 1;
   if (pooling == Pooling::kMax) {  // The position of each maximum.
-    op.traits().extra_saved_bytes = 8.0 * static_cast<double>(Elements(space)) /
-                                    std::max(1.0, static_cast<double>(Elements(Space(op.shape(0)))));
+    op.traits().extra_saved_bytes =
+        8.0 * static_cast<double>(Elements(space)) /
+        std::max(1.0, static_cast<double>(Elements(Space(op.shape(0)))));
   }
   op.Output(dims, op.dtype(0));
   if (pooling == Pooling::kMax) op.Output(dims, DType::kI64);
@@ -171,10 +173,16 @@ std::vector<OperatorInfo> WindowOperators() {
       {"conv",
        "onnx:Conv aten:conv1d aten:conv2d aten:conv3d paddle:conv2d paddle:depthwise_conv2d "
        "mindspore:Conv2D",
-       2, 3, {}, Conv},
+       2,
+       3,
+       {},
+       Conv},
       {"conv_transpose",
        "onnx:ConvTranspose aten:conv_transpose2d paddle:conv2d_transpose mindspore:Conv2DTranspose",
-       2, 3, {}, ConvTranspose},
+       2,
+       3,
+       {},
+       ConvTranspose},
       PoolEntry("max_pool", "onnx:MaxPool aten:max_pool2d mindspore:MaxPool", Pooling::kMax),
       PoolEntry("average_pool", "onnx:AveragePool aten:avg_pool2d mindspore:AvgPool",
                 Pooling::kAverage),

@@ -33,7 +33,8 @@ std::optional<Restriction> ChooseBranch(const Problem& problem, const Schedule& 
     const bool differs = choice != (is_term ? rival.options[index] : rival.values[index]);
     const std::tuple score(split, differs, weight);
     if (best && score <= best_score) return;
-    const int size = is_term ? static_cast<int>(problem.terms[index].options.size()) : problem.domains[index];
+    const int size =
+        is_term ? static_cast<int>(problem.terms[index].options.size()) : problem.domains[index];
     const Restrictions& own = by_subject[{subject, index}];
     int open = 0;
     for (int c = 0; c < size && open < 2; ++c) {
@@ -46,7 +47,8 @@ std::optional<Restriction> ChooseBranch(const Problem& problem, const Schedule& 
   for (const int v : schedule.split) consider(kVariable, v, true, 0);
   for (int t = 0; t < problem.terms.size(); ++t) {
     const double own = PricedUsage(problem, leading, t, prices);
-    const double weight = &leading == &rival ? own : std::abs(own - PricedUsage(problem, rival, t, prices));
+    const double weight =
+        &leading == &rival ? own : std::abs(own - PricedUsage(problem, rival, t, prices));
     const Term& term = problem.terms[t];
     consider(kVariable, term.row, false, weight);
     if (term.column != kNoVariable) consider(kVariable, term.column, false, weight);

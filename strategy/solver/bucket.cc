@@ -42,7 +42,8 @@ struct Operand {
 }  // namespace
 
 // The last of the result's variables gives the columns. The inputs that have it add up to B, and
-// the others to A. Any other variable of B's picks a slice, a product of its own; the rest give rows.
+// the others to A. Any other variable of B's picks a slice, a product of its own; the rest give
+// rows.
 std::vector<double> MinimizeOver(const std::vector<int>& sizes,
                                  const std::vector<BucketInput>& inputs, ThreadPool& pool) {
   const int x = static_cast<int>(sizes.size()) - 1;
@@ -52,7 +53,8 @@ std::vector<double> MinimizeOver(const std::vector<int>& sizes,
   std::vector<int> row_variables;
   std::vector<size_t> result_strides(x);
   size_t result_size = 1;
-  for (int v = last; v >= 0; --v) result_strides[v] = std::exchange(result_size, result_size * sizes[v]);
+  for (int v = last; v >= 0; --v)
+    result_strides[v] = std::exchange(result_size, result_size * sizes[v]);
   for (int v = 0; v < last; ++v) {
     const bool slices = std::ranges::any_of(
         inputs, [&](const BucketInput& input) { return in_b(input) && input.strides[v] != 0; });

@@ -77,7 +77,8 @@ class Eliminator {
     }
     pool_.ParallelFor(static_cast<int>(distinct.size()),
                       [&](int i) { tables_[table_of_[distinct[i]]] = PriceTerm(distinct[i]); });
-    for (const auto& table : tables_) result_.work += kWorkPerEntry * static_cast<double>(table.size());
+    for (const auto& table : tables_)
+      result_.work += kWorkPerEntry * static_cast<double>(table.size());
   }
 
   int Columns(const Term& term) const {
@@ -137,7 +138,8 @@ class Eliminator {
     for (const int v : variables) key_.push_back(problem_.domains[v]);
     for (const int f : bucket.factors) {
       key_.push_back(table_of_[f]);
-      for (const int v : variables) key_.push_back(static_cast<int64_t>(Stride(schedule_.scopes[f], v)));
+      for (const int v : variables)
+        key_.push_back(static_cast<int64_t>(Stride(schedule_.scopes[f], v)));
     }
     const auto [id, added] = Intern();
     if (!added) return id;
@@ -168,16 +170,22 @@ class Eliminator {
       const int x = bucket->variable;
       costs.assign(problem_.domains[x], 0);
       if (const auto mask = value_masks_.find(x); mask != value_masks_.end()) costs = mask->second;
+      // Mini-buckets can lead to a dead end, where all costs are infinite; the mask holds even
+      // then.
+      const auto first_allowed = std::ranges::min_element(costs);
       for (; bucket != schedule_.buckets.rend() && bucket->variable == x; ++bucket) {
         for (const int f : bucket->factors) {
           size_t offset = 0;
-          for (const int v : schedule_.scopes[f]) offset = offset * problem_.domains[v] + assignment.values[v];
+          for (const int v : schedule_.scopes[f])
+            offset = offset * problem_.domains[v] + assignment.values[v];
           const double* entries = tables_[table_of_[f]].data() + offset;
           const size_t stride = Stride(schedule_.scopes[f], x);
-          for (size_t value = 0; value < costs.size(); ++value) costs[value] += entries[value * stride];
+          for (size_t value = 0; value < costs.size(); ++value)
+            costs[value] += entries[value * stride];
         }
       }
-      assignment.values[x] = static_cast<int>(std::ranges::min_element(costs) - costs.begin());
+      assignment.values[x] =
+          static_cast<int>(std::min_element(first_allowed, costs.end()) - costs.begin());
     }
     assignment.options.assign(problem_.terms.size(), 0);
     for (int t = 0; t < problem_.terms.size(); ++t) {

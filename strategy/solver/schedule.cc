@@ -11,8 +11,8 @@ namespace shardwright::solver {
 namespace {
 
 // Variables, joined where a factor mentions both. An edge counts those factors.
-using CostGraph = boost::adjacency_list<boost::setS, boost::vecS, boost::undirectedS,
-                                        boost::no_property, int>;
+using CostGraph =
+    boost::adjacency_list<boost::setS, boost::vecS, boost::undirectedS, boost::no_property, int>;
 
 // Beyond this many neighbours, variables are not ranked among themselves.
 constexpr size_t kManyNeighbours = 24;
@@ -114,15 +114,17 @@ class Scheduler {
   void Enqueue(int v) {
     const size_t degree = std::min(out_degree(v, graph_), kManyNeighbours);
     double entries = degree == kManyNeighbours ? kInfinity : 1;
-    for (auto [next, end] = adjacent_vertices(v, graph_); next != end && entries < kInfinity; ++next) {
+    for (auto [next, end] = adjacent_vertices(v, graph_); next != end && entries < kInfinity;
+         ++next) {
       entries *= problem_.domains[*next];
     }
     Variable& own = variables_[v];
     if (degree > 2 && entries > max_entries_) {
       own.rank = {true, degree, false, seed_ == 0 ? 0 : Mix(seed_ + Mix(v)), entries, v};
     } else {
-      own.rank = {false, std::max<size_t>(degree, 2), !repeated_[v],
-                  repeated_[v] ? own.generation : 0, entries, v};
+      own.rank = {false,         std::max<size_t>(degree, 2),
+                  !repeated_[v], repeated_[v] ? own.generation : 0,
+                  entries,       v};
     }
     queue_.push(own.rank);
   }

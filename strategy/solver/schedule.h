@@ -3,8 +3,9 @@
 // A bucket adds up the factors that mention one variable and minimises that variable away, leaving
 // a factor over its neighbours (Dechter, "Bucket elimination", 1999). The order prefers few
 // neighbours, and takes the repeated parts of a graph from the inside out, so that identical layers
-// meet identical buckets. Where a table would be too large, a variable gets several smaller buckets,
-// each minimised alone; the result is then a lower bound (Dechter and Rish, "Mini-buckets", 2003).
+// meet identical buckets. Where a table would be too large, a variable gets several smaller
+// buckets, each minimised alone; the result is then a lower bound (Dechter and Rish,
+// "Mini-buckets", 2003).
 #pragma once
 
 #include <cstdint>

@@ -86,12 +86,14 @@ class Search {
   double BestCost() const { return result_.best ? result_.best->cost : kInfinity; }
   bool Spent() const { return result_.work >= options_.work_budget || options_.should_stop(); }
   bool Closed(double bound) const {
-    return bound >= std::min(BestCost(), options_.cutoff) * (1 - std::max(options_.gap, kOptimalGap));
+    return bound >=
+           std::min(BestCost(), options_.cutoff) * (1 - std::max(options_.gap, kOptimalGap));
   }
 
   void Offer(const Solution& solution) {
     if (solution.peak() <= problem_.limit && solution.cost < BestCost()) result_.best = solution;
-    if (!result_.smallest || solution.peak() < result_.smallest->peak()) result_.smallest = solution;
+    if (!result_.smallest || solution.peak() < result_.smallest->peak())
+      result_.smallest = solution;
   }
 
   // Solves the node at `prices`. Returns whether that met a new solution.
@@ -153,14 +155,19 @@ class Search {
       std::vector<const Solution*> known;
       for (const SolutionPtr& solution : node.solutions) known.push_back(solution.get());
       if (pass == 0) {
-        penalty = std::max({2 * Sum(prices), kFirstPenalty * known[0]->cost / usage_unit, 1e-12 * max_penalty});
+        penalty = std::max(
+            {2 * Sum(prices), kFirstPenalty * known[0]->cost / usage_unit, 1e-12 * max_penalty});
       }
-      const Mixture mixture = BestMixture(known, problem_.limit, std::min(penalty, max_penalty), steps_);
+      const Mixture mixture =
+          BestMixture(known, problem_.limit, std::min(penalty, max_penalty), steps_);
       support = Support(node, mixture);
       if (mixture.fits) Splice(support);
-      const bool converged = (pass > 0 && !fresh) ||
-                             mixture.value - node.bound <= mixture.value * std::max(options_.gap / 16, kOptimalGap / 4);
-      if (Closed(node.bound) || Spent() || (converged && (mixture.fits || penalty > max_penalty * kPenaltyGrowth))) break;
+      const bool converged =
+          (pass > 0 && !fresh) || mixture.value - node.bound <=
+                                      mixture.value * std::max(options_.gap / 16, kOptimalGap / 4);
+      if (Closed(node.bound) || Spent() ||
+          (converged && (mixture.fits || penalty > max_penalty * kPenaltyGrowth)))
+        break;
       if (!mixture.fits) penalty *= kPenaltyGrowth;
       prices = mixture.prices;
     }
@@ -180,8 +187,9 @@ class Search {
       }
       Bound(node, schedule);
       if (Closed(root.bound)) return;
-      const bool better = from.peak() <= problem_.limit ? BestCost() < from.cost * (1 - options_.gap / 4)
-                                                        : result_.smallest->peak() < from.peak();
+      const bool better = from.peak() <= problem_.limit
+                              ? BestCost() < from.cost * (1 - options_.gap / 4)
+                              : result_.smallest->peak() < from.peak();
       stale = better ? 0 : stale + 1;
     }
   }
@@ -194,7 +202,8 @@ class Search {
     while (!open.empty() && !Closed(open.begin()->first) && !Spent() && result_.work < last_work) {
       const Node node = std::move(open.extract(open.begin()).mapped());
       if (!node.last) return node.bound;  // It was cut short.
-      const Assignment& leading = node.solutions.empty() ? *node.last : node.solutions[0]->assignment;
+      const Assignment& leading =
+          node.solutions.empty() ? *node.last : node.solutions[0]->assignment;
       std::optional<Restriction> branch =
           ChooseBranch(problem_, schedule_, node.restrictions, node.prices, leading,
                        node.solutions.size() > 1 ? node.solutions[1]->assignment : leading);

@@ -1,10 +1,10 @@
 // Solves a Problem, with a proven lower bound.
 //
 // Usage is priced into the costs, and the priced problem is solved exactly by elimination, in
-// O(variables x domain^(width + 1)) at most. Any prices give a lower bound; mixture.h finds the best
-// ones, splice.h turns the solutions met on the way into one that fits, and branching closes what gap
-// is left. On a graph too wide for exact elimination the bound comes from mini-buckets, and
-// solutions are improved by solving exactly for all but the variables that were split.
+// O(variables x domain^(width + 1)) at most. Any prices give a lower bound; mixture.h finds the
+// best ones, splice.h turns the solutions met on the way into one that fits, and branching closes
+// what gap is left. On a graph too wide for exact elimination the bound comes from mini-buckets,
+// and solutions are improved by solving exactly for all but the variables that were split.
 //
 // The result depends on the problem and the options alone, not on the number of threads, unless
 // `should_stop` ends the run.

@@ -51,8 +51,11 @@ int Splicer::BestCut(const Solution& head, const Solution& tail, const std::vect
   };
   int best = kNoVariable;
   for (int v = 0; v < terms_of_.size(); ++v) {
-    const auto same_option = [&](int t) { return current.options[t] == head.assignment.options[t]; };
-    if (current.values[v] == head.assignment.values[v] && std::ranges::all_of(terms_of_[v], same_option)) {
+    const auto same_option = [&](int t) {
+      return current.options[t] == head.assignment.options[t];
+    };
+    if (current.values[v] == head.assignment.values[v] &&
+        std::ranges::all_of(terms_of_[v], same_option)) {
       continue;
     }
     count(v, -1);

@@ -1,0 +1,126 @@
+#include "bench/integer_programme.h"
+
+#include <Highs.h>
+
+#include <chrono>
+#include <cmath>
+
+namespace shardwright {
+namespace {
+
+// HiGHS's tolerances are absolute, so costs go in as milliseconds and usages as GiB.
+constexpr double kCostScale = 1e3;
+constexpr double kUsageScale = 1.0 / (1 << 30);
+
+class Programme {
+ public:
+  Programme(const solver::Problem& problem, const std::vector<int>& steps)
+      : problem_(problem), steps_(steps) {
+    for (size_t k = 0; k < steps.size(); ++k) AddRow(-kHighsInf, problem.limit * kUsageScale);
+    std::vector<std::vector<const solver::Term*>> own_terms(problem.domains.size());
+    std::vector<std::vector<int>> marginals(
+        problem.domains.size());  // The first row of each block.
+    for (const solver::Term& term : problem.terms) {
+      if (term.column == solver::kNoVariable && term.options.size() == 1) {
+        own_terms[term.row].push_back(&term);
+      } else {
+        AddPairs(term, marginals);
+      }
+    }
+    for (int v = 0; v < problem.domains.size(); ++v) {
+      const int choose_one = AddRow(1, 1);
+      for (int value = 0; value < problem.domains[v]; ++value) {
+        Column column{.loads = std::vector<double>(steps.size()), .entries = {{choose_one, 1}}};
+        for (const solver::Term* term : own_terms[v]) Charge(term->options[0], value, 0, column);
+        for (const int first : marginals[v]) column.entries.emplace_back(first + value, -1);
+        AddColumn(column, HighsVarType::kInteger);
+      }
+    }
+  }
+
+  HighsLp lp;
+
+ private:
+  struct Column {
+    double cost = 0;
+    std::vector<double> loads;
+    std::vector<std::pair<int, double>> entries;
+  };
+
+  int AddRow(double least, double most) {
+    lp.row_lower_.push_back(least);
+    lp.row_upper_.push_back(most);
+    return lp.num_row_++;
+  }
+
+  void Charge(const solver::Option& option, int row, int column, Column& to) const {
+    to.cost += problem_.tables[option.cost].At(row, column);
+    for (const solver::Usage& usage : option.usages) {
+      for (size_t k = 0; k < steps_.size(); ++k) {
+        to.loads[k] +=
+            solver::PriceOf(usage, {{steps_[k], problem_.tables[usage.table].At(row, column)}});
+      }
+    }
+  }
+
+  void AddColumn(Column column, HighsVarType type) {
+    if (column.cost == kInfinity) return;
+    for (int k = 0; k < steps_.size(); ++k) {
+      if (column.loads[k] > 0) column.entries.emplace_back(k, column.loads[k] * kUsageScale);
+    }
+    for (const auto& [row, value] : column.entries) {
+      lp.a_matrix_.index_.push_back(row);
+      lp.a_matrix_.value_.push_back(value);
+    }
+    lp.a_matrix_.start_.push_back(static_cast<HighsInt>(lp.a_matrix_.index_.size()));
+    lp.col_cost_.push_back(column.cost * kCostScale);
+    lp.col_lower_.push_back(0);
+    lp.col_upper_.push_back(1);
+    lp.integrality_.push_back(type);
+    ++lp.num_col_;
+  }
+
+  void AddPairs(const solver::Term& term, std::vector<std::vector<int>>& marginals) {
+    for (const int v : {term.row, term.column}) {
+      marginals[v].push_back(lp.num_row_);
+      for (int value = 0; value < problem_.domains[v]; ++value) AddRow(0, 0);
+    }
+    for (const solver::Option& option : term.options) {
+      for (int r = 0; r < problem_.domains[term.row]; ++r) {
+        for (int c = 0; c < problem_.domains[term.column]; ++c) {
+          Column column{.loads = std::vector<double>(steps_.size()),
+                        .entries = {{marginals[term.row].back() + r, 1},
+                                    {marginals[term.column].back() + c, 1}}};
+          Charge(option, r, c, column);
+          AddColumn(column, HighsVarType::kContinuous);
+        }
+      }
+    }
+  }
+
+  const solver::Problem& problem_;
+  const std::vector<int>& steps_;
+};
+
+}  // namespace
+
+HighsOutcome SolveWithHighs(const solver::Problem& problem, const std::vector<int>& steps,
+                            double gap, double time_limit_seconds) {
+  Programme programme(problem, steps);
+  HighsOutcome outcome{programme.lp.num_col_, programme.lp.num_row_};
+  Highs highs;
+  highs.setOptionValue("output_flag", false);
+  highs.setOptionValue("mip_rel_gap", gap);
+  highs.setOptionValue("time_limit", time_limit_seconds);
+  highs.passModel(std::move(programme.lp));
+  const auto start = std::chrono::steady_clock::now();
+  highs.run();
+  outcome.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  const HighsInfo& info = highs.getInfo();
+  if (info.primal_solution_status == kSolutionStatusFeasible)
+    outcome.cost = info.objective_function_value / kCostScale;
+  if (std::isfinite(info.mip_dual_bound)) outcome.bound = info.mip_dual_bound / kCostScale;
+  return outcome;
+}
+
+}  // namespace shardwright

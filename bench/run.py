@@ -1,0 +1,134 @@
+"""Runs the benchmarks whose figures stand in docs/benchmarks.md."""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = ROOT / "bazel-bin"
+LLAMA_8B = ROOT / "examples/llama-3-8b.json"
+README_JOB = "--cluster 8x8xH100 --batch 64 --seq 8192"
+REPEATS = 3
+
+
+@dataclass
+class Run:
+    seconds: float
+    megabytes: float
+    output: str
+
+
+def measure(*command: object) -> Run:
+    with tempfile.TemporaryFile("w+") as output:
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=output, stderr=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        if status != 0:
+            raise SystemExit(f"failed: {' '.join(map(str, command))}")
+        output.seek(0)
+        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, output.read())
+
+
+def plan(label: str, model: Path, flags: str) -> Run:
+    """Times the whole command, and reports the median run."""
+    command = [BIN / "service/shardwright", "plan", model, *flags.split(), "--json"]
+    run = sorted((measure(*command) for _ in range(REPEATS)), key=lambda r: r.seconds)[REPEATS // 2]
+    result: dict[str, Any] = json.loads(run.output)
+    step = result["cost"]["step_seconds"]
+    gap = 1 - result["search"]["lower_bound_seconds"] / step
+    fitting = [b["step_seconds"] for b in result["baselines"] if b["fits"]]
+    mesh = "x".join(axis["size"] for axis in result["mesh"]["axes"])
+    print(
+        f"{label}: {run.seconds:.2f} s, {run.megabytes:.0f} MB,",
+        f"{len(result['search']['meshes'])} meshes, chose {mesh}, gap {gap:.2%};",
+        f"predicted step {step:.3f} s,",
+        f"best baseline {min(fitting):.3f} s" if fitting else "no baseline fits",
+    )
+    run.output = ""  # A child's peak memory is never below what it inherits from this process.
+    return run
+
+
+def models(_: argparse.Namespace) -> None:
+    plan("Llama 3 8B, the README's command", LLAMA_8B, README_JOB)
+    plan("Llama 3 8B in 55 GiB", LLAMA_8B, f"{README_JOB} --memory 55GiB")
+    large = ROOT / "examples/llama-3-70b.json"
+    job = "--cluster 32x8xH100 --batch 128 --seq 4096"
+    plan("Llama 3 70B on 256 devices", large, job)
+    plan("Llama 3 70B on the mesh 4x8x8", large, f"{job} --mesh 4x8x8")
+
+
+def layers(_: argparse.Namespace) -> None:
+    """The limit grows with the layers, so that it binds at every size."""
+    config = json.loads(LLAMA_8B.read_text())
+    before = None
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "config.json"
+        for count in (32, 320, 3200):
+            path.write_text(json.dumps({**config, "num_hidden_layers": count}))
+            run = plan(f"{count} layers", path, f"{README_JOB} --memory {12 + 1.5 * count}GiB")
+            if before:
+                print(
+                    f"  ten times the layers: {run.seconds / before.seconds:.1f} times the time,",
+                    f"{run.megabytes / before.megabytes:.1f} times the memory",
+                )
+            before = run
+
+
+def kernel(_: argparse.Namespace) -> None:
+    for line in measure(BIN / "bench/min_plus").output.splitlines():
+        row = json.loads(line)
+        print(
+            f"min-plus of size {row['size']}: {row['vector'] / 1e9:.1f} G/s with {row['target']},",
+            f"{row['scalar'] / 1e9:.1f} G/s scalar: {row['vector'] / row['scalar']:.1f} times",
+        )
+
+
+def highs(options: argparse.Namespace) -> None:
+    """A small model shows that the two solvers agree, since HiGHS may not finish the large one."""
+    config = json.loads(LLAMA_8B.read_text())
+    with tempfile.TemporaryDirectory() as folder:
+        small = Path(folder) / "config.json"
+        small.write_text(json.dumps({**config, "num_hidden_layers": 4}))
+        for label, model, memory in [
+            ("4 layers", small, "13GiB"),
+            ("32 layers", LLAMA_8B, "55GiB"),
+        ]:
+            job = [model, "8x8xH100", "8x8", 64, 8192, memory, options.highs_seconds]
+            row = json.loads(measure(BIN / "bench/versus_highs", *job).output)
+            found = f"{row['highs_cost']:.6f} s" if row["highs_cost"] else "no plan"
+            print(
+                f"Llama 3 8B, {label}, mesh 8x8, {memory}:\n",
+                f" ours: {row['seconds']:.3f} s; step {row['cost']:.6f} s, bound {row['bound']:.6f} s\n",
+                f" HiGHS ({row['columns']:,} columns, {row['rows']:,} rows):",
+                f"{row['highs_seconds']:.1f} s; step {found}, bound {row['highs_bound']:.6f} s:",
+                f"{row['highs_seconds'] / row['seconds']:,.0f} times as long",
+            )
+
+
+def main() -> None:
+    benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
+        each.__name__: each for each in (kernel, models, layers, highs)
+    }
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}; by default all")
+    parser.add_argument("--highs-seconds", type=float, default=600, help="the cap on HiGHS")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(benchmarks):
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    print(f"{len(os.sched_getaffinity(0))} cores")
+    for name in options.names or benchmarks:
+        benchmarks[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+cc_library(
+    name = "support",
+    testonly = True,
+    srcs = glob(["support/*.cc"]),
+    hdrs = glob(["support/*.h"]),
+    deps = [
+        "//formats:convert",
+        "//formats:readers",
+        "//strategy",
+        "@conda//:gtest_main",
+    ],
+)
+
+# One test for each folder. The Python tests beside them drive the binary, and run under pytest.
+[
+    cc_test(
+        name = folder.replace("/", "_"),
+        srcs = glob([folder + "/*_test.cc"]),
+        data = ["//:examples"],
+        deps = [":support"],
+    )
+    for folder in [
+        "base",
+        "costmodel",
+        "graph",
+        "ops_info",
+        "passes",
+        "strategy",
+        "strategy/solver",
+    ]
+]

@@ -1,0 +1,155 @@
+// The search against the evaluator alone, on seeded random graphs.
+#include <functional>
+
+#include "absl/strings/str_cat.h"
+#include "costmodel/routes.h"
+#include "strategy/cost_graph.h"
+#include "strategy/planner.h"
+#include "strategy/solver/solver.h"
+#include "tests/support/models.h"
+
+namespace shardwright {
+namespace {
+
+// Every sharding of a model, legal or not, made with no help from the search.
+class AllShardings {
+ public:
+  AllShardings(const Model& model, const Fabric& fabric) : sharding_(model, fabric.mesh()) {
+    const auto all_layouts = [&](const Value& value) {
+      const RouterKey key(model, value, value.gradient, false);
+      return Router(key.type, key.gradient, key.parts, fabric).layouts();
+    };
+    for (OpId op = 0; op < model.op_count(); ++op) {
+      if (!model.is_view[op])
+        Vary(sharding_.ops[op].strategy,
+             EnumerateStrategies(LegalChoices(model.rule(op)), fabric.mesh()));
+    }
+    for (int v = 0; v < model.values.size(); ++v) {
+      const Value& value = model.values[v];
+      ValueSharding& own = sharding_.values[v];
+      if (model.tensor(value).role == Role::kParameter) {
+        std::vector<Layout> stored = all_layouts(value);
+        std::erase_if(stored, [](const Layout& l) {
+          return (l.AxesIn(State::kPartial) | l.AxesIn(State::kReplicated)) != 0;
+        });
+        decisions_.emplace_back(
+            stored.size(), [&own, stored](size_t i) { own.stored = own.optimizer = stored[i]; });
+      }
+      if (value.shared()) Vary(own.held, all_layouts(value));
+      if (value.shared() && std::ranges::any_of(value.uses, &Use::saved))
+        Vary(own.regather, {false, true});
+      for (const Use& use : value.uses) {
+        if (use.saved)
+          decisions_.emplace_back(
+              2, [this, use](size_t i) { sharding_.ops[use.op].regather[use.index] = i == 1; });
+        if (use.op < model.op_count()) continue;
+        std::vector<Layout> endings;
+        for (const Layout& layout : all_layouts(value)) {
+          const std::optional<Layout> ending =
+              model.Restate(layout, value.tensor, use.tensor, fabric.mesh());
+          if (ending && IsLegalEnding(model, use.tensor, *ending)) endings.push_back(*ending);
+        }
+        Vary(sharding_.outputs[use.index], endings);
+      }
+    }
+  }
+
+  double count() const {
+    double count = 1;
+    for (const auto& [size, set] : decisions_) count *= static_cast<double>(size);
+    return count;
+  }
+
+  const Sharding& Get(size_t index) {
+    for (const auto& [size, set] : decisions_) set(std::exchange(index, index / size) % size);
+    return sharding_;
+  }
+
+ private:
+  template <typename T>
+  void Vary(T& target, std::vector<T> values) {
+    decisions_.emplace_back(values.size(), [&target, values](size_t i) { target = values[i]; });
+  }
+
+  Sharding sharding_;
+  std::vector<std::pair<size_t, std::function<void(size_t)>>> decisions_;
+};
+
+TEST(Search, EqualsExhaustiveSearchByTheEvaluator) {
+  int binding = 0;
+  int infeasible = 0;
+  for (int seed = 0, graphs = 0; graphs < 2000; ++seed) {
+    Random random(seed);
+    const Model model = RandomModel(random, random.Between(1, 3));
+    const Mesh mesh =
+        random.Pick<Mesh>({Mesh::Of({2}), Mesh::Of({3}), Mesh::Of({8}), Mesh::Of({2, 3})});
+    const Cluster cluster =
+        ShortCluster(absl::StrCat(mesh.devices(), random.OneIn(2) ? "xH100" : "x1xH100"));
+    AllShardings all(model, Fabric(cluster, mesh));
+    if (all.count() > 600) continue;
+    ++graphs;
+    Job job{model, cluster};
+    std::vector<std::pair<double, double>> plans;  // Seconds and bytes.
+    for (size_t i = 0; static_cast<double>(i) < all.count(); ++i) {
+      const absl::StatusOr<Evaluation> evaluation = Evaluate(job, all.Get(i));
+      if (evaluation.ok()) plans.emplace_back(evaluation->step_seconds(), evaluation->peak.total());
+    }
+    std::ranges::sort(plans);
+    job.memory_limit_bytes =
+        std::min(plans[0].second, random.Pick(plans).second) - random.Between(0, 1);
+    const auto optimum = std::ranges::find_if(
+        plans, [&](const auto& plan) { return plan.second <= job.memory_limit_bytes; });
+
+    const PlannerResult result = Must(FindPlan(job, {.mesh = mesh, .gap = 0}));
+    if (optimum == plans.end()) {
+      ASSERT_EQ(result.status, PlanStatus::kInfeasible) << seed;
+      ++infeasible;
+      continue;
+    }
+    binding += optimum->first > plans[0].first ? 1 : 0;
+    ASSERT_EQ(result.status, PlanStatus::kOptimal) << seed;
+    ASSERT_LE(result.plan.evaluation.peak.total(), job.memory_limit_bytes) << seed;
+    ASSERT_NEAR(result.plan.evaluation.step_seconds(), optimum->first, 1e-7 * optimum->first)
+        << seed;
+  }
+  EXPECT_GT(binding, 100);
+  EXPECT_GT(infeasible, 100);
+}
+
+// Solutions under random costs are legal plans from all over the space.
+TEST(CostGraph, AgreesWithTheEvaluatorOnTimeAndPeak) {
+  ThreadPool pool(1);
+  const Pins pins;
+  for (int seed = 0; seed < 400; ++seed) {
+    Random random(seed);
+    const bool transformer = seed % 20 == 0;
+    const Model model = !transformer ? RandomModel(random, random.Between(3, 12))
+                        : seed % 40 == 0
+                            ? Llama8B(6, 100, 1)
+                            : LanguageModel(R"({"model_type": "gpt2", "n_layer": 1})", 6, 100);
+    const Cluster cluster = ShortCluster("3x4xA100-40GB");
+    const MeshChoice mesh =
+        random.Pick(MeshesOfRank(12, random.OneIn(8) ? 3 : random.Between(1, 2)));
+    const Job job{model, cluster};
+    const CostGraph graph =
+        Must(BuildCostGraph(job, {model, mesh, pins, SkipsMinorParts(mesh.searched)}, pool));
+    for (int trial = 0; trial < 3; ++trial) {
+      solver::Problem noisy = graph.problem;
+      noisy.limit = kInfinity;
+      for (solver::Table& table : noisy.tables) {
+        for (double& entry : table.entries)
+          entry = entry < kInfinity ? random.Between(0, 99) : entry;
+      }
+      const solver::SolveResult result =
+          solver::Solve(noisy, {.gap = 0.99, .branching_budget = 0}, pool);
+      if (!result.best) continue;
+      const solver::Solution solution(graph.problem, result.best->assignment);
+      const Evaluation evaluation = Must(Evaluate(job, graph.Decode(model, solution.assignment)));
+      ASSERT_NEAR(evaluation.step_seconds(), solution.cost, 1e-9 * solution.cost) << seed;
+      ASSERT_EQ(evaluation.peak.total(), solution.peak()) << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardwright

@@ -1,0 +1,45 @@
+// Models and clusters for tests.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "costmodel/evaluator.h"
+#include "passes/prepare.h"
+#include "tests/support/expect.h"
+
+namespace shardwright {
+
+inline constexpr double kGiB = 1 << 30;
+
+// Builds a graph in which each operator has the name of its one result, and the last is the output.
+class Net {
+ public:
+  Net& Input(const std::string& name, const Shape& shape, DType dtype = DType::kF32);
+  Net& Parameter(const std::string& name, const Shape& shape, DType dtype = DType::kF32);
+  Net& Constant(const std::string& name, const Shape& shape, std::vector<double> values);
+  Net& Op(const std::string& name, const std::string& type, std::vector<std::string> inputs,
+          Attributes attrs = {});
+
+  absl::StatusOr<Model> Build(const ModelOptions& options = {}) const {
+    return Prepare(source, options);
+  }
+
+  GraphSource source;
+};
+
+inline Attribute Numbers(std::vector<double> numbers) { return numbers; }
+
+// From the text of a config.json.
+Model LanguageModel(const std::string& config, int64_t batch, int64_t seq);
+Model Llama8B(int64_t batch, int64_t seq, int layers = 32);
+
+// Of `ops` operators, with branches, views, tied weights and uneven sizes.
+Model RandomModel(Random& random, int ops);
+
+Cluster ShortCluster(const std::string& text);
+
+OpId OpNamed(const Model& model, const std::string& name);
+TensorId TensorNamed(const Model& model, const std::string& name);
+
+}  // namespace shardwright

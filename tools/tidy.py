@@ -1,0 +1,86 @@
+"""Runs clang-tidy with Bazel's own flags, and remembers by content which files have passed."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+PASSED = Path(os.environ["SHARDWRIGHT_CACHE"]) / "tidy"
+# The flags that say what the code means; the rest are GCC's own.
+WITH_VALUE = ("-isystem", "-iquote")
+JOINED = ("-D", "-I", "-std=")
+
+
+def bazel(*arguments: str) -> str:
+    command = ["./dev", "bazel", *arguments]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def compile_flags() -> dict[str, list[str]]:
+    """By source file, with paths that hold from the root of the checkout."""
+    external = Path(bazel("info", "output_base").strip()) / "external"
+    query = bazel("aquery", "--output=jsonproto", 'mnemonic("CppCompile", //...)')
+    flags = {}
+    for action in json.loads(query)["actions"]:
+        words = [re.sub("^external/", f"{external}/", word) for word in action["arguments"]]
+        prefix = Path(words[0]).parent.parent
+        target = "x86_64-conda-linux-gnu"
+        own = [
+            f"--target={target}",
+            f"--gcc-toolchain={prefix}",
+            f"--sysroot={prefix / target}/sysroot",
+        ]
+        for before, word in zip(words, words[1:], strict=False):
+            if word in WITH_VALUE or before in WITH_VALUE or word.startswith(JOINED):
+                own.append(word)
+        flags[words[words.index("-c") + 1]] = [*own, "-w"]
+    return flags
+
+
+@cache
+def includes(name: str) -> list[str]:
+    """The project's own files that this one includes; for a generated header, its proto."""
+    found = [
+        re.sub(r"^(.*?)(\.grpc)?\.pb\.h$", r"protos/\1.proto", each)
+        for each in INCLUDE.findall(Path(name).read_text())
+    ]
+    return [each for each in found if Path(each).is_file()]
+
+
+def closure(name: str) -> list[str]:
+    seen = [name]
+    for each in seen:
+        seen.extend(other for other in includes(each) if other not in seen)
+    return seen
+
+
+def check_one(name: str, flags: list[str]) -> bool:
+    inputs = [*closure(name), ".clang-tidy", "tools/envs/lint.yml", "tools/envs/build.yml"]
+    stamp = PASSED / hashlib.sha256(b"\0".join(Path(f).read_bytes() for f in inputs)).hexdigest()
+    if stamp.exists():
+        return True
+    done = subprocess.run(
+        ["clang-tidy", "--quiet", name, "--", *flags], capture_output=True, text=True
+    )
+    if done.returncode != 0:
+        print(done.stdout or done.stderr, flush=True)
+        return False
+    stamp.touch()
+    return True
+
+
+def check(names: list[str]) -> bool:
+    """Checks the sources among `names`, and each header through a source that includes it."""
+    flags = {name: own for name, own in compile_flags().items() if not name.startswith("bazel-")}
+    sources = [name for name in names if name in flags]
+    for header in set(names) - set(sources):
+        if not any(header in closure(source) for source in sources):
+            sources.extend([source for source in sorted(flags) if header in closure(source)][:1])
+    PASSED.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return all(list(pool.map(lambda name: check_one(name, flags[name]), sources)))
