@@ -27,6 +27,8 @@ cc_toolchain_config(
         PREFIX + "/include",
         "-Wall",
         "-Wno-sign-compare",
+        # GCC mistakes every move of an absl::InlinedVector for one.
+        "-Wno-maybe-uninitialized",
         # The prebuilt Abseil is an NDEBUG build, and its headers must agree with it.
         "-DNDEBUG",
     ],

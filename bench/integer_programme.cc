@@ -117,8 +117,9 @@ HighsOutcome SolveWithHighs(const solver::Problem& problem, const std::vector<in
   highs.run();
   outcome.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   const HighsInfo& info = highs.getInfo();
-  if (info.primal_solution_status == kSolutionStatusFeasible)
+  if (info.primal_solution_status == kSolutionStatusFeasible) {
     outcome.cost = info.objective_function_value / kCostScale;
+  }
   if (std::isfinite(info.mip_dual_bound)) outcome.bound = info.mip_dual_bound / kCostScale;
   return outcome;
 }

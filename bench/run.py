@@ -100,7 +100,7 @@ def highs(options: argparse.Namespace) -> None:
         small = Path(folder) / "config.json"
         small.write_text(json.dumps({**config, "num_hidden_layers": 4}))
         for label, model, memory in [
-            ("4 layers", small, "13GiB"),
+            ("4 layers", small, "16.5GiB"),
             ("32 layers", LLAMA_8B, "55GiB"),
         ]:
             job = [model, "8x8xH100", "8x8", 64, 8192, memory, options.highs_seconds]

@@ -175,8 +175,9 @@ class StepPlayer {
     const CompOpCost& cost = found->second;
     const CompOpCost::Pass& pass = phase == Phase::kForward ? cost.forward : cost.backward;
     result_.compute_seconds += pass.compute_seconds;
-    for (const Collective& own : pass.collectives)
+    for (const Collective& own : pass.collectives) {
       Call(own, phase, model_.graph.ops[op].inputs[0], true);
+    }
     during_.push_back(Allocate(kTemporary, cost.scratch_bytes));
     return cost;
   }
@@ -245,11 +246,13 @@ class StepPlayer {
     if (hop.route->copies()) AllocateCopy(v, hop.bytes + hop.route->scratch_bytes);
     const Route* last = state.to_held.route;
     const bool apart = last != nullptr && last->copies();
-    if (apart && state.held_gradient == nullptr)
+    if (apart && state.held_gradient == nullptr) {
       state.held_gradient = AllocateCopy(v, state.held_bytes);
+    }
     const bool done = --state.gradients == 0;
-    if ((done || !apart) && state.gradient == nullptr)
+    if ((done || !apart) && state.gradient == nullptr) {
       state.gradient = AllocateCopy(v, state.bytes);
+    }
     if (!done) return;
     if (last != nullptr) {
       PayBackward(v, *last);

@@ -92,8 +92,9 @@ Step PriceStep(AxisSet axes, State from, State to, double before, double after, 
     if (from == kPartial) step.forward = {kReduceScatter, axes, gathered};
     if (from != kPartial) step.forward_copy_seconds = slice;
     if (from != kReplicated) step.backward = {kAllGather, axes, gathered};
-    if (from == kReplicated)
+    if (from == kReplicated) {
       step.backward_copy_seconds = CopySeconds(fabric.device(), before + after);
+    }
   } else if (from == kPartial) {
     step.forward = {kAllReduce, axes, before};
   } else if (from == kInvariant) {

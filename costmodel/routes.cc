@@ -48,8 +48,9 @@ Route Routes::Search(const RouterKey& key, Entry& entry, const Layout& from, con
     entry.router = std::make_unique<Router>(key.type, key.gradient, key.parts, fabric_);
   }
   if (const Router* all = entry.router.get(); all != nullptr) {
-    if (all->Find(from) >= 0 && all->Find(to) >= 0)
+    if (all->Find(from) >= 0 && all->Find(to) >= 0) {
       return all->Between(all->Find(from), all->Find(to));
+    }
   }
   const Router pair(key.type, key.gradient, from, to, fabric_);
   return pair.Find(to) < 0 ? Route{} : pair.Between(pair.Find(from), pair.Find(to));

@@ -67,8 +67,9 @@ absl::Status WriteFileAtomically(const std::string& path, std::string_view conte
   static std::atomic<int> next_temporary = 0;
   std::error_code error;
   // A device or a pipe cannot be replaced; a link stays a link.
-  if (fs::exists(path, error) && !fs::is_regular_file(path, error))
+  if (fs::exists(path, error) && !fs::is_regular_file(path, error)) {
     return WriteAll(path, 0, contents);
+  }
   fs::path target = fs::weakly_canonical(path, error);
   if (error) target = path;
   const std::string temporary =

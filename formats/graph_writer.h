@@ -16,8 +16,9 @@ template <typename Numbers = std::initializer_list<int64_t>>
 void SetNumbers(v1::Op& op, std::string_view name, const Numbers& numbers) {
   google::protobuf::ListValue& list = *(*op.mutable_attrs())[name].mutable_list_value();
   list.clear_values();
-  for (const auto number : numbers)
+  for (const auto number : numbers) {
     list.add_values()->set_number_value(static_cast<double>(number));
+  }
 }
 
 template <typename Sizes>

@@ -57,8 +57,9 @@ absl::Status ReadValue(element json, pb::Value& into) {
   if (json.is_object()) return ReadStruct(json, *into.mutable_struct_value());
   if (json.is_array()) {
     pb::ListValue& list = *into.mutable_list_value();
-    for (const element item : simdjson::dom::array(json))
+    for (const element item : simdjson::dom::array(json)) {
       SW_RETURN_IF_ERROR(ReadValue(item, *list.add_values()));
+    }
   } else if (json.is_string()) {
     into.set_string_value(std::string_view(json));
   } else if (json.is_bool()) {
@@ -91,8 +92,9 @@ absl::StatusOr<const pb::EnumValueDescriptor*> ReadEnum(element json,
     const pb::EnumValueDescriptor* value = type.value(i);
     const std::string name = Keyword(value->name());
     if (wanted == name || Keyword(type.name()) + wanted == name ||
-        WholeNumber(json) == value->number())
+        WholeNumber(json) == value->number()) {
       return value;
+    }
     names.emplace_back(value->name());
   }
   return Expected("one of " + QuoteList(names), json);
@@ -114,14 +116,17 @@ absl::Status ReadOne(element json, pb::Message& message, const Field* field) {
                                                     : *reflection->MutableMessage(&message, field));
     case Field::CPPTYPE_STRING:
       if (!json.is_string()) return Expected("text", json);
-      if (field->is_repeated())
+      if (field->is_repeated()) {
         reflection->AddString(&message, field, std::string(std::string_view(json)));
-      if (!field->is_repeated())
+      }
+      if (!field->is_repeated()) {
         reflection->SetString(&message, field, std::string(std::string_view(json)));
+      }
       return absl::OkStatus();
     case Field::CPPTYPE_INT32:
-      if (!whole || !std::in_range<int32_t>(*whole))
+      if (!whole || !std::in_range<int32_t>(*whole)) {
         return Expected("a whole number below 2^31", json);
+      }
       return put(&R::SetInt32, &R::AddInt32, static_cast<int32_t>(*whole));
     case Field::CPPTYPE_INT64:
       if (!whole) return Expected("a whole number below 2^63", json);
@@ -210,11 +215,13 @@ absl::Status ReadMessage(element json, pb::Message& message) {
 // simdjson does not say where an error is, so a file that has one goes to protobuf's slower parser.
 absl::Status SyntaxError(const std::string& text, simdjson::error_code code) {
   constexpr size_t kLargestReparsed = 32 << 20;
-  if (code == simdjson::DEPTH_ERROR)
+  if (code == simdjson::DEPTH_ERROR) {
     return BadInput("the JSON is nested past the limit of ", kMaxNesting);
+  }
   if (code == simdjson::BIGINT_ERROR) return BadInput("a number in the JSON overflows 64 bits");
-  if (code == simdjson::UTF8_ERROR)
+  if (code == simdjson::UTF8_ERROR) {
     return BadInput("the JSON is neither UTF-8 nor marked as UTF-16");
+  }
   pb::Value ignored;
   const absl::Status located = text.size() > kLargestReparsed
                                    ? absl::OkStatus()

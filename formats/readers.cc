@@ -64,8 +64,9 @@ absl::StatusOr<v1::Graph> ModelFromFile(const std::string& path) {
   v1::Graph graph;
   if (!graph.ParseFromString(bytes)) return failure;
   SW_RETURN_IF_ERROR(CheckFormatVersion(graph.format_version()));
-  if (graph.ops().empty() || !v1::Graph::GetReflection()->GetUnknownFields(graph).empty())
+  if (graph.ops().empty() || !v1::Graph::GetReflection()->GetUnknownFields(graph).empty()) {
     return failure;
+  }
   return graph;
 }
 
@@ -85,8 +86,9 @@ absl::StatusOr<v1::Cluster> ClusterFromShortForm(std::string_view text) {
   v1::Cluster cluster;
   cluster.set_name(Printable(text));
   cluster.mutable_device()->set_name(Printable(rest));
-  for (auto size = sizes.rbegin(); size != sizes.rend(); ++size)
+  for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) {
     cluster.add_levels()->set_size(*size);
+  }
   return cluster;
 }
 

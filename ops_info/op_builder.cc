@@ -219,8 +219,9 @@ absl::StatusOr<Dims> OpBuilder::BroadcastDims(const std::vector<Shape>& shapes) 
   Shape common;
   for (const Shape& shape : shapes) {
     const Shape before = common;
-    if (shape.size() > common.size())
+    if (shape.size() > common.size()) {
       common.insert(common.begin(), shape.size() - common.size(), 1);
+    }
     for (int d = 0; d < shape.size(); ++d) {
       int64_t& size = common[common.size() - shape.size() + d];
       if (size != 1 && shape[d] != 1 && shape[d] != size) {

@@ -114,8 +114,9 @@ class Linker {
   }
 
   absl::Status AddOutputs() {
-    if (source_.outputs.empty())
+    if (source_.outputs.empty()) {
       return BadInput("the graph has no outputs; list them in 'outputs'");
+    }
     absl::flat_hash_set<TensorId> listed;
     const auto add = [&](const std::string& name) -> absl::StatusOr<TensorId> {
       SW_ASSIGN_OR_RETURN(const TensorId id, Find(name));

@@ -64,8 +64,9 @@ absl::StatusOr<v1::InspectResponse> InspectModel(const v1::InspectRequest& reque
     if (tensor.role == Role::kInput) SetType(tensor, *response.add_inputs());
     if (tensor.trainable) SetType(tensor, *response.add_parameters());
   }
-  for (const TensorId output : model.graph.outputs)
+  for (const TensorId output : model.graph.outputs) {
     SetType(model.graph.tensors[output], *response.add_outputs());
+  }
   std::map<std::string, int> counts;
   for (const Op& op : model.graph.ops) ++counts[op.type];
   std::multimap<int, std::string, std::greater<>> by_count;

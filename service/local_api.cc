@@ -21,8 +21,9 @@ absl::Status ApplySearchOptions(const v1::SearchOptions& given, int64_t devices,
       given.has_time_limit_seconds() ? given.time_limit_seconds() : kDefaultTimeLimitSeconds;
   if (!(seconds >= 0)) return BadInput("--time-limit is ", seconds, "; give a number of seconds");
   if (given.has_gap()) options.gap = given.gap();
-  if (!(options.gap >= 0 && options.gap < 1))
+  if (!(options.gap >= 0 && options.gap < 1)) {
     return BadInput("--gap is ", options.gap, "; give a share from 0 to below 1, such as 0.005");
+  }
   if (given.threads() < 0) return BadInput("--threads is ", given.threads(), "; the least is 1");
   options.deadline =
       std::min(options.deadline,
@@ -75,8 +76,9 @@ absl::StatusOr<v1::PlanResponse> LocalApi::Plan(const v1::PlanRequest& request) 
 }
 
 absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateRequest& request) {
-  if (!request.has_plan() && !request.has_layout())
+  if (!request.has_plan() && !request.has_layout()) {
     return BadInput("give a plan or a layout to evaluate");
+  }
   const v1::JobOptions options = OptionsFor(request);
   SW_ASSIGN_OR_RETURN(PreparedJob prepared,
                       PreparedJob::From(request.graph(), request.cluster(), options));
@@ -89,8 +91,9 @@ absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateReques
     SW_ASSIGN_OR_RETURN(const LayoutSpec spec,
                         LayoutSpec::Parse(request.layout(), job.cluster.devices()));
     priced.sharding = ConventionalSharding(job.model, spec);
-    for (std::string& warning : WarnOfIdleDevices(job.model, priced.sharding))
+    for (std::string& warning : WarnOfIdleDevices(job.model, priced.sharding)) {
       prepared.warnings.push_back(std::move(warning));
+    }
   }
   SW_ASSIGN_OR_RETURN(priced.evaluation, At("plan", shardwright::Evaluate(job, priced.sharding)));
   ThreadPool pool(limits_.threads);

@@ -20,8 +20,9 @@ absl::StatusOr<Model> PrepareModel(const v1::Graph& graph, const v1::JobOptions&
 absl::StatusOr<PreparedJob> PreparedJob::From(const v1::Graph& graph, const v1::Cluster& cluster,
                                               const v1::JobOptions& options) {
   if (options.memory_limit_bytes() < 0) return BadInput("memory_limit_bytes must be positive");
-  if (!v1::Optimizer_IsValid(options.optimizer()))
+  if (!v1::Optimizer_IsValid(options.optimizer())) {
     return BadInput("the optimizer must be AdamW or SGD");
+  }
   PreparedJob job;
   SW_ASSIGN_OR_RETURN(job.cluster, At("cluster", ClusterFromProto(cluster, options.nic_gbps())));
   SW_ASSIGN_OR_RETURN(job.model, PrepareModel(graph, options, false));

@@ -47,8 +47,9 @@ absl::StatusOr<v1::JobOptions> MakeJobOptions(const Arguments& arguments) {
   options.set_inference(arguments.inference);
   if (arguments.optimizer) {
     const std::string name = Keyword(*arguments.optimizer);
-    if (name != "adamw" && name != "sgd")
+    if (name != "adamw" && name != "sgd") {
       return BadInput("--optimizer is ", Quote(*arguments.optimizer), "; use adamw or sgd");
+    }
     options.set_optimizer(name == "sgd" ? v1::OPTIMIZER_SGD : v1::OPTIMIZER_ADAMW);
   }
   if (arguments.memory) {
@@ -123,8 +124,9 @@ absl::StatusOr<v1::PlanRequest> MakePlanRequest(const Arguments& arguments) {
 }
 
 absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& arguments) {
-  if (arguments.plan.has_value() == arguments.layout.has_value())
+  if (arguments.plan.has_value() == arguments.layout.has_value()) {
     return BadInput("give either --plan FILE or --layout SPEC");
+  }
   v1::EvaluateRequest request;
   SW_RETURN_IF_ERROR(AddModel(arguments, request));
   if (arguments.layout) request.set_layout(Printable(*arguments.layout));
@@ -155,8 +157,9 @@ absl::StatusOr<ServerOptions> MakeServerOptions(const Arguments& arguments) {
   if (!arguments.max_message_bytes) return options;
   SW_ASSIGN_OR_RETURN(const int64_t bytes,
                       At("--max-message-bytes", ParseBytes(*arguments.max_message_bytes)));
-  if (!std::in_range<int>(bytes))
+  if (!std::in_range<int>(bytes)) {
     return BadInput("--max-message-bytes must be below 2GiB, protobuf's own limit");
+  }
   options.max_message_bytes = static_cast<int>(bytes);
   return options;
 }

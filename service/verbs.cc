@@ -84,17 +84,19 @@ template <typename Message>
 absl::StatusOr<ExitCode> Emit(const Arguments& arguments, const Message& result,
                               const std::string& summary, bool save = true) {
   if constexpr (requires { result.warnings(); }) {
-    for (const std::string& warning : result.warnings())
+    for (const std::string& warning : result.warnings()) {
       std::cerr << "warning: " << Printable(warning) << "\n";
+    }
   }
   std::string json;
   if (arguments.json || arguments.output) {
     SW_ASSIGN_OR_RETURN(json, ToJson(result));
   }
   std::cout << (arguments.json ? json : summary) << std::flush;
-  if (save && arguments.output)
+  if (save && arguments.output) {
     SW_RETURN_IF_ERROR(
         At(Printable(*arguments.output), WriteFileAtomically(*arguments.output, json)));
+  }
   if (!std::cout) return absl::InternalError("cannot write to standard output");
   return kExitDone;
 }
@@ -148,12 +150,15 @@ absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
   SW_RETURN_IF_ERROR(CheckOutputIsNoInput(arguments));
   if (arguments.verb == "plan") return Plan(arguments);
   if (arguments.verb == "evaluate") return Evaluate(arguments);
-  if (arguments.verb == "inspect")
+  if (arguments.verb == "inspect") {
     return List(arguments, Call(arguments, &Api::Inspect, MakeInspectRequest(arguments)));
-  if (arguments.verb == "ops")
+  }
+  if (arguments.verb == "ops") {
     return List(arguments, Call(arguments, &Api::ListOps, {v1::ListOpsRequest()}));
-  if (arguments.verb == "strategies")
+  }
+  if (arguments.verb == "strategies") {
     return List(arguments, Call(arguments, &Api::ListStrategies, MakeStrategiesRequest(arguments)));
+  }
   return Serve(arguments);
 }
 

@@ -17,8 +17,9 @@ std::optional<Choice> SplitFirst(const Rule& rule, Predicate wanted) {
   for (const bool minor : {false, true}) {
     for (int f = 0; f < rule.factors.size(); ++f) {
       const Factor& factor = rule.factors[f];
-      if (factor.splittable() && factor.minor == minor && wanted(factor))
+      if (factor.splittable() && factor.minor == minor && wanted(factor)) {
         return Choice{Choice::kSplit, f};
+      }
     }
   }
   return std::nullopt;
@@ -90,12 +91,14 @@ class Conventional {
     const Rule& rule = model_.rule(op);
     int weight = kNone;
     for (int i = 0; i < rule.input_count; ++i) {
-      if (i != rule.traits.addend && Input(op, i).from_parameter && !Input(op, i).from_input)
+      if (i != rule.traits.addend && Input(op, i).from_parameter && !Input(op, i).from_input) {
         weight = i;
+      }
     }
     if (auto follow = Follow(op, weight != kNone)) return follow;
-    if (weight == kNone || !model_.value(model_.graph.ops[op].outputs[0]).from_input)
+    if (weight == kNone || !model_.value(model_.graph.ops[op].outputs[0]).from_input) {
       return std::nullopt;
+    }
     if (!rule.contracts() && rule.traits.sparse_input != weight) return std::nullopt;
     const FactorKind kind = rule.contracts() ? FactorKind::kFree : FactorKind::kSummed;
     return SplitFirst(
@@ -119,8 +122,9 @@ class Conventional {
     if (spec_.tp > 1) {
       const std::optional<Choice> split = TensorParallel(op);
       strategy[kTp] = split ? *split : SequenceParallel(op).value_or(Choice{});
-      for (const TensorId t : model_.graph.ops[op].outputs)
+      for (const TensorId t : model_.graph.ops[op].outputs) {
         tensor_parallel_[model_.value_of[t]] = split.has_value();
+      }
     }
     sharding_.ops[op].strategy = NestInMeshOrder(strategy);
   }
@@ -173,8 +177,9 @@ class Conventional {
     const Value& next = model_.value(parameter.updated_by);
     ValueSharding& own =
         Own(model_.value(static_cast<TensorId>(&parameter - model_.graph.tensors.data())));
-    if (!model_.Restate(own.stored, parameter.updated_by, next.tensor, mesh()))
+    if (!model_.Restate(own.stored, parameter.updated_by, next.tensor, mesh())) {
       own.stored = own.optimizer = {};
+    }
     sharding_.outputs[std::ranges::find(outputs, parameter.updated_by) - outputs.begin()] =
         own.stored;
   }

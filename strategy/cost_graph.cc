@@ -185,11 +185,13 @@ class Builder {
   absl::StatusOr<SideId> SourceSide(int v) {
     const Value& value = model_.values[v];
     const Tensor& tensor = model_.tensor(value);
-    if (tensor.role != Role::kParameter)
+    if (tensor.role != Role::kParameter) {
       return tables_.AddSide({ArrivalLayout(tensor, fabric_.mesh())});
+    }
     std::vector<int64_t> key = {kStored, RouterOf(v, value.gradient)};
-    for (const Constraint& constraint : space_.pins.OnParameter(value.tensor))
+    for (const Constraint& constraint : space_.pins.OnParameter(value.tensor)) {
       key.push_back(constraint.pin);
+    }
     if (const auto found = known_.find(key); found != known_.end()) return found->second;
     SW_ASSIGN_OR_RETURN(std::vector<Layout> layouts,
                         space_.StoredLayouts(value, tables_.router(RouterOf(v, value.gradient))));
@@ -346,8 +348,9 @@ class Builder {
     const auto keep = [&](const Domain& domain) {
       if (domain.variable == kNoVariable) return;
       if (graph_.layouts.size() <= domain.list) graph_.layouts.resize(domain.list + 1);
-      if (graph_.layouts[domain.list].empty())
+      if (graph_.layouts[domain.list].empty()) {
         graph_.layouts[domain.list] = tables_.side(domain.list);
+      }
     };
     for (const CostGraph::ValueTerms& own : graph_.values) {
       keep(own.source);
@@ -393,8 +396,9 @@ Sharding CostGraph::Decode(const Model& model, const solver::Assignment& assignm
   for (int v = 0; v < values.size(); ++v) {
     const Value& value = model.values[v];
     ValueSharding& own = sharding.values[v];
-    if (model.tensor(value).role == Role::kParameter)
+    if (model.tensor(value).role == Role::kParameter) {
       own.stored = own.optimizer = layout(values[v].source);
+    }
     if (value.shared()) {
       own.held = layout(values[v].held);
       own.regather = assignment.options[values[v].to_held] == 1;

@@ -67,8 +67,9 @@ bool Pins::Attach(const Model& model, const std::string& glob) {
   const int pin = static_cast<int>(patterns_.size()) - 1;
   bool matched = false;
   for (TensorId t = 0; t < graph.tensors.size(); ++t) {
-    if (graph.tensors[t].role != Role::kParameter || !Matches(glob, graph.tensors[t].name))
+    if (graph.tensors[t].role != Role::kParameter || !Matches(glob, graph.tensors[t].name)) {
       continue;
+    }
     on_parameter_[t].push_back({pin, 0, t, t});
     matched = true;
   }

@@ -18,6 +18,7 @@ namespace {
 constexpr double kWorkBudget = 2e11;
 constexpr double kMeshWorkBudget = 4e10;
 constexpr double kBranchingBudget = 1e10;  // For all meshes together.
+constexpr double kFewestBranches = 10;  // A mesh too costly for so many is not worth branching on.
 
 // Meshes that are searched at once, by rank. They do not see each other's results, so the plan does
 // not depend on the threads; and few large cost graphs are in memory together.
@@ -31,6 +32,7 @@ struct Candidate {
   bool searched = false;
   double objective = kInfinity;
   double bound = 0;
+  double work = 0;  // Of its last search.
 };
 
 // What one search of one mesh gave.
@@ -84,6 +86,14 @@ class Planner {
     return best_ && best_->evaluation.fits ? best_->evaluation.step_seconds() : kInfinity;
   }
 
+  // A small batch fills only the outer axes, and a coarsening must not merge those with the rest.
+  bool InputsArriveAlike(const MeshChoice& mesh) const {
+    return std::ranges::all_of(job_.model.graph.tensors, [&](const Tensor& tensor) {
+      return !tensor.batched ||
+             mesh.Lift(ArrivalLayout(tensor, mesh.searched)) == ArrivalLayout(tensor, mesh.target);
+    });
+  }
+
   absl::Status ListCandidates() {
     const int pinned = pins_.rank();
     if (options_.mesh && pinned != 0 && pinned != options_.mesh->rank()) {
@@ -94,7 +104,7 @@ class Planner {
       if (!options_.mesh && pinned != 0 && pinned != rank) continue;
       for (MeshChoice& mesh : options_.mesh ? CoarseningsOfRank(*options_.mesh, rank)
                                             : MeshesOfRank(job_.cluster.devices(), rank)) {
-        candidates_.push_back({std::move(mesh)});
+        if (InputsArriveAlike(mesh)) candidates_.push_back({std::move(mesh)});
       }
     }
     if (!candidates_.empty()) return absl::OkStatus();
@@ -130,7 +140,9 @@ class Planner {
   absl::Status CloseGaps() {
     std::vector<Candidate*> open;
     for (Candidate& candidate : candidates_) {
-      if (candidate.searched) open.push_back(&candidate);
+      if (candidate.searched && candidate.work < kBranchingBudget / kFewestBranches) {
+        open.push_back(&candidate);
+      }
     }
     std::ranges::stable_sort(open, {}, &Candidate::bound);
     const double last_work = work_ + kBranchingBudget;
@@ -166,6 +178,7 @@ class Planner {
       work_ += attempt.work;
       wide_ |= !attempt.exact;
       candidate.searched = true;
+      candidate.work = attempt.work;
       candidate.objective = std::min(candidate.objective, attempt.objective);
       candidate.bound = std::max(candidate.bound, attempt.bound);
       const bool better = attempt.plan && Offer(*std::move(attempt.plan));

@@ -90,8 +90,9 @@ std::optional<Layout> Space::FixedHeldLayout(const Value& value) const {
     return std::nullopt;
   }
   Layout layout;
-  for (int axis = 0; value.gradient && axis < mesh.searched.rank(); ++axis)
+  for (int axis = 0; value.gradient && axis < mesh.searched.rank(); ++axis) {
     layout[axis] = {State::kReplicated};
+  }
   return Normalize(layout, tensor.type.shape, mesh.searched);
 }
 

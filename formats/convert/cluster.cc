@@ -129,8 +129,9 @@ absl::Status AddLevel(const v1::Level& given, const KnownDevice& known, double n
   const bool overridden = !is_node && nic_gbps > 0;
   if (overridden) level.link.bytes_per_second = nic_gbps * 1e9 / 8;
   const bool stated = overridden || given.bandwidth_case() != v1::Level::BANDWIDTH_NOT_SET;
-  if (level.size > 1 && level.link.bytes_per_second == 0)
+  if (level.size > 1 && level.link.bytes_per_second == 0) {
     return BadInput("it needs gigabytes_per_second");
+  }
   if (level.size > 1 && !stated && !is_node) {
     cluster.warnings.push_back(
         absl::StrCat("assumed a network of ", level.link.bytes_per_second * 8 / 1e9,

@@ -28,8 +28,9 @@ absl::StatusOr<TensorSource> FromProto(const v1::Tensor& tensor) {
   if (!tensor.dtype().empty()) {
     SW_ASSIGN_OR_RETURN(source.dtype, ParseDType(tensor.dtype()));
   }
-  if (!tensor.values().empty())
+  if (!tensor.values().empty()) {
     source.values.emplace(tensor.values().begin(), tensor.values().end());
+  }
   return source;
 }
 
@@ -108,8 +109,9 @@ absl::StatusOr<ModelOptions> ModelOptionsFromProto(const v1::JobOptions& options
                       .inference = options.inference()};
   if (options.dtype().empty()) return result;
   SW_ASSIGN_OR_RETURN(const DType dtype, At("--dtype", ParseDType(options.dtype())));
-  if (!IsFloat(dtype))
+  if (!IsFloat(dtype)) {
     return BadInput("--dtype is ", Quote(options.dtype()), "; use f64, f32, f16, bf16 or f8");
+  }
   result.float_type = dtype;
   return result;
 }

@@ -39,8 +39,9 @@ v1::Cost CostToProto(const Job& job, const Evaluation& evaluation) {
   memory.set_activation_bytes(SaturatingCast(evaluation.peak[kActivations]));
   memory.set_gathered_weight_bytes(SaturatingCast(evaluation.peak[kGatheredWeights]));
   memory.set_temporary_bytes(SaturatingCast(evaluation.peak[kTemporary]));
-  if (evaluation.peak_op < job.model.op_count())
+  if (evaluation.peak_op < job.model.op_count()) {
     cost.set_peak_operator(job.model.graph.ops[evaluation.peak_op].name);
+  }
   cost.set_peak_phase(ToEnum<v1::Phase>(evaluation.peak_phase));
   return cost;
 }
@@ -80,8 +81,9 @@ std::vector<const Use*> FirstUses(const Model& model) {
     for (const Use& use : value.uses) offer(use.tensor, &use);
   }
   for (OpId op = model.op_count() - 1; op >= 0; --op) {
-    if (model.is_view[op])
+    if (model.is_view[op]) {
       offer(model.graph.ops[op].inputs[0], first[model.graph.ops[op].outputs[0]]);
+    }
   }
   return first;
 }
@@ -180,14 +182,16 @@ void AddSearch(const PlannerResult& result, v1::Plan& plan) {
   plan.set_status(ToEnum<v1::Plan::Status>(result.status));
   v1::Search& search = *plan.mutable_search();
   if (result.objective_seconds < kInfinity) search.set_objective_seconds(result.objective_seconds);
-  if (result.lower_bound_seconds < kInfinity)
+  if (result.lower_bound_seconds < kInfinity) {
     search.set_lower_bound_seconds(result.lower_bound_seconds);
+  }
   for (const MeshOutcome& outcome : result.meshes) {
     v1::Search::MeshResult& out = *search.add_meshes();
     out.mutable_sizes()->Assign(outcome.mesh.sizes.begin(), outcome.mesh.sizes.end());
     if (outcome.best_seconds < kInfinity) out.set_best_seconds(outcome.best_seconds);
-    if (outcome.lower_bound_seconds < kInfinity)
+    if (outcome.lower_bound_seconds < kInfinity) {
       out.set_lower_bound_seconds(outcome.lower_bound_seconds);
+    }
   }
 }
 

@@ -43,8 +43,9 @@ absl::StatusOr<Mesh> MeshFromProto(const v1::Mesh& proto, int64_t devices) {
   Mesh mesh;
   absl::flat_hash_set<std::string_view> names;
   for (const v1::Mesh::Axis& axis : proto.axes()) {
-    if (axis.name().empty() || !names.insert(axis.name()).second)
+    if (axis.name().empty() || !names.insert(axis.name()).second) {
       return BadInput("each mesh axis needs a name of its own");
+    }
     mesh.sizes.push_back(axis.size());
     mesh.names.push_back(axis.name());
   }
@@ -103,8 +104,9 @@ absl::Status ReadValues(const Model& model, const v1::Plan& plan, Sharding& shar
   for (const auto* list : {&plan.parameters(), &plan.buffers()}) {
     for (const v1::Parameter& each : *list) SW_RETURN_IF_ERROR(parameters.Add(each.name(), each));
   }
-  for (const v1::TensorLayout& each : plan.shared_tensors())
+  for (const v1::TensorLayout& each : plan.shared_tensors()) {
     SW_RETURN_IF_ERROR(shared.Add(each.tensor(), each));
+  }
   for (int v = 0; v < model.values.size(); ++v) {
     const Tensor& tensor = model.tensor(model.values[v]);
     ValueSharding& own = sharding.values[v];
@@ -134,8 +136,9 @@ absl::StatusOr<Sharding> ShardingFromProto(const Model& model, const v1::Plan& p
   SW_RETURN_IF_ERROR(ReadValues(model, plan, sharding));
 
   Entries<v1::Operator> operators("operator");
-  for (const v1::Operator& each : plan.operators())
+  for (const v1::Operator& each : plan.operators()) {
     SW_RETURN_IF_ERROR(operators.Add(each.name(), each));
+  }
   for (OpId op = 0; op < model.op_count(); ++op) {
     const std::string& name = model.graph.ops[op].name;
     SW_ASSIGN_OR_RETURN(const v1::Operator* given, operators.Claim(name));
@@ -146,8 +149,9 @@ absl::StatusOr<Sharding> ShardingFromProto(const Model& model, const v1::Plan& p
   SW_RETURN_IF_ERROR(operators.CheckAllClaimed());
 
   Entries<v1::TensorLayout> outputs("output");
-  for (const v1::TensorLayout& each : plan.outputs())
+  for (const v1::TensorLayout& each : plan.outputs()) {
     SW_RETURN_IF_ERROR(outputs.Add(each.tensor(), each));
+  }
   for (int i = 0; i < model.graph.outputs.size(); ++i) {
     const Tensor& tensor = model.graph.tensors[model.graph.outputs[i]];
     SW_ASSIGN_OR_RETURN(const v1::TensorLayout* given, outputs.Claim(tensor.name));

@@ -21,8 +21,9 @@ std::string Show(const Value& value) {
 }  // namespace
 
 const Value* Config::Find(std::string_view key) const {
-  if (const auto exact = fields_.fields().find(key); exact != fields_.fields().end())
+  if (const auto exact = fields_.fields().find(key); exact != fields_.fields().end()) {
     return &exact->second;
+  }
   for (const auto& [name, value] : fields_.fields()) {
     if (Keyword(name) == Keyword(key)) return &value;
   }
@@ -50,8 +51,9 @@ int64_t Config::Size(std::string_view key, int64_t fallback, std::optional<int64
   if (value == nullptr) return fallback;
   if (value->has_null_value() && if_null) return *if_null;
   const double number = Number(key, 1);
-  if (number >= 1 && number <= 0x1p31 && number == std::floor(number))
+  if (number >= 1 && number <= 0x1p31 && number == std::floor(number)) {
     return static_cast<int64_t>(number);
+  }
   Reject(key, "a whole number from 1 to 2^31");
   return 1;
 }

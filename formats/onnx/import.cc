@@ -41,6 +41,10 @@ bool HasManyElements(const v1::Tensor& tensor) {
                              [](const auto& size) { return size.number_value() > 1; });
 }
 
+std::string ShapeKey(const onnx::ValueInfoProto& info) {
+  return info.type().tensor_type().shape().SerializeAsString();
+}
+
 class Importer {
  public:
   explicit Importer(const onnx::ModelProto& model) : from_(model.graph()), uses_(from_) {
@@ -48,6 +52,9 @@ class Importer {
       if (InDefaultDomain(set.domain())) opset_ = set.version();
     }
     for (const auto& input : from_.input()) listed_inputs_.insert(input.name());
+    for (const auto& input : from_.input()) {
+      if (uses_.IsWeight(input.name())) weight_shapes_.insert(ShapeKey(input));
+    }
     for (const auto& info : from_.value_info()) declared_[info.name()] = &info;
   }
 
@@ -72,8 +79,9 @@ class Importer {
     for (const auto* infos : {&from_.output(), &from_.value_info()}) {
       for (const onnx::ValueInfoProto& info : *infos) {
         if (!unknown_results_.contains(info.name())) continue;
-        if (absl::StatusOr<v1::Tensor> tensor = FromOnnxType(info); tensor.ok())
+        if (absl::StatusOr<v1::Tensor> tensor = FromOnnxType(info); tensor.ok()) {
           *to_.add_results() = *std::move(tensor);
+        }
       }
     }
     if (to_.holds_backward()) LinkUpdates();
@@ -90,7 +98,8 @@ class Importer {
   // A training graph takes its weights and its optimizer's state as plain inputs.
   absl::Status AddInput(const onnx::ValueInfoProto& input) {
     SW_ASSIGN_OR_RETURN(v1::Tensor tensor, FromOnnxType(input));
-    const bool state = uses_.IsOnlyReadBackward(input.name());
+    const bool state =
+        uses_.IsOnlyReadBackward(input.name()) && weight_shapes_.contains(ShapeKey(input));
     const bool stored =
         to_.holds_backward() && IsFloat(tensor) && (state || uses_.IsWeight(input.name()));
     if (stored) tensor.set_trainable(!state);
@@ -101,8 +110,9 @@ class Importer {
   // An output that is named after a parameter, and declared with its shape, is its next value.
   void LinkUpdates() {
     absl::flat_hash_map<std::string_view, v1::Tensor*> parameters;
-    for (v1::Tensor& parameter : *to_.mutable_parameters())
+    for (v1::Tensor& parameter : *to_.mutable_parameters()) {
       parameters[parameter.name()] = &parameter;
+    }
     const auto same_size = [](const auto& a, const auto& b) {
       return a.string_value() == b.string_value();
     };
@@ -128,8 +138,9 @@ class Importer {
     }
     std::vector<std::string> names;
     for (const v1::Tensor& parameter : to_.parameters()) {
-      if (parameter.shape_size() == 1 && counts[parameter.name()] >= kSuspiciousUses)
+      if (parameter.shape_size() == 1 && counts[parameter.name()] >= kSuspiciousUses) {
         names.push_back(parameter.name());
+      }
     }
     if (names.empty() || to_.holds_backward()) return;
     to_.add_warnings(
@@ -138,8 +149,9 @@ class Importer {
   }
 
   absl::Status AddConstant(const NodeProto& node) {
-    if (node.output_size() != 1 || node.attribute_size() != 1)
+    if (node.output_size() != 1 || node.attribute_size() != 1) {
       return BadInput("a Constant needs one value and one output");
+    }
     const AttributeProto& value = node.attribute(0);
     onnx::TensorProto plain;
     plain.set_data_type(value.has_f() || value.floats_size() > 0 ? onnx::TensorProto::FLOAT
@@ -158,8 +170,10 @@ class Importer {
 
   // Old files that leave their weights out make them with ConstantOfShape.
   absl::StatusOr<bool> AddFilledWeight(const NodeProto& node, const v1::Op& op) {
-    if (node.input_size() != 1 || node.output_size() != 1 || !initializers_.contains(node.input(0)))
+    if (node.input_size() != 1 || node.output_size() != 1 ||
+        !initializers_.contains(node.input(0))) {
       return false;
+    }
     if (!listed_inputs_.contains(node.input(0)) && !uses_.IsWeight(node.output(0))) return false;
     SW_ASSIGN_OR_RETURN(const v1::Tensor shape,
                         FromOnnxTensor(node.input(0), *initializers_[node.input(0)]));
@@ -200,8 +214,9 @@ class Importer {
     const bool old_softmax =
         opset_ < 13 && (op.type() == "onnx:Softmax" || op.type() == "onnx:LogSoftmax");
     if (old_softmax) SetNumbers(op, "through_last", {1});
-    if ((old_softmax || absl::StrContains(op.type(), "Loss")) && !op.attrs().contains("axis"))
+    if ((old_softmax || absl::StrContains(op.type(), "Loss")) && !op.attrs().contains("axis")) {
       SetNumbers(op, "axis", {1});
+    }
     if (opset_ < 11 && op.type() == "onnx:Resize") op.set_type("onnx:Upsample");
   }
 
@@ -222,8 +237,9 @@ class Importer {
     const std::string name =
         Printable(node.name().empty() && node.output_size() > 0 ? node.output(0) : node.name());
     op.set_name(name);
-    for (int n = 2; !names_.insert(op.name()).second; ++n)
+    for (int n = 2; !names_.insert(op.name()).second; ++n) {
       op.set_name(absl::StrCat(name, "_", to_.ops_size(), "_", n));
+    }
     for (const std::string& input : node.input()) op.add_inputs(Printable(input));
     for (const std::string_view input : CapturedInputs(node)) op.add_inputs(Printable(input));
     // Optional results that nothing reads, such as a dropout's mask, are left out.
@@ -235,12 +251,14 @@ class Importer {
                                             : Printable(node.output(i)));
       if (!known) unknown_results_.insert(node.output(i));
     }
-    for (const AttributeProto& attribute : node.attribute())
+    for (const AttributeProto& attribute : node.attribute()) {
       SW_RETURN_IF_ERROR(AddAttribute(attribute, op));
+    }
     ApplyOpset(op);
     if (to_.holds_backward() &&
-        (op.type() == "onnx:ConvTranspose" || op.type() == "onnx:AveragePoolGrad"))
+        (op.type() == "onnx:ConvTranspose" || op.type() == "onnx:AveragePoolGrad")) {
       SizeGradient(node, op);
+    }
     if (op.type() == "onnx:ConstantOfShape") {
       SW_ASSIGN_OR_RETURN(const bool is_weight, AddFilledWeight(node, op));
       if (is_weight) return absl::OkStatus();
@@ -256,7 +274,7 @@ class Importer {
   absl::flat_hash_map<std::string_view, const onnx::TensorProto*> initializers_;
   absl::flat_hash_map<std::string_view, const onnx::ValueInfoProto*> declared_;
   absl::flat_hash_set<std::string_view> listed_inputs_, unknown_results_;
-  absl::flat_hash_set<std::string> names_;
+  absl::flat_hash_set<std::string> names_, weight_shapes_;
 };
 
 // Inlines the model's own functions, and has ONNX type the results of operators that we do not

@@ -46,8 +46,9 @@ OnnxUses::OnnxUses(const onnx::GraphProto& graph)
   for (int n = 0; n < graph.node_size(); ++n) {
     const onnx::NodeProto& node = graph.node(n);
     for (int i = 0; i < node.input_size(); ++i) uses_[node.input(i)].push_back({n, i});
-    for (const std::string_view name : CapturedInputs(node))
+    for (const std::string_view name : CapturedInputs(node)) {
       uses_[name].push_back({n, node.input_size()});
+    }
     if (IsBackward(node)) first_backward_ = std::min(first_backward_, n);
   }
   for (const auto& output : graph.output()) outputs_.insert(output.name());

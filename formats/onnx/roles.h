@@ -27,7 +27,7 @@ class OnnxUses {
   bool IsWeight(std::string_view tensor) const;
   // It only ever sets up an operator, as the scales of a Resize do.
   bool IsSetting(std::string_view tensor) const;
-  // Nothing in the forward pass reads it: it is the optimizer's state, or a gradient's buffer.
+  // Nothing in the forward pass reads it, as is so of the optimizer's state.
   bool IsOnlyReadBackward(std::string_view tensor) const;
 
  private:

@@ -59,8 +59,9 @@ absl::StatusOr<std::string> OnnxDType(int64_t element_type) {
   if (name.starts_with("FLOAT8") || name.starts_with("FLOAT4")) return "f8";
   if (name.ends_with("INT4") || name.ends_with("INT2")) return "i8";
   const absl::StatusOr<DType> dtype = ParseDType(name);
-  if (!dtype.ok())
+  if (!dtype.ok()) {
     return BadInput("the element type ", name, " cannot be planned; use floats, integers or bool");
+  }
   return std::string(DTypeName(*dtype));
 }
 

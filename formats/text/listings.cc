@@ -26,11 +26,13 @@ std::string Summarize(const v1::InspectResponse& model) {
       {"parameters", FormatCount(static_cast<double>(model.parameter_count()))},
       {"forward matmul FLOPs", FormatCount(model.forward_matmul_flops())}};
   if (model.holds_backward()) totals.push_back({"backward pass", "its own"});
-  if (!model.unknown_ops().empty())
+  if (!model.unknown_ops().empty()) {
     totals.push_back({"unknown operators", absl::StrJoin(model.unknown_ops(), ", ")});
+  }
   std::vector<TextRow> counts;
-  for (const auto& each : model.op_counts())
+  for (const auto& each : model.op_counts()) {
     counts.push_back({each.type(), FormatCount(each.count())});
+  }
   return absl::StrCat("Model ", Printable(model.model_name()), "\n", FormatTable(totals),
                       TensorTable("Inputs", model.inputs()),
                       TensorTable("Outputs", model.outputs()), "\nOperators\n",

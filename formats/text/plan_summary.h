@@ -18,8 +18,9 @@ std::string FormatMesh(const v1::Mesh& mesh);  // "x=8, y=8"
 template <typename Message>
 std::string FormatOperands(const Message& op) {
   std::string text;
-  for (const v1::TensorLayout& input : op.inputs())
+  for (const v1::TensorLayout& input : op.inputs()) {
     text += input.layout() + (input.regather() ? "*  " : "  ");
+  }
   text += "->";
   for (const v1::TensorLayout& output : op.outputs()) text += "  " + output.layout();
   return text;

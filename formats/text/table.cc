@@ -69,8 +69,9 @@ std::vector<TextRow> FoldLayers(const std::vector<TextRow>& rows) {
     const std::string name = row[0];
     size_t begin = 0;  // Of a number that stands alone: "layers.3", but not "fc3".
     while (begin < name.size() && (!absl::ascii_isdigit(name[begin]) ||
-                                   (begin > 0 && absl::ascii_isalnum(name[begin - 1]))))
+                                   (begin > 0 && absl::ascii_isalnum(name[begin - 1])))) {
       ++begin;
+    }
     const size_t end = std::min(name.find_first_not_of("0123456789", begin), name.size());
     int64_t number = 0;
     const bool numbered = absl::SimpleAtoi(name.substr(begin, end - begin), &number) &&
@@ -89,8 +90,9 @@ std::vector<TextRow> FoldLayers(const std::vector<TextRow>& rows) {
   std::ranges::stable_sort(folds, {}, &Fold::module);
   std::vector<TextRow> folded;
   for (Fold& fold : folds) {
-    if (!fold.numbers.empty())
+    if (!fold.numbers.empty()) {
       absl::StrAppend(fold.row.data(), FormatRanges(fold.numbers), fold.rest);
+    }
     folded.push_back(std::move(fold.row));
   }
   return folded;

@@ -45,8 +45,9 @@ absl::Status Range(OpBuilder& op) {
   const double start = number("start", 0);
   const double step = number("delta", 1);
   const double count = std::ceil((number("limit", NAN) - start) / step);
-  if (!std::isfinite(count))
+  if (!std::isfinite(count)) {
     return BadInput("it needs a finite 'limit' and a 'delta' that is not 0");
+  }
   SW_ASSIGN_OR_RETURN(const DType dtype, ParseDType(op.Text("dtype", "i64")));
   op.Output({op.NewDim(SaturatingCast(std::max(count, 0.0)))}, dtype);
   op.Fold([start, step](const Index& at) { return start + step * static_cast<double>(at[0]); });

@@ -53,8 +53,9 @@ std::vector<double> MinimizeOver(const std::vector<int>& sizes,
   std::vector<int> row_variables;
   std::vector<size_t> result_strides(x);
   size_t result_size = 1;
-  for (int v = last; v >= 0; --v)
+  for (int v = last; v >= 0; --v) {
     result_strides[v] = std::exchange(result_size, result_size * sizes[v]);
+  }
   for (int v = 0; v < last; ++v) {
     const bool slices = std::ranges::any_of(
         inputs, [&](const BucketInput& input) { return in_b(input) && input.strides[v] != 0; });

@@ -77,8 +77,9 @@ class Eliminator {
     }
     pool_.ParallelFor(static_cast<int>(distinct.size()),
                       [&](int i) { tables_[table_of_[distinct[i]]] = PriceTerm(distinct[i]); });
-    for (const auto& table : tables_)
+    for (const auto& table : tables_) {
       result_.work += kWorkPerEntry * static_cast<double>(table.size());
+    }
   }
 
   int Columns(const Term& term) const {
@@ -138,8 +139,9 @@ class Eliminator {
     for (const int v : variables) key_.push_back(problem_.domains[v]);
     for (const int f : bucket.factors) {
       key_.push_back(table_of_[f]);
-      for (const int v : variables)
+      for (const int v : variables) {
         key_.push_back(static_cast<int64_t>(Stride(schedule_.scopes[f], v)));
+      }
     }
     const auto [id, added] = Intern();
     if (!added) return id;
@@ -176,12 +178,14 @@ class Eliminator {
       for (; bucket != schedule_.buckets.rend() && bucket->variable == x; ++bucket) {
         for (const int f : bucket->factors) {
           size_t offset = 0;
-          for (const int v : schedule_.scopes[f])
+          for (const int v : schedule_.scopes[f]) {
             offset = offset * problem_.domains[v] + assignment.values[v];
+          }
           const double* entries = tables_[table_of_[f]].data() + offset;
           const size_t stride = Stride(schedule_.scopes[f], x);
-          for (size_t value = 0; value < costs.size(); ++value)
+          for (size_t value = 0; value < costs.size(); ++value) {
             costs[value] += entries[value * stride];
+          }
         }
       }
       assignment.values[x] =

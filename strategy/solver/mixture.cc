@@ -37,8 +37,9 @@ class Simplex {
   bool Improve() {
     size_t column = count_;
     for (size_t j = 0; j < count_; ++j) {
-      if (rows_.back()[j] < -kEpsilon && (column == count_ || outside_[j] < outside_[column]))
+      if (rows_.back()[j] < -kEpsilon && (column == count_ || outside_[j] < outside_[column])) {
         column = j;
+      }
     }
     if (column == count_) return false;
     const auto ratio = [&](size_t i) {
@@ -99,13 +100,15 @@ Mixture BestMixture(const std::vector<const Solution*>& solutions, double limit,
     std::vector<double> loads(solutions[0]->loads.size());
     for (size_t i = 0; i < solutions.size(); ++i) {
       if (mixture.weights[i] == 0) continue;
-      for (size_t s = 0; s < loads.size(); ++s)
+      for (size_t s = 0; s < loads.size(); ++s) {
         loads[s] += mixture.weights[i] * solutions[i]->loads[s];
+      }
     }
     const auto worst = static_cast<int>(std::ranges::max_element(loads) - loads.begin());
     mixture.fits = loads[worst] <= limit * (1 + kFitTolerance);
-    if (mixture.fits || steps.size() >= kMaxSteps || std::ranges::count(steps, worst) > 0)
+    if (mixture.fits || steps.size() >= kMaxSteps || std::ranges::count(steps, worst) > 0) {
       return mixture;
+    }
     steps.push_back(worst);
   }
 }

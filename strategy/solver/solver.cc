@@ -92,8 +92,9 @@ class Search {
 
   void Offer(const Solution& solution) {
     if (solution.peak() <= problem_.limit && solution.cost < BestCost()) result_.best = solution;
-    if (!result_.smallest || solution.peak() < result_.smallest->peak())
+    if (!result_.smallest || solution.peak() < result_.smallest->peak()) {
       result_.smallest = solution;
+    }
   }
 
   // Solves the node at `prices`. Returns whether that met a new solution.
@@ -166,8 +167,9 @@ class Search {
           (pass > 0 && !fresh) || mixture.value - node.bound <=
                                       mixture.value * std::max(options_.gap / 16, kOptimalGap / 4);
       if (Closed(node.bound) || Spent() ||
-          (converged && (mixture.fits || penalty > max_penalty * kPenaltyGrowth)))
+          (converged && (mixture.fits || penalty > max_penalty * kPenaltyGrowth))) {
         break;
+      }
       if (!mixture.fits) penalty *= kPenaltyGrowth;
       prices = mixture.prices;
     }

@@ -169,8 +169,9 @@ class Measured : public ::testing::Test {
 TEST_F(Measured, Matmuls) {
   ExpectMedianErrorBelow(
       0.2, "gemm.csv", [](Row& row, const std::string& device) -> std::optional<double> {
-        if (row["dtype"] != "bf16" || row["batch"] != "1" || std::stod(row["time_us"]) < 50)
+        if (row["dtype"] != "bf16" || row["batch"] != "1" || std::stod(row["time_us"]) < 50) {
           return std::nullopt;
+        }
         return Forward(
             Product(std::stoi(row["m"]), std::stoi(row["n"]), std::stoi(row["k"]), DType::kBF16),
             device);
@@ -204,8 +205,9 @@ TEST_F(Measured, CollectivesWithinANode) {
                                                              {"all_to_all", kAllToAll}};
         const double bytes = std::stod(row["size_bytes"]);
         if (row["suspect"] == "1" || row["n_nodes"] != "1" || bytes < 1e6 ||
-            !kinds.contains(row["op"]))
+            !kinds.contains(row["op"])) {
           return std::nullopt;
+        }
         return Fabric(ShortCluster(row["n_gpus"] + "x" + device),
                       Mesh::Of({std::stoi(row["n_gpus"])}))
             .Seconds({kinds.at(row["op"]), 1, bytes});

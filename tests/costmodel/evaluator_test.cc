@@ -26,8 +26,9 @@ int Calls(const Evaluation& evaluation, CollectiveKind kind, double bytes) {
 double Moved(const Evaluation& evaluation, CollectiveKind kind) {
   double bytes = 0;
   for (const CollectiveCalls& calls : evaluation.collectives) {
-    if (calls.collective.kind == kind && !calls.statistics)
+    if (calls.collective.kind == kind && !calls.statistics) {
       bytes += calls.collective.bytes * calls.count;
+    }
   }
   return bytes;
 }

@@ -61,8 +61,9 @@ class Simulation {
       const bool reduces =
           kind == CollectiveKind::kAllReduce || kind == CollectiveKind::kReduceScatter;
       EXPECT_EQ(sent, available.size() * (reduces ? group.size() : 1));  // All alike, or all apart.
-      if (kind == CollectiveKind::kAllReduce || kind == CollectiveKind::kAllGather)
+      if (kind == CollectiveKind::kAllReduce || kind == CollectiveKind::kAllGather) {
         EXPECT_EQ(after[rank].size(), available.size());
+      }
       EXPECT_GE(collective->bytes,
                 4.0 * (kind == CollectiveKind::kAllToAll ? before[rank] : available).size());
     }
@@ -78,8 +79,9 @@ class Simulation {
     std::vector<int> group;
     for (int other = 0; other < mesh_.devices(); ++other) {
       bool same = true;
-      for (int axis = 0; axis < mesh_.rank(); ++axis)
+      for (int axis = 0; axis < mesh_.rank(); ++axis) {
         same &= Contains(axes, axis) || Coordinate(rank, axis) == Coordinate(other, axis);
+      }
       if (same) group.push_back(other);
     }
     return group;
@@ -94,8 +96,9 @@ class Simulation {
       for (int order = 0; order < mesh_.rank(); ++order) {
         for (int axis = 0; axis < mesh_.rank(); ++axis) {
           if (!layout[axis].split() || layout[axis].part != first.part ||
-              layout[axis].order != order)
+              layout[axis].order != order) {
             continue;
+          }
           const int64_t chunk = CeilDiv(size, mesh_.sizes[axis]);
           if (at / chunk != Coordinate(rank, axis)) return false;
           size = std::min(chunk, size - at / chunk * chunk);
@@ -136,8 +139,9 @@ class Simulation {
 
 void CheckRoute(Simulation simulation, const Layout& from, const Layout& to, const Route& route) {
   Shards values = simulation.Deal(from, from.AxesIn(State::kPartial));
-  for (const Step& step : route.steps)
+  for (const Step& step : route.steps) {
     values = simulation.Apply(values, step.result, step.axes, step.forward, false, false);
+  }
   simulation.ExpectRight(values, to, to.AxesIn(State::kPartial));
 
   Shards gradients = simulation.Deal(to, to.AxesIn(State::kReplicated));
@@ -174,8 +178,9 @@ TEST(Redistribution, EveryRouteOnOneOrTwoAxesLeavesTheRightElementsAndGradients)
         SCOPED_TRACE(FormatLayout(layouts[from], mesh) + " to " + FormatLayout(layouts[to], mesh));
         const Route route = router.Between(from, to);
         ASSERT_EQ(route.seconds < kInfinity, Reachable(layouts[from], layouts[to]));
-        if (route.seconds < kInfinity)
+        if (route.seconds < kInfinity) {
           CheckRoute({Type().shape, mesh, random}, layouts[from], layouts[to], route);
+        }
         ASSERT_FALSE(HasFailure());
       }
     }
@@ -191,8 +196,9 @@ TEST(Redistribution, SoDoRandomRoutesOnThreeAxesInAnyOrder) {
   const auto reversed = [&](Layout layout) {
     const Layout before = layout;
     for (Placement& p : layout.axes) {
-      if (p.split())
+      if (p.split()) {
         p.order = static_cast<int8_t>(std::popcount(before.AxesSplitting(p.part)) - 1 - p.order);
+      }
     }
     return layout;
   };

@@ -1,3 +1,5 @@
+import math
+
 import onnx
 import pytest
 from onnx import TensorProto, helper
@@ -66,7 +68,8 @@ def test_a_training_graph_gets_no_second_backward_pass(cli, data):
     assert {c["phase"] for c in plan["collectives"]} == {"PHASE_FORWARD"}
     assert plan["cost"]["memory"]["gradient_bytes"] == "0"
     reduced = sum(int(c["bytes"]) * c["count"] for c in plan["collectives"])
-    assert reduced == 4 * int(cli.json("inspect", path)["parameter_count"])
+    updates = cli.json("inspect", path)["outputs"]
+    assert reduced == 4 * sum(math.prod(map(int, update["shape"])) for update in updates)
 
 
 def test_unbound_dimensions_are_all_listed(cli, data):

@@ -97,8 +97,9 @@ TEST(Operators, InferShapes) {
       {{"attention", {{2, 8, 5, 16}, {2, 2, 7, 16}, {2, 2, 7, 32}}}, {2, 8, 5, 32}},
       {{"cross_entropy", {{2, 5, 9}, {2, 5}}, {}, 1}, {}},
   };
-  for (const auto& [call, shape] : cases)
+  for (const auto& [call, shape] : cases) {
     EXPECT_EQ(Must(RuleOf(call)).output(0).type.shape, shape) << call.type;
+  }
 }
 
 TEST(Operators, NameWhatIsWrong) {
@@ -166,8 +167,9 @@ TEST(Strategies, ReshapesSplitOnlyWhatBothSidesShare) {
     std::array<Shape, 2> shapes = {Shape(random.Between(1, 4), 1), Shape(random.Between(1, 4), 1)};
     for (int n = random.Between(1, 6); n > 0; --n) {
       const int prime = random.Pick<int>({2, 2, 3, 5});
-      for (Shape& shape : shapes)
+      for (Shape& shape : shapes) {
         shape[random.Between(0, static_cast<int>(shape.size()) - 1)] *= prime;
+      }
     }
     const Rule rule = Must(RuleOf(
         {"reshape", {shapes[0]}, {{"shape", Numbers({shapes[1].begin(), shapes[1].end()})}}}));

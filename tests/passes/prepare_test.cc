@@ -13,8 +13,9 @@ Shape ShapeOf(const Model& model, const std::string& name) {
 
 std::vector<int64_t> PartSizes(const Model& model, const std::string& name) {
   std::vector<int64_t> sizes;
-  for (const TensorPart& own : model.parts[TensorNamed(model, name)])
+  for (const TensorPart& own : model.parts[TensorNamed(model, name)]) {
     sizes.push_back(own.part.Size(ShapeOf(model, name)));
+  }
   return sizes;
 }
 

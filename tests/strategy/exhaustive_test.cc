@@ -20,9 +20,10 @@ class AllShardings {
       return Router(key.type, key.gradient, key.parts, fabric).layouts();
     };
     for (OpId op = 0; op < model.op_count(); ++op) {
-      if (!model.is_view[op])
+      if (!model.is_view[op]) {
         Vary(sharding_.ops[op].strategy,
              EnumerateStrategies(LegalChoices(model.rule(op)), fabric.mesh()));
+      }
     }
     for (int v = 0; v < model.values.size(); ++v) {
       const Value& value = model.values[v];
@@ -36,12 +37,14 @@ class AllShardings {
             stored.size(), [&own, stored](size_t i) { own.stored = own.optimizer = stored[i]; });
       }
       if (value.shared()) Vary(own.held, all_layouts(value));
-      if (value.shared() && std::ranges::any_of(value.uses, &Use::saved))
+      if (value.shared() && std::ranges::any_of(value.uses, &Use::saved)) {
         Vary(own.regather, {false, true});
+      }
       for (const Use& use : value.uses) {
-        if (use.saved)
+        if (use.saved) {
           decisions_.emplace_back(
               2, [this, use](size_t i) { sharding_.ops[use.op].regather[use.index] = i == 1; });
+        }
         if (use.op < model.op_count()) continue;
         std::vector<Layout> endings;
         for (const Layout& layout : all_layouts(value)) {
@@ -137,8 +140,9 @@ TEST(CostGraph, AgreesWithTheEvaluatorOnTimeAndPeak) {
       solver::Problem noisy = graph.problem;
       noisy.limit = kInfinity;
       for (solver::Table& table : noisy.tables) {
-        for (double& entry : table.entries)
+        for (double& entry : table.entries) {
           entry = entry < kInfinity ? random.Between(0, 99) : entry;
+        }
       }
       const solver::SolveResult result =
           solver::Solve(noisy, {.gap = 0.99, .branching_budget = 0}, pool);

@@ -136,8 +136,8 @@ TEST(Planner, IsNeverSlowerThanABaselineOnAnyNumberOfDevices) {
 }
 
 TEST(Planner, GivesTheSamePlanOnAnyNumberOfThreads) {
-  const Planned one(Llama8B(8, 4096, 4), "2x4xH100", 10, {.threads = 1});
-  const Planned many(Llama8B(8, 4096, 4), "2x4xH100", 10, {.threads = 5});
+  const Planned one(Llama8B(8, 4096, 4), "2x4xH100", 11.7, {.threads = 1});
+  const Planned many(Llama8B(8, 4096, 4), "2x4xH100", 11.7, {.threads = 5});
   EXPECT_TRUE(one.cost().fits);
   EXPECT_EQ(one.result.lower_bound_seconds, many.result.lower_bound_seconds);
   EXPECT_EQ(one.cost().peak.bytes, many.cost().peak.bytes);
@@ -165,9 +165,10 @@ TEST(Planner, OutOfTimeReturnsABaselineAndSaysSo) {
 
 TEST(Planner, CarriesPlansOverToFiveAxes) {
   const Planned five(Block(8, 512, 1024, 4096), "4x8xH100", 70, On({2, 2, 2, 2, 2}));
-  const Planned two(Block(8, 512, 1024, 4096), "4x8xH100", 70, On({4, 8}));
+  const Planned two(Block(8, 512, 1024, 4096), "4x8xH100", 70, On({8, 4}));
   EXPECT_EQ(five.result.plan.sharding.mesh.rank(), 5);
-  EXPECT_LE(five.cost().step_seconds(), two.cost().step_seconds() * 1.001);
+  EXPECT_LE(five.cost().step_seconds(), two.cost().step_seconds());
+  EXPECT_NEAR(five.result.objective_seconds, five.cost().step_seconds(), 1e-12);
   EXPECT_THAT(five.result.warnings, Contains(HasSubstr("at most 3 runs")));
 }
 

@@ -7,8 +7,9 @@ namespace {
 
 TableId AddTable(Problem& problem, Random& random, int rows, int columns, bool may_forbid) {
   Table& table = problem.tables.emplace_back(Table{rows, columns});
-  for (int i = 0; i < rows * columns; ++i)
+  for (int i = 0; i < rows * columns; ++i) {
     table.entries.push_back(may_forbid && random.OneIn(12) ? kInfinity : random.Between(0, 30));
+  }
   return static_cast<TableId>(problem.tables.size()) - 1;
 }
 
@@ -120,8 +121,9 @@ Problem Layers(int count, int domain) {
   problem.domains.assign(2 * count + 1, domain);
   for (int v = 0; v < 2 * count; v += 2) {
     problem.terms.push_back({v + 1, kNoVariable, {Option{0, {{1, 0, 1}}}}});
-    for (const auto& [a, b] : {std::pair(v, v + 1), std::pair(v + 1, v + 2), std::pair(v, v + 2)})
+    for (const auto& [a, b] : {std::pair(v, v + 1), std::pair(v + 1, v + 2), std::pair(v, v + 2)}) {
       problem.terms.push_back({a, b, {Option{2}}});
+    }
   }
   return problem;
 }
