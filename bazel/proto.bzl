@@ -21,7 +21,15 @@ def cc_messages(name, srcs, **kwargs):
     native.cc_library(name = name, deps = ["@conda//:protobuf"], **(files | kwargs))
 
 def cc_service(name, src, imports, messages, **kwargs):
-    """The gRPC stub and service classes of `src`, over the library `messages`."""
+    """The gRPC stub and service classes of one proto file.
+
+    Args:
+      name: Of the library.
+      src: The file that defines the service.
+      imports: The files that it imports.
+      messages: The library of their message classes.
+      **kwargs: For cc_library.
+    """
     plugin = "@conda//:bin/grpc_cpp_plugin"
     flags = "--grpc_out=$(RULEDIR) --plugin=protoc-gen-grpc=$(location %s)" % plugin
     files = _generate(name, [src], imports, ".grpc.pb", flags, [plugin])

@@ -108,7 +108,8 @@ def highs(options: argparse.Namespace) -> None:
             found = f"{row['highs_cost']:.6f} s" if row["highs_cost"] else "no plan"
             print(
                 f"Llama 3 8B, {label}, mesh 8x8, {memory}:\n",
-                f" ours: {row['seconds']:.3f} s; step {row['cost']:.6f} s, bound {row['bound']:.6f} s\n",
+                f" ours: {row['seconds']:.3f} s; step {row['cost']:.6f} s,",
+                f"bound {row['bound']:.6f} s\n",
                 f" HiGHS ({row['columns']:,} columns, {row['rows']:,} rows):",
                 f"{row['highs_seconds']:.1f} s; step {found}, bound {row['highs_bound']:.6f} s:",
                 f"{row['highs_seconds'] / row['seconds']:,.0f} times as long",

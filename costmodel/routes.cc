@@ -17,10 +17,12 @@ RouterKey::RouterKey(const Model& model, const Value& value, bool gradient, bool
     : type(model.tensor(value).type), gradient(gradient) {
   const Tensor& tensor = model.tensor(value);
   const int rank = static_cast<int>(type.shape.size());
-  int whole_dims = tensor.batched ? 1 : 0;
+  int whole_dims = 0;
   if (tensor.role == Role::kParameter) whole_dims = skip_minor ? std::min(rank, 2) : rank;
-  for (int dim = 0; dim < whole_dims; ++dim) {
-    if (type.shape[dim] > 1) parts.push_back({dim});
+  for (int dim = 0; dim < rank; ++dim) {
+    if ((dim < whole_dims || dim == tensor.batch_dim) && type.shape[dim] > 1) {
+      parts.push_back({dim});
+    }
   }
   for (const TensorPart& own : model.parts[value.tensor]) {
     if (!(skip_minor && own.minor) && std::ranges::count(parts, own.part) == 0) {

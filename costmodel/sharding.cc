@@ -14,11 +14,11 @@ Sharding::Sharding(const Model& model, Mesh mesh)
 
 Layout ArrivalLayout(const Tensor& tensor, const Mesh& mesh) {
   Layout layout;
-  int64_t left = tensor.batched ? tensor.type.shape[0] : 1;
+  int64_t left = tensor.batched() ? tensor.type.shape[tensor.batch_dim] : 1;
   int8_t order = 0;
   for (int axis = 0; axis < mesh.rank() && left > 1; ++axis) {
     if (mesh.sizes[axis] == 1) continue;
-    layout[axis] = {.state = State::kSplit, .order = order++};
+    layout[axis] = {.state = State::kSplit, .order = order++, .part = {tensor.batch_dim}};
     left = CeilDiv(left, mesh.sizes[axis]);
   }
   return layout;

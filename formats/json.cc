@@ -4,7 +4,9 @@
 #include <google/protobuf/struct.pb.h>
 #include <simdjson.h>
 
+#include <boost/property_tree/json_parser.hpp>
 #include <cmath>
+#include <sstream>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
@@ -212,26 +214,42 @@ absl::Status ReadMessage(element json, pb::Message& message) {
   return absl::OkStatus();
 }
 
-// simdjson does not say where an error is, so a file that has one goes to protobuf's slower parser.
+// For text that simdjson gave up on early, since Boost's parser recurses without limit.
+bool NestsTooDeep(std::string_view text) {
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size() && depth <= kMaxNesting; ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (!quoted) depth += c == '[' || c == '{' ? 1 : c == ']' || c == '}' ? -1 : 0;
+  }
+  return depth > kMaxNesting;
+}
+
+// simdjson does not say where an error is, so a file that has one goes to Boost's slower parser.
 absl::Status SyntaxError(const std::string& text, simdjson::error_code code) {
   constexpr size_t kLargestReparsed = 32 << 20;
-  if (code == simdjson::DEPTH_ERROR) {
+  if (code == simdjson::DEPTH_ERROR || NestsTooDeep(text)) {
     return BadInput("the JSON is nested past the limit of ", kMaxNesting);
   }
+
   if (code == simdjson::BIGINT_ERROR) return BadInput("a number in the JSON overflows 64 bits");
   if (code == simdjson::UTF8_ERROR) {
     return BadInput("the JSON is neither UTF-8 nor marked as UTF-16");
   }
-  pb::Value ignored;
-  const absl::Status located = text.size() > kLargestReparsed
-                                   ? absl::OkStatus()
-                                   : pb::json::JsonStringToMessage(text, &ignored);
-  std::string detail =
-      located.ok() ? simdjson::error_message(code) : std::string(located.message().substr(0, 300));
-  absl::RemoveExtraAsciiWhitespace(&detail);
-  const bool closed = absl::StripTrailingAsciiWhitespace(text).ends_with('}');
-  return BadInput(closed ? "invalid JSON: " : "invalid JSON, which seems to be cut off: ",
-                  Printable(detail));
+  const std::string_view plain = absl::StripAsciiWhitespace(text);
+  const std::string_view lead = plain.starts_with('{') && !plain.ends_with('}')
+                                    ? "invalid JSON, which seems to be cut off"
+                                    : "invalid JSON";
+  try {
+    std::istringstream stream(text.size() > kLargestReparsed ? "0" : text);
+    boost::property_tree::ptree ignored;
+    boost::property_tree::read_json(stream, ignored);
+  } catch (const boost::property_tree::json_parser_error& error) {
+    return BadInput(lead, ", at line ", error.line(), ": ", error.message());
+  }
+  return BadInput(lead, code == simdjson::NUMBER_ERROR ? ": a number overflows" : "");
 }
 
 }  // namespace

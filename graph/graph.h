@@ -23,8 +23,10 @@ struct Tensor {
   bool typed = false;                         // Whether `type` is known yet.
   std::optional<std::vector<double>> values;  // Of a small constant, in row-major order.
   bool trainable = false;                     // A weight, as opposed to a buffer.
-  bool batched = false;                       // An input whose first dimension is the batch.
+  int batch_dim = kNone;                      // Of an input that has the batch.
   TensorId updated_by = kNone;  // In a graph with its own optimizer: this parameter's next value.
+
+  bool batched() const { return batch_dim != kNone; }
 };
 
 struct Op {

@@ -12,28 +12,79 @@ namespace {
 
 // Shape arithmetic never needs more: a pad of the largest rank has 32 numbers.
 constexpr int64_t kMaxFoldedElements = 64;
+constexpr size_t kFewOperands = 8;
 
 // Our attribute, and what PyTorch, Paddle or MindSpore call it; both as keywords.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 30> kSynonyms = {{
-    {"axis", "dim"},        {"axis", "startdim"},      {"axis", "beginnormaxis"},
-    {"axes", "dims"},       {"keepdims", "keepdim"},   {"perm", "dims"},
-    {"perm", "axes"},       {"perm", "axis"},          {"shape", "size"},
-    {"to", "dtype"},        {"transa", "transposea"},  {"transa", "transposex"},
-    {"transa", "transx"},   {"transb", "transposeb"},  {"transb", "transposey"},
-    {"transb", "transy"},   {"strides", "stride"},     {"pads", "padding"},
-    {"pads", "paddings"},   {"dilations", "dilation"}, {"group", "groups"},
-    {"group", "numgroups"}, {"kernelshape", "ksize"},  {"kernelshape", "kernelsize"},
-    {"causal", "iscausal"}, {"split", "sizes"},        {"split", "sections"},
-    {"starts", "start"},    {"ends", "end"},           {"steps", "step"},
+constexpr std::array<std::pair<std::string_view, std::string_view>, 29> kSynonyms = {{
+    {"axis", "dim"},
+    {"axis", "beginnormaxis"},
+    {"axes", "dims"},
+    {"keepdims", "keepdim"},
+    {"perm", "dims"},
+    {"perm", "axes"},
+    {"perm", "axis"},
+    {"shape", "size"},
+    {"to", "dtype"},
+    {"transa", "transposea"},
+    {"transa", "transposex"},
+    {"transa", "transx"},
+    {"transb", "transposeb"},
+    {"transb", "transposey"},
+    {"transb", "transy"},
+    {"strides", "stride"},
+    {"pads", "padding"},
+    {"pads", "paddings"},
+    {"dilations", "dilation"},
+    {"group", "groups"},
+    {"group", "numgroups"},
+    {"kernelshape", "ksize"},
+    {"kernelshape", "kernelsize"},
+    {"causal", "iscausal"},
+    {"split", "sizes"},
+    {"split", "sections"},
+    {"starts", "start"},
+    {"ends", "end"},
+    {"steps", "step"},
 }};
 
 // Attributes that change values but never a shape, a rule or a cost.
-constexpr std::array<std::string_view, 18> kHarmless = {
-    "alpha",        "beta",    "bias",        "countincludepad",
-    "eps",          "epsilon", "ignoreindex", "mode",
-    "momentum",     "p",       "ratio",       "scale",
-    "seed",         "size",    "stashtype",   "storageorder",
-    "trainingmode", "value"};
+constexpr std::string_view kHarmless[] = {"alpha",
+                                          "approximate",
+                                          "beta",
+                                          "bias",
+                                          "biasafterscale",
+                                          "broadcast",
+                                          "consumedinputs",
+                                          "countincludepad",
+                                          "detectnegative",
+                                          "detectpositive",
+                                          "direction",
+                                          "eps",
+                                          "epsilon",
+                                          "exponent",
+                                          "factor",
+                                          "gamma",
+                                          "ignoreindex",
+                                          "inplace",
+                                          "lambd",
+                                          "max",
+                                          "min",
+                                          "mode",
+                                          "momentum",
+                                          "negativeslope",
+                                          "offset",
+                                          "p",
+                                          "ratio",
+                                          "scale",
+                                          "seed",
+                                          "size",
+                                          "slope",
+                                          "softcap",
+                                          "stashtype",
+                                          "storageorder",
+                                          "threshold",
+                                          "trainingmode",
+                                          "value"};
 
 }  // namespace
 
@@ -62,12 +113,10 @@ bool Advance(Index& index, const Shape& shape) {
   return false;
 }
 
-OpBuilder::OpBuilder(const Attributes& attrs, std::vector<const Tensor*> inputs, int output_count,
-                     bool training)
+OpBuilder::OpBuilder(const Attributes& attrs, std::vector<const Tensor*> inputs, Usage usage)
     : attrs_(attrs),
       inputs_(std::move(inputs)),
-      output_count_(output_count),
-      training_(training),
+      usage_(usage),
       operand_dims_(inputs_.size()),
       differentiable_(inputs_.size(), true) {}
 
@@ -235,7 +284,7 @@ absl::StatusOr<Dims> OpBuilder::BroadcastDims(const std::vector<Shape>& shapes) 
 }
 
 void OpBuilder::Output(const Dims& dims, DType dtype) {
-  if (output_dtypes_.size() == output_count_) return;
+  if (output_dtypes_.size() == output_count()) return;
   operand_dims_.push_back(dims);
   output_dtypes_.push_back(dtype);
 }
@@ -283,19 +332,29 @@ void OpBuilder::PlaceFactors() {
     rule_.traits.kernel = Kernel::kMemory;
     return;
   }
-  for (Factor& factor : rule_.factors) factor.parts.resize(rule_.operands.size());
+  // Each piece of a long concatenation has a whole factor of its own. Placing those in every
+  // operand would take quadratic space, and tell nothing.
+  for (Factor& factor : rule_.factors) {
+    if (rule_.operands.size() <= kFewOperands || factor.kind != FactorKind::kWhole ||
+        factor.role != GemmRole::kNone) {
+      factor.parts.resize(rule_.operands.size());
+    }
+  }
   for (int i = 0; i < rule_.operands.size(); ++i) {
     for (int d = 0; d < operand_dims_[i].size(); ++d) {
       int64_t outer = 1;
       for (const int id : operand_dims_[i][d]) {
         Factor& factor = rule_.factors[id];
-        if (factor.parts[i]) factor.kind = FactorKind::kWhole;  // A diagonal.
         const int64_t inner = rule_.operands[i].type.shape[d] / (outer * factor.size);
-        factor.parts[i] = {.dim = d, .outer = outer, .inner = inner};
+        const Part part{.dim = d, .outer = outer, .inner = inner};
         outer *= factor.size;
+        if (factor.parts.empty()) continue;
+        if (factor.parts[i]) factor.kind = FactorKind::kWhole;  // A diagonal.
+        factor.parts[i] = part;
       }
     }
   }
+  std::erase_if(rule_.factors, [](const Factor& factor) { return factor.parts.empty(); });
   for (Factor& factor : rule_.factors) {
     for (int i = rule_.input_count; i < rule_.operands.size(); ++i) {
       const bool summable = rule_.operands[i].type.dtype != DType::kBool;
@@ -309,8 +368,8 @@ void OpBuilder::PlaceFactors() {
 
 absl::StatusOr<OpBuilder::Result> OpBuilder::Finish() && {
   SW_RETURN_IF_ERROR(error_);
-  if (output_dtypes_.size() < output_count_) {
-    return BadInput("it lists ", output_count_, " outputs, but gives at most ",
+  if (output_dtypes_.size() < output_count()) {
+    return BadInput("it lists ", output_count(), " outputs, but gives at most ",
                     output_dtypes_.size());
   }
   rule_.input_count = input_count();
@@ -318,7 +377,7 @@ absl::StatusOr<OpBuilder::Result> OpBuilder::Finish() && {
     rule_.operands.push_back(
         {.type = inputs_[i]->type, .differentiable = differentiable_[i] && IsFloat(dtype(i))});
   }
-  for (int i = 0; i < output_count_; ++i) {
+  for (int i = 0; i < output_count(); ++i) {
     TensorType type{.dtype = output_dtypes_[i]};
     for (const Dim& dim : operand_dims_[input_count() + i]) type.shape.push_back(Size(dim));
     SW_RETURN_IF_ERROR(shardwright::At("its result", CheckShape(type.shape)));
@@ -329,7 +388,7 @@ absl::StatusOr<OpBuilder::Result> OpBuilder::Finish() && {
   Result result;
   const Shape& shape = rule_.output(0).type.shape;
   const auto known = [](const Tensor* input) { return input->values.has_value(); };
-  if (element_ && output_count_ == 1 && Elements(shape) <= kMaxFoldedElements &&
+  if (element_ && output_count() == 1 && Elements(shape) <= kMaxFoldedElements &&
       (from_shapes_ || std::ranges::all_of(inputs_, known))) {
     result.values = Evaluate(shape);
     SW_RETURN_IF_ERROR(error_);

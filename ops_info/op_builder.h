@@ -26,14 +26,23 @@ Dim Join(Dim outer, const Dim& inner);
 // The coordinates of one element.
 using Index = Shape;
 
+// Whose defaults and conventions an operator's attributes follow.
+enum class Framework : uint8_t { kNative, kOnnx, kAten, kPaddle, kMindSpore };
+
+struct Usage {
+  int output_count = 1;
+  bool training = true;
+  Framework framework = Framework::kNative;
+};
+
 class OpBuilder {
  public:
-  OpBuilder(const Attributes& attrs, std::vector<const Tensor*> inputs, int output_count,
-            bool training);
+  OpBuilder(const Attributes& attrs, std::vector<const Tensor*> inputs, Usage usage);
 
   int input_count() const { return static_cast<int>(inputs_.size()); }
-  int output_count() const { return output_count_; }
-  bool training() const { return training_; }
+  int output_count() const { return usage_.output_count; }
+  bool training() const { return usage_.training; }
+  Framework framework() const { return usage_.framework; }
   const Shape& shape(int input) const { return inputs_[input]->type.shape; }
   int rank(int input) const { return static_cast<int>(shape(input).size()); }
   DType dtype(int input) const { return inputs_[input]->type.dtype; }
@@ -94,8 +103,7 @@ class OpBuilder {
 
   const Attributes& attrs_;
   std::vector<const Tensor*> inputs_;
-  int output_count_;
-  bool training_;
+  Usage usage_;
   absl::Status error_;
   absl::flat_hash_set<std::string_view> read_;
   bool ignore_attributes_ = false;

@@ -6,6 +6,8 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/text.h"
@@ -15,6 +17,18 @@ namespace shardwright {
 namespace {
 
 using NameIndex = absl::flat_hash_map<std::string, std::vector<const OperatorInfo*>>;
+
+// In the order of Framework, after kNative.
+constexpr std::string_view kPrefixes[] = {"onnx:", "aten:", "paddle:", "mindspore:"};
+
+std::string KeyOf(std::string_view type) {
+  std::string key = Keyword(type);
+  // PyTorch prints aten::mm, or aten.mm.default with the overload.
+  std::string_view rest = key;
+  const bool aten = absl::ConsumePrefix(&rest, "aten::") || absl::ConsumePrefix(&rest, "aten.") ||
+                    absl::ConsumePrefix(&rest, "aten:");
+  return aten ? absl::StrCat("aten:", rest.substr(0, rest.find('.'))) : key;
+}
 
 std::vector<OperatorInfo> CollectOperators() {
   std::vector<OperatorInfo> all;
@@ -39,7 +53,7 @@ NameIndex IndexNames() {
     for (const std::string& alias : info.Aliases()) claim(alias, info);
   }
   // Where frameworks disagree on a bare name, our own meaning wins, and then the first of these.
-  for (const std::string_view framework : {"onnx:", "aten:", "paddle:", "mindspore:"}) {
+  for (const std::string_view framework : kPrefixes) {
     for (const OperatorInfo& info : AllOperators()) {
       for (const std::string& alias : info.Aliases()) {
         if (alias.starts_with(framework)) {
@@ -57,6 +71,19 @@ std::vector<std::string> OperatorInfo::Aliases() const {
   return absl::StrSplit(aliases, ' ', absl::SkipEmpty());
 }
 
+Framework OperatorInfo::FrameworkOf(std::string_view type) const {
+  const std::string key = KeyOf(type);
+  if (key == Keyword(name)) return Framework::kNative;
+  const std::string own = Keyword(absl::StrReplaceAll(absl::StrCat(aliases, " "), {{" ", ","}}));
+  for (size_t i = 0; i < std::size(kPrefixes); ++i) {
+    if (key.starts_with(kPrefixes[i]) ||
+        absl::StrContains(own, absl::StrCat(kPrefixes[i], key, ","))) {
+      return static_cast<Framework>(i + 1);
+    }
+  }
+  return Framework::kNative;
+}
+
 const std::vector<OperatorInfo>& AllOperators() {
   static const absl::NoDestructor<std::vector<OperatorInfo>> kAll(CollectOperators());
   return *kAll;
@@ -64,14 +91,7 @@ const std::vector<OperatorInfo>& AllOperators() {
 
 const OperatorInfo* FindOperator(std::string_view type, size_t input_count) {
   static const absl::NoDestructor<NameIndex> kIndex(IndexNames());
-  std::string key = Keyword(type);
-  // PyTorch prints aten::mm, or aten.mm.default with the overload.
-  if (std::string_view rest = key; absl::ConsumePrefix(&rest, "aten::") ||
-                                   absl::ConsumePrefix(&rest, "aten.") ||
-                                   absl::ConsumePrefix(&rest, "aten:")) {
-    key = absl::StrCat("aten:", rest.substr(0, rest.find('.')));
-  }
-  const auto found = kIndex->find(key);
+  const auto found = kIndex->find(KeyOf(type));
   if (found == kIndex->end()) return nullptr;
   for (const OperatorInfo* info : found->second) {
     if (input_count != 1 || info->max_inputs != kAnyCount) return info;
@@ -80,15 +100,14 @@ const OperatorInfo* FindOperator(std::string_view type, size_t input_count) {
 }
 
 absl::StatusOr<OpBuilder::Result> Describe(const OperatorInfo& info, const Attributes& attrs,
-                                           std::vector<const Tensor*> inputs, int output_count,
-                                           bool training) {
+                                           std::vector<const Tensor*> inputs, Usage usage) {
   if (inputs.size() < info.min_inputs || inputs.size() > info.max_inputs) {
     return BadInput("it has ", inputs.size(), " inputs, but takes ", info.min_inputs,
                     info.max_inputs == info.min_inputs ? ""
                     : info.max_inputs == kAnyCount     ? " or more"
                                                        : absl::StrCat(" to ", info.max_inputs));
   }
-  OpBuilder op(attrs, std::move(inputs), output_count, training);
+  OpBuilder op(attrs, std::move(inputs), usage);
   SW_RETURN_IF_ERROR(info.describe(op));
   return std::move(op).Finish();
 }

@@ -23,6 +23,8 @@ struct OperatorInfo {
   std::function<absl::Status(OpBuilder&)> describe;
 
   std::vector<std::string> Aliases() const;
+  // Whose name for this operator `type` is.
+  Framework FrameworkOf(std::string_view type) const;
 };
 
 // Sorted by name.
@@ -35,8 +37,7 @@ const OperatorInfo* FindOperator(std::string_view type, size_t input_count);
 
 // Infers the results and the rule of one use of an operator.
 absl::StatusOr<OpBuilder::Result> Describe(const OperatorInfo& info, const Attributes& attrs,
-                                           std::vector<const Tensor*> inputs, int output_count,
-                                           bool training);
+                                           std::vector<const Tensor*> inputs, Usage usage);
 
 // The rule for an operator that we do not know: it cannot be split, and touches each operand once.
 Rule OpaqueRule(const std::vector<TensorType>& inputs, const std::vector<TensorType>& outputs);

@@ -87,17 +87,15 @@ class Inferrer {
   // Nothing if the operator was folded into a constant.
   absl::StatusOr<std::optional<Rule>> Infer(Op& op) {
     const OperatorInfo* info = FindOperator(op.type, op.inputs.size());
+    Usage usage{.output_count = static_cast<int>(op.outputs.size()), .training = options_.training};
     if (info != nullptr) {
       SW_RETURN_IF_ERROR(MoveInputsToAttributes(graph_, *info, op));
-      // ONNX alone keeps reduced axes by default.
-      if (op.type.starts_with("onnx:Reduce") || op.type.starts_with("onnx:Arg")) {
-        op.attrs.emplace("keepdims", std::vector<double>{1});
-      }
+      usage.framework = info->FrameworkOf(op.type);
       op.type = info->name;
     }
     std::erase(op.inputs, kNone);
     if (options_.adjust) {
-      for (Op& added : options_.adjust(graph_, op)) SW_RETURN_IF_ERROR(Add(added));
+      for (Op& added : options_.adjust(op)) SW_RETURN_IF_ERROR(Add(added));
     }
     if (info == nullptr) return Opaque(op);
 
@@ -106,8 +104,7 @@ class Inferrer {
     inputs.reserve(op.inputs.size());
     for (const TensorId input : op.inputs) inputs.push_back(&graph_.tensors[input]);
     SW_ASSIGN_OR_RETURN(OpBuilder::Result result,
-                        Describe(*info, op.attrs, std::move(inputs),
-                                 static_cast<int>(op.outputs.size()), options_.training));
+                        Describe(*info, op.attrs, std::move(inputs), usage));
     for (const std::string& name : result.unread_attributes) {
       unread_[absl::StrCat("the attribute ", Quote(name), " of ", op.type)].push_back(op.name);
     }

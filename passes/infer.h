@@ -17,7 +17,7 @@ struct InferOptions {
   std::optional<DType> float_type;  // Replaces every floating-point type.
   // May change an operator once its constant inputs are attributes. Returns any new operators that
   // are to run before it.
-  std::function<std::vector<Op>(Graph&, Op&)> adjust;
+  std::function<std::vector<Op>(Op&)> adjust;
 };
 
 struct Inferred {

@@ -1,5 +1,7 @@
 #include "passes/link.h"
 
+#include <algorithm>
+
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "base/limits.h"
@@ -152,9 +154,10 @@ class Linker {
       Tensor& input = graph_.tensors[id];
       if (input.type.shape.empty()) continue;
       if (fixed == 0) fixed = input.type.shape[0];
-      input.batched = dims_.batch_name().empty()
-                          ? input.type.shape[0] == fixed
-                          : source_.inputs[id].shape[0] == dims_.batch_name();
+      const std::vector<std::string>& sizes = source_.inputs[id].shape;
+      const auto named = std::ranges::find(sizes, dims_.batch_name());
+      if (named != sizes.end()) input.batch_dim = static_cast<int>(named - sizes.begin());
+      if (dims_.batch_name().empty() && input.type.shape[0] == fixed) input.batch_dim = 0;
     }
   }
 

@@ -9,82 +9,167 @@
 namespace shardwright {
 namespace {
 
+std::vector<double>* NumbersOf(Op& op, const char* name) {
+  const auto found = op.attrs.find(name);
+  return found == op.attrs.end() ? nullptr : std::get_if<std::vector<double>>(&found->second);
+}
+
 class Rebatcher {
  public:
-  Rebatcher(const Graph& before, int64_t from, int64_t to)
-      : before_(before), from_(from), to_(to), old_op_(before.tensors.size()) {
+  Rebatcher(Graph& graph, const Graph& before, int64_t from, int64_t to)
+      : graph_(graph),
+        before_(before),
+        from_(from),
+        to_(to),
+        old_op_(before.tensors.size()),
+        inside_(before.tensors.size(), 1) {
     for (const Op& op : before.ops) old_op_[op.outputs[0]] = &op;
   }
 
-  std::vector<Op> Adjust(Graph& graph, Op& op) const {
+  std::vector<Op> Adjust(Op& op) {
     const Op* old = op.outputs[0] < old_op_.size() ? old_op_[op.outputs[0]] : nullptr;
     if (old == nullptr) return {};
-    const auto grown = [&](TensorId t) { return graph.tensors[t].type.shape != OldShape(t); };
-    const bool same_attrs = op.attrs == old->attrs;
-    if (op.type == "reshape" && same_attrs && grown(op.inputs[0])) {
-      RetargetReshape(graph, op);
-    } else if (op.type == "expand" && same_attrs && op.attrs.contains("shape")) {
-      auto* shape = std::get_if<std::vector<double>>(&op.attrs["shape"]);
-      if (shape != nullptr && !shape->empty() && from_ > 1 &&
-          shape->front() == static_cast<double>(from_)) {
-        shape->front() = static_cast<double>(to_);
-      }
-    } else if (std::ranges::any_of(op.inputs, grown)) {
-      if (op.type == "concat") return GrowSiblings(graph, op);
-      if (FindOperator(op.type, op.inputs.size()) == nullptr) GrowDeclared(graph, op);
+    const bool baked = op.attrs == old->attrs;  // Otherwise they follow from shapes.
+    if (op.type == "expand") AdjustExpand(op, baked);
+    const auto grown = std::ranges::find_if(op.inputs, [&](TensorId t) { return Grew(t); });
+    if (grown == op.inputs.end()) return {};
+    for (const TensorId output : op.outputs) inside_[output] = inside_[*grown];
+    if (op.type == "reshape" || op.type == "flatten") {
+      FollowReshape(op, baked && op.type == "reshape");
     }
-    return {};
+    if (baked && op.type == "slice") KeepWhole(op, "ends", static_cast<double>(kSaturated));
+    if (baked && op.type == "resize") {
+      KeepWhole(op, "sizes", static_cast<double>(NewShape(*grown)[GrownDim(*grown)]));
+    }
+    if (FindOperator(op.type, op.inputs.size()) == nullptr) GrowDeclared(op, GrownDim(*grown));
+    return op.type == "concat" ? GrowSiblings(op) : std::vector<Op>{};
+  }
+
+  // An operator that takes in the batch must pass it on, unless it reduces or picks from it.
+  absl::Status CheckNoneLostIt(const std::vector<Rule>& rules) const {
+    const auto grew = [&](TensorId t) { return Grew(t); };
+    for (OpId id = 0; id < graph_.ops.size(); ++id) {
+      const Op& op = graph_.ops[id];
+      const bool sets_sizes = op.type == "slice" || op.type == "resize" ||
+                              op.type == "conv_transpose" || rules[id].factors.empty();
+      if (sets_sizes && std::ranges::any_of(op.inputs, grew) &&
+          std::ranges::none_of(op.outputs, grew) && !NewShape(op.outputs[0]).empty()) {
+        return BadInput("operator ", Quote(op.name), " keeps the old batch in its result ",
+                        FormatShape(NewShape(op.outputs[0])),
+                        "; export the model with a symbolic batch");
+      }
+    }
+    return absl::OkStatus();
   }
 
  private:
-  const Shape& OldShape(TensorId tensor) const { return before_.tensors[tensor].type.shape; }
+  const Shape& OldShape(TensorId t) const { return before_.tensors[t].type.shape; }
+  const Shape& NewShape(TensorId t) const { return graph_.tensors[t].type.shape; }
+  bool Grew(TensorId t) const {
+    return t >= old_op_.size() ||
+           (NewShape(t) != OldShape(t) && NewShape(t).size() == OldShape(t).size());
+  }
+  int GrownDim(TensorId t) const {
+    return static_cast<int>(std::ranges::mismatch(OldShape(t), NewShape(t)).in1 -
+                            OldShape(t).begin());
+  }
 
-  // The batch keeps its place among the elements: as many come before it as before.
-  void RetargetReshape(const Graph& graph, Op& op) const {
-    const Shape& old_in = OldShape(op.inputs[0]);
-    const Shape& new_in = graph.tensors[op.inputs[0]].type.shape;
-    const int64_t outside =
-        Elements(Shape(old_in.begin(), std::ranges::mismatch(old_in, new_in).in1));
+  // The batch keeps its place among the elements: its stride is the same on both sides. A batch of
+  // one that falls between two dimensions joins the second, unless that is the last, the features.
+  void FollowReshape(Op& op, bool retarget) {
+    const Shape& in = OldShape(op.inputs[0]);
+    const int dim = GrownDim(op.inputs[0]);
+    const int64_t inside =
+        in[dim] % (inside_[op.inputs[0]] * from_) == 0 ? inside_[op.inputs[0]] : 1;
+    const int64_t stride = inside * Elements(Shape(in.begin() + dim + 1, in.end()));
     Shape target = OldShape(op.outputs[0]);
-    int64_t covered = 1;
-    for (int64_t& size : target) {
-      const bool is_unit_batch = from_ == 1 && covered == outside;
-      covered *= size;
-      if (covered > outside || is_unit_batch) {
-        size = -1;
-        break;
-      }
+    const int rank = static_cast<int>(target.size());
+    const auto behind = [&](int d) {
+      return Elements(Shape(target.begin() + d + 1, target.end()));
+    };
+    int d = 0;
+    while (d < rank && behind(d) > stride) ++d;
+    if (d == rank) return;
+    const bool between = from_ == 1 && target[d] > 1 && behind(d) == stride && d + 1 < rank;
+    if (between && (target[d + 1] == 1 || d + 2 < rank)) ++d;
+    inside_[op.outputs[0]] = std::max<int64_t>(stride / std::max<int64_t>(behind(d), 1), 1);
+    target[d] = -1;
+    if (retarget) op.attrs["shape"] = std::vector<double>(target.begin(), target.end());
+  }
+
+  // Where the operator left the old batch whole, sets its number for that axis in `name`.
+  void KeepWhole(Op& op, const char* name, double value) const {
+    const TensorId input = op.inputs[0];
+    const int dim = GrownDim(input);
+    std::vector<double>* numbers = NumbersOf(op, name);
+    const std::vector<double>* axes = NumbersOf(op, "axes");
+    if (numbers == nullptr || OldShape(op.outputs[0])[dim] != OldShape(input)[dim]) return;
+    for (size_t i = 0; i < numbers->size(); ++i) {
+      const int64_t axis = axes != nullptr && i < axes->size() ? SaturatingCast((*axes)[i])
+                                                               : static_cast<int64_t>(i);
+      if (axis == dim || axis + std::ssize(OldShape(input)) == dim) (*numbers)[i] = value;
     }
-    op.attrs["shape"] = std::vector<double>(target.begin(), target.end());
+  }
+
+  // Either the target holds the old batch, or a constant that is expanded does, as a zero state
+  // may.
+  void AdjustExpand(Op& op, bool baked) {
+    std::vector<double>* shape = NumbersOf(op, "shape");
+    if (shape == nullptr || shape->empty() || from_ == 1) return;
+    if (baked && shape->front() == static_cast<double>(from_)) {
+      shape->front() = static_cast<double>(to_);
+    }
+    Tensor& input = graph_.tensors[op.inputs[0]];
+    Shape& own = input.type.shape;
+    for (size_t back = 1;
+         input.role == Role::kConstant && back <= std::min(own.size(), shape->size()); ++back) {
+      if (own[own.size() - back] != from_ ||
+          (*shape)[shape->size() - back] != static_cast<double>(to_)) {
+        continue;
+      }
+      own[own.size() - back] = to_;
+      input.values.reset();
+    }
   }
 
   // An exporter folds away the expansion of, say, a class token to a batch of one.
-  std::vector<Op> GrowSiblings(Graph& graph, Op& op) const {
+  std::vector<Op> GrowSiblings(Op& op) {
     std::vector<Op> added;
-    if (from_ != 1 || OldShape(op.outputs[0])[0] != 1) return added;
+    const TensorId grown = *std::ranges::find_if(op.inputs, [&](TensorId t) { return Grew(t); });
+    const int dim = GrownDim(grown);
+    if (from_ != 1 || OldShape(op.outputs[0])[dim] != 1) return added;
     for (TensorId& input : op.inputs) {
-      if (graph.tensors[input].type.shape[0] != 1) continue;
+      if (NewShape(input)[dim] != 1) continue;
       const std::string name = absl::StrCat(op.name, "/rebatch_", added.size());
-      std::vector<double> shape(graph.tensors[input].type.shape.size(), 1);
-      shape[0] = static_cast<double>(to_);
-      const auto result = static_cast<TensorId>(graph.tensors.size());
-      graph.tensors.push_back({.name = name});
+      std::vector<double> shape(NewShape(input).size(), 1);
+      shape[dim] = static_cast<double>(to_);
+      const auto result = static_cast<TensorId>(graph_.tensors.size());
+      graph_.tensors.push_back({.name = name});
       added.push_back(
           {name, "expand", {std::exchange(input, result)}, {result}, {{"shape", shape}}});
     }
     return added;
   }
 
-  void GrowDeclared(Graph& graph, const Op& op) const {
+  // The result's dimension of the old batch's size, nearest to where the input has it.
+  void GrowDeclared(const Op& op, int dim) {
     for (const TensorId output : op.outputs) {
-      Shape& shape = graph.tensors[output].type.shape;
-      if (!shape.empty() && shape[0] == from_) shape[0] = to_;
+      Shape& shape = graph_.tensors[output].type.shape;
+      int best = kNone;
+      for (int d = 0; d < shape.size(); ++d) {
+        if (shape[d] == from_ && (best == kNone || std::abs(d - dim) < std::abs(best - dim))) {
+          best = d;
+        }
+      }
+      if (best != kNone) shape[best] = to_;
     }
   }
 
+  Graph& graph_;
   const Graph& before_;
   int64_t from_, to_;
   std::vector<const Op*> old_op_;  // By first result.
+  std::vector<int64_t> inside_;    // By tensor: the batch's stride within its dimension.
 };
 
 }  // namespace
@@ -99,13 +184,15 @@ absl::StatusOr<Inferred> InferRebatched(Graph& graph, int64_t batch, InferOption
   SW_RETURN_IF_ERROR(InferShapes(before, options).status());
   const std::string place = absl::StrCat("changing the batch from ", saved_batch, " to ", batch);
   for (Tensor& tensor : graph.tensors) {
-    if (!tensor.batched) continue;
+    if (!tensor.batched()) continue;
     tensor.type.shape[0] = batch;
     SW_RETURN_IF_ERROR(At(place, CheckShape(tensor.type.shape)));
   }
-  const Rebatcher rebatcher(before, saved_batch, batch);
-  options.adjust = [&](Graph& partial, Op& op) { return rebatcher.Adjust(partial, op); };
-  return At(place, InferShapes(graph, options));
+  Rebatcher rebatcher(graph, before, saved_batch, batch);
+  options.adjust = [&](Op& op) { return rebatcher.Adjust(op); };
+  SW_ASSIGN_OR_RETURN(Inferred inferred, At(place, InferShapes(graph, options)));
+  SW_RETURN_IF_ERROR(At(place, rebatcher.CheckNoneLostIt(inferred.rules)));
+  return inferred;
 }
 
 }  // namespace shardwright

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/status.h"
+#include "costmodel/comp_op_cost.h"
 #include "costmodel/routes.h"
 #include "strategy/cost_graph.h"
 #include "strategy/solver/solver.h"
@@ -46,6 +47,18 @@ struct Attempt {
   double work = 0;
 };
 
+// A bound on any mesh: the matrix products, shared perfectly among the devices.
+double ComputeFloor(const Job& job) {
+  const Fabric fabric(job.cluster, Mesh::Of({job.cluster.devices()}));
+  std::vector<double> by_rule;
+  for (const Rule& rule : job.model.rules) {
+    by_rule.push_back(rule.contracts() ? CompOpCost(rule, {}, fabric).seconds() : 0);
+  }
+  double seconds = 0;
+  for (const int rule : job.model.rule_of) seconds += by_rule[rule];
+  return seconds / static_cast<double>(job.cluster.devices());
+}
+
 class Planner {
  public:
   Planner(const Job& job, const PlannerOptions& options, Pins pins)
@@ -56,9 +69,7 @@ class Planner {
     SW_ASSIGN_OR_RETURN(baselines_,
                         PriceBaselines(job_, options_.mesh, pool_, [&] { return OutOfTime(); }));
     for (const Baseline& baseline : baselines_) {
-      if (pins_.HoldIn(job_.model, baseline.priced.sharding) && Offer(baseline.priced)) {
-        objective_ = BestSeconds();
-      }
+      if (pins_.HoldIn(job_.model, baseline.priced.sharding)) Offer(baseline.priced);
     }
     for (int rank = 1; rank <= kMaxListedAxes; ++rank) {
       const std::vector<Candidate*> order = ByPromise(rank);
@@ -89,7 +100,7 @@ class Planner {
   // A small batch fills only the outer axes, and a coarsening must not merge those with the rest.
   bool InputsArriveAlike(const MeshChoice& mesh) const {
     return std::ranges::all_of(job_.model.graph.tensors, [&](const Tensor& tensor) {
-      return !tensor.batched ||
+      return !tensor.batched() ||
              mesh.Lift(ArrivalLayout(tensor, mesh.searched)) == ArrivalLayout(tensor, mesh.target);
     });
   }
@@ -182,7 +193,7 @@ class Planner {
       candidate.objective = std::min(candidate.objective, attempt.objective);
       candidate.bound = std::max(candidate.bound, attempt.bound);
       const bool better = attempt.plan && Offer(*std::move(attempt.plan));
-      if (better) objective_ = attempt.objective;
+
       if (better || prices_.empty()) prices_ = attempt.prices;
     }
     options_.on_progress({visited_, static_cast<int>(candidates_.size()), BestSeconds()});
@@ -249,13 +260,13 @@ class Planner {
     }
     if (left > 0) {
       warnings.push_back(absl::StrCat(left, " of ", candidates_.size(),
-                                      " meshes were not reached, and ",
-                                      "the bound does not cover them; --mesh searches any one"));
+                                      " meshes were not reached, ",
+                                      "so the bound is loose; --mesh searches any one"));
     }
     if (!too_large_.empty()) {
       warnings.push_back(absl::StrCat("the meshes ", QuoteList(too_large_, 4),
                                       " are too large to search ",
-                                      "for this model, and the bound does not cover them"));
+                                      "for this model, so the bound is loose"));
     }
     if (wide_ && !closed) {
       warnings.emplace_back(
@@ -270,21 +281,20 @@ class Planner {
   }
 
   PlannerResult Finish() {
-    PlannerResult result{.objective_seconds = std::min(objective_, BestSeconds())};
-    double bound = kInfinity;
+    PlannerResult result{.objective_seconds = BestSeconds()};
+    const double floor = ComputeFloor(job_);
+    const bool complete = visited_ == candidates_.size() && too_large_.empty();
+    double bound = complete ? kInfinity : floor;
     for (const Candidate& c : candidates_) {
       if (!c.searched) continue;
-      result.meshes.push_back({c.mesh.searched, c.objective, c.bound});
-      bound = std::min(bound, c.bound);
+      result.meshes.push_back({c.mesh.searched, c.objective, std::max(c.bound, floor)});
+      bound = std::min(bound, result.meshes.back().lower_bound_seconds);
     }
-    if (result.meshes.empty()) bound = 0;
-    const bool complete = visited_ == candidates_.size() && too_large_.empty();
     const bool proved = bound >= result.objective_seconds * (1 - solver::kOptimalGap);
     if (best_->evaluation.fits) {
-      result.status = complete && proved ? PlanStatus::kOptimal : PlanStatus::kFeasible;
+      result.status = proved ? PlanStatus::kOptimal : PlanStatus::kFeasible;
     } else {
-      result.status =
-          complete && bound == kInfinity ? PlanStatus::kInfeasible : PlanStatus::kUnknown;
+      result.status = bound == kInfinity ? PlanStatus::kInfeasible : PlanStatus::kUnknown;
     }
     result.lower_bound_seconds = proved ? result.objective_seconds : bound;
     result.warnings = ListCaveats(proved || bound >= result.objective_seconds * (1 - options_.gap));
@@ -300,7 +310,7 @@ class Planner {
   std::vector<Candidate> candidates_;
   std::vector<Baseline> baselines_;
   std::optional<PricedSharding> best_;
-  double objective_ = kInfinity;  // The search's own figure for `best_`.
+
   solver::Prices prices_;
   double work_ = 0;
   int visited_ = 0;

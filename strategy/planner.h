@@ -45,7 +45,7 @@ struct PlannerResult {
   PlanStatus status;
   PricedSharding plan;  // If none fits, the one that needs least memory.
   double objective_seconds;
-  double lower_bound_seconds;  // Over the meshes that were searched.
+  double lower_bound_seconds;  // Over every mesh, searched or not.
   std::vector<MeshOutcome> meshes;
   std::vector<Baseline> baselines;
   Warnings warnings;

@@ -1,10 +1,15 @@
-"""Runs the linters or the formatters over the checkout: lint.py check [--recent] | lint.py format."""
+"""Runs the linters or the formatters: lint.py check [--recent] | lint.py format."""
 
 import subprocess
 import sys
 from pathlib import Path
 
 import tidy
+
+# Buildifier wants these loaded from rules_cc, which would be a download.
+NATIVE_RULES = ",".join(
+    f"-native-{rule}" for rule in ("cc-binary", "cc-library", "cc-test", "cc-toolchain")
+)
 
 
 def git(*arguments: str) -> list[str]:
@@ -38,7 +43,6 @@ def main() -> int:
     else:
         commands = [
             ["clang-format", "--dry-run", "--Werror", *cpp],
-            # The native rules are the right ones for Bazel 7 without downloads.
             ["buildifier", "--mode=check", "--lint=warn", f"--warnings={NATIVE_RULES}", *bazel],
             ["buf", "format", "--diff", "--exit-code", "protos"],
             ["buf", "lint", "protos"],
@@ -55,10 +59,6 @@ def main() -> int:
         print("failed:", ", ".join(failed), file=sys.stderr)
     return 1 if failed else 0
 
-
-NATIVE_RULES = ",".join(
-    f"-native-{rule}" for rule in ("cc-binary", "cc-library", "cc-test", "cc-toolchain")
-)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -25,6 +25,10 @@ bool InDefaultDomain(std::string_view domain) { return domain.empty() || domain 
 
 // Other domains reuse ONNX's names with other meanings, except for a few of ONNX Runtime's.
 std::string TypeOf(const NodeProto& node) {
+  // Attention with a cache, or with its scores as a result, is not the fused operator that we know.
+  if (node.op_type() == "Attention" && (node.input_size() > 4 || node.output_size() > 1)) {
+    return "onnx:cached.Attention";
+  }
   const bool plain = InDefaultDomain(node.domain()) ||
                      (node.domain() == "com.microsoft" &&
                       (node.op_type().ends_with("Grad") || node.op_type() == "Gelu"));
@@ -163,7 +167,9 @@ class Importer {
     if (!value.has_f() && !value.has_i()) plain.add_dims(value.floats_size() + value.ints_size());
     SW_ASSIGN_OR_RETURN(v1::Tensor tensor,
                         FromOnnxTensor(node.output(0), value.has_t() ? value.t() : plain));
-    const bool weight = HasManyElements(tensor) && uses_.IsWeight(node.output(0));
+    // PyTorch writes a group norm as an instance norm with constant ones and zeros.
+    const bool weight = HasManyElements(tensor) && uses_.IsWeight(node.output(0)) &&
+                        uses_.FirstReader(node.output(0)) != "InstanceNormalization";
     AddStored(std::move(tensor), weight);
     return absl::OkStatus();
   }
@@ -214,7 +220,8 @@ class Importer {
     const bool old_softmax =
         opset_ < 13 && (op.type() == "onnx:Softmax" || op.type() == "onnx:LogSoftmax");
     if (old_softmax) SetNumbers(op, "through_last", {1});
-    if ((old_softmax || absl::StrContains(op.type(), "Loss")) && !op.attrs().contains("axis")) {
+    const bool old_prelu = opset_ < 7 && op.type() == "onnx:PRelu";
+    if ((old_softmax || old_prelu) && !op.attrs().contains("axis")) {
       SetNumbers(op, "axis", {1});
     }
     if (opset_ < 11 && op.type() == "onnx:Resize") op.set_type("onnx:Upsample");
@@ -247,6 +254,9 @@ class Importer {
     while (count > 1 && node.op_type() != "Split" && !uses_.IsUsed(node.output(count - 1))) --count;
     const bool known = FindOperator(op.type(), op.inputs_size()) != nullptr;
     for (int i = 0; i < count; ++i) {
+      if (!known && i + 1 < count && (node.output(i).empty() || !uses_.IsUsed(node.output(i)))) {
+        continue;
+      }
       op.add_outputs(node.output(i).empty() ? absl::StrCat(op.name(), ":unused_", i)
                                             : Printable(node.output(i)));
       if (!known) unknown_results_.insert(node.output(i));
@@ -289,6 +299,14 @@ absl::Status Complete(onnx::ModelProto& model) {
     return node.op_type() != "Constant" && FindOperator(TypeOf(node), node.input_size()) == nullptr;
   };
   if (std::ranges::none_of(model.graph().node(), unknown)) return absl::OkStatus();
+  // ONNX follows only the sizes that have a name.
+  for (onnx::ValueInfoProto& input : *model.mutable_graph()->mutable_input()) {
+    const absl::StatusOr<v1::Tensor> named = FromOnnxType(input);
+    for (int d = 0; named.ok() && d < named->shape_size(); ++d) {
+      auto& dim = *input.mutable_type()->mutable_tensor_type()->mutable_shape()->mutable_dim(d);
+      if (dim.dim_value() <= 0) dim.set_dim_param(named->shape(d).string_value());
+    }
+  }
   try {
     onnx::shape_inference::InferShapes(
         model, onnx::OpSchemaRegistry::Instance(),

@@ -51,7 +51,13 @@ OnnxUses::OnnxUses(const onnx::GraphProto& graph)
     }
     if (IsBackward(node)) first_backward_ = std::min(first_backward_, n);
   }
+  uses_.erase("");  // An input that is left out.
   for (const auto& output : graph.output()) outputs_.insert(output.name());
+}
+
+std::string_view OnnxUses::FirstReader(std::string_view tensor) const {
+  if (!uses_.contains(tensor)) return {};
+  return graph_.node(uses_.at(tensor).front().node).op_type();
 }
 
 bool OnnxUses::IsWeight(std::string_view tensor) const {

@@ -23,6 +23,8 @@ class OnnxUses {
   bool IsUsed(std::string_view tensor) const {
     return uses_.contains(tensor) || outputs_.contains(tensor);
   }
+  // The type of the first operator that reads it, if any does.
+  std::string_view FirstReader(std::string_view tensor) const;
   // Its first reader, past any views, takes it as a weight, a table, a scale or a bias.
   bool IsWeight(std::string_view tensor) const;
   // It only ever sets up an operator, as the scales of a Resize do.

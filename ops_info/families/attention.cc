@@ -4,12 +4,22 @@
 namespace shardwright {
 namespace {
 
-// Query, key and value are [batch, heads, sequence, size]. Key and value may have fewer heads, each
-// shared by a group of query heads. A fourth input is a mask or a bias on the scores.
+// [batch, heads, sequence, size], also for an input that is packed as [batch, sequence, heads x
+// size].
+absl::StatusOr<Shape> Unpacked(OpBuilder& op, int input) {
+  const int64_t heads = op.Int(input == 0 ? "q_num_heads" : "kv_num_heads", 0);
+  const int rank = heads > 0 && op.rank(0) == 3 ? 3 : 4;
+  SW_RETURN_IF_ERROR(op.NeedRank(input, rank, rank));
+  const Shape& shape = op.shape(input);
+  return rank == 4 ? shape : Shape{shape[0], heads, shape[1], shape[2] / heads};
+}
+
+// Key and value may have fewer heads than the query, each shared by a group of its heads. A fourth
+// input is a mask or a bias on the scores.
 absl::Status Attention(OpBuilder& op) {
-  for (int i = 0; i < 3; ++i) SW_RETURN_IF_ERROR(op.NeedRank(i, 4, 4));
-  const Shape& q = op.shape(0);
-  const Shape& k = op.shape(1);
+  SW_ASSIGN_OR_RETURN(const Shape q, Unpacked(op, 0));
+  SW_ASSIGN_OR_RETURN(const Shape k, Unpacked(op, 1));
+  SW_ASSIGN_OR_RETURN(const Shape v, Unpacked(op, 2));
   if (k[1] == 0 || q[1] % k[1] != 0) {
     return BadInput("mismatched shapes: ", q[1], " query heads are not a multiple of ", k[1],
                     " key heads; inputs are [batch, heads, sequence, size]");
@@ -20,15 +30,19 @@ absl::Status Attention(OpBuilder& op) {
   const Dim queries = op.NewDim(q[2]);
   const Dim keys = op.Whole(k[2]);
   const Dim key_size = op.Whole(q[3]);
-  const Dim value_size = op.Whole(op.shape(2)[3]);
-  SW_RETURN_IF_ERROR(op.Bind(0, {batch, heads, queries, key_size}));
-  SW_RETURN_IF_ERROR(op.Bind(1, {batch, kv_heads, keys, key_size}));
-  SW_RETURN_IF_ERROR(op.Bind(2, {batch, kv_heads, keys, value_size}));
+  const Dim value_size = op.Whole(v[3]);
+  const auto laid_out = [&](const Dim& own_heads, const Dim& sequence, const Dim& size) {
+    return op.rank(0) == 4 ? Dims{batch, own_heads, sequence, size}
+                           : Dims{batch, sequence, Join(own_heads, size)};
+  };
+  SW_RETURN_IF_ERROR(op.Bind(0, laid_out(heads, queries, key_size)));
+  SW_RETURN_IF_ERROR(op.Bind(1, laid_out(kv_heads, keys, key_size)));
+  SW_RETURN_IF_ERROR(op.Bind(2, laid_out(kv_heads, keys, value_size)));
   if (op.input_count() > 3) SW_RETURN_IF_ERROR(op.Broadcast(3, {batch, heads, queries, keys}));
   op.Set(Join(batch, heads), GemmRole::kBatch);
   op.Set(queries, GemmRole::kRows);
   op.Set(keys, GemmRole::kColumns);
-  op.Set(op.Whole(q[3] + op.shape(2)[3]), GemmRole::kInner);  // Both products at once.
+  op.Set(op.Whole(q[3] + v[3]), GemmRole::kInner);  // Both products at once.
   op.Has("dropout_p");
   op.Has("enable_gqa");
   op.traits() = {.kernel = Kernel::kAttention,
@@ -37,7 +51,7 @@ absl::Status Attention(OpBuilder& op) {
                  .window = std::max<int64_t>(op.Int("window", 0), 0),
                  // Each query's log-sum-exp.
                  .extra_saved_bytes = 4 / std::max(1.0, static_cast<double>(q[3]))};
-  return Yield(op, {batch, heads, queries, value_size});
+  return Yield(op, laid_out(heads, queries, value_size));
 }
 
 // Rotates pairs within the last dimension, by tables of cosines and sines that broadcast to it.

@@ -10,12 +10,13 @@ struct Scores {
 };
 
 // Scores have the labels' dimensions and one more, of classes: on `axis`, or else the last one if
-// the shapes allow it, or else the second.
+// the shapes allow it, or else, as in ONNX and PyTorch, the second.
 absl::StatusOr<Scores> BindScores(OpBuilder& op, int scores, int labels) {
   SW_RETURN_IF_ERROR(op.NeedRank(scores, 1));
   SW_RETURN_IF_ERROR(op.NeedIndices(labels));
   const Shape leading(op.shape(scores).begin(), op.shape(scores).end() - 1);
-  const bool last = leading == op.shape(labels) || op.rank(scores) < 3;
+  const bool second = op.framework() == Framework::kOnnx || op.framework() == Framework::kAten;
+  const bool last = op.rank(scores) < 3 || (!second && leading == op.shape(labels));
   SW_ASSIGN_OR_RETURN(const int axis, op.Axis(last ? -1 : 1, op.rank(scores)));
   Scores dims{.all = op.Input(scores)};
   dims.rows = dims.all;

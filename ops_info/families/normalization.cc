@@ -32,9 +32,10 @@ void Normalizes(OpBuilder& op, const Dim& row, int count) {
 }
 
 absl::Status NormalizeTrailing(OpBuilder& op, int count) {
-  const int scale_rank = op.input_count() > 1 ? std::max(op.rank(1), 1) : 1;
-  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-scale_rank, op.rank(0)));
-  op.Has("normalized_shape");  // The scale says the same.
+  const int64_t row_rank = std::max<int64_t>(
+      {1, op.input_count() > 1 ? op.rank(1) : 0, std::ssize(op.Ints("normalized_shape"))});
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-row_rank, op.rank(0)));
+
   const Dims dims = op.Input(0);
   Dims statistics = dims;
   Dim row;

@@ -16,7 +16,17 @@ struct Pointwise {
   double (*fold)(double, double) = nullptr;
 };
 
+// Paddle and early ONNX line the second input up with the first at `axis`, and not at the end.
+bool BroadcastsAtAxis(OpBuilder& op) { return op.input_count() == 2 && op.Int("axis", -1) != -1; }
+
 absl::StatusOr<Dims> BroadcastAll(OpBuilder& op) {
+  if (BroadcastsAtAxis(op)) {
+    SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-1, op.rank(0)));
+    const Dims dims = op.Input(0);
+    SW_RETURN_IF_ERROR(op.Broadcast(
+        1, Dims(dims.begin() + axis, dims.begin() + std::min(axis + op.rank(1), op.rank(0)))));
+    return dims;
+  }
   std::vector<Shape> shapes(op.input_count());
   for (int i = 0; i < op.input_count(); ++i) shapes[i] = op.shape(i);
   SW_ASSIGN_OR_RETURN(Dims dims, op.BroadcastDims(shapes));
@@ -41,12 +51,11 @@ OperatorInfo Entry(std::string_view name, std::string_view aliases, int least, i
   const auto describe = [kind](OpBuilder& op) -> absl::Status {
     SW_ASSIGN_OR_RETURN(const Dims dims, BroadcastAll(op));
     op.Output(dims, kind.boolean ? DType::kBool : Promoted(op, 0));
-    op.IgnoreAttributes();
     op.traits() = {.linearity = kind.linearity,
                    .saves = kind.saves,
                    .flops_per_element = kind.flops,
                    .free_backward = kind.linearity == Linearity::kJoint && op.input_count() > 1};
-    if (kind.fold == nullptr) return absl::OkStatus();
+    if (kind.fold == nullptr || BroadcastsAtAxis(op)) return absl::OkStatus();
     op.Fold([&op, kind](const Index& at) {
       double value = kind.fold(op.At(0, at), op.At(std::min(1, op.input_count() - 1), at));
       for (int i = 2; i < op.input_count(); ++i) value = kind.fold(value, op.At(i, at));

@@ -13,6 +13,11 @@ struct Reduction {
   double (*combine)(double, double) = nullptr;  // For shape arithmetic.
 };
 
+// ONNX alone keeps reduced axes by default.
+bool KeepsDims(OpBuilder& op) {
+  return op.Int("keepdims", op.framework() == Framework::kOnnx ? 1 : 0) != 0;
+}
+
 Dims Without(const Dims& dims, const std::vector<int>& axes, bool keep) {
   Dims result;
   for (int d = 0; d < dims.size(); ++d) {
@@ -36,7 +41,7 @@ absl::Status Reduce(OpBuilder& op, const Reduction& reduction) {
       return std::accumulate(values.begin() + 1, values.end(), values[0], combine);
     });
   }
-  return Yield(op, Without(dims, axes, op.Int("keepdims", 0) != 0));
+  return Yield(op, Without(dims, axes, KeepsDims(op)));
 }
 
 OperatorInfo Entry(std::string_view name, std::string_view aliases, const Reduction& reduction) {
@@ -44,9 +49,15 @@ OperatorInfo Entry(std::string_view name, std::string_view aliases, const Reduct
 }
 
 absl::Status ArgExtreme(OpBuilder& op) {
-  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(0, op.rank(0)));
+  std::vector<int> axes(op.rank(0));
+  std::iota(axes.begin(), axes.end(), 0);
+  if (op.Has("axis") || op.framework() != Framework::kAten) {
+    SW_ASSIGN_OR_RETURN(const int axis,
+                        op.Axis(op.framework() == Framework::kMindSpore ? -1 : 0, op.rank(0)));
+    axes = {axis};
+  }
   op.Has("select_last_index");
-  op.Output(Without(op.Input(0), {axis}, op.Int("keepdims", 0) != 0), DType::kI64);
+  op.Output(Without(op.Input(0), axes, KeepsDims(op)), DType::kI64);
   return absl::OkStatus();
 }
 

@@ -83,7 +83,22 @@ absl::Status Reshape(OpBuilder& op) {
   return ReshapeTo(op, to);
 }
 
+// PyTorch's: it merges a run of dimensions.
+absl::Status FlattenRun(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const int first, ResolveAxis(op.Int("start_dim", 0), op.rank(0)));
+  SW_ASSIGN_OR_RETURN(const int last, ResolveAxis(op.Int("end_dim", -1), op.rank(0)));
+  if (last < first) return BadInput("end_dim comes before start_dim");
+  Shape to = op.shape(0);
+  to[first] = Elements(Shape(to.begin() + first, to.begin() + last + 1));
+  to.erase(to.begin() + first + 1, to.begin() + last + 1);
+  return ReshapeTo(op, to);
+}
+
+// ONNX's: it gives a matrix.
 absl::Status Flatten(OpBuilder& op) {
+  if (op.framework() == Framework::kAten || op.Has("start_dim") || op.Has("end_dim")) {
+    return FlattenRun(op);
+  }
   int axis = op.rank(0);
   if (op.Int("axis", 1) != axis) {
     SW_ASSIGN_OR_RETURN(axis, op.Axis(1, op.rank(0)));
@@ -166,7 +181,7 @@ std::vector<OperatorInfo> ViewOperators() {
        1,
        {"shape"},
        Reshape},
-      {"flatten", "onnx:Flatten mindspore:Flatten", 1, 1, {}, Flatten},
+      {"flatten", "onnx:Flatten aten:flatten mindspore:Flatten", 1, 1, {}, Flatten},
       {"squeeze",
        "onnx:Squeeze aten:squeeze paddle:squeeze2 mindspore:Squeeze",
        1,

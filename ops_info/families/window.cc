@@ -22,7 +22,12 @@ absl::StatusOr<Shape> PerAxis(OpBuilder& op, std::string_view name, size_t count
                     ", but needs ", count, " numbers from ", least, " to 2^28");
   }
   Shape numbers(count);
-  for (size_t i = 0; i < count; ++i) numbers[i] = given[i % given.size()];
+  // Paddle and MindSpore list the two pads of each axis together.
+  const bool paired =
+      name == "pads" && given.size() == count && op.framework() >= Framework::kPaddle;
+  for (size_t i = 0; i < count; ++i) {
+    numbers[i] = given[paired ? i % (count / 2) * 2 + i / (count / 2) : i % given.size()];
+  }
   return numbers;
 }
 
@@ -32,7 +37,11 @@ Shape Space(const Shape& shape) { return {shape.begin() + 2, shape.end()}; }
 absl::StatusOr<Shape> Slide(OpBuilder& op, const Shape& kernel, bool transposed) {
   Shape space = Space(op.shape(0));
   const size_t n = space.size();
-  SW_ASSIGN_OR_RETURN(const Shape strides, PerAxis(op, "strides", n, 1));
+  SW_ASSIGN_OR_RETURN(Shape strides, PerAxis(op, "strides", n, 1));
+  // PyTorch's pools, which have no weight, step by their window.
+  if (op.framework() == Framework::kAten && op.input_count() == 1 && !op.Has("strides")) {
+    strides = kernel;
+  }
   SW_ASSIGN_OR_RETURN(const Shape dilations, PerAxis(op, "dilations", n, 1));
   SW_ASSIGN_OR_RETURN(const Shape pads, PerAxis(op, "pads", 2 * n, 0));
   SW_ASSIGN_OR_RETURN(const Shape extra, PerAxis(op, "output_padding", n, 0));
@@ -145,7 +154,7 @@ absl::Status LocalResponseNorm(OpBuilder& op) {
 }
 
 absl::Status Resize(OpBuilder& op) {
-  const std::vector<int64_t> sizes = op.Ints("sizes");
+  std::vector<int64_t> sizes = op.Ints("sizes");
   const std::vector<double> scales = op.Numbers("scales");
   SW_ASSIGN_OR_RETURN(std::vector<int> axes, op.Axes(op.rank(0)));
   if (!op.Has("axes")) {
@@ -153,6 +162,16 @@ absl::Status Resize(OpBuilder& op) {
   }
   if ((sizes.empty() ? scales.size() : sizes.size()) != axes.size()) {
     return BadInput("it needs 'sizes' or 'scales', with one number for each axis");
+  }
+  const std::string policy = op.Text("keep_aspect_ratio_policy", "stretch");
+  std::vector<double> ratios;
+  for (int i = 0; i < sizes.size() && policy != "stretch"; ++i) {
+    ratios.push_back(static_cast<double>(sizes[i]) / static_cast<double>(op.shape(0)[axes[i]]));
+  }
+  for (int i = 0; i < ratios.size(); ++i) {
+    const double ratio =
+        policy == "notlarger" ? std::ranges::min(ratios) : std::ranges::max(ratios);
+    sizes[i] = SaturatingCast(std::round(ratio * static_cast<double>(op.shape(0)[axes[i]])));
   }
   Dims dims = op.Input(0);
   for (int i = 0; i < axes.size(); ++i) {

@@ -92,6 +92,8 @@ def test_bad_graphs(cli, write, example, path, value, message):
         ('{"ops": ' + "[" * 101 + "]" * 101 + "}", "limit of 100"),
         ('{"ops": [' + "{}," * 10**6 + "{}]}", "limit is 1,000,000"),
         ('{"name": "a", "name": "b", "ops": []}', "given twice"),
+        ('{\n"ops": [1,],\n"name": "a"}', "at line 2"),
+        ('{"ops": ' + "[" * 10**6, "limit of 100"),
         ("just some words", "no model"),
         (binary_mlp("mlp")[:-9], "cut off"),
     ],

@@ -127,6 +127,26 @@ def test_onnx_types_the_standard_operators_that_we_lack(cli, write):
     assert (result["unknown_ops"], result["outputs"][0]["shape"]) == (["Det"], ["5"])
 
 
+def test_an_unknown_operator_with_an_unnamed_batch_and_a_result_left_out(cli, write):
+    nodes = [
+        helper.make_node("RNN", ["x", "w", "r"], ["", "h"], hidden_size=3, layout=1),
+        helper.make_node("Relu", ["h"], ["y"]),
+    ]
+    inputs = [tensor("x", [None, 7, 4]), tensor("w", [1, 3, 4]), tensor("r", [1, 3, 3])]
+    result = cli.json("inspect", write(model(nodes, inputs, [tensor("y", None)])), "--batch 24")
+    assert result["outputs"][0]["shape"] == ["24", "1", "3"]
+
+
+def test_the_constants_of_an_exported_group_norm_are_no_parameters(cli, write):
+    ones = helper.make_tensor("ones", TensorProto.FLOAT, [4], [1] * 4)
+    nodes = [
+        helper.make_node("Constant", [], ["c"], value=ones),
+        helper.make_node("InstanceNormalization", ["x", "c", "c"], ["y"]),
+    ]
+    path = write(model(nodes, [tensor("x", [2, 4, 9])], [tensor("y", None)]))
+    assert cli.json("inspect", path)["parameter_count"] == "0"
+
+
 def test_functions_are_inlined(cli, write):
     body = [helper.make_node("MatMul", ["a", "a"], ["b"])]
     square = helper.make_function(

@@ -26,8 +26,10 @@ absl::StatusOr<Rule> RuleOf(const Call& call) {
     tensors[i].type = {call.inputs[i], i == call.indices ? DType::kI64 : DType::kF32};
     inputs.push_back(&tensors[i]);
   }
-  SW_ASSIGN_OR_RETURN(OpBuilder::Result result, Describe(*FindOperator(call.type, inputs.size()),
-                                                         call.attrs, inputs, call.outputs, true));
+  const OperatorInfo& info = *FindOperator(call.type, inputs.size());
+  SW_ASSIGN_OR_RETURN(
+      OpBuilder::Result result,
+      Describe(info, call.attrs, inputs, {call.outputs, true, info.FrameworkOf(call.type)}));
   SetGradients(result.rule, std::vector<bool>(inputs.size(), true));
   return result.rule;
 }
@@ -100,6 +102,38 @@ TEST(Operators, InferShapes) {
   for (const auto& [call, shape] : cases) {
     EXPECT_EQ(Must(RuleOf(call)).output(0).type.shape, shape) << call.type;
   }
+}
+
+TEST(Operators, FollowTheFrameworkThatNamesThem) {
+  const std::vector<std::pair<Call, Shape>> cases = {
+      {{"flatten", {{2, 3, 4, 5}}, {{"start_dim", Numbers({2})}}}, {2, 3, 20}},
+      {{"onnx:Flatten", {{2, 3, 4, 5}}, {{"axis", Numbers({2})}}}, {6, 20}},
+      {{"max_pool2d", {{1, 1, 8, 8}}, {{"kernel_size", Numbers({2})}}}, {1, 1, 4, 4}},
+      {{"onnx:MaxPool", {{1, 1, 8, 8}}, {{"kernel_shape", Numbers({2, 2})}}}, {1, 1, 7, 7}},
+      {{"paddle:conv2d", {{1, 1, 8, 8}, {1, 1, 3, 3}}, {{"paddings", Numbers({1, 1, 0, 0})}}},
+       {1, 1, 8, 6}},
+      {{"aten:argmax", {{2, 3}}}, {}},
+      {{"onnx:ReduceSum", {{2, 3}}}, {1, 1}},
+      {{"onnx:Resize",
+        {{2, 2}},
+        {{"sizes", Numbers({7, 8})}, {"keep_aspect_ratio_policy", "not_larger"}}},
+       {7, 7}},
+      {{"onnx:Attention",
+        {{2, 5, 32}, {2, 7, 16}, {2, 7, 6}},
+        {{"q_num_heads", Numbers({4})}, {"kv_num_heads", Numbers({2})}}},
+       {2, 5, 12}},
+  };
+  for (const auto& [call, shape] : cases) {
+    EXPECT_EQ(Must(RuleOf(call)).output(0).type.shape, shape) << call.type;
+  }
+  EXPECT_THAT(Strategies({"paddle:elementwise_add", {{2, 8, 8}, {8}}, {{"axis", Numbers({1})}}}),
+              Contains("S(1) S(0) -> S(1)"));
+  EXPECT_THAT(Strategies({"aten:cross_entropy_loss", {{2, 8, 8}, {2, 8}}, {}, 1}),
+              Contains("S(1) I -> I"));
+  EXPECT_EQ(Must(RuleOf({"layer_norm", {{2, 8, 8}}, {{"normalized_shape", Numbers({8, 8})}}}))
+                .factors[1]
+                .kind,
+            FactorKind::kStatistics);
 }
 
 TEST(Operators, NameWhatIsWrong) {

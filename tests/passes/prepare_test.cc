@@ -35,6 +35,21 @@ TEST(Prepare, WalksADeepGraphWithoutRecursion) {
   EXPECT_EQ(Must(net.Build()).op_count(), 100'000);
 }
 
+TEST(Prepare, ALongConcatenationHasFewFactors) {
+  const Model model =
+      Must(Net().Input("x", {4, 6}).Op("y", "concat", std::vector<std::string>(5000, "x")).Build());
+  EXPECT_LE(model.rule(0).factors.size(), 2);
+  EXPECT_THAT(ShapeOf(model, "y"), ElementsAre(20000, 6));
+}
+
+TEST(Prepare, FindsASymbolicBatchInAnyDimension) {
+  Net net;
+  net.Input("x", {}).Op("y", "relu", {"x"}).source.inputs[0].shape = {"seq", "batch"};
+  const Model model = Must(net.Build({{4, 6}}));
+  EXPECT_EQ(ArrivalLayout(model.graph.tensors[0], Mesh::Of({2}))[0].part.dim, 1);
+  EXPECT_TRUE(model.rule(0).factors[1].batch);
+}
+
 TEST(Prepare, FoldsShapeArithmetic) {
   Net net;
   net.Input("x", {6, 5, 8})
@@ -77,6 +92,30 @@ TEST(Prepare, RebatchesReshapesAndClassTokens) {
   const Model model = Must(net.Build({{.batch = 5}}));
   EXPECT_THAT(ShapeOf(model, "heads"), ElementsAre(7, 10, 4));
   EXPECT_THAT(ShapeOf(model, "back"), ElementsAre(7, 5, 8));
+}
+
+TEST(Prepare, RebatchesABatchThatIsInsideTheSequence) {
+  for (const int saved : {1, 2}) {
+    Net net;
+    net.Input("x", {saved, 10, 8}).Op("turned", "transpose", {"x"}, {{"perm", Numbers({1, 0, 2})}});
+    net.Op("rows", "reshape", {"turned"}, {{"shape", Numbers({10.0 * saved, 8})}})
+        .Op("act", "relu", {"rows"});
+    net.Op("back", "reshape", {"act"}, {{"shape", Numbers({10, 1.0 * saved, 8})}});
+    const Model model = Must(net.Build({{.batch = 24}}));
+    EXPECT_THAT(ShapeOf(model, "rows"), ElementsAre(240, 8));
+    EXPECT_THAT(ShapeOf(model, "back"), ElementsAre(10, 24, 8));
+  }
+}
+
+TEST(Prepare, RebatchesSlicesResizesAndUnknownResultsOrSaysThatItCannot) {
+  Net net;
+  net.Input("x", {2, 8}).Op("large", "resize", {"x"}, {{"sizes", Numbers({2, 16})}});
+  net.Op("cut", "slice", {"large"}, {{"starts", Numbers({0, 0})}, {"ends", Numbers({2, 5})}})
+      .Op("y", "Fourier", {"cut"});
+  net.source.results.push_back({"y", {"5", "2"}, DType::kF32});
+  EXPECT_THAT(ShapeOf(Must(net.Build({{.batch = 24}})), "y"), ElementsAre(5, 24));
+  net.source.results[0].shape = {"10"};
+  EXPECT_THAT(net.Build({{.batch = 24}}), IsBadInput("'y' keeps the old batch"));
 }
 
 TEST(Prepare, AnUnknownOperatorNeedsItsResultsDeclared) {

@@ -127,7 +127,8 @@ TEST(Planner, IsNeverSlowerThanABaselineOnAnyNumberOfDevices) {
                       30, {.threads = 2});
     EXPECT_EQ(run.result.status, PlanStatus::kOptimal) << cluster;
     EXPECT_EQ(run.result.plan.sharding.mesh.devices(), run.cluster.devices());
-    EXPECT_NEAR(run.result.objective_seconds, run.cost().step_seconds(), 1e-9);
+    EXPECT_NEAR(std::ranges::min(run.result.meshes, {}, &MeshOutcome::best_seconds).best_seconds,
+                run.cost().step_seconds(), 1e-9);
     for (const Baseline& baseline : run.result.baselines) {
       EXPECT_LE(run.cost().step_seconds(), baseline.priced.evaluation.step_seconds())
           << baseline.name;
@@ -159,16 +160,20 @@ TEST(Planner, OutOfTimeReturnsABaselineAndSaysSo) {
   const Planned run(Llama8B(8, 128, 1), "8xH100", 70,
                     {.deadline = std::chrono::steady_clock::now()});
   EXPECT_EQ(run.result.status, PlanStatus::kFeasible);
-  EXPECT_EQ(run.result.lower_bound_seconds, 0);
+  const Planned finished(Llama8B(8, 128, 1), "8xH100", 70, {});
+  EXPECT_GT(run.result.lower_bound_seconds, 0);
+  EXPECT_LT(run.result.lower_bound_seconds, finished.cost().step_seconds());
   EXPECT_THAT(run.result.warnings, Contains(HasSubstr("time limit")));
 }
 
 TEST(Planner, CarriesPlansOverToFiveAxes) {
   const Planned five(Block(8, 512, 1024, 4096), "4x8xH100", 70, On({2, 2, 2, 2, 2}));
-  const Planned two(Block(8, 512, 1024, 4096), "4x8xH100", 70, On({8, 4}));
+
   EXPECT_EQ(five.result.plan.sharding.mesh.rank(), 5);
-  EXPECT_LE(five.cost().step_seconds(), two.cost().step_seconds());
-  EXPECT_NEAR(five.result.objective_seconds, five.cost().step_seconds(), 1e-12);
+  EXPECT_LE(five.result.lower_bound_seconds, five.cost().step_seconds());
+  for (const Baseline& baseline : five.result.baselines) {
+    EXPECT_LT(five.cost().step_seconds(), baseline.priced.evaluation.step_seconds());
+  }
   EXPECT_THAT(five.result.warnings, Contains(HasSubstr("at most 3 runs")));
 }
 

@@ -2,8 +2,8 @@
 channels: [conda-forge]
 dependencies:
   - python=3.11
-  - clang-tools=21.1.8
-  - clang=21.1.8
+  - clang-tools=22.1.0
+  - clang=22.1.0
   - buildifier=8.5.1
   - buf=1.66.0
   - ruff=0.16.9
