@@ -98,9 +98,8 @@ std::string Keyword(std::string_view text) {
 std::string FormatBytes(double bytes) {
   if (bytes < 1024) return absl::StrFormat("%.0f B", bytes);
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB"};
-  size_t unit = 0;
-  for (bytes /= 1024; bytes >= 1024 && unit + 1 < kUnits.size(); bytes /= 1024) ++unit;
-  return absl::StrFormat("%.2f %s", bytes, kUnits[unit]);
+  const int power = std::min<int>(std::ilogb(bytes) / 10, kUnits.size());
+  return absl::StrFormat("%.2f %s", std::ldexp(bytes, -10 * power), kUnits[power - 1]);
 }
 
 std::string FormatSeconds(double seconds) {

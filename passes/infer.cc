@@ -135,6 +135,7 @@ class Inferrer {
   absl::StatusOr<std::optional<Rule>> Opaque(Op& op) {
     std::vector<TensorType> inputs;
     std::vector<TensorType> outputs;
+    inputs.reserve(op.inputs.size());
     for (const TensorId input : op.inputs) inputs.push_back(graph_.tensors[input].type);
     for (const TensorId output : op.outputs) {
       if (!graph_.tensors[output].typed) {

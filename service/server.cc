@@ -74,8 +74,9 @@ class Service final : public v1::PlannerService::Service {
     LOG(INFO) << Request::descriptor()->name() << " from " << context.peer() << ": "
               << absl::StatusCodeToString(result.status().code()) << " in "
               << FormatSeconds(std::chrono::duration<double>(Clock::now() - start).count());
-    if (result.ok()) response = *std::move(result);
-    return ToGrpc(result.status());
+    if (!result.ok()) return ToGrpc(result.status());
+    response = *std::move(result);
+    return grpc::Status::OK;
   }
 
   int threads_;

@@ -51,6 +51,7 @@ struct Attempt {
 double ComputeFloor(const Job& job) {
   const Fabric fabric(job.cluster, Mesh::Of({job.cluster.devices()}));
   std::vector<double> by_rule;
+  by_rule.reserve(job.model.rules.size());
   for (const Rule& rule : job.model.rules) {
     by_rule.push_back(rule.contracts() ? CompOpCost(rule, {}, fabric).seconds() : 0);
   }

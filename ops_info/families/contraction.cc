@@ -104,7 +104,7 @@ absl::Status Einsum(OpBuilder& op) {
   std::vector<Labels> inputs(terms.size());
   int ellipsis_rank = 0;
   for (int i = 0; i < terms.size(); ++i) {
-    const int unnamed = std::max<int>(op.rank(i) + 3 - std::ssize(terms[i]), 0);
+    const int unnamed = std::max(op.rank(i) + 3 - static_cast<int>(terms[i].size()), 0);
     SW_ASSIGN_OR_RETURN(inputs[i], ParseLabels(terms[i], unnamed));
     SW_RETURN_IF_ERROR(op.NeedRank(i, std::ssize(inputs[i]), std::ssize(inputs[i])));
     for (int d = 0; d < op.rank(i); ++d) {

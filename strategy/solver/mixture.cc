@@ -7,10 +7,10 @@ namespace {
 
 // Each priced step sets the layers before it apart from those after, which defeats memoisation.
 constexpr size_t kMaxSteps = 32;
-constexpr long double kEpsilon = 1e-13;
+constexpr double kEpsilon = 1e-12;
 constexpr double kFitTolerance = 1e-10;
 
-using Row = std::vector<long double>;
+using Row = std::vector<double>;
 
 // Maximises variable 0 subject to rows[i] . x <= the row's last entry, which is not negative, and
 // x >= 0. Dense simplex with Bland's rule.
@@ -25,12 +25,12 @@ class Simplex {
 
   double Primal(size_t variable) const {
     const size_t i = std::ranges::find(inside_, variable) - inside_.begin();
-    return i < inside_.size() ? std::max(static_cast<double>(rows_[i].back()), 0.0) : 0;
+    return i < inside_.size() ? std::max(rows_[i].back(), 0.0) : 0;
   }
 
   double Dual(size_t row) const {
     const size_t j = std::ranges::find(outside_, count_ + row) - outside_.begin();
-    return j < count_ ? std::max(static_cast<double>(rows_.back()[j]), 0.0) : 0;
+    return j < count_ ? std::max(rows_.back()[j], 0.0) : 0;
   }
 
  private:
@@ -50,11 +50,11 @@ class Simplex {
       if (rows_[i][column] > kEpsilon && (row == inside_.size() || ratio(i) < ratio(row))) row = i;
     }
     if (row == inside_.size()) return false;
-    const long double pivot = std::exchange(rows_[row][column], 1);
-    for (long double& entry : rows_[row]) entry /= pivot;
+    const double pivot = std::exchange(rows_[row][column], 1);
+    for (double& entry : rows_[row]) entry /= pivot;
     for (size_t i = 0; i < rows_.size(); ++i) {
       if (i == row) continue;
-      const long double factor = std::exchange(rows_[i][column], 0);
+      const double factor = std::exchange(rows_[i][column], 0);
       for (size_t j = 0; j <= count_; ++j) rows_[i][j] -= factor * rows_[row][j];
     }
     std::swap(inside_[row], outside_[column]);

@@ -99,7 +99,8 @@ class Scheduler {
     for (size_t i = 0; i < scope.size(); ++i) {
       for (size_t j = 0; j < i; ++j) {
         const auto edge = add_edge(scope[i], scope[j], 0, graph_).first;
-        if ((graph_[edge] += change) == 0) remove_edge(edge, graph_);
+        graph_[edge] += change;
+        if (graph_[edge] == 0) remove_edge(edge, graph_);
       }
     }
   }

@@ -154,6 +154,7 @@ class Search {
       const bool fresh = Pass(node, schedule, prices);
       if (node.solutions.empty() || Closed(node.bound) || problem_.limit == kInfinity) break;
       std::vector<const Solution*> known;
+      known.reserve(node.solutions.size());
       for (const SolutionPtr& solution : node.solutions) known.push_back(solution.get());
       if (pass == 0) {
         penalty = std::max(

@@ -23,6 +23,12 @@ TEST(Text, ReadsSizes) {
   }
 }
 
+TEST(Text, PrintsSizes) {
+  EXPECT_EQ(FormatBytes(1023), "1023 B");
+  EXPECT_EQ(FormatBytes(1536), "1.50 KiB");
+  EXPECT_EQ(FormatBytes(0x1p61), "2048.00 PiB");
+}
+
 TEST(Text, SuggestsOnlyCloseNames) {
   EXPECT_EQ(Suggestion("sofmax", {"matmul", "softmax"}), "; did you mean 'softmax'?");
   EXPECT_EQ(Suggestion("fourier", {"matmul", "softmax"}), "");

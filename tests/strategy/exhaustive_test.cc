@@ -70,7 +70,7 @@ class AllShardings {
 
  private:
   template <typename T>
-  void Vary(T& target, std::vector<T> values) {
+  void Vary(T& target, const std::vector<T>& values) {
     decisions_.emplace_back(values.size(), [&target, values](size_t i) { target = values[i]; });
   }
 
