@@ -4,6 +4,9 @@
 
 #include <chrono>
 #include <cmath>
+#include <future>
+#include <memory>
+#include <thread>
 
 namespace shardwright {
 namespace {
@@ -11,6 +14,9 @@ namespace {
 // HiGHS's tolerances are absolute, so costs go in as milliseconds and usages as GiB.
 constexpr double kCostScale = 1e3;
 constexpr double kUsageScale = 1.0 / (1 << 30);
+
+// For HiGHS to notice its time limit, and report what it has.
+constexpr double kGraceSeconds = 5;
 
 class Programme {
  public:
@@ -108,14 +114,21 @@ HighsOutcome SolveWithHighs(const solver::Problem& problem, const std::vector<in
                             double gap, double time_limit_seconds) {
   Programme programme(problem, steps);
   HighsOutcome outcome{programme.lp.num_col_, programme.lp.num_row_};
-  Highs highs;
+  const auto shared = std::make_shared<Highs>();
+  Highs& highs = *shared;
   highs.setOptionValue("output_flag", false);
   highs.setOptionValue("mip_rel_gap", gap);
   highs.setOptionValue("time_limit", time_limit_seconds);
   highs.passModel(std::move(programme.lp));
   const auto start = std::chrono::steady_clock::now();
-  highs.run();
+  std::packaged_task<void()> task([shared] { shared->run(); });
+  const std::future<void> done = task.get_future();
+  std::thread(std::move(task)).detach();
+  const bool returned =
+      done.wait_for(std::chrono::duration<double>(time_limit_seconds + kGraceSeconds)) ==
+      std::future_status::ready;
   outcome.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  if (!returned) return outcome;
   const HighsInfo& info = highs.getInfo();
   if (info.primal_solution_status == kSolutionStatusFeasible) {
     outcome.cost = info.objective_function_value / kCostScale;

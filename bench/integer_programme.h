@@ -16,7 +16,8 @@ struct HighsOutcome {
   double bound = 0;
 };
 
-// Memory is constrained at `steps` only. Stops at the relative `gap` or at the time limit.
+// Memory is constrained at `steps` only. Stops at the relative `gap` or at the time limit. HiGHS
+// can overrun that by minutes; it is then left running, and the process must end with std::_Exit().
 HighsOutcome SolveWithHighs(const solver::Problem& problem, const std::vector<int>& steps,
                             double gap, double time_limit_seconds);
 

@@ -105,7 +105,7 @@ def highs(options: argparse.Namespace) -> None:
         ]:
             job = [model, "8x8xH100", "8x8", 64, 8192, memory, options.highs_seconds]
             row = json.loads(measure(BIN / "bench/versus_highs", *job).output)
-            found = f"{row['highs_cost']:.6f} s" if row["highs_cost"] else "no plan"
+            found = f"{row['highs_cost']:.6f} s" if row["highs_cost"] else "none returned"
             print(
                 f"Llama 3 8B, {label}, mesh 8x8, {memory}:\n",
                 f" ours: {row['seconds']:.3f} s; step {row['cost']:.6f} s,",

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
 
 #include "bench/integer_programme.h"
 #include "formats/readers.h"
@@ -55,4 +56,6 @@ void Compare(const std::vector<std::string>& arguments) {
 int main(int argc, char** argv) {
   CHECK_EQ(argc, 8) << "usage: versus_highs MODEL CLUSTER MESH BATCH SEQ MEMORY HIGHS_SECONDS";
   shardwright::Compare({argv + 1, argv + argc});
+  std::fflush(stdout);
+  std::_Exit(0);
 }
