@@ -13,6 +13,7 @@ inline constexpr int64_t kMaxDevices = int64_t{1} << 20;
 inline constexpr int kMaxMeshAxes = 5;
 inline constexpr int kMaxNesting = 100;
 inline constexpr int64_t kMaxFileBytes = int64_t{2} << 30;
+inline constexpr int64_t kMaxProblemBytes = int64_t{4} << 30;  // Once decompressed.
 inline constexpr int kDefaultMessageBytes = 256 << 20;
 
 // Saturated results stop here, so that the sum of a few of them is still an int64_t.

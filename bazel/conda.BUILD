@@ -155,3 +155,8 @@ cc_library(
     name = "simdjson",
     linkopts = ["-lsimdjson"],
 )
+
+cc_library(
+    name = "zlib",
+    linkopts = ["-lz"],
+)

@@ -3,10 +3,12 @@ package(default_visibility = ["//:service_and_below"])
 cc_library(
     name = "files",
     srcs = [
+        "byte_stream.cc",
         "file.cc",
         "json.cc",
     ],
     hdrs = [
+        "byte_stream.h",
         "file.h",
         "json.h",
     ],
@@ -15,6 +17,18 @@ cc_library(
         "@conda//:boost",
         "@conda//:protobuf",
         "@conda//:simdjson",
+        "@conda//:zlib",
+    ],
+)
+
+# The solver's problems, in and out.
+cc_library(
+    name = "iopddl",
+    srcs = glob(["iopddl/*.cc"]),
+    hdrs = glob(["iopddl/*.h"]),
+    deps = [
+        ":files",
+        "//strategy/solver",
     ],
 )
 

@@ -37,6 +37,10 @@ absl::Status WriteAll(const std::string& path, int flags, std::string_view conte
 
 }  // namespace
 
+absl::Status GitLfsPointerError() {
+  return BadInput("this is a Git LFS pointer, not the file itself; run `git lfs pull`");
+}
+
 absl::StatusOr<std::string> ReadFile(const std::string& path) {
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (file < 0) return Failed("read");
@@ -55,9 +59,8 @@ absl::StatusOr<std::string> ReadFile(const std::string& path) {
   if (contents.find_first_not_of(" \t\r\n\xEF\xBB\xBF") == std::string::npos) {
     return BadInput("the file is empty");
   }
-  if (DecodeText(std::string_view(contents).substr(0, 100))
-          .starts_with("version https://git-lfs")) {
-    return BadInput("this is a Git LFS pointer, not the file itself; run `git lfs pull`");
+  if (DecodeText(std::string_view(contents).substr(0, 100)).starts_with(kGitLfsPointer)) {
+    return GitLfsPointerError();
   }
   return contents;
 }

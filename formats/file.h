@@ -7,6 +7,10 @@
 
 namespace shardwright {
 
+// How a file starts when Git LFS has left a pointer in its place, and what to tell the user.
+inline constexpr std::string_view kGitLfsPointer = "version https://git-lfs";
+absl::Status GitLfsPointerError();
+
 // A whole file. One that is empty, over the limit, or only a Git LFS pointer is an error. Messages
 // do not repeat the path.
 absl::StatusOr<std::string> ReadFile(const std::string& path);

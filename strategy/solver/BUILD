@@ -1,7 +1,7 @@
 cc_library(
     name = "solver",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
+    srcs = glob(["**/*.cc"]),
+    hdrs = glob(["**/*.h"]),
     visibility = ["//:strategy_and_below"],
     deps = [
         "//base",

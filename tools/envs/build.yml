@@ -16,3 +16,4 @@ dependencies:
   - libhwy=1.4.0
   - simdjson=4.6.11
   - highs=1.15.1
+  - zlib=1.3.2

@@ -1,0 +1,192 @@
+#include "strategy/solver/wide/sweep.h"
+
+#include <algorithm>
+#include <numbers>
+
+// Highway includes this file again for each instruction set.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "strategy/solver/wide/sweep.cc"
+#include <hwy/foreach_target.h>
+// foreach_target.h must come first.
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace shardwright::solver::HWY_NAMESPACE {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using Tag = hn::CappedTag<float, kBlock>;
+using Vector = hn::Vec<Tag>;
+constexpr Tag kTag;
+constexpr hn::RebindToSigned<Tag> kIntegers;
+
+// A float's bits, read as an integer, are close to a linear function of its logarithm. That gives
+// an exponential and its exact inverse in three instructions each, within 6%, which is as good a
+// soft minimum as any.
+class Softness {
+ public:
+  explicit Softness(float temperature)
+      : per_cost_(kBitsPerE / temperature), per_bit_(temperature / kBitsPerE) {}
+
+  // About exp(-above / temperature).
+  HWY_INLINE Vector Weight(Vector above) const {
+    const Vector bits = hn::NegMulAdd(above, hn::Set(kTag, per_cost_), hn::Set(kTag, kBitsOfOne));
+    return hn::BitCast(
+        kTag, hn::ConvertInRangeTo(kIntegers, hn::Max(bits, hn::Set(kTag, kBitsOfNegligible))));
+  }
+
+  // About least - temperature * log(weight).
+  HWY_INLINE Vector Minimum(Vector least, Vector weight) const {
+    const Vector bits = hn::ConvertTo(kTag, hn::BitCast(kIntegers, weight));
+    return hn::NegMulAdd(hn::Sub(bits, hn::Set(kTag, kBitsOfOne)), hn::Set(kTag, per_bit_), least);
+  }
+
+ private:
+  static constexpr float kBitsPerE = 0x1p23F * std::numbers::log2e_v<float>;
+  static constexpr float kBitsOfOne = 127 * 0x1p23F;
+  static constexpr float kBitsOfNegligible = 64 * 0x1p23F;  // Far from the slow subnormals.
+
+  float per_cost_, per_bit_;
+};
+
+HWY_INLINE void SubtractLeast(Vector least, int padded, float* list) {
+  least = hn::MinOfLanes(kTag, least);
+  for (size_t b = 0; b < padded; b += hn::Lanes(kTag)) {
+    hn::StoreU(hn::Sub(hn::LoadU(kTag, list + b), least), kTag, list + b);
+  }
+}
+
+// kVectors adjacent vectors of a message. Returns their least, by lane.
+template <bool kSoft, int kVectors>
+HWY_INLINE Vector SendPart(const float* offers, size_t size, const float* rows, size_t stride,
+                           const Softness& softness, float* out) {
+  const size_t lanes = hn::Lanes(kTag);
+  const auto sum = [&](size_t a, int i) HWY_ATTR {
+    return hn::Add(hn::Set(kTag, offers[a]), hn::LoadU(kTag, rows + a * stride + i * lanes));
+  };
+  Vector least[kVectors];
+  Vector weight[kVectors];
+  HWY_UNROLL(4)
+  for (int i = 0; i < kVectors; ++i) {
+    least[i] = sum(0, i);
+    weight[i] = hn::Zero(kTag);
+  }
+  for (size_t a = 1; a < size; ++a) {
+    HWY_UNROLL(4)
+    for (int i = 0; i < kVectors; ++i) least[i] = hn::Min(least[i], sum(a, i));
+  }
+  for (size_t a = 0; kSoft && a < size; ++a) {
+    HWY_UNROLL(4)
+    for (int i = 0; i < kVectors; ++i) {
+      weight[i] = hn::Add(weight[i], softness.Weight(hn::Sub(sum(a, i), least[i])));
+    }
+  }
+  Vector lowest = hn::Set(kTag, kPadding);
+  HWY_UNROLL(4)
+  for (int i = 0; i < kVectors; ++i) {
+    if (kSoft) least[i] = softness.Minimum(least[i], weight[i]);
+    hn::StoreU(least[i], kTag, out + i * lanes);
+    lowest = hn::Min(lowest, least[i]);
+  }
+  return lowest;
+}
+
+template <bool kSoft>
+HWY_INLINE void Send(const float* offers, int size, const float* rows, int padded,
+                     const Softness& softness, float* out) {
+  const size_t lanes = hn::Lanes(kTag);
+  Vector least = hn::Set(kTag, kPadding);
+  size_t b = 0;
+  for (; b + 3 * lanes <= padded; b += 3 * lanes) {
+    least = hn::Min(least, SendPart<kSoft, 3>(offers, size, rows + b, padded, softness, out + b));
+  }
+  if (b + 2 * lanes == padded) {
+    least = hn::Min(least, SendPart<kSoft, 2>(offers, size, rows + b, padded, softness, out + b));
+  } else if (b < padded) {
+    least = hn::Min(least, SendPart<kSoft, 1>(offers, size, rows + b, padded, softness, out + b));
+  }
+  SubtractLeast(least, padded, out);
+}
+
+template <bool kSoft>
+void SweepWith(const Field& field, bool forward, const Softness& softness, Messages& messages) {
+  const size_t lanes = hn::Lanes(kTag);
+  float* const sent = messages.sent.data();
+  std::vector<float> offers;
+  for (int i = 0; i < field.size(); ++i) {
+    const Field::Variable own = field.variables[forward ? i : field.size() - 1 - i];
+    float* const belief = &messages.beliefs[own.offset];
+    const size_t first_inbox = own.first_arc < own.end_arc ? field.arcs[own.first_arc].inbox : 0;
+    const size_t end_inbox =
+        first_inbox + static_cast<size_t>(own.end_arc - own.first_arc) * own.padded;
+    Vector least = hn::Set(kTag, kPadding);
+    for (size_t a = 0; a < own.padded; a += lanes) {
+      Vector sum = hn::LoadU(kTag, &messages.costs[own.offset + a]);
+      for (size_t inbox = first_inbox; inbox < end_inbox; inbox += own.padded) {
+        sum = hn::Add(sum, hn::LoadU(kTag, sent + inbox + a));
+      }
+      hn::StoreU(sum, kTag, belief + a);
+      least = hn::Min(least, sum);
+    }
+    SubtractLeast(least, own.padded, belief);
+    if (offers.size() < own.padded) offers.resize(own.padded);
+    for (int k = forward ? own.later_arc : own.first_arc;
+         k < (forward ? own.end_arc : own.later_arc); ++k) {
+      const Field::Arc& arc = field.arcs[k];
+      for (size_t a = 0; a < own.padded; a += lanes) {
+        hn::StoreU(hn::MulSub(hn::LoadU(kTag, belief + a), hn::Set(kTag, own.share),
+                              hn::LoadU(kTag, sent + arc.inbox + a)),
+                   kTag, &offers[a]);
+      }
+      Send<kSoft>(offers.data(), own.size, arc.rows, field.variables[arc.other].padded, softness,
+                  sent + arc.outbox);
+    }
+  }
+}
+
+void VectorSweep(const Field& field, bool forward, float temperature, Messages& messages) {
+  if (temperature > 0) {
+    SweepWith<true>(field, forward, Softness(temperature), messages);
+  } else {
+    SweepWith<false>(field, forward, Softness(1), messages);
+  }
+}
+
+void VectorMarginals(const Field& field, const std::vector<int>& variables, float temperature,
+                     const std::vector<float>& beliefs, std::vector<float>& marginals) {
+  for (const int v : variables) {
+    const Field::Variable& own = field.variables[v];
+    const Softness softness(temperature / own.share);
+    const auto weight = [&](size_t a) HWY_ATTR {
+      return softness.Weight(hn::LoadU(kTag, &beliefs[own.offset + a]));
+    };
+    Vector total = hn::Zero(kTag);
+    for (size_t a = 0; a < own.padded; a += hn::Lanes(kTag)) total = hn::Add(total, weight(a));
+    total = hn::SumOfLanes(kTag, total);
+    for (size_t a = 0; a < own.padded; a += hn::Lanes(kTag)) {
+      hn::StoreU(hn::Div(weight(a), total), kTag, &marginals[own.offset + a]);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardwright::solver::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shardwright::solver {
+
+HWY_EXPORT(VectorSweep);
+HWY_EXPORT(VectorMarginals);
+
+void Sweep(const Field& field, bool forward, float temperature, Messages& messages) {
+  HWY_DYNAMIC_DISPATCH(VectorSweep)(field, forward, temperature, messages);
+}
+
+void Marginals(const Field& field, const std::vector<int>& variables, float temperature,
+               const std::vector<float>& beliefs, std::vector<float>& marginals) {
+  HWY_DYNAMIC_DISPATCH(VectorMarginals)(field, variables, temperature, beliefs, marginals);
+}
+
+}  // namespace shardwright::solver
+#endif

@@ -1,0 +1,58 @@
+// One solution, which need not fit, and the moves that lower its cost plus a penalty on memory.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "strategy/solver/wide/penalty.h"
+#include "strategy/solver/wide/relaxation.h"
+
+namespace shardwright::solver {
+
+class Walker {
+ public:
+  // Starts with the relaxation's steps and prices.
+  Walker(const Field& field, const Relaxation& relaxation, std::vector<int> values);
+
+  void JumpTo(std::vector<int> values);
+  void SetStiffness(double stiffness);
+
+  // Takes the best solution of the region that it can find, if that is better. Returns the gain.
+  double Move(const Region& region, double max_entries, Random& random);
+  // Looks at every step, and watches those that are over from now on. Returns whether none is.
+  bool CheckAllSteps();
+
+  const std::vector<int>& values() const { return values_; }
+  double cost() const { return cost_; }
+  double penalised_cost() const { return cost_ + penalty_.Of(excess_); }
+  const Ledger& ledger() const { return ledger_; }
+  const std::vector<double>& excess() const { return excess_; }  // By step of ledger().
+  double TakeWork() { return std::exchange(work_, 0); }
+
+ private:
+  struct Outcome {
+    double cost = 0;       // The change.
+    double penalised = 0;  // The change, with the penalty's.
+    std::vector<double> excess;
+  };
+
+  void LayOutTables(const OrderedRegion& ordered);
+  Lanes PriceCandidates(const Region& region, const LanePrices& prices);
+  Outcome Try(const Region& region, const std::vector<uint8_t>& choices);
+
+  const Field* field_;
+  std::vector<int> values_;
+  double cost_ = 0;
+  Ledger ledger_;
+  std::vector<double> prices_, excess_;
+  double stiffness_ = 0;
+  Penalty penalty_;
+  double work_ = 0;
+
+  // Reused from move to move.
+  std::vector<int> places_;  // By variable: its place in the region, or -1.
+  LaneTables tables_;
+  std::vector<float> own_costs_;  // By candidate: the change, while the other members stay.
+};
+
+}  // namespace shardwright::solver
