@@ -25,6 +25,7 @@ struct Moves {
   PartsByAxis parts;
   bool gradient;
   bool any_order;
+  AxisSet joined = 0;
 
   void From(const Layout& layout, Visit visit) const {
     AxisSet active = 0;
@@ -32,7 +33,7 @@ struct Moves {
     for (const State state : {kInvariant, kReplicated, kPartial, kSplit}) {
       const AxisSet all = layout.AxesIn(state) & active;
       for (AxisSet axes = all; axes != 0; axes = (axes - 1) & all) {
-        if (state == kSplit && !Innermost(layout, axes)) continue;
+        if ((state == kSplit && !Innermost(layout, axes)) || BreaksARun(axes)) continue;
         const Layout invariant = With(layout, axes, kInvariant);
         if (state != kInvariant) visit(axes, invariant);
         if (gradient && (state == kInvariant || state == kSplit)) {
@@ -44,6 +45,19 @@ struct Moves {
   }
 
  private:
+  int Before(int axis) const {
+    do --axis;
+    while (mesh.sizes[axis] == 1);
+    return axis;
+  }
+
+  bool BreaksARun(AxisSet axes) const {
+    for (AxisSet rest = joined; rest != 0; rest &= rest - 1) {
+      if ((axes >> FirstAxis(rest) & 1) != (axes >> Before(FirstAxis(rest)) & 1)) return true;
+    }
+    return false;
+  }
+
   static bool Innermost(const Layout& layout, AxisSet axes) {
     for (AxisSet rest = axes; rest != 0; rest &= rest - 1) {
       const Placement& p = layout[FirstAxis(rest)];
@@ -67,6 +81,7 @@ struct Moves {
     const int axis = FirstAxis(rest);
     for (const Part& part : parts[axis]) {
       if ((start.AxesSplitting(part) & axes) != 0) continue;
+      if ((joined >> axis & 1) != 0 && layout[Before(axis)].part != part) continue;
       if (!any_order && layout.AxesSplitting(part) >> axis != 0) continue;
       if (const std::optional<Layout> next = WithSplit(layout, axis, part, shape, mesh)) {
         Split(start, *next, axes, rest & (rest - 1), visit);
@@ -203,9 +218,9 @@ class Router::Impl {
 };
 
 Router::Router(const TensorType& type, bool gradient, const std::vector<Part>& parts,
-               const Fabric& fabric) {
+               const Fabric& fabric, AxisSet joined) {
   const Mesh& mesh = fabric.mesh();
-  Moves moves{type.shape, mesh, {}, gradient, /*any_order=*/false};
+  Moves moves{type.shape, mesh, {}, gradient, /*any_order=*/false, joined};
   moves.parts.fill(parts);
   Layout partial;  // From here every other layout can be reached.
   for (int axis = 0; axis < mesh.rank(); ++axis) partial[axis] = {kPartial};

@@ -39,9 +39,10 @@ struct Route : RouteCost {
 // The graph of one tensor's layouts on one mesh. Thread-safe.
 class Router {
  public:
-  // Every layout that splits only `parts`, with axes nested in the mesh's order.
+  // Every layout that splits only `parts`, with axes nested in the mesh's order. Each axis in
+  // `joined` always does as the one before it, not counting axes of size 1.
   Router(const TensorType& type, bool gradient, const std::vector<Part>& parts,
-         const Fabric& fabric);
+         const Fabric& fabric, AxisSet joined = 0);
   // Only what lies between two layouts, nested in any order.
   Router(const TensorType& type, bool gradient, const Layout& from, const Layout& to,
          const Fabric& fabric);

@@ -1,6 +1,7 @@
 #include "costmodel/routes.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace shardwright {
 namespace {
@@ -9,9 +10,23 @@ int ActiveAxes(const Mesh& mesh) {
   return static_cast<int>(std::ranges::count_if(mesh.sizes, [](int64_t size) { return size > 1; }));
 }
 
+// The axes that both layouts treat as they do the one before, not counting axes of size 1.
+AxisSet Joinable(const Mesh& mesh, const Layout& from, const Layout& to) {
+  AxisSet joinable = 0;
+  for (int axis = 0, before = -1; axis < mesh.rank(); ++axis) {
+    if (mesh.sizes[axis] == 1) continue;
+    const auto alike = [&](const Layout& layout) {
+      return layout[axis].state == layout[before].state && layout[axis].part == layout[before].part;
+    };
+    if (before >= 0 && alike(from) && alike(to)) joinable |= 1U << axis;
+    before = axis;
+  }
+  return joinable;
+}
+
 }  // namespace
 
-bool SkipsMinorParts(const Mesh& mesh) { return ActiveAxes(mesh) >= kMaxListedAxes; }
+bool SkipsMinorParts(const Mesh& mesh) { return ActiveAxes(mesh) >= kLeanAxes; }
 
 RouterKey::RouterKey(const Model& model, const Value& value, bool gradient, bool skip_minor)
     : type(model.tensor(value).type), gradient(gradient) {
@@ -36,26 +51,35 @@ const Route& Routes::Between(const Value& value, bool gradient, Layout from, Lay
     from = WithoutGradient(from);
     to = WithoutGradient(to);
   }
-  auto& [key, entry] =
-      *entries_.try_emplace(RouterKey(model_, value, gradient, SkipsMinorParts(fabric_.mesh())))
-           .first;
-  const auto [route, added] = entry.routes.try_emplace({from, to});
-  if (added) route->second = Search(key, entry, from, to);
+  const auto [route, added] =
+      routes_.try_emplace({RouterKey(model_, value, gradient, /*skip_minor=*/false), from, to});
+  if (added) route->second = Search(value, gradient, from, to);
   return route->second;
 }
 
-Route Routes::Search(const RouterKey& key, Entry& entry, const Layout& from, const Layout& to) {
+std::optional<Route> Routes::Listed(const Value& value, bool gradient, const Layout& from,
+                                    const Layout& to, AxisSet joined) {
+  const int runs = ActiveAxes(fabric_.mesh()) - std::popcount(joined);
+  if (runs > (joined == 0 ? kMaxListedAxes : kLeanAxes)) return std::nullopt;
+  const RouterKey key(model_, value, gradient, runs >= kLeanAxes);
+  const Router& router =
+      routers_.try_emplace({key, joined}, key.type, gradient, key.parts, fabric_, joined).first->second;
+  if (router.Find(from) < 0 || router.Find(to) < 0) return std::nullopt;
+  return router.Between(router.Find(from), router.Find(to));
+}
+
+Route Routes::Search(const Value& value, bool gradient, const Layout& from, const Layout& to) {
   if (from == to) return {{.seconds = 0}};
-  if (entry.router == nullptr && ActiveAxes(fabric_.mesh()) <= kMaxListedAxes) {
-    entry.router = std::make_unique<Router>(key.type, key.gradient, key.parts, fabric_);
+  if (std::optional<Route> route = Listed(value, gradient, from, to, 0)) return *std::move(route);
+  const Router pair(model_.tensor(value).type, gradient, from, to, fabric_);
+  Route best = pair.Find(to) < 0 ? Route{} : pair.Between(pair.Find(from), pair.Find(to));
+  // A plan that was found on a coarser mesh keeps the routes that it had there.
+  const AxisSet joinable = Joinable(fabric_.mesh(), from, to);
+  for (AxisSet joined = joinable; joined != 0; joined = (joined - 1) & joinable) {
+    std::optional<Route> route = Listed(value, gradient, from, to, joined);
+    if (route && route->seconds < best.seconds) best = *std::move(route);
   }
-  if (const Router* all = entry.router.get(); all != nullptr) {
-    if (all->Find(from) >= 0 && all->Find(to) >= 0) {
-      return all->Between(all->Find(from), all->Find(to));
-    }
-  }
-  const Router pair(key.type, key.gradient, from, to, fabric_);
-  return pair.Find(to) < 0 ? Route{} : pair.Between(pair.Find(from), pair.Find(to));
+  return best;
 }
 
 }  // namespace shardwright

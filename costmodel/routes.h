@@ -1,7 +1,8 @@
 // Routes for the values of a model, with one router for all values that are alike.
 #pragma once
 
-#include <memory>
+#include <optional>
+#include <tuple>
 #include <vector>
 
 #include "absl/container/node_hash_map.h"
@@ -11,7 +12,10 @@
 namespace shardwright {
 
 // Meshes with up to this many axes of size above 1 have few enough layouts to list.
-inline constexpr int kMaxListedAxes = 3;
+inline constexpr int kMaxListedAxes = 4;
+
+// From this many on, minor parts and factors are left out.
+inline constexpr int kLeanAxes = 3;
 
 // Whether the mesh is large enough that minor parts and factors are left out.
 bool SkipsMinorParts(const Mesh& mesh);
@@ -41,15 +45,15 @@ class Routes {
   const Route& Between(const Value& value, bool gradient, Layout from, Layout to);
 
  private:
-  struct Entry {
-    std::unique_ptr<Router> router;
-    absl::node_hash_map<std::pair<Layout, Layout>, Route> routes;
-  };
-  Route Search(const RouterKey& key, Entry& entry, const Layout& from, const Layout& to);
+  Route Search(const Value& value, bool gradient, const Layout& from, const Layout& to);
+  // Nothing unless both layouts are among those that the search lists for these runs of axes.
+  std::optional<Route> Listed(const Value& value, bool gradient, const Layout& from,
+                              const Layout& to, AxisSet joined);
 
   const Model& model_;
   const Fabric& fabric_;
-  absl::node_hash_map<RouterKey, Entry> entries_;
+  absl::node_hash_map<std::pair<RouterKey, AxisSet>, Router> routers_;
+  absl::node_hash_map<std::tuple<RouterKey, Layout, Layout>, Route> routes_;
 };
 
 }  // namespace shardwright

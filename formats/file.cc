@@ -23,14 +23,18 @@ absl::Status Failed(std::string_view action) {
   return BadInput("cannot ", action, ": ", std::generic_category().message(errno));
 }
 
-absl::Status WriteAll(const std::string& path, int flags, std::string_view contents) {
+absl::Status WriteAll(const std::string& path, int flags, ByteStream& contents) {
   const int file = open(path.c_str(), O_WRONLY | O_CLOEXEC | flags, 0666);
   if (file < 0) return Failed("write");
   const absl::Cleanup closer = [file] { close(file); };
-  while (!contents.empty()) {
-    const ssize_t written = write(file, contents.data(), contents.size());
-    if (written < 0 && errno != EINTR) return Failed("write");
-    if (written > 0) contents.remove_prefix(written);
+  while (true) {
+    SW_ASSIGN_OR_RETURN(std::string_view block, contents());
+    if (block.empty()) break;
+    while (!block.empty()) {
+      const ssize_t written = write(file, block.data(), block.size());
+      if (written < 0 && errno != EINTR) return Failed("write");
+      if (written > 0) block.remove_prefix(written);
+    }
   }
   return (flags & O_CREAT) != 0 && fsync(file) != 0 ? Failed("write") : absl::OkStatus();
 }
@@ -66,6 +70,10 @@ absl::StatusOr<std::string> ReadFile(const std::string& path) {
 }
 
 absl::Status WriteFileAtomically(const std::string& path, std::string_view contents) {
+  return WriteFileAtomically(path, StreamOf(contents));
+}
+
+absl::Status WriteFileAtomically(const std::string& path, ByteStream contents) {
   namespace fs = std::filesystem;
   static std::atomic<int> next_temporary = 0;
   std::error_code error;

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "formats/byte_stream.h"
 
 namespace shardwright {
 
@@ -17,6 +18,7 @@ absl::StatusOr<std::string> ReadFile(const std::string& path);
 
 // Replaces the file in one step, so that a reader never sees half of it.
 absl::Status WriteFileAtomically(const std::string& path, std::string_view contents);
+absl::Status WriteFileAtomically(const std::string& path, ByteStream contents);
 
 // Text as UTF-8 without a byte-order mark, given UTF-8 or UTF-16.
 std::string DecodeText(std::string_view bytes);

@@ -1,21 +1,26 @@
 package(default_visibility = ["//:service_and_below"])
 
-# The five calls, and how they are answered in this process.
+# The calls, and how they are answered in this process.
 cc_library(
     name = "api",
     srcs = [
+        "call_limits.cc",
         "inspect.cc",
         "local_api.cc",
         "prepared_job.cc",
+        "solve.cc",
     ],
     hdrs = [
         "api.h",
+        "call_limits.h",
         "inspect.h",
         "local_api.h",
         "prepared_job.h",
+        "solve.h",
     ],
     deps = [
         "//formats:convert",
+        "//formats:iopddl",
         "//protos:messages",
         "//strategy",
     ],
@@ -51,6 +56,8 @@ cc_library(
 cc_binary(
     name = "shardwright",
     srcs = [
+        "interrupt.cc",
+        "interrupt.h",
         "main.cc",
         "requests.cc",
         "requests.h",

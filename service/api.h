@@ -1,13 +1,19 @@
 // The calls of PlannerService, whether they are answered in this process or by a server.
 #pragma once
 
+#include <functional>
+
 #include "absl/status/statusor.h"
+#include "formats/byte_stream.h"
 #include "shardwright/v1/planner_service.pb.h"
 
 namespace shardwright {
 
 class Api {
  public:
+  // Told of each better answer, on the calling thread.
+  using SolutionObserver = std::function<void(const v1::Solution&)>;
+
   virtual ~Api() = default;
 
   virtual absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request) = 0;
@@ -16,6 +22,9 @@ class Api {
   virtual absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) = 0;
   virtual absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(
       const v1::ListStrategiesRequest& request) = 0;
+  // The problem is a stream, since it can be far larger than what is kept of it.
+  virtual absl::StatusOr<v1::Solution> Solve(ByteStream problem, const v1::SolveOptions& options,
+ const SolutionObserver& observer) = 0;
 };
 
 inline constexpr double kDefaultTimeLimitSeconds = 60;

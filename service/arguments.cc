@@ -110,6 +110,24 @@ void AddPlan(CLI::App& app, Arguments& a) {
   verb.Add("--seed", a.seed, "N",
            "Varies the search of graphs too wide to solve exactly. Default: 0");
   verb.AddOutput();
+  verb.Add("--cost-graph", a.cost_graph, "FILE",
+           "Also write the problem that was solved, in the IOPDDL format; gzipped if FILE ends in .gz");
+}
+
+void AddSolve(CLI::App& app, Arguments& a) {
+  Verb verb(app, a, "solve", "Solve a bare cost graph in the IOPDDL format",
+            "examples/problem.json --time-limit 30");
+  verb.Add("PROBLEM", a.problem, "", "An IOPDDL file, plain or gzipped")->required();
+  verb.Group("Search");
+  verb.Add("--time-limit", a.time_limit, "SECONDS",
+           "Then return the best answer so far, as Ctrl-C does. Reading counts. Default: 60");
+  verb.Add("--gap", a.gap, "SHARE", "Stop this close to the lower bound. Default: 0");
+  verb.Add("--work-budget", a.work_budget, "UNITS",
+           "Stop after this much work, a unit being about a second on one core. With the same "
+           "seed and threads the run then repeats exactly. Default: none");
+  verb.AddThreads();
+  verb.Add("--seed", a.seed, "N", "Varies the search. Default: 0");
+  verb.AddOutput();
 }
 
 void AddEvaluate(CLI::App& app, Arguments& a) {
@@ -169,6 +187,7 @@ std::variant<Arguments, ExitCode> ParseArguments(int argc, char** argv) {
   AddPlan(app, arguments);
   AddEvaluate(app, arguments);
   AddListings(app, arguments);
+  AddSolve(app, arguments);
   AddServe(app, arguments);
   try {
     app.parse(argc, argv);
@@ -178,7 +197,7 @@ std::variant<Arguments, ExitCode> ParseArguments(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     const std::vector<CLI::App*> verbs = app.get_subcommands();
     std::cerr << "error: " << Printable(error.what()) << "\n"
-              << (verbs.empty() ? "The verbs are plan, evaluate, inspect, ops, strategies and "
+              << (verbs.empty() ? "The verbs are plan, evaluate, inspect, ops, strategies, solve and "
                                   "serve; see `shardwright --help`.\n"
                                 : "See `shardwright " + verbs[0]->get_name() + " --help`.\n");
     return kExitBadInput;

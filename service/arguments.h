@@ -20,11 +20,11 @@ enum ExitCode : uint8_t {
 struct Arguments {
   using Text = std::optional<std::string>;
 
-  std::string verb, model, cluster, op;
+  std::string verb, model, cluster, op, problem;
   Text batch, seq, dtype, optimizer, memory, nic_gbps;
   std::vector<std::string> dims, pins;
   bool inference = false;
-  Text mesh, time_limit, gap, threads, seed;
+  Text mesh, time_limit, gap, threads, seed, work_budget, cost_graph;
   Text plan, layout;
   Text server, output;
   bool json = false;

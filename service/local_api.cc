@@ -1,11 +1,12 @@
 #include "service/local_api.h"
 
-#include <algorithm>
-
 #include "base/status.h"
 #include "formats/convert/plan.h"
 #include "formats/convert/sharding.h"
+#include "formats/iopddl/write.h"
 #include "service/inspect.h"
+#include "service/solve.h"
+#include "strategy/solver/lowering.h"
 #include "service/prepared_job.h"
 #include "strategy/conventional.h"
 
@@ -14,29 +15,36 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-absl::Status ApplySearchOptions(const v1::SearchOptions& given, int64_t devices,
-                                Clock::time_point start, PlannerOptions& options) {
-  constexpr double kLongestSeconds = 1e8;
-  const double seconds =
-      given.has_time_limit_seconds() ? given.time_limit_seconds() : kDefaultTimeLimitSeconds;
-  if (!(seconds >= 0)) return BadInput("--time-limit is ", seconds, "; give a number of seconds");
+absl::StatusOr<PlannerOptions> PlannerOptionsFor(const v1::PlanRequest& request, int64_t devices,
+                                                 const CallLimits& limits) {
+  const v1::SearchOptions& given = request.search();
+  PlannerOptions options{.pins = {given.pins().begin(), given.pins().end()},
+                         .threads = limits.threads,
+                         .seed = given.seed(),
+                         .keep_cost_graph = request.include_cost_graph(),
+                         .deadline = limits.deadline,
+                         .cancelled = limits.cancelled,
+                         .on_progress = limits.on_plan_progress};
   if (given.has_gap()) options.gap = given.gap();
-  if (!(options.gap >= 0 && options.gap < 1)) {
-    return BadInput("--gap is ", options.gap, "; give a share from 0 to below 1, such as 0.005");
-  }
-  if (given.threads() < 0) return BadInput("--threads is ", given.threads(), "; the least is 1");
-  options.deadline =
-      std::min(options.deadline,
-               start + std::chrono::duration_cast<Clock::duration>(
-                           std::chrono::duration<double>(std::min(seconds, kLongestSeconds))));
-  if (given.threads() > 0) options.threads = std::min(options.threads, given.threads());
-  options.seed = given.seed();
-  options.pins.assign(given.pins().begin(), given.pins().end());
-  if (given.mesh_sizes().empty()) return absl::OkStatus();
+  if (given.mesh_sizes().empty()) return options;
   const std::vector<int64_t> sizes(given.mesh_sizes().begin(), given.mesh_sizes().end());
   SW_RETURN_IF_ERROR(CheckMesh(sizes, devices));
   options.mesh = Mesh::Of(sizes);
-  return absl::OkStatus();
+  return options;
+}
+
+absl::StatusOr<std::string> ExportCostGraph(const PlannerResult& result, const Model& model) {
+  constexpr double kPicosecondsPerSecond = 1e12;
+  constexpr double kLongestEntryBytes = 21;
+  if (!result.cost_graph) return BadInput("no mesh was searched");
+  absl::StatusOr<solver::IntegerProblem> problem = solver::Lower(
+      result.cost_graph->problem, kPicosecondsPerSecond, kMaxProblemBytes / kLongestEntryBytes);
+  const std::string mesh = result.cost_graph->mesh.ToString();
+  if (!problem.ok()) {
+    return BadInput("on the mesh ", mesh, " it is over the limit of 4 GiB; give a --mesh of fewer axes");
+  }
+  problem->name = absl::StrCat(model.graph.name, " on the mesh ", mesh);
+  return Gzip(WriteIopddl(*problem));
 }
 
 // A plan's own job fills in what the request leaves out, but for what belongs to its old cluster.
@@ -58,9 +66,9 @@ absl::StatusOr<v1::PlanResponse> LocalApi::Plan(const v1::PlanRequest& request) 
   const Clock::time_point start = Clock::now();
   SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
                       PreparedJob::From(request.graph(), request.cluster(), request.options()));
-  PlannerOptions options = limits_;
-  SW_RETURN_IF_ERROR(
-      ApplySearchOptions(request.search(), prepared.cluster.devices(), start, options));
+  SW_ASSIGN_OR_RETURN(const CallLimits limits, limits_.Within(request.search(), start));
+  SW_ASSIGN_OR_RETURN(const PlannerOptions options,
+                      PlannerOptionsFor(request, prepared.cluster.devices(), limits));
   SW_ASSIGN_OR_RETURN(const PlannerResult result, FindPlan(prepared.job(), options));
 
   v1::PlanResponse response;
@@ -72,6 +80,12 @@ absl::StatusOr<v1::PlanResponse> LocalApi::Plan(const v1::PlanRequest& request) 
   AddWarnings(result.warnings, plan);
   plan.mutable_search()->set_wall_seconds(
       std::chrono::duration<double>(Clock::now() - start).count());
+  if (!request.include_cost_graph()) return response;
+  if (absl::StatusOr<std::string> text = ExportCostGraph(result, prepared.job().model); text.ok()) {
+    response.set_cost_graph(*std::move(text));
+  } else {
+    plan.add_warnings(At("there is no cost graph to write", text.status()).message());
+  }
   return response;
 }
 
@@ -118,6 +132,11 @@ absl::StatusOr<v1::ListOpsResponse> LocalApi::ListOps(const v1::ListOpsRequest& 
 absl::StatusOr<v1::ListStrategiesResponse> LocalApi::ListStrategies(
     const v1::ListStrategiesRequest& request) {
   return DescribeStrategies(request);
+}
+
+absl::StatusOr<v1::Solution> LocalApi::Solve(ByteStream problem, const v1::SolveOptions& options,
+                                             const SolutionObserver& observer) {
+  return SolveProblem(std::move(problem), options, limits_, observer);
 }
 
 }  // namespace shardwright

@@ -1,15 +1,14 @@
 #pragma once
 
 #include "service/api.h"
-#include "strategy/planner.h"
+#include "service/call_limits.h"
 
 namespace shardwright {
 
 // Answers calls in this process. The command line and the server both come here.
 class LocalApi : public Api {
  public:
-  // Of `limits`, a search takes the callbacks, and goes past neither the deadline nor the threads.
-  explicit LocalApi(PlannerOptions limits) : limits_(std::move(limits)) {}
+  explicit LocalApi(CallLimits limits) : limits_(std::move(limits)) {}
 
   absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request) override;
   absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) override;
@@ -17,9 +16,11 @@ class LocalApi : public Api {
   absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) override;
   absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(
       const v1::ListStrategiesRequest& request) override;
+  absl::StatusOr<v1::Solution> Solve(ByteStream problem, const v1::SolveOptions& options,
+ const SolutionObserver& observer) override;
 
  private:
-  PlannerOptions limits_;
+  CallLimits limits_;
 };
 
 }  // namespace shardwright

@@ -3,6 +3,8 @@
 #include <grpcpp/grpcpp.h>
 
 #include <algorithm>
+#include <optional>
+#include <thread>
 
 #include "base/status.h"
 #include "base/text.h"
@@ -16,10 +18,23 @@ using Stub = v1::PlannerService::Stub;
 // Beyond any search: for sending, preparing and writing out the largest graph.
 constexpr double kPatienceSeconds = 300;
 constexpr double kLongestSeconds = 1e7;
+constexpr std::chrono::milliseconds kPollPeriod(20);
+
+template <typename Options>
+double TimeLimit(const Options& options) {
+  return options.has_time_limit_seconds() ? options.time_limit_seconds() : kDefaultTimeLimitSeconds;
+}
+
+void SetDeadline(grpc::ClientContext& context, double search_seconds) {
+  const double seconds = kPatienceSeconds + std::clamp(search_seconds, 0.0, kLongestSeconds);
+  context.set_deadline(std::chrono::system_clock::now() +
+                       std::chrono::seconds(static_cast<int64_t>(seconds)));
+}
 
 class RemoteApi : public Api {
  public:
-  explicit RemoteApi(const std::string& address) : address_(address) {
+  RemoteApi(const std::string& address, std::function<bool()> cancelled)
+ : address_(address), cancelled_(std::move(cancelled)) {
     grpc::ChannelArguments arguments;
     arguments.SetMaxReceiveMessageSize(-1);  // The server's operator sets the limit.
     stub_ = v1::PlannerService::NewStub(
@@ -27,10 +42,7 @@ class RemoteApi : public Api {
   }
 
   absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request) override {
-    const v1::SearchOptions& search = request.search();
-    return Call(
-        &Stub::Plan, request,
-        search.has_time_limit_seconds() ? search.time_limit_seconds() : kDefaultTimeLimitSeconds);
+    return Call(&Stub::Plan, request, TimeLimit(request.search()));
   }
   absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) override {
     return Call(&Stub::Evaluate, request);
@@ -46,18 +58,49 @@ class RemoteApi : public Api {
     return Call(&Stub::ListStrategies, request);
   }
 
+  absl::StatusOr<v1::Solution> Solve(ByteStream problem, const v1::SolveOptions& options,
+                                     const SolutionObserver& observer) override {
+    const auto start = std::chrono::steady_clock::now();
+    v1::SolveRequest request;
+    SW_ASSIGN_OR_RETURN(*request.mutable_problem(), At("problem", Gzip(std::move(problem))));
+    const std::chrono::duration<double> reading = std::chrono::steady_clock::now() - start;
+    *request.mutable_options() = options;
+    request.mutable_options()->set_time_limit_seconds(std::max(TimeLimit(options) - reading.count(), 0.0));
+    grpc::ClientContext context;
+    SetDeadline(context, TimeLimit(options));
+    const std::jthread watcher([&](const std::stop_token& done) {
+      while (!done.stop_requested() && !cancelled_()) std::this_thread::sleep_for(kPollPeriod);
+      context.TryCancel();
+    });
+    const auto reader = stub_->Solve(&context, request);
+    std::optional<v1::SolveResponse> latest;
+    for (v1::SolveResponse response; reader->Read(&response); latest = std::move(response)) {
+      if (!response.last()) observer(response.solution());
+    }
+    const grpc::Status status = reader->Finish();
+    if (!latest || status.error_code() == grpc::INTERNAL) return Failure(status);
+    if (!latest->last()) {
+      latest->mutable_solution()->add_warnings(
+          absl::StrCat(cancelled_() ? "the search was interrupted" : Failure(status).message(),
+                       "; this is the best answer so far"));
+    }
+    return latest->solution();
+  }
+
  private:
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
                                 const Request& request, double search_seconds = 0) {
     grpc::ClientContext context;
-    const double seconds = kPatienceSeconds + std::clamp(search_seconds, 0.0, kLongestSeconds);
-    context.set_deadline(std::chrono::system_clock::now() +
-                         std::chrono::seconds(static_cast<int64_t>(seconds)));
+    SetDeadline(context, search_seconds);
     Response response;
     const grpc::Status status = (stub_.get()->*method)(&context, request, &response);
-    if (status.ok()) return response;
+    if (!status.ok()) return Failure(status);
+    return response;
+  }
+
+  absl::Status Failure(const grpc::Status& status) const {
     const std::string message = Printable(status.error_message());
     if (status.error_code() == grpc::INVALID_ARGUMENT) return BadInput(message);
     if (status.error_code() == grpc::INTERNAL) return absl::InternalError(message);
@@ -69,13 +112,14 @@ class RemoteApi : public Api {
   }
 
   std::string address_;
+  std::function<bool()> cancelled_;
   std::unique_ptr<Stub> stub_;
 };
 
 }  // namespace
 
-std::unique_ptr<Api> ConnectTo(const std::string& address) {
-  return std::make_unique<RemoteApi>(address);
+std::unique_ptr<Api> ConnectTo(const std::string& address, std::function<bool()> cancelled) {
+  return std::make_unique<RemoteApi>(address, std::move(cancelled));
 }
 
 }  // namespace shardwright

@@ -9,6 +9,7 @@ namespace shardwright {
 
 // Sends calls to the server at HOST:PORT. Bad input and internal errors keep their codes; every
 // other failure is UNAVAILABLE, and names the address.
-std::unique_ptr<Api> ConnectTo(const std::string& address);
+// `cancelled` ends a Solve call early; it is called from any thread.
+std::unique_ptr<Api> ConnectTo(const std::string& address, std::function<bool()> cancelled);
 
 }  // namespace shardwright

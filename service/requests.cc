@@ -83,6 +83,24 @@ absl::Status AddMesh(const Arguments& arguments, Message& message) {
   return absl::OkStatus();
 }
 
+template <typename Options>
+absl::Status AddSearchLimits(const Arguments& arguments, Options& search) {
+  if (arguments.time_limit) {
+    SW_ASSIGN_OR_RETURN(const double seconds, Number("--time-limit", *arguments.time_limit));
+    search.set_time_limit_seconds(seconds);
+  }
+  if (arguments.gap) {
+    SW_ASSIGN_OR_RETURN(const double gap, Number("--gap", *arguments.gap));
+    search.set_gap(gap);
+  }
+  SW_ASSIGN_OR_RETURN(const int64_t threads, Whole("--threads", arguments.threads, 1));
+  SW_ASSIGN_OR_RETURN(const int64_t seed, Whole("--seed", arguments.seed, 0));
+  search.set_threads(
+      static_cast<int32_t>(std::min<int64_t>(threads, std::numeric_limits<int32_t>::max())));
+  search.set_seed(seed);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<int> ThreadCount(const Arguments& arguments) {
@@ -106,19 +124,8 @@ absl::StatusOr<v1::PlanRequest> MakePlanRequest(const Arguments& arguments) {
   v1::SearchOptions& search = *request.mutable_search();
   SW_RETURN_IF_ERROR(AddMesh(arguments, search));
   for (const std::string& pin : arguments.pins) search.add_pins(Printable(pin));
-  if (arguments.time_limit) {
-    SW_ASSIGN_OR_RETURN(const double seconds, Number("--time-limit", *arguments.time_limit));
-    search.set_time_limit_seconds(seconds);
-  }
-  if (arguments.gap) {
-    SW_ASSIGN_OR_RETURN(const double gap, Number("--gap", *arguments.gap));
-    search.set_gap(gap);
-  }
-  SW_ASSIGN_OR_RETURN(const int64_t threads, Whole("--threads", arguments.threads, 1));
-  SW_ASSIGN_OR_RETURN(const int64_t seed, Whole("--seed", arguments.seed, 0));
-  search.set_threads(
-      static_cast<int32_t>(std::min<int64_t>(threads, std::numeric_limits<int32_t>::max())));
-  search.set_seed(seed);
+  SW_RETURN_IF_ERROR(AddSearchLimits(arguments, search));
+  request.set_include_cost_graph(arguments.cost_graph.has_value());
   SW_RETURN_IF_ERROR(AddModel(arguments, request));
   return request;
 }
@@ -148,6 +155,16 @@ absl::StatusOr<v1::ListStrategiesRequest> MakeStrategiesRequest(const Arguments&
   SW_RETURN_IF_ERROR(AddMesh(arguments, request));
   SW_RETURN_IF_ERROR(AddModel(arguments, request));
   return request;
+}
+
+absl::StatusOr<v1::SolveOptions> MakeSolveOptions(const Arguments& arguments) {
+  v1::SolveOptions options;
+  SW_RETURN_IF_ERROR(AddSearchLimits(arguments, options));
+  if (arguments.work_budget) {
+    SW_ASSIGN_OR_RETURN(const double budget, Number("--work-budget", *arguments.work_budget));
+    options.set_work_budget(budget);
+  }
+  return options;
 }
 
 absl::StatusOr<ServerOptions> MakeServerOptions(const Arguments& arguments) {

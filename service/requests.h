@@ -12,6 +12,7 @@ absl::StatusOr<v1::PlanRequest> MakePlanRequest(const Arguments& arguments);
 absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& arguments);
 absl::StatusOr<v1::InspectRequest> MakeInspectRequest(const Arguments& arguments);
 absl::StatusOr<v1::ListStrategiesRequest> MakeStrategiesRequest(const Arguments& arguments);
+absl::StatusOr<v1::SolveOptions> MakeSolveOptions(const Arguments& arguments);
 absl::StatusOr<ServerOptions> MakeServerOptions(const Arguments& arguments);
 
 // --threads, within the permitted cores.

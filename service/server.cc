@@ -50,33 +50,55 @@ class Service final : public v1::PlannerService::Service {
                               v1::ListStrategiesResponse* response) override {
     return Handle(&Api::ListStrategies, *context, *request, *response);
   }
+  grpc::Status Solve(grpc::ServerContext* context, const v1::SolveRequest* request,
+                     grpc::ServerWriter<v1::SolveResponse>* writer) override {
+    const auto send = [&](const v1::Solution& solution, bool last) {
+      v1::SolveResponse response;
+      *response.mutable_solution() = solution;
+      response.set_last(last);
+      writer->Write(response);
+    };
+    return Run(*context, *request, [&](Api& api) -> absl::Status {
+      SW_ASSIGN_OR_RETURN(const v1::Solution solution,
+                          api.Solve(StreamOf(request->problem()), request->options(),
+                                    [&](const v1::Solution& best) { send(best, false); }));
+      send(solution, true);
+      return absl::OkStatus();
+    });
+  }
 
  private:
   template <typename Request, typename Response>
   grpc::Status Handle(absl::StatusOr<Response> (Api::*method)(const Request&),
                       grpc::ServerContext& context, const Request& request,
                       Response& response) const {
+    return Run(context, request, [&](Api& api) -> absl::Status {
+      SW_ASSIGN_OR_RETURN(response, (api.*method)(request));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Run(grpc::ServerContext& context, const google::protobuf::Message& request,
+                   absl::FunctionRef<absl::Status(Api&)> call) const {
     const Clock::time_point start = Clock::now();
-    PlannerOptions limits{.threads = threads_,
-                          .cancelled = [&context] { return context.IsCancelled(); }};
+    CallLimits limits{.threads = threads_, .cancelled = [&context] { return context.IsCancelled(); }};
     if (context.deadline() != std::chrono::system_clock::time_point::max()) {
       const auto left = context.deadline() - std::chrono::system_clock::now();
       limits.deadline =
           start + std::chrono::duration_cast<Clock::duration>(left * kShareOfDeadline);
     }
     LocalApi api(std::move(limits));
-    absl::StatusOr<Response> result;
+    absl::Status status;
     try {
-      result = (api.*method)(request);
+      status = call(api);
     } catch (const std::exception& error) {
-      result = absl::InternalError(error.what());
+      status = absl::InternalError(error.what());
     }
-    LOG(INFO) << Request::descriptor()->name() << " from " << context.peer() << ": "
-              << absl::StatusCodeToString(result.status().code()) << " in "
+    if (context.IsCancelled()) status = absl::CancelledError("the call was cancelled");
+    LOG(INFO) << request.GetDescriptor()->name() << " from " << context.peer() << ": "
+              << absl::StatusCodeToString(status.code()) << " in "
               << FormatSeconds(std::chrono::duration<double>(Clock::now() - start).count());
-    if (!result.ok()) return ToGrpc(result.status());
-    response = *std::move(result);
-    return grpc::Status::OK;
+    return ToGrpc(status);
   }
 
   int threads_;

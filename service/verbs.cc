@@ -7,12 +7,15 @@
 #include <filesystem>
 #include <iostream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "base/status.h"
 #include "formats/file.h"
 #include "formats/json.h"
 #include "formats/text/listings.h"
 #include "formats/text/plan_summary.h"
+#include "formats/text/solution_summary.h"
+#include "service/interrupt.h"
 #include "service/local_api.h"
 #include "service/remote_api.h"
 #include "service/requests.h"
@@ -28,11 +31,12 @@ void ShowProgress(std::string_view text) {
 absl::StatusOr<std::unique_ptr<Api>> OpenApi(const Arguments& arguments) {
   if (arguments.server) {
     SW_RETURN_IF_ERROR(CheckAddress("--server", *arguments.server));
-    return ConnectTo(*arguments.server);
+    return ConnectTo(*arguments.server, Interrupted);
   }
-  PlannerOptions limits;
+  CallLimits limits{.cancelled = Interrupted};
   SW_ASSIGN_OR_RETURN(limits.threads, ThreadCount(arguments));
-  limits.on_progress = [](const Progress& progress) {
+  limits.on_plan_progress = [](const Progress& progress) {
+    CatchInterrupts();  // From here on there is a plan to return.
     ShowProgress(absl::StrCat(
         "searched ", progress.meshes_done, " of ", progress.mesh_count, " meshes; ",
         progress.best_seconds < kInfinity ? "best step " + FormatSeconds(progress.best_seconds)
@@ -41,12 +45,12 @@ absl::StatusOr<std::unique_ptr<Api>> OpenApi(const Arguments& arguments) {
   return std::make_unique<LocalApi>(std::move(limits));
 }
 
-// The service calls the parts of a request "graph", "cluster" and "plan"; the user knows their
-// files.
+// The service calls the parts of a request "graph", "cluster", "plan" and "problem"; the user
+// knows their files.
 absl::Status NameFiles(const Arguments& arguments, const absl::Status& status) {
   for (const auto& [part, file] :
        {std::pair("graph: ", arguments.model), std::pair("cluster: ", arguments.cluster),
-        std::pair("plan: ", arguments.plan.value_or("the layout"))}) {
+        std::pair("plan: ", arguments.plan.value_or("the layout")), std::pair("problem: ", arguments.problem)}) {
     if (std::string_view rest = status.message(); absl::ConsumePrefix(&rest, part)) {
       return At(Printable(file), absl::Status(status.code(), rest));
     }
@@ -67,13 +71,23 @@ absl::StatusOr<Response> Call(const Arguments& arguments,
   return response;
 }
 
-absl::Status CheckOutputIsNoInput(const Arguments& arguments) {
-  if (!arguments.output) return absl::OkStatus();
-  for (const std::string& input :
-       {arguments.model, arguments.model + "/config.json", arguments.cluster}) {
-    if (std::error_code error; std::filesystem::equivalent(*arguments.output, input, error)) {
-      return BadInput("-o ", Quote(*arguments.output),
-                      " would overwrite an input; name another file");
+absl::Status CheckOutputsAreNoInputs(const Arguments& arguments) {
+  if (arguments.output && arguments.cost_graph) {
+    std::error_code error;
+    const auto resolve = [&](const std::string& path) {
+      return std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+    };
+    if (resolve(*arguments.output) == resolve(*arguments.cost_graph) && !error) {
+      return BadInput("-o and --cost-graph name the same file; give two");
+    }
+  }
+  for (const auto& [flag, output] :
+       {std::pair("-o ", arguments.output), std::pair("--cost-graph ", arguments.cost_graph)}) {
+    for (const std::string& input :
+         {arguments.model, arguments.model + "/config.json", arguments.cluster, arguments.problem}) {
+      if (std::error_code error; output && std::filesystem::equivalent(*output, input, error)) {
+        return BadInput(flag, Quote(*output), " would overwrite an input; name another file");
+      }
     }
   }
   return absl::OkStatus();
@@ -101,15 +115,42 @@ absl::StatusOr<ExitCode> Emit(const Arguments& arguments, const Message& result,
   return kExitDone;
 }
 
+absl::Status SaveCostGraph(const std::string& path, const std::string& gzipped) {
+  if (gzipped.empty()) return BadInput("it was not written; the warning above says why");
+  ByteStream stream = StreamOf(gzipped);
+  if (!absl::EndsWithIgnoreCase(path, ".gz")) stream = Gunzipped(std::move(stream));
+  return WriteFileAtomically(path, std::move(stream));
+}
+
 absl::StatusOr<ExitCode> Plan(const Arguments& arguments) {
   SW_ASSIGN_OR_RETURN(const v1::PlanResponse response,
                       Call(arguments, &Api::Plan, MakePlanRequest(arguments)));
   const v1::Plan& plan = response.plan();
-  if (plan.status() == v1::Plan::STATUS_OPTIMAL || plan.status() == v1::Plan::STATUS_FEASIBLE) {
-    return Emit(arguments, plan, SummarizePlan(plan));
+  const bool fits =
+      plan.status() == v1::Plan::STATUS_OPTIMAL || plan.status() == v1::Plan::STATUS_FEASIBLE;
+  SW_RETURN_IF_ERROR(Emit(arguments, plan, fits ? SummarizePlan(plan) : "", /*save=*/fits).status());
+  if (!fits) std::cerr << "error: " << ExplainNoFit(plan);
+  if (const auto& path = arguments.cost_graph) {
+    SW_RETURN_IF_ERROR(At(Printable(*path), SaveCostGraph(*path, response.cost_graph())));
   }
-  SW_RETURN_IF_ERROR(Emit(arguments, plan, "", /*save=*/false).status());
-  std::cerr << "error: " << ExplainNoFit(plan);
+  return fits ? kExitDone : kExitNoFit;
+}
+
+absl::StatusOr<ExitCode> Solve(const Arguments& arguments) {
+  SW_ASSIGN_OR_RETURN(const v1::SolveOptions options, MakeSolveOptions(arguments));
+  SW_ASSIGN_OR_RETURN(ByteStream problem, At(Printable(arguments.problem), OpenFile(arguments.problem)));
+  SW_ASSIGN_OR_RETURN(const std::unique_ptr<Api> api, OpenApi(arguments));
+  const absl::StatusOr<v1::Solution> solution =
+      api->Solve(std::move(problem), options, [](const v1::Solution& best) {
+        CatchInterrupts();  // From here on there is an answer to return.
+        std::cerr << DescribeProgress(best) << "\n";
+      });
+  if (!solution.ok()) return NameFiles(arguments, solution.status());
+  const bool fits = solution->status() != v1::Solution::STATUS_INFEASIBLE;
+  SW_RETURN_IF_ERROR(Emit(arguments, *solution, Summarize(*solution), /*save=*/fits).status());
+  if (fits) return kExitDone;
+  std::cerr << "error: nothing fits: the peak is " << Printable(solution->least_peak_usage())
+            << " even with each node's least usage; raise usage_limit to that\n";
   return kExitNoFit;
 }
 
@@ -147,7 +188,8 @@ absl::StatusOr<ExitCode> Serve(const Arguments& arguments) {
 }
 
 absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
-  SW_RETURN_IF_ERROR(CheckOutputIsNoInput(arguments));
+  SW_RETURN_IF_ERROR(CheckOutputsAreNoInputs(arguments));
+  if (arguments.verb == "solve") return Solve(arguments);
   if (arguments.verb == "plan") return Plan(arguments);
   if (arguments.verb == "evaluate") return Evaluate(arguments);
   if (arguments.verb == "inspect") {

@@ -23,7 +23,7 @@ constexpr double kFewestBranches = 10;  // A mesh too costly for so many is not 
 
 // Meshes that are searched at once, by rank. They do not see each other's results, so the plan does
 // not depend on the threads; and few large cost graphs are in memory together.
-constexpr std::array<size_t, kMaxListedAxes + 1> kWaveSize = {0, 1, 4, 2};
+constexpr std::array<size_t, kMaxListedAxes + 1> kWaveSize = {0, 1, 4, 2, 1};
 
 // How often the limit is lowered when the evaluator finds a higher peak than the search did.
 constexpr int kMaxTightenings = 3;
@@ -72,6 +72,7 @@ class Planner {
     for (const Baseline& baseline : baselines_) {
       if (pins_.HoldIn(job_.model, baseline.priced.sharding)) Offer(baseline.priced);
     }
+    if (best_) ReportProgress();
     for (int rank = 1; rank <= kMaxListedAxes; ++rank) {
       const std::vector<Candidate*> order = ByPromise(rank);
       for (size_t first = 0; first < order.size() && !Spent(); first += kWaveSize[rank]) {
@@ -80,11 +81,15 @@ class Planner {
       }
     }
     SW_RETURN_IF_ERROR(CloseGaps());
-    if (options_.cancelled()) return absl::CancelledError("the search was cancelled");
+    if (!best_ && options_.cancelled()) return absl::CancelledError("the search was cancelled");
     if (!best_) {
       return first_refusal_.ok() ? BadInput("the pins cannot hold together") : first_refusal_;
     }
-    return Finish();
+    PlannerResult result = Finish();
+    if (const Candidate* chosen = options_.keep_cost_graph ? BestCandidate() : nullptr) {
+      SW_ASSIGN_OR_RETURN(result.cost_graph, Build(chosen->mesh));
+    }
+    return result;
   }
 
  private:
@@ -98,6 +103,14 @@ class Planner {
     return best_ && best_->evaluation.fits ? best_->evaluation.step_seconds() : kInfinity;
   }
 
+  const Candidate* BestCandidate() const {
+    const Candidate* best = nullptr;
+    for (const Candidate& c : candidates_) {
+      if (c.searched && (best == nullptr || c.objective < best->objective)) best = &c;
+    }
+    return best;
+  }
+
   // A small batch fills only the outer axes, and a coarsening must not merge those with the rest.
   bool InputsArriveAlike(const MeshChoice& mesh) const {
     return std::ranges::all_of(job_.model.graph.tensors, [&](const Tensor& tensor) {
@@ -106,13 +119,19 @@ class Planner {
     });
   }
 
+  // Of a searched mesh. Four are searched only if the user gives exactly those.
+  int MostAxes() const {
+    const bool listed = options_.mesh && CoarseningsOfRank(*options_.mesh, kMaxListedAxes + 1).empty();
+    return listed ? kMaxListedAxes : kLeanAxes;
+  }
+
   absl::Status ListCandidates() {
     const int pinned = pins_.rank();
     if (options_.mesh && pinned != 0 && pinned != options_.mesh->rank()) {
       return BadInput("a pin cannot hold: it has ", pinned, " placements, but mesh ",
                       options_.mesh->ToString(), " has ", options_.mesh->rank(), " axes");
     }
-    for (int rank = 1; rank <= kMaxListedAxes; ++rank) {
+    for (int rank = 1; rank <= MostAxes(); ++rank) {
       if (!options_.mesh && pinned != 0 && pinned != rank) continue;
       for (MeshChoice& mesh : options_.mesh ? CoarseningsOfRank(*options_.mesh, rank)
                                             : MeshesOfRank(job_.cluster.devices(), rank)) {
@@ -197,8 +216,12 @@ class Planner {
 
       if (better || prices_.empty()) prices_ = attempt.prices;
     }
-    options_.on_progress({visited_, static_cast<int>(candidates_.size()), BestSeconds()});
+    if (best_) ReportProgress();
     return absl::OkStatus();
+  }
+
+  void ReportProgress() const {
+    options_.on_progress({visited_, static_cast<int>(candidates_.size()), BestSeconds()});
   }
 
   absl::StatusOr<CostGraph> Build(const MeshChoice& mesh) {
@@ -257,7 +280,9 @@ class Planner {
     Warnings warnings;
     const int left = static_cast<int>(candidates_.size()) - visited_;
     if (OutOfTime() && (left > 0 || !closed)) {
-      warnings.emplace_back("the time limit stopped the search; this is the best plan so far");
+      warnings.push_back(absl::StrCat(
+          options_.cancelled() ? "the search was interrupted" : "the time limit stopped the search",
+          "; this is the best plan so far"));
     }
     if (left > 0) {
       warnings.push_back(absl::StrCat(left, " of ", candidates_.size(),
@@ -273,10 +298,10 @@ class Planner {
       warnings.emplace_back(
           "the graph is too wide for exact search on some meshes, so the bound is loose");
     }
-    if (options_.mesh && !CoarseningsOfRank(*options_.mesh, kMaxListedAxes + 1).empty()) {
+    if (options_.mesh && !CoarseningsOfRank(*options_.mesh, MostAxes() + 1).empty()) {
       warnings.push_back(
           absl::StrCat("the search and its bound cover the plans in which the mesh's ",
-                       "axes act as at most ", kMaxListedAxes, " runs of adjacent ones"));
+                       "axes act as at most ", MostAxes(), " runs of adjacent ones"));
     }
     return warnings;
   }

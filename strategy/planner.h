@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "strategy/baselines.h"
+#include "strategy/cost_graph.h"
 
 namespace shardwright {
 
@@ -26,10 +27,11 @@ struct PlannerOptions {
   double gap = 0.005;
   int threads = 1;
   uint64_t seed = 0;
+  bool keep_cost_graph = false;
   std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
-  // Called from any thread.
+  // Called from any thread. Ends the search as the deadline does, but even without any plan.
   std::function<bool()> cancelled = [] { return false; };
-  // Called from the planning thread.
+  // Called from the planning thread, once there is a plan to return.
   std::function<void(const Progress&)> on_progress = [](const Progress&) {};
 };
 
@@ -49,6 +51,8 @@ struct PlannerResult {
   std::vector<MeshOutcome> meshes;
   std::vector<Baseline> baselines;
   Warnings warnings;
+  // If asked for, and if any mesh was searched: that of the one that gave the best plan.
+  std::optional<CostGraph> cost_graph;
 };
 
 absl::StatusOr<PlannerResult> FindPlan(const Job& job, const PlannerOptions& options);

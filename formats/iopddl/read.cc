@@ -56,7 +56,6 @@ constexpr std::array<Field, kRow> kFields = {{
     {kEdges, "costs", "edges.costs"},
 }};
 
-constexpr size_t kMaxRowLength = size_t{solver::kMaxStrategies} * solver::kMaxStrategies;
 constexpr size_t kMaxTextBytes = 1 << 20;
 constexpr size_t kMaxIgnoredKeys = 100;
 
@@ -211,8 +210,8 @@ class Handler {
   bool Number(int64_t value, Error& error) {
     if (next_ == kNumber) {
       row_.push_back(value);
-      return row_.size() <= kMaxRowLength ||
-             Fail(BadInput("it is past the limit of ", kMaxRowLength, " numbers"), error);
+      return row_.size() <= solver::kMaxEdgeCosts ||
+             Fail(BadInput("it is past the limit of ", solver::kMaxEdgeCosts, " numbers"), error);
     }
     if (next_ == kLimit) problem_.limit = value;
     return next_ == kLimit || next_ == kIgnored || Unexpected("a number", error);

@@ -3,7 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "strategy/solver/elimination.h"
+#include "strategy/solver/pricing.h"
+#include "strategy/solver/schedule.h"
 
 namespace shardwright::solver {
 

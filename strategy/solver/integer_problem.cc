@@ -38,6 +38,9 @@ absl::Status IntegerProblem::Validate() const {
     if (!listed(edge.costs)) return BadInput("edge ", e, " has no list");
     const size_t rows = StrategyCount(edge.row);
     const size_t columns = StrategyCount(edge.column);
+    if (rows * columns > kMaxEdgeCosts) {
+      return BadInput("edge ", e, " needs ", rows * columns, " costs; the limit is ", kMaxEdgeCosts);
+    }
     if (lists[edge.costs].size() != rows * columns) {
       return BadInput("edge ", e, " has ", lists[edge.costs].size(), " costs, but nodes ", edge.row,
                       " and ", edge.column, " need ", rows, " x ", columns, " = ", rows * columns);
@@ -48,16 +51,15 @@ absl::Status IntegerProblem::Validate() const {
 
 Exact IntegerProblem::Cost(const std::vector<int>& assignment) const {
   Exact cost = 0;
-  for (int n = 0; n < nodes.size(); ++n) cost += lists[nodes[n].costs][assignment[n]];
-  for (const Edge& edge : edges) {
-    cost += lists[edge.costs]
-                 [assignment[edge.row] * StrategyCount(edge.column) + assignment[edge.column]];
-  }
+  ForEachCost(assignment, [&](int64_t own) { cost += own; });
   return cost;
 }
 
 bool IntegerProblem::Fits(const std::vector<int>& assignment) const {
-  if (!limit) return true;
+  return !limit || Peak(assignment).value_or(*limit) <= *limit;
+}
+
+std::optional<Exact> IntegerProblem::Peak(const std::vector<int>& assignment) const {
   std::vector<std::pair<int64_t, Exact>> changes;
   for (int n = 0; n < nodes.size(); ++n) {
     if (nodes[n].begin >= nodes[n].end) continue;
@@ -66,12 +68,13 @@ bool IntegerProblem::Fits(const std::vector<int>& assignment) const {
     changes.emplace_back(nodes[n].end, -usage);
   }
   std::ranges::sort(changes, {}, &std::pair<int64_t, Exact>::first);
+  std::optional<Exact> peak;
   Exact load = 0;
   for (size_t i = 0; i + 1 < changes.size(); ++i) {
     load += changes[i].second;
-    if (changes[i].first != changes[i + 1].first && load > *limit) return false;
+    if (changes[i].first != changes[i + 1].first && (!peak || load > *peak)) peak = load;
   }
-  return true;
+  return peak;
 }
 
 }  // namespace shardwright::solver

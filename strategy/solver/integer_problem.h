@@ -19,7 +19,8 @@ std::string ToString(Exact value);
 // By convention this cost forbids a choice. It is added like any other.
 inline constexpr int64_t kForbiddenCost = 1'000'000'000'000'000'000;
 
-inline constexpr int kMaxStrategies = 1 << 14;  // Of one node.
+inline constexpr int kMaxStrategies = 1 << 16;  // Of one node.
+inline constexpr int kMaxEdgeCosts = 1 << 28;   // Of one edge.
 inline constexpr int kMaxNodesOrEdges = 1 << 25;
 
 struct IntegerProblem {
@@ -36,7 +37,17 @@ struct IntegerProblem {
   absl::Status Validate() const;
 
   int StrategyCount(int node) const { return static_cast<int>(lists[nodes[node].costs].size()); }
+  template <typename Visit>
+  void ForEachCost(const std::vector<int>& assignment, Visit visit) const {
+    for (size_t n = 0; n < nodes.size(); ++n) visit(lists[nodes[n].costs][assignment[n]]);
+    for (const Edge& edge : edges) {
+      visit(lists[edge.costs]
+                 [assignment[edge.row] * StrategyCount(edge.column) + assignment[edge.column]]);
+    }
+  }
   Exact Cost(const std::vector<int>& assignment) const;
+  // Nothing if no node is ever live.
+  std::optional<Exact> Peak(const std::vector<int>& assignment) const;
   bool Fits(const std::vector<int>& assignment) const;
 
   std::string name;

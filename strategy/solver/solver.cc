@@ -10,6 +10,8 @@
 #include "strategy/solver/elimination.h"
 #include "strategy/solver/mixture.h"
 #include "strategy/solver/splice.h"
+#include "strategy/solver/wide/knob.h"
+#include "strategy/solver/wide/priced_search.h"
 
 namespace shardwright::solver {
 namespace {
@@ -22,6 +24,9 @@ constexpr double kPenaltyGrowth = 8;
 constexpr double kSmallestProvedExcess = 1e-3;
 constexpr size_t kMaxSplicedSolutions = 4;
 constexpr int kMaxStaleRounds = 2;
+// One wide search gets these shares of the gap and of the work budget.
+constexpr double kWideGapShare = 0.5;
+constexpr double kWideWorkShare = 0.25;
 
 using SolutionPtr = std::shared_ptr<const Solution>;
 
@@ -74,7 +79,8 @@ class Search {
   SolveResult Run() && {
     Node root{.prices = options_.prices};
     for (const Price& price : root.prices) steps_.push_back(price.step);
-    Bound(root, schedule_);
+    Bound(root, &schedule_);
+    if (!schedule_.exact() && !Closed(root.bound) && !Spent() && KNOB(wide, 1)) Bound(root, nullptr);
     result_.prices = root.prices;
     result_.exact = schedule_.exact();
     if (!schedule_.exact() && !Closed(root.bound)) ImproveWide(root);
@@ -85,10 +91,11 @@ class Search {
  private:
   double BestCost() const { return result_.best ? result_.best->cost : kInfinity; }
   bool Spent() const { return result_.work >= options_.work_budget || options_.should_stop(); }
-  bool Closed(double bound) const {
-    return bound >=
-           std::min(BestCost(), options_.cutoff) * (1 - std::max(options_.gap, kOptimalGap));
+  // The bound that ends the search.
+  double Enough() const {
+    return std::min(BestCost(), options_.cutoff) * (1 - std::max(options_.gap, kOptimalGap));
   }
+  bool Closed(double bound) const { return bound >= Enough(); }
 
   void Offer(const Solution& solution) {
     if (solution.peak() <= problem_.limit && solution.cost < BestCost()) result_.best = solution;
@@ -97,29 +104,43 @@ class Search {
     }
   }
 
-  // Solves the node at `prices`. Returns whether that met a new solution.
-  bool Pass(Node& node, const Schedule& schedule, const Prices& prices) {
-    std::optional<Elimination> pass = Eliminate(problem_, schedule, prices, node.restrictions,
-                                                grain_, pool_, options_.should_stop);
+  // Solves the node at `prices`: by elimination, or without a schedule by the wide search. Returns
+  // whether that met a new solution.
+  bool Pass(Node& node, const Schedule* schedule, const Prices& prices) {
+    PricedProblem priced(problem_, prices, node.restrictions, grain_, pool_);
+    // High prices make sums too large to be exact; allow for their rounding.
+    const double priced_limit = prices.empty() ? 0 : Sum(prices) * problem_.limit * (1 + 1e-12);
+    std::optional<PricedResult> pass =
+        schedule != nullptr ? Eliminate(std::move(priced), *schedule, pool_, options_.should_stop)
+                            : SearchWide(priced, priced_limit);
     if (!pass) return false;
     result_.work += pass->work;
-    // High prices make sums too large to be exact; allow for their rounding.
-    const double priced_limit = prices.empty() ? 0 : Sum(prices) * problem_.limit;
-    double bound = pass->least - priced_limit * (1 + 1e-12);
+    double bound = pass->least - priced_limit;
+ if (KNOB(strace, 0)) fprintf(stderr, "  pass %s K %zu bound %.6g enough %.6g work %.3f sol %.6g\n", schedule ? "elim" : "WIDE", prices.size(), bound, Enough(), pass->work / 1e10, pass->assignment ? Solution(problem_, *pass->assignment).cost : -1);
     if (bound > ceiling_) bound = kInfinity;
     if (bound > node.bound) {
       node.bound = bound;
       node.prices = prices;
     }
-    if (pass->least == kInfinity) return false;
+    if (pass->least == kInfinity || !pass->assignment) return false;
     node.last = pass->assignment;
-    auto solution = std::make_shared<const Solution>(problem_, std::move(pass->assignment));
+    auto solution = std::make_shared<const Solution>(problem_, *std::move(pass->assignment));
     if (solution->cost == kInfinity) return false;
     Offer(*solution);
     const auto same = [&](const SolutionPtr& s) { return s->assignment == solution->assignment; };
     if (std::ranges::any_of(node.solutions, same)) return false;
     node.solutions.push_back(std::move(solution));
     return true;
+  }
+
+  PricedResult SearchWide(const PricedProblem& priced, double priced_limit) {
+    return SearchPriced(priced, priced_limit, Enough(),
+                        {.gap = std::max(options_.gap, kOptimalGap) * kWideGapShare,
+                         .work_budget = std::min(options_.work_budget * kWideWorkShare,
+                                                 options_.work_budget - result_.work),
+                         .seed = options_.schedule.seed,
+                         .should_stop = options_.should_stop},
+                        pool_);
   }
 
   static std::vector<SolutionPtr> Support(const Node& node, const Mixture& mixture) {
@@ -144,7 +165,7 @@ class Search {
   }
 
   // Raises the node's bound as far as prices can, by column generation.
-  void Bound(Node& node, const Schedule& schedule) {
+  void Bound(Node& node, const Schedule* schedule) {
     const double usage_unit = std::max(problem_.limit, 1.0);
     const double max_penalty = ceiling_ / (kSmallestProvedExcess * usage_unit);
     Prices prices = node.prices;
@@ -188,7 +209,7 @@ class Search {
       for (const int v : schedule.split) {
         node.restrictions.push_back({Restriction::kVariable, v, from.assignment.values[v], true});
       }
-      Bound(node, schedule);
+      Bound(node, &schedule);
       if (Closed(root.bound)) return;
       const bool better = from.peak() <= problem_.limit
                               ? BestCost() < from.cost * (1 - options_.gap / 4)
@@ -217,7 +238,7 @@ class Search {
         child.restrictions.push_back(*branch);
         std::ranges::copy_if(node.solutions, std::back_inserter(child.solutions),
                              [&](const SolutionPtr& s) { return branch->Allows(s->assignment); });
-        Bound(child, schedule_);
+        Bound(child, &schedule_);
         open.emplace(child.bound, std::move(child));
       }
     }

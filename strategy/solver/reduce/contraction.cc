@@ -4,6 +4,7 @@
 #include <array>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "strategy/solver/interner.h"
 #include "strategy/solver/reduce/timeline.h"
 
@@ -12,6 +13,8 @@ namespace {
 
 using Image = Contraction::Image;
 constexpr int kSettled = Contraction::kSettled;
+
+constexpr double kAffordableEntries = 1 << 23;
 
 class Contractor {
  public:
@@ -142,18 +145,8 @@ class Contractor {
   Interner<Exact> matrices_;
 };
 
-}  // namespace
-
-std::vector<int> Contraction::Lift(const std::vector<int>& values) const {
-  std::vector<int> lifted;
-  lifted.reserve(images.size());
-  for (const Image& image : images) {
-    lifted.push_back(maps[image.map][image.variable == kSettled ? 0 : values[image.variable]]);
-  }
-  return lifted;
-}
-
-Contraction PlanContraction(const Network& network, const Domains& domains, bool merge_ties) {
+// A variable follows only one with at most `ratio` times its values.
+Contraction PlanWithin(const Network& network, const Domains& domains, size_t ratio) {
   const int count = static_cast<int>(network.variables.size());
   // A variable can follow only one with as many values, so the largest go first.
   std::vector<std::pair<int, int>> order;
@@ -172,13 +165,14 @@ Contraction PlanContraction(const Network& network, const Domains& domains, bool
       if (domains[leader][a]) map.push_back(a);
     }
     images[leader] = {map.size() > 1 ? leader : kSettled, maps.Add(map)};
-    if (merge_ties && map.size() > 1) reached = {leader};
+    if (map.size() > 1) reached = {leader};
     while (!reached.empty()) {
       const int v = reached.back();
       reached.pop_back();
       for (const int e : domains.edges(v)) {
         const int other = network.edges[e].row + network.edges[e].column - v;
-        if (images[other].map >= 0 || domains[other].count() == 1) continue;
+        const size_t left = images[other].map < 0 ? domains[other].count() : 0;
+        if (left <= 1 || -rank > ratio * left) continue;
         const std::optional<std::vector<int>> tie = domains.Tie(v, e);
         if (!tie) continue;
         map = maps[images[v].map];
@@ -202,6 +196,52 @@ Contraction PlanContraction(const Network& network, const Domains& domains, bool
   }
   plan.images = std::move(images);
   return plan;
+}
+
+// Of the distinct matrices that the contraction would make, about.
+double EntryCount(const Network& network, const Contraction& plan) {
+  absl::flat_hash_map<std::pair<int, int>, uint64_t> signatures;
+  for (const Network::Edge& edge : network.edges) {
+    const Image row = plan.images[edge.row];
+    const Image column = plan.images[edge.column];
+    if (row.variable == kSettled || column.variable == kSettled || row.variable == column.variable) {
+      continue;
+    }
+    signatures[std::minmax(row.variable, column.variable)] +=
+        absl::HashOf(edge.matrix, row.map, column.map);
+  }
+  absl::flat_hash_set<uint64_t> seen;
+  double count = 0;
+  for (const auto& [ends, signature] : signatures) {
+    if (seen.insert(signature).second) {
+      count += static_cast<double>(plan.sizes[ends.first]) * plan.sizes[ends.second];
+    }
+  }
+  return count;
+}
+
+}  // namespace
+
+std::vector<int> Contraction::Lift(const std::vector<int>& values) const {
+  std::vector<int> lifted;
+  lifted.reserve(images.size());
+  for (const Image& image : images) {
+    lifted.push_back(maps[image.map][image.variable == kSettled ? 0 : values[image.variable]]);
+  }
+  return lifted;
+}
+
+Contraction PlanContraction(const Network& network, const Domains& domains, bool merge_ties) {
+  if (!merge_ties) return PlanWithin(network, domains, 0);
+  double before = 0;
+  for (const Network::Matrix& matrix : network.matrices) {
+    before += static_cast<double>(matrix.entries.size());
+  }
+  for (size_t ratio = kMaxStrategies; ratio > 1; ratio = std::min<size_t>(ratio / 4, 16)) {
+    Contraction plan = PlanWithin(network, domains, ratio);
+    if (EntryCount(network, plan) <= std::max(before, kAffordableEntries)) return plan;
+  }
+  return PlanWithin(network, domains, 1);
 }
 
 Network Contract(const Network& network, const Contraction& contraction, Exact ceiling,

@@ -67,6 +67,15 @@ Exact Network::Cost(const std::vector<int>& values) const {
   return cost < kNever ? constant + cost : kNever;
 }
 
+double Network::EntryCount() const {
+  size_t count = 16 * (edges.size() + variables.size()) + times.size();
+  for (const Matrix& matrix : matrices) count += matrix.entries.size();
+  for (const Variable& variable : variables) {
+    count += (variable.costs.size() + 4) * (1 + variable.pieces.size());
+  }
+  return static_cast<double>(count);
+}
+
 std::vector<std::vector<int>> Network::Incidence() const {
   std::vector<std::vector<int>> incidence(variables.size());
   for (int e = 0; e < edges.size(); ++e) {

@@ -40,6 +40,8 @@ struct Network {
 
   // kNever if the values are forbidden or do not fit.
   Exact Cost(const std::vector<int>& values) const;
+  // About how many numbers it holds.
+  double EntryCount() const;
   // By variable, the edges that touch it.
   std::vector<std::vector<int>> Incidence() const;
 

@@ -16,7 +16,7 @@ namespace {
 using Graph =
     boost::adjacency_list<boost::setS, boost::vecS, boost::undirectedS, boost::no_property, int>;
 
-constexpr double kMaxOperations = 1 << 22;  // For one variable.
+constexpr double kMaxOperations = 1 << 26;  // For one variable.
 constexpr double kMaxGrowth = 2;            // Of the new matrix over the two that it replaces.
 
 class Peeler {

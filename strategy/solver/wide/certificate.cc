@@ -29,6 +29,9 @@ std::vector<double> RunningSums(const std::vector<double>& prices) {
 Certificate Certify(const Field& field, const Ledger& ledger, const std::vector<double>& prices,
                     const std::vector<float>& sent) {
   Certificate result{.surcharges = std::vector<float>(field.costs.size())};
+  if (!std::ranges::all_of(sent, [](float entry) { return entry >= 0 && std::isfinite(entry); })) {
+    return result;
+  }
   double error = 0;
   const auto add = [&](double term) {
     result.bound += term;

@@ -69,6 +69,24 @@ Field::Field(const Network& network, Exact cutoff)
     }
   }
   AddArcs(network);
+  for (int v = 0; v < size(); ++v) {
+    AddDeliveries(v, true);
+    AddDeliveries(size() - 1 - v, false);
+    longest = std::max(longest, variables[v].padded);
+  }
+  double floats = 0;
+  for (const Delivery& delivery : deliveries[0]) floats += delivery.floats;
+  sweep_work = kWorkPerMessage * static_cast<double>(variables.size() + deliveries[0].size()) +
+               floats * (floats < kFloatsInCache ? kWorkPerCachedEntry : kWorkPerUncachedEntry);
+}
+
+void Field::AddDeliveries(int v, bool forward) {
+  for (const Arc& arc : ArcsOf(v)) {
+    if ((arc.other > v) != forward) continue;
+    const int padded = variables[arc.other].padded;
+    deliveries[forward ? 0 : 1].push_back(
+        {arc.rows, variables[v].size * padded, padded, arc.inbox, arc.outbox});
+  }
 }
 
 void Field::AddArcs(const Network& network) {
@@ -78,6 +96,7 @@ void Field::AddArcs(const Network& network) {
   for (int v = 0; v < size(); ++v) {
     Variable& own = variables[v];
     own.first_arc = own.later_arc = static_cast<int>(arcs.size());
+    own.first_inbox = static_cast<int>(message_floats);
     for (const int e : incidence[v]) {
       const Network::Edge& edge = network.edges[e];
       const Matrix& matrix = matrices_[edge.matrix];
@@ -88,7 +107,6 @@ void Field::AddArcs(const Network& network) {
         arc_from_row[e] = static_cast<int>(arcs.size());
         arcs.push_back({edge.column, inbox, 0, columns, 1, matrix.rows.data(),
                         matrix.columns.data(), matrix.entries.data()});
-        sweep_work += kWorkPerMessage + kWorkPerMessageEntry * own.size * Padded(columns);
       } else {
         arcs[arc_from_row[e]].outbox = inbox;
         arcs.push_back({edge.row, inbox, arcs[arc_from_row[e]].inbox, 1, columns,
@@ -99,7 +117,6 @@ void Field::AddArcs(const Network& network) {
     own.end_arc = static_cast<int>(arcs.size());
     own.share = 1.0F / static_cast<float>(std::max(
                            {1, own.later_arc - own.first_arc, own.end_arc - own.later_arc}));
-    sweep_work += kWorkPerMessage;
   }
 }
 

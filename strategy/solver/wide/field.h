@@ -2,6 +2,7 @@
 // guide the search: solutions are priced on the network, and bounds allow for rounding.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "strategy/solver/reduce/network.h"
@@ -20,6 +21,7 @@ class Field {
     int offset;  // Of its values, in any list over all values.
     // Its arcs: to earlier variables from `first_arc`, and to later ones from `later_arc`.
     int first_arc, later_arc, end_arc;
+    int first_inbox;  // Those of its arcs lie side by side.
     // One over the number of chains through it, when chains that follow the order cover the edges.
     float share;
   };
@@ -37,6 +39,14 @@ class Field {
       return entries[static_cast<size_t>(own) * row_stride +
                      static_cast<size_t>(others) * column_stride];
     }
+  };
+
+  // The little of an arc that sending a message needs.
+  struct Delivery {
+    const float* rows;
+    int floats;  // Of `rows`.
+    int padded;  // The message's length.
+    int inbox, outbox;
   };
 
   // Only solutions below `cutoff` matter, so costs are capped there. They leave out the network's
@@ -58,6 +68,8 @@ class Field {
   std::vector<double> costs;  // Over all values.
   Ledger ledger;              // Of every step.
   std::vector<int> times;     // The network's.
+  std::array<std::vector<Delivery>, 2> deliveries;  // In the order of a sweep: forward, and back.
+  int longest = 0;  // Padded list of values.
   size_t message_floats = 0;
   double sweep_work = 0;  // Of passing a message along each edge.
 
@@ -67,6 +79,7 @@ class Field {
     std::vector<float> rows, columns;
   };
   void AddArcs(const Network& network);
+  void AddDeliveries(int v, bool forward);
 
   std::vector<Matrix> matrices_;
   std::vector<std::vector<double>> usages_;

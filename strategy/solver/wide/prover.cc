@@ -14,15 +14,6 @@ namespace {
 // Past this, the search goes depth first; past twice this, it ends.
 constexpr double kMaxBytes = 150e6;
 
-double Entries(const Network& network) {
-  size_t count = 16 * (network.edges.size() + network.variables.size()) + network.times.size();
-  for (const Network::Matrix& matrix : network.matrices) count += matrix.entries.size();
-  for (const Network::Variable& variable : network.variables) {
-    count += (variable.costs.size() + 4) * (1 + variable.pieces.size());
-  }
-  return static_cast<double>(count);
-}
-
 struct Split {
   int variable = 0;
   std::array<std::vector<int>, 2> sides;
@@ -74,7 +65,8 @@ Split ChooseSplit(const Field& field, const Relaxation& relaxation, double tempe
 Prover::Prover(const Network& network, const Reductions& reductions, Prices prices,
                std::function<bool()> should_stop)
     : network_(network), reductions_(reductions), should_stop_(std::move(should_stop)) {
-  Open(network.constant, {.network = {std::shared_ptr<void>(), &network}, .prices = std::move(prices)});
+  Open(network.constant, {.network = {std::shared_ptr<void>(), &network}, .prices = std::move(prices),
+ .bytes = 3 * sizeof(Exact) * network.EntryCount()});
 }
 
 bool Prover::able() const { return !open_.empty() && bytes_ < 2 * kMaxBytes; }
@@ -97,7 +89,7 @@ void Prover::Offer(const Part& part, std::vector<int> values, Standing& standing
 void Prover::Explore(const Part& given, Exact bound, Standing& standing) {
   Network copy = *given.network;
   for (const auto [v, a] : given.banned) copy.variables[v].costs[a] = kNever;
-  work_ += kWorkPerReducedEntry * Entries(copy);
+  work_ += kWorkPerReducedEntry * copy.EntryCount();
   std::optional<Reduced> reduced = Reduce(std::move(copy), standing.cost, reductions_, should_stop_);
   if (!reduced) return;
   Part part{.network = std::make_shared<const Network>(std::move(reduced->network)),
@@ -139,7 +131,7 @@ void Prover::Explore(const Part& given, Exact bound, Standing& standing) {
   }
   if (KNOB(ptrace, 0)) fprintf(stderr, "part %ld open %zu vars %d values %zu banned %zu K %d gap %.5f%% own %.5f%%\n", opened_, open_.size(), field.size(), values, part.banned.size(), relaxation.ledger().size(), 100 * double(standing.cost - bound) / double(standing.cost), 100 * (double(standing.cost - network.constant) - best.bound) / double(standing.cost));
   part.prices = relaxation.prices();
-  part.bytes = sizeof(Exact) * Entries(network);
+  part.bytes = sizeof(Exact) * network.EntryCount();
   if (part.banned.size() > KNOB(refix, 0.4) * values) return Open(bound, std::move(part));
   const Split split = ChooseSplit(field, relaxation, temperature * KNOB(tsplit, 1), open);
   for (const std::vector<int>& side : split.sides) {

@@ -12,6 +12,7 @@ namespace shardwright::solver {
 namespace {
 
 constexpr int kMaxNewSteps = 10;
+constexpr double kLargestCost = kPadding * 1e-6;
 constexpr double kNegligiblePrice = 1e-7;  // Of the sum of all.
 
 }  // namespace
@@ -70,7 +71,7 @@ void Relaxation::PriceCosts(const std::vector<int>& variables) {
     }
     for (const Ledger::Piece& piece : ledger_.Of(v)) {
       const double price = sums[piece.end] - sums[piece.begin];
-      for (int a = 0; a < own.size; ++a) costs[a] += static_cast<float>(price * piece.usages[a]);
+      for (int a = 0; a < own.size; ++a) costs[a] += static_cast<float>(std::min(price * piece.usages[a], kLargestCost));
     }
     work_ += kWorkPerScalar * own.size * static_cast<double>(1 + ledger_.Of(v).size());
   }
@@ -116,7 +117,7 @@ void Relaxation::MovePrices(double temperature) {
 void Relaxation::Iterate(double temperature, bool soft) {
   for (const bool forward : {true, false}) {
     Sweep(*field_, forward, soft ? static_cast<float>(temperature) : 0, messages_);
-    work_ += field_->sweep_work * (soft ? 1 : 0.6);
+    work_ += field_->sweep_work * (soft ? 1 : 0.75);
   }
   MovePrices(temperature);
   if (iterations_ % static_cast<int>(KNOB(review, 10)) == 0) ReviewSteps(temperature);

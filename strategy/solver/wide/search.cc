@@ -37,15 +37,16 @@ class Search {
     if (!options.improve) prover_.emplace(network_, options.reductions, options.prices, options.should_stop);
   }
 
-  SearchState Run() && {
+  SearchState Run(double work_so_far) && {
+    work_ = work_so_far;
     if (network_.variables.empty()) {
       standing_.Offer(network_, {});
       standing_.Raise(kNever);
     }
     std::vector<double> debts(improvers_.size());  // Work done beyond the turns so far.
-    while (!Closed(standing_) && work_ < options_.work_budget && !options_.should_stop()) {
+    while (!Closed(standing_) && !Spent()) {
       const double turn =
-          std::clamp(kTurnShare * work_ / std::ssize(debts), kShortestTurn, kLongestTurn);
+          std::clamp(kTurnShare * (work_ - work_so_far) / static_cast<double>(debts.size()), kShortestTurn, kLongestTurn);
       const bool prove = ProverHasTurn();
       std::vector<Standing> standings(debts.size(), standing_);
       std::vector<double> done(debts.size());
@@ -75,6 +76,11 @@ class Search {
   bool Closed(const Standing& standing) const {
     const bool real_cost = standing.best != nullptr || standing.cost == cutoff_;
     return WithinGap(standing.cost, standing.bound, real_cost ? options_.gap : 0);
+  }
+
+  bool Spent() const {
+    return work_ >= options_.work_budget || options_.should_stop() ||
+           (standing_.best == nullptr && work_ >= options_.patience);
   }
 
   bool ProverHasTurn() {
@@ -129,10 +135,11 @@ bool WithinGap(Exact cost, Exact bound, double gap) {
 
 SearchState SearchNetwork(Network network, Exact cutoff, const SearchOptions& options,
                           ThreadPool& pool) {
+  const double work = kWorkPerReducedEntry * network.EntryCount();
   std::optional<Reduced> reduced =
       Reduce(std::move(network), cutoff, options.reductions, options.should_stop);
-  if (!reduced) return {.cost = cutoff, .bound = cutoff};
-  return Search(*std::move(reduced), cutoff, options, pool).Run();
+  if (!reduced) return {.cost = cutoff, .bound = cutoff, .work = work};
+  return Search(*std::move(reduced), cutoff, options, pool).Run(work);
 }
 
 }  // namespace shardwright::solver

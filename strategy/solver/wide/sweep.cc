@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "strategy/solver/wide/sweep.cc"
 #include <hwy/foreach_target.h>
 // foreach_target.h must come first.
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
@@ -19,6 +20,8 @@ using Tag = hn::CappedTag<float, kBlock>;
 using Vector = hn::Vec<Tag>;
 constexpr Tag kTag;
 constexpr hn::RebindToSigned<Tag> kIntegers;
+
+constexpr int kLookAhead = 4;
 
 // A float's bits, read as an integer, are close to a linear function of its logarithm. That gives
 // an exponential and its exact inverse in three instructions each, within 6%, which is as good a
@@ -108,15 +111,27 @@ HWY_INLINE void Send(const float* offers, int size, const float* rows, int padde
   SubtractLeast(least, padded, out);
 }
 
+// Matrices and messages lie all over memory, and waiting for them takes longer than the sums.
+HWY_INLINE void Prefetch(const Field::Delivery& delivery, const float* sent) {
+  constexpr int kFloatsPerLine = 16;
+  for (int i = 0; i < std::min(delivery.floats, 64 * kFloatsPerLine); i += kFloatsPerLine) {
+    hwy::Prefetch(delivery.rows + i);
+  }
+  hwy::Prefetch(sent + delivery.outbox);
+  hwy::Prefetch(sent + delivery.outbox + kFloatsPerLine - 1);
+}
+
 template <bool kSoft>
 void SweepWith(const Field& field, bool forward, const Softness& softness, Messages& messages) {
   const size_t lanes = hn::Lanes(kTag);
   float* const sent = messages.sent.data();
-  std::vector<float> offers;
+  const std::vector<Field::Delivery>& deliveries = field.deliveries[forward ? 0 : 1];
+  const Field::Delivery* delivery = deliveries.data();
+  std::vector<float> offers(field.longest);
   for (int i = 0; i < field.size(); ++i) {
     const Field::Variable own = field.variables[forward ? i : field.size() - 1 - i];
     float* const belief = &messages.beliefs[own.offset];
-    const size_t first_inbox = own.first_arc < own.end_arc ? field.arcs[own.first_arc].inbox : 0;
+    const size_t first_inbox = own.first_inbox;
     const size_t end_inbox =
         first_inbox + static_cast<size_t>(own.end_arc - own.first_arc) * own.padded;
     Vector least = hn::Set(kTag, kPadding);
@@ -129,17 +144,18 @@ void SweepWith(const Field& field, bool forward, const Softness& softness, Messa
       least = hn::Min(least, sum);
     }
     SubtractLeast(least, own.padded, belief);
-    if (offers.size() < own.padded) offers.resize(own.padded);
-    for (int k = forward ? own.later_arc : own.first_arc;
-         k < (forward ? own.end_arc : own.later_arc); ++k) {
-      const Field::Arc& arc = field.arcs[k];
+    const int count = forward ? own.end_arc - own.later_arc : own.later_arc - own.first_arc;
+    for (const Field::Delivery* const end = delivery + count; delivery < end; ++delivery) {
+      Prefetch(deliveries[std::min<size_t>(delivery - deliveries.data() + kLookAhead,
+                                           deliveries.size() - 1)],
+               sent);
       for (size_t a = 0; a < own.padded; a += lanes) {
         hn::StoreU(hn::MulSub(hn::LoadU(kTag, belief + a), hn::Set(kTag, own.share),
-                              hn::LoadU(kTag, sent + arc.inbox + a)),
+                              hn::LoadU(kTag, sent + delivery->inbox + a)),
                    kTag, &offers[a]);
       }
-      Send<kSoft>(offers.data(), own.size, arc.rows, field.variables[arc.other].padded, softness,
-                  sent + arc.outbox);
+      Send<kSoft>(offers.data(), own.size, delivery->rows, delivery->padded, softness,
+                  sent + delivery->outbox);
     }
   }
 }

@@ -7,10 +7,12 @@ namespace shardwright::solver {
 inline constexpr double kWorkPerSecond = 1e10;
 
 inline constexpr double kWorkPerMessage = 250;
-inline constexpr double kWorkPerMessageEntry = 1.2;
-inline constexpr double kWorkPerScalar = 12;  // One number in a plain loop.
-inline constexpr double kWorkPerReducedEntry = 600;
-inline constexpr double kWorkPerOrderStep = 20;
-inline constexpr double kWorkPerLaneAddition = 6;
+inline constexpr double kFloatsInCache = 1 << 19;
+inline constexpr double kWorkPerCachedEntry = 3;
+inline constexpr double kWorkPerUncachedEntry = 6;
+inline constexpr double kWorkPerScalar = 20;  // One number in a plain loop.
+inline constexpr double kWorkPerReducedEntry = 1500;
+inline constexpr double kWorkPerOrderStep = 35;
+inline constexpr double kWorkPerLaneAddition = 12;
 
 }  // namespace shardwright::solver

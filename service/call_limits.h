@@ -1,0 +1,32 @@
+// What one call may use, and who is told how it goes.
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+#include "absl/status/statusor.h"
+#include "service/api.h"
+#include "strategy/planner.h"
+
+namespace shardwright {
+
+struct CallLimits {
+  using Clock = std::chrono::steady_clock;
+
+  // Tightens these limits to those of a request that arrived at `start`, and checks its gap.
+  template <typename Options>
+  absl::StatusOr<CallLimits> Within(const Options& given, Clock::time_point start) const {
+    return Within(given.has_time_limit_seconds() ? given.time_limit_seconds() : kDefaultTimeLimitSeconds,
+                  given.gap(), given.threads(), start);
+  }
+  absl::StatusOr<CallLimits> Within(double seconds, double gap, int most_threads,
+                                    Clock::time_point start) const;
+
+  int threads = 1;
+  Clock::time_point deadline = Clock::time_point::max();
+  // Called from any thread. A cancelled search returns the best that it has.
+  std::function<bool()> cancelled = [] { return false; };
+  std::function<void(const Progress&)> on_plan_progress = [](const Progress&) {};
+};
+
+}  // namespace shardwright
