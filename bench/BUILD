@@ -4,16 +4,31 @@ cc_binary(
     deps = ["//strategy/solver"],
 )
 
+cc_library(
+    name = "integer_programme",
+    srcs = ["integer_programme.cc"],
+    hdrs = ["integer_programme.h"],
+    deps = [
+        "//strategy/solver",
+        "@conda//:highs",
+    ],
+)
+
+cc_binary(
+    name = "solve_versus_highs",
+    srcs = ["solve_versus_highs.cc"],
+    deps = [
+        ":integer_programme",
+        "//formats:iopddl",
+    ],
+)
+
 cc_binary(
     name = "versus_highs",
-    srcs = [
-        "integer_programme.cc",
-        "integer_programme.h",
-        "versus_highs.cc",
-    ],
+    srcs = ["versus_highs.cc"],
     deps = [
+        ":integer_programme",
         "//formats:readers",
         "//service:api",
-        "@conda//:highs",
     ],
 )

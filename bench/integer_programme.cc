@@ -2,6 +2,7 @@
 
 #include <Highs.h>
 
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <future>
@@ -11,18 +12,14 @@
 namespace shardwright {
 namespace {
 
-// HiGHS's tolerances are absolute, so costs go in as milliseconds and usages as GiB.
-constexpr double kCostScale = 1e3;
-constexpr double kUsageScale = 1.0 / (1 << 30);
-
 // For HiGHS to notice its time limit, and report what it has.
 constexpr double kGraceSeconds = 5;
 
 class Programme {
  public:
-  Programme(const solver::Problem& problem, const std::vector<int>& steps)
-      : problem_(problem), steps_(steps) {
-    for (size_t k = 0; k < steps.size(); ++k) AddRow(-kHighsInf, problem.limit * kUsageScale);
+  Programme(const solver::Problem& problem, const std::vector<int>& steps, const HighsOptions& options)
+      : problem_(problem), steps_(steps), options_(options) {
+    for (size_t k = 0; k < steps.size(); ++k) AddRow(-kHighsInf, problem.limit * options_.usage_scale);
     std::vector<std::vector<const solver::Term*>> own_terms(problem.domains.size());
     std::vector<std::vector<int>> marginals(
         problem.domains.size());  // The first row of each block.
@@ -39,12 +36,14 @@ class Programme {
         Column column{.loads = std::vector<double>(steps.size()), .entries = {{choose_one, 1}}};
         for (const solver::Term* term : own_terms[v]) Charge(term->options[0], value, 0, column);
         for (const int first : marginals[v]) column.entries.emplace_back(first + value, -1);
+        if (column.cost < kInfinity) choices.push_back({lp.num_col_, v, value});
         AddColumn(column, HighsVarType::kInteger);
       }
     }
   }
 
   HighsLp lp;
+  std::vector<std::array<int, 3>> choices;  // A binary column, its variable and its value.
 
  private:
   struct Column {
@@ -72,14 +71,14 @@ class Programme {
   void AddColumn(Column column, HighsVarType type) {
     if (column.cost == kInfinity) return;
     for (int k = 0; k < steps_.size(); ++k) {
-      if (column.loads[k] > 0) column.entries.emplace_back(k, column.loads[k] * kUsageScale);
+      if (column.loads[k] > 0) column.entries.emplace_back(k, column.loads[k] * options_.usage_scale);
     }
     for (const auto& [row, value] : column.entries) {
       lp.a_matrix_.index_.push_back(row);
       lp.a_matrix_.value_.push_back(value);
     }
     lp.a_matrix_.start_.push_back(static_cast<HighsInt>(lp.a_matrix_.index_.size()));
-    lp.col_cost_.push_back(column.cost * kCostScale);
+    lp.col_cost_.push_back(column.cost * options_.cost_scale);
     lp.col_lower_.push_back(0);
     lp.col_upper_.push_back(1);
     lp.integrality_.push_back(type);
@@ -106,34 +105,43 @@ class Programme {
 
   const solver::Problem& problem_;
   const std::vector<int>& steps_;
+  const HighsOptions& options_;
 };
 
 }  // namespace
 
 HighsOutcome SolveWithHighs(const solver::Problem& problem, const std::vector<int>& steps,
-                            double gap, double time_limit_seconds) {
-  Programme programme(problem, steps);
+                            const HighsOptions& options) {
+  Programme programme(problem, steps, options);
   HighsOutcome outcome{programme.lp.num_col_, programme.lp.num_row_};
   const auto shared = std::make_shared<Highs>();
   Highs& highs = *shared;
   highs.setOptionValue("output_flag", false);
-  highs.setOptionValue("mip_rel_gap", gap);
-  highs.setOptionValue("time_limit", time_limit_seconds);
+  highs.setOptionValue("mip_rel_gap", options.gap);
+  highs.setOptionValue("time_limit", options.time_limit_seconds);
   highs.passModel(std::move(programme.lp));
   const auto start = std::chrono::steady_clock::now();
+  const auto improved = std::make_shared<std::chrono::duration<double>>();
+  highs.setCallback([improved, start](auto&&...) { *improved = std::chrono::steady_clock::now() - start; });
+  highs.startCallback(kCallbackMipImprovingSolution);
   std::packaged_task<void()> task([shared] { shared->run(); });
   const std::future<void> done = task.get_future();
   std::thread(std::move(task)).detach();
   const bool returned =
-      done.wait_for(std::chrono::duration<double>(time_limit_seconds + kGraceSeconds)) ==
+      done.wait_for(std::chrono::duration<double>(options.time_limit_seconds + kGraceSeconds)) ==
       std::future_status::ready;
   outcome.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   if (!returned) return outcome;
   const HighsInfo& info = highs.getInfo();
   if (info.primal_solution_status == kSolutionStatusFeasible) {
-    outcome.cost = info.objective_function_value / kCostScale;
+    outcome.cost = info.objective_function_value / options.cost_scale;
+    outcome.seconds_to_best = improved->count();
+    outcome.values.resize(problem.domains.size());
+    for (const auto [column, variable, value] : programme.choices) {
+      if (highs.getSolution().col_value[column] > 0.5) outcome.values[variable] = value;
+    }
   }
-  if (std::isfinite(info.mip_dual_bound)) outcome.bound = info.mip_dual_bound / kCostScale;
+  if (std::isfinite(info.mip_dual_bound)) outcome.bound = info.mip_dual_bound / options.cost_scale;
   return outcome;
 }
 

@@ -9,16 +9,25 @@
 
 namespace shardwright {
 
+struct HighsOptions {
+  double gap = 0;  // Relative.
+  double time_limit_seconds = 0;
+  // HiGHS's tolerances are absolute, so these should bring the numbers near to 1.
+  double cost_scale = 1, usage_scale = 1;
+};
+
 struct HighsOutcome {
   int columns = 0, rows = 0;
   double seconds = 0;  // Of solving alone, without building the programme.
+  double seconds_to_best = 0;
+  std::vector<int> values;  // By variable; empty without a solution.
   double cost = kInfinity;
   double bound = 0;
 };
 
-// Memory is constrained at `steps` only. Stops at the relative `gap` or at the time limit. HiGHS
-// can overrun that by minutes; it is then left running, and the process must end with std::_Exit().
+// Memory is constrained at `steps` only. HiGHS can overrun its time limit by minutes;
+// it is then left running, and the process must end with std::_Exit().
 HighsOutcome SolveWithHighs(const solver::Problem& problem, const std::vector<int>& steps,
-                            double gap, double time_limit_seconds);
+                            const HighsOptions& options);
 
 }  // namespace shardwright

@@ -57,6 +57,7 @@ class Builder {
 
   absl::StatusOr<CostGraph> Run() && {
     graph_.mesh = fabric_.mesh();
+    graph_.few_runs = space_.max_runs < graph_.mesh.rank();
     graph_.problem.steps = model_.training ? Backward(0) + 1 : model_.op_count() + 1;
     graph_.problem.limit = job_.memory_limit_bytes;
     graph_.ops.resize(model_.op_count());
@@ -96,7 +97,7 @@ class Builder {
       if (value.producer == kNone) need(value.gradient);
       for (const Use& use : value.uses) need(use.gradient);
     }
-    if (tables_.RouteCount() > kMaxTableEntries / 2) return TooLarge();
+    if (tables_.RouteCount() > kMaxTableEntries) return TooLarge();
     tables_.BuildRouters(pool_);
     return absl::OkStatus();
   }
@@ -292,7 +293,7 @@ class Builder {
     const std::optional<Layout> fixed = space_.FixedHeldLayout(value);
     own.held =
         NewLayoutVariable(fixed ? tables_.AddSide({*fixed}) : Once({kAllLayouts, router}, [&] {
-          return tables_.AddSide(tables_.router(router).layouts());
+          return tables_.AddSide(space_.HeldLayouts(tables_.router(router)));
         }));
     own.to_held = AddLink(v, own.source, own.held, readers, Retained(value));
     if (readers.gradients < 2) return;

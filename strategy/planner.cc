@@ -44,6 +44,7 @@ struct Attempt {
   double bound = 0;
   solver::Prices prices;
   bool exact = true;
+  bool few_runs = false;
   double work = 0;
 };
 
@@ -208,6 +209,7 @@ class Planner {
               << " s, " << attempt.prices.size() << " prices, work " << attempt.work;
       work_ += attempt.work;
       wide_ |= !attempt.exact;
+      few_runs_ |= attempt.few_runs;
       candidate.searched = true;
       candidate.work = attempt.work;
       candidate.objective = std::min(candidate.objective, attempt.objective);
@@ -228,6 +230,9 @@ class Planner {
     const bool skip_minor = SkipsMinorParts(mesh.searched);
     absl::StatusOr<CostGraph> graph =
         BuildCostGraph(job_, {job_.model, mesh, pins_, skip_minor}, pool_);
+    if (absl::IsResourceExhausted(graph.status()) && mesh.searched.rank() > kLeanAxes) {
+      return BuildCostGraph(job_, {job_.model, mesh, pins_, skip_minor, kLeanAxes}, pool_);
+    }
     // A pin may ask for a minor part.
     if (!skip_minor || !absl::IsInvalidArgument(graph.status())) return graph;
     return BuildCostGraph(job_, {job_.model, mesh, pins_, false}, pool_);
@@ -237,6 +242,7 @@ class Planner {
   absl::Status SearchMesh(const MeshChoice& mesh, double branching_budget, Attempt& attempt) {
     SW_ASSIGN_OR_RETURN(CostGraph graph, Build(mesh));
     attempt.work = graph.work;
+    attempt.few_runs = graph.few_runs;
     const solver::SolveOptions options{.gap = options_.gap,
                                        .cutoff = BestSeconds(),
                                        .branching_budget = branching_budget,
@@ -296,7 +302,11 @@ class Planner {
     }
     if (wide_ && !closed) {
       warnings.emplace_back(
-          "the graph is too wide for exact search on some meshes, so the bound is loose");
+          "the graph is too wide for exact search on some meshes, and the work budget ended before the gap closed");
+    }
+    if (few_runs_) {
+      warnings.push_back(absl::StrCat("the search and its bound cover the plans in which each ",
+          "operator treats the mesh's axes as at most ", kLeanAxes, " runs of adjacent ones"));
     }
     if (options_.mesh && !CoarseningsOfRank(*options_.mesh, MostAxes() + 1).empty()) {
       warnings.push_back(
@@ -341,6 +351,7 @@ class Planner {
   double work_ = 0;
   int visited_ = 0;
   bool wide_ = false;
+  bool few_runs_ = false;
   std::vector<std::string> too_large_;
   absl::Status first_refusal_;
 };

@@ -20,6 +20,23 @@ void SortPlainestFirst(std::vector<Layout>& layouts) {
   });
 }
 
+bool Alike(const Choice& a, const Choice& b) { return a.kind == b.kind && a.index == b.index; }
+bool Alike(const Placement& a, const Placement& b) { return a.state == b.state && a.part == b.part; }
+
+// Of strategies or layouts, keeps those of few enough runs, if there are any.
+template <typename ByAxis>
+std::vector<ByAxis> OfFewRuns(const Space& space, std::vector<ByAxis> all) {
+  const auto too_many = [&](const ByAxis& entries) {
+    int runs = 1;
+    for (int axis = 1; axis < space.mesh.searched.rank(); ++axis) {
+      runs += Alike(entries[axis - 1], entries[axis]) ? 0 : 1;
+    }
+    return runs > space.max_runs;
+  };
+  if (!std::ranges::all_of(all, too_many)) std::erase_if(all, too_many);
+  return all;
+}
+
 }  // namespace
 
 bool Space::IsSmallConstant(OpId op) const {
@@ -45,7 +62,7 @@ absl::StatusOr<std::vector<Strategy>> Space::Strategies(OpId op) const {
                           mesh);
     });
   }
-  if (!strategies.empty()) return strategies;
+  if (!strategies.empty()) return OfFewRuns(*this, std::move(strategies));
   return pins.CannotHold(model, pins.OnOp(op), "operator " + Quote(model.graph.ops[op].name),
                          mesh.target);
 }
@@ -61,7 +78,7 @@ absl::StatusOr<std::vector<Layout>> Space::StoredLayouts(const Value& value,
   });
   if (layouts.empty()) return pins.CannotHold(model, constraints, "a parameter", mesh.target);
   SortPlainestFirst(layouts);
-  return layouts;
+  return OfFewRuns(*this, std::move(layouts));
 }
 
 absl::StatusOr<std::vector<Layout>> Space::Endings(const Use& output, const Router& router) const {
@@ -77,7 +94,11 @@ absl::StatusOr<std::vector<Layout>> Space::Endings(const Use& output, const Rout
   });
   if (layouts.empty()) return pins.CannotHold(model, constraints, "an output", mesh.target);
   SortPlainestFirst(layouts);
-  return layouts;
+  return OfFewRuns(*this, std::move(layouts));
+}
+
+std::vector<Layout> Space::HeldLayouts(const Router& router) const {
+  return OfFewRuns(*this, router.layouts());
 }
 
 std::optional<Layout> Space::FixedHeldLayout(const Value& value) const {

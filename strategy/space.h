@@ -14,6 +14,9 @@ struct Space {
   const Pins& pins;
   // Leaves out minor factors, and partial sums through products, to keep a large mesh tractable.
   bool skip_minor;
+  // Each operator and value treats the axes as at most this many runs of adjacent ones, unless a pin
+  // needs more. They need not agree on the runs.
+  int max_runs = kMaxMeshAxes;
 
   // Whether the operator makes small tables from constants alone, such as a causal mask. These are
   // replicated, so that their many readers do not widen the graph.
@@ -24,6 +27,7 @@ struct Space {
   absl::StatusOr<std::vector<Layout>> StoredLayouts(const Value& value, const Router& router) const;
   absl::StatusOr<std::vector<Layout>> Endings(const Use& output, const Router& router) const;
 
+  std::vector<Layout> HeldLayouts(const Router& router) const;
   // The one layout that a shared value is held in, if it is not worth a choice.
   std::optional<Layout> FixedHeldLayout(const Value& value) const;
 };

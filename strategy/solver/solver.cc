@@ -17,6 +17,8 @@ namespace shardwright::solver {
 namespace {
 
 constexpr int kMaxPassesPerNode = 60;
+// On a wide graph, mini-buckets get this many passes to settle the matter.
+constexpr int kMaxFirstWidePasses = 3;
 // Going 1% over the limit first costs this many percent, then more while nothing fits.
 constexpr double kFirstPenalty = 0.25;
 constexpr double kPenaltyGrowth = 8;
@@ -79,7 +81,7 @@ class Search {
   SolveResult Run() && {
     Node root{.prices = options_.prices};
     for (const Price& price : root.prices) steps_.push_back(price.step);
-    Bound(root, &schedule_);
+    Bound(root, &schedule_, schedule_.exact() ? kMaxPassesPerNode : kMaxFirstWidePasses);
     if (!schedule_.exact() && !Closed(root.bound) && !Spent() && KNOB(wide, 1)) Bound(root, nullptr);
     result_.prices = root.prices;
     result_.exact = schedule_.exact();
@@ -165,13 +167,13 @@ class Search {
   }
 
   // Raises the node's bound as far as prices can, by column generation.
-  void Bound(Node& node, const Schedule* schedule) {
+  void Bound(Node& node, const Schedule* schedule, int max_passes = kMaxPassesPerNode) {
     const double usage_unit = std::max(problem_.limit, 1.0);
     const double max_penalty = ceiling_ / (kSmallestProvedExcess * usage_unit);
     Prices prices = node.prices;
     double penalty = 0;
     std::vector<SolutionPtr> support;
-    for (int pass = 0; pass < kMaxPassesPerNode; ++pass) {
+    for (int pass = 0; pass < max_passes; ++pass) {
       const bool fresh = Pass(node, schedule, prices);
       if (node.solutions.empty() || Closed(node.bound) || problem_.limit == kInfinity) break;
       std::vector<const Solution*> known;

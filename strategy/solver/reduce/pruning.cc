@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <deque>
 #include <numeric>
+#include <ranges>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/types/span.h"
 
 namespace shardwright::solver {
 namespace {
@@ -94,48 +98,110 @@ void Domains::DropUnsupported() {
   }
 }
 
-bool Domains::Dominates(int variable, int better, int worse) const {
-  const Network::Variable& own = network_.variables[variable];
-  Exact margin = own.costs[worse] - own.costs[better];
-  for (const int e : incidence_[variable]) {
-    const Network::Edge& edge = network_.edges[e];
-    const Network::Matrix& matrix = network_.matrices[edge.matrix];
-    const Values& others = values_[OtherEnd(edge, variable)];
-    const auto at = [&](int a, int b) {
-      return edge.row == variable ? matrix.At(a, b) : matrix.At(b, a);
-    };
-    Exact loss = 0;
-    for (int b = 0; b < others.size(); ++b) {
-      if (!others[b] || at(worse, b) >= ceiling_) continue;
-      loss = std::max(loss, at(better, b) - at(worse, b));
-      if (loss > margin) return false;
-    }
-    margin -= loss;
-  }
-  return std::ranges::all_of(own.pieces, [&](const Network::Piece& piece) {
-    return piece.usages[better] <= piece.usages[worse];
-  });
-}
-
-void Domains::DropDominated() {
-  std::vector<int> order;
-  for (int v = 0; v < values_.size(); ++v) {
-    const std::vector<Exact>& costs = network_.variables[v].costs;
-    order.clear();
-    for (int a = 0; a < costs.size(); ++a) {
-      if (values_[v][a]) order.push_back(a);
-    }
-    std::ranges::stable_sort(order, {}, [&](int a) { return costs[a]; });
-    for (size_t i = order.size(); i-- > 0;) {
-      const int worse = order[i];
-      for (size_t j = 0; j < std::min(order.size(), kMaxRivals); ++j) {
-        const int better = order[j];
-        if (costs[better] > costs[worse]) break;
-        if (better == worse || !values_[v][better] || !Dominates(v, better, worse)) continue;
-        values_[v].reset(worse);
-        break;
+// One variable's costs beside the values that its neighbours have left.
+class Domains::Comparison {
+ public:
+  Comparison(const Domains& domains, int variable)
+      : own_(domains.network_.variables[variable]), ceiling_(domains.ceiling_) {
+    for (const int e : domains.incidence_[variable]) {
+      const Network::Edge& edge = domains.network_.edges[e];
+      const Network::Matrix& matrix = domains.network_.matrices[edge.matrix];
+      const size_t columns = matrix.columns;
+      Side& side = sides_.emplace_back(matrix.entries.data(), edge.row == variable ? columns : 1);
+      const Values& others = domains.values_[OtherEnd(edge, variable)];
+      for (size_t b = others.find_first(); b != Values::npos; b = others.find_next(b)) {
+        side.offsets.push_back(edge.row == variable ? b : b * columns);
       }
     }
+  }
+
+  // Whether any of `rivals` that is still in `left` dominates `worse`. They are cheapest first.
+  bool Dominated(int worse, absl::Span<const int> rivals, const Values& left) {
+    // Most rivals already lose where the neighbours suit `worse` best.
+    for (Side& side : sides_) {
+      const Exact* const line = side.Line(worse);
+      side.witness = *std::ranges::min_element(side.offsets, {}, [&](size_t b) { return line[b]; });
+    }
+    for (const int better : rivals) {
+      if (own_.costs[better] > own_.costs[worse]) break;
+      if (better == worse || !left[better]) continue;
+      const auto no_larger = [&](const Network::Piece& piece) {
+        return piece.usages[better] <= piece.usages[worse];
+      };
+      if (NeverDearer(better, worse, true) && std::ranges::all_of(own_.pieces, no_larger) &&
+          NeverDearer(better, worse, false)) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+ private:
+  struct Side {
+    const Exact* Line(int value) const { return entries + value * stride; }
+
+    const Exact* entries;
+    size_t stride;
+    std::vector<size_t> offsets;  // In a line, of the neighbour's values.
+    size_t witness = 0;
+  };
+
+  bool NeverDearer(int better, int worse, bool witnesses_only) const {
+    Exact margin = own_.costs[worse] - own_.costs[better];
+    for (const Side& side : sides_) {
+      const Exact* const gained = side.Line(better);
+      const Exact* const given = side.Line(worse);
+      Exact loss = 0;
+      for (const size_t b : witnesses_only ? absl::MakeConstSpan(&side.witness, 1) : side.offsets) {
+        if (given[b] >= ceiling_) continue;
+        loss = std::max(loss, gained[b] - given[b]);
+        if (loss > margin) return false;
+      }
+      margin -= loss;
+    }
+    return true;
+  }
+
+  const Network::Variable& own_;
+  Exact ceiling_;
+  std::vector<Side> sides_;
+};
+
+void Domains::DropDominated() {
+  // Variables that hold nothing and are alike in all else, as in repeated layers, lose alike.
+  absl::flat_hash_map<std::vector<Exact>, Values> known;
+  std::vector<Exact> key;
+  std::vector<int> order;
+  for (int v = 0; v < values_.size(); ++v) {
+    const Network::Variable& own = network_.variables[v];
+    if (own.size() == 1) continue;
+    Values* remembered = nullptr;
+    if (own.pieces.empty()) {
+      key = own.costs;
+      key.push_back(-1);
+      boost::to_block_range(values_[v], std::back_inserter(key));
+      for (const int e : incidence_[v]) {
+        key.push_back(2 * network_.edges[e].matrix + (network_.edges[e].row == v ? 1 : 0));
+        boost::to_block_range(values_[OtherEnd(network_.edges[e], v)], std::back_inserter(key));
+      }
+      remembered = &known[key];
+      if (!remembered->empty()) {
+        values_[v] = *remembered;
+        continue;
+      }
+    }
+    order.clear();
+    for (int a = 0; a < own.size(); ++a) {
+      if (values_[v][a]) order.push_back(a);
+    }
+    std::ranges::stable_sort(order, {}, [&](int a) { return own.costs[a]; });
+    Comparison comparison(*this, v);
+    for (const int worse : std::views::reverse(order)) {
+      if (comparison.Dominated(worse, absl::MakeConstSpan(order).subspan(0, kMaxRivals), values_[v])) {
+        values_[v].reset(worse);
+      }
+    }
+    if (remembered != nullptr) *remembered = values_[v];
   }
 }
 

@@ -35,7 +35,7 @@ class Domains {
  private:
   // By a value of `variable`, those allowed at the edge's other end. Empty if all always are.
   const std::vector<Values>& Allowed(int variable, int edge) const;
-  bool Dominates(int variable, int better, int worse) const;
+  class Comparison;
 
   const Network& network_;
   Exact ceiling_;
