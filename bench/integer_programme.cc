@@ -17,9 +17,11 @@ constexpr double kGraceSeconds = 5;
 
 class Programme {
  public:
-  Programme(const solver::Problem& problem, const std::vector<int>& steps, const HighsOptions& options)
+  Programme(const solver::Problem& problem, const std::vector<int>& steps,
+            const HighsOptions& options)
       : problem_(problem), steps_(steps), options_(options) {
-    for (size_t k = 0; k < steps.size(); ++k) AddRow(-kHighsInf, problem.limit * options_.usage_scale);
+    for (size_t k = 0; k < steps.size(); ++k)
+      AddRow(-kHighsInf, problem.limit * options_.usage_scale);
     std::vector<std::vector<const solver::Term*>> own_terms(problem.domains.size());
     std::vector<std::vector<int>> marginals(
         problem.domains.size());  // The first row of each block.
@@ -71,7 +73,8 @@ class Programme {
   void AddColumn(Column column, HighsVarType type) {
     if (column.cost == kInfinity) return;
     for (int k = 0; k < steps_.size(); ++k) {
-      if (column.loads[k] > 0) column.entries.emplace_back(k, column.loads[k] * options_.usage_scale);
+      if (column.loads[k] > 0)
+        column.entries.emplace_back(k, column.loads[k] * options_.usage_scale);
     }
     for (const auto& [row, value] : column.entries) {
       lp.a_matrix_.index_.push_back(row);
@@ -122,7 +125,8 @@ HighsOutcome SolveWithHighs(const solver::Problem& problem, const std::vector<in
   highs.passModel(std::move(programme.lp));
   const auto start = std::chrono::steady_clock::now();
   const auto improved = std::make_shared<std::chrono::duration<double>>();
-  highs.setCallback([improved, start](auto&&...) { *improved = std::chrono::steady_clock::now() - start; });
+  highs.setCallback(
+      [improved, start](auto&&...) { *improved = std::chrono::steady_clock::now() - start; });
   highs.startCallback(kCallbackMipImprovingSolution);
   std::packaged_task<void()> task([shared] { shared->run(); });
   const std::future<void> done = task.get_future();

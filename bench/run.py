@@ -3,45 +3,22 @@
 import argparse
 import json
 import os
-import subprocess
 import tempfile
-import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-BIN = ROOT / "bazel-bin"
+from contest import chain, contest, contest_highs
+from measure import BIN, ROOT, SHARDWRIGHT, Run, measure
+
 LLAMA_8B = ROOT / "examples/llama-3-8b.json"
 README_JOB = "--cluster 8x8xH100 --batch 64 --seq 8192"
 REPEATS = 3
 
 
-@dataclass
-class Run:
-    seconds: float
-    megabytes: float
-    output: str
-
-
-def measure(*command: object) -> Run:
-    with tempfile.TemporaryFile("w+") as output:
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        if status != 0:
-            raise SystemExit(f"failed: {' '.join(map(str, command))}")
-        output.seek(0)
-        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, output.read())
-
-
 def plan(label: str, model: Path, flags: str) -> Run:
     """Times the whole command, and reports the median run."""
-    command = [BIN / "service/shardwright", "plan", model, *flags.split(), "--json"]
+    command = [SHARDWRIGHT, "plan", model, *flags.split(), "--json"]
     run = sorted((measure(*command) for _ in range(REPEATS)), key=lambda r: r.seconds)[REPEATS // 2]
     result: dict[str, Any] = json.loads(run.output)
     step = result["cost"]["step_seconds"]
@@ -65,6 +42,13 @@ def models(_: argparse.Namespace) -> None:
     job = "--cluster 32x8xH100 --batch 128 --seq 4096"
     plan("Llama 3 70B on 256 devices", large, job)
     plan("Llama 3 70B on the mesh 4x8x8", large, f"{job} --mesh 4x8x8")
+    plan("Llama 3 8B on the mesh 2x4x2x4", LLAMA_8B, f"{README_JOB} --mesh 2x4x2x4")
+
+
+def wide(options: argparse.Namespace) -> None:
+    training = options.data / "onnx/resnet18_training.onnx"
+    for cluster in ("8xH100", "2x8xH100"):
+        plan(f"ResNet-18 with its backward pass on {cluster}", training, f"--cluster {cluster}")
 
 
 def layers(_: argparse.Namespace) -> None:
@@ -117,18 +101,31 @@ def highs(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    need_data = (wide, contest, contest_highs, chain)
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        each.__name__: each for each in (kernel, models, layers, highs)
+        each.__name__: each for each in (kernel, models, layers, highs, *need_data)
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}; by default all")
     parser.add_argument("--highs-seconds", type=float, default=600, help="the cap on HiGHS")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        default=os.environ.get("SHARDWRIGHT_DATA"),
+        help="the folder that holds iopddl/ and onnx/; by default $SHARDWRIGHT_DATA",
+    )
+    parser.add_argument(
+        "--plot", type=Path, default="contest.svg", help="where contest draws cost against time"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(benchmarks):
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
     print(f"{len(os.sched_getaffinity(0))} cores")
     for name in options.names or benchmarks:
-        benchmarks[name](options)
+        if benchmarks[name] in need_data and not options.data:
+            print(f"{name}: skipped, since it needs --data", flush=True)
+        else:
+            benchmarks[name](options)
 
 
 if __name__ == "__main__":

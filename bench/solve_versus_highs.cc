@@ -1,6 +1,6 @@
 // Solves one IOPDDL problem with our solver and then with HiGHS, and prints one JSON object. Both
-// start from the problem in memory. HiGHS gets it with forbidden strategies dropped and ties merged,
-// and with a memory row only for the time steps that its earlier solutions overfilled.
+// start from the problem in memory. HiGHS gets it with forbidden strategies dropped and ties
+// merged, and with a memory row only for the time steps that its earlier solutions overfilled.
 // Usage: solve_versus_highs PROBLEM HIGHS_SECONDS
 #include <glog/logging.h>
 
@@ -28,7 +28,8 @@ solver::Problem ToProblem(const solver::Network& network) {
   solver::Problem problem{.steps = static_cast<int>(network.capacities.size()),
                           .limit = static_cast<double>(std::ranges::max(network.capacities))};
   const auto add_table = [&](int rows, const std::vector<Exact>& entries) {
-    solver::Table& table = problem.tables.emplace_back(rows, static_cast<int>(entries.size()) / rows);
+    solver::Table& table =
+        problem.tables.emplace_back(rows, static_cast<int>(entries.size()) / rows);
     for (const Exact entry : entries) {
       table.entries.push_back(entry < solver::kNever ? static_cast<double>(entry) : kInfinity);
     }
@@ -43,13 +44,15 @@ solver::Problem ToProblem(const solver::Network& network) {
     for (const auto& piece : variable.pieces) {
       option.usages.push_back({add_table(variable.size(), piece.usages), piece.begin, piece.end});
     }
-    problem.terms.push_back({static_cast<int>(problem.domains.size()), solver::kNoVariable, {option}});
+    problem.terms.push_back(
+        {static_cast<int>(problem.domains.size()), solver::kNoVariable, {option}});
     problem.domains.push_back(variable.size());
   };
   std::ranges::for_each(network.variables, add_variable);
   solver::Network::Variable filler{.costs = {0}};
   for (int s = 0; s < problem.steps; ++s) {
-    filler.pieces.push_back({s, s + 1, {static_cast<Exact>(problem.limit) - network.capacities[s]}});
+    filler.pieces.push_back(
+        {s, s + 1, {static_cast<Exact>(problem.limit) - network.capacities[s]}});
   }
   add_variable(filler);
   return problem;
@@ -57,7 +60,7 @@ solver::Problem ToProblem(const solver::Network& network) {
 
 void Compare(const std::string& path, double highs_limit) {
   Warnings warnings;
-  const solver::IntegerProblem given = ReadIopddl(OpenFile(path).value(), warnings).value();
+  const solver::IntegerProblem given = ReadIopddl(OpenFile(path, kMaxProblemBytes).value(), warnings).value();
   ThreadPool pool(PermittedCores());
   const Clock::time_point start = Clock::now();
   double reached = 0;
@@ -65,13 +68,21 @@ void Compare(const std::string& path, double highs_limit) {
   const auto note = [&](const solver::Answer& answer) {
     if (std::exchange(cost, answer.cost) != answer.cost) reached = SecondsSince(start);
   };
-  CHECK(solver::SolveInteger(given, {.workers = PermittedCores(), .on_progress = note}, pool).value().optimal());
+  CHECK(solver::SolveInteger(given, {.workers = PermittedCores(), .on_progress = note}, pool)
+            .value()
+            .optimal());
   const double proved = SecondsSince(start);
 
-  const solver::Reductions only_ties{.oversized = false, .dominated = false, .separable_edges = false,
-                                     .slack_steps = false, .peeling = false};
+  const solver::Reductions only_ties{.oversized = false,
+                                     .dominated = false,
+                                     .separable_edges = false,
+                                     .slack_steps = false,
+                                     .peeling = false};
   const solver::Network merged =
-      solver::Reduce(solver::ToNetwork(given), solver::kForbiddenCost / 2, only_ties, [] { return false; }).value().network;
+      solver::Reduce(solver::ToNetwork(given), solver::kForbiddenCost / 2, only_ties,
+                     [] { return false; })
+          .value()
+          .network;
   const solver::Problem problem = ToProblem(merged);
   std::vector<int> steps;
   double highs_seconds = 0;
@@ -79,11 +90,13 @@ void Compare(const std::string& path, double highs_limit) {
   double highs_cost = 0;
   while (highs_cost == 0 && highs_seconds < highs_limit) {
     const HighsOutcome outcome = SolveWithHighs(
-        problem, steps, {.time_limit_seconds = highs_limit - highs_seconds, .usage_scale = 1e3 / problem.limit});
+        problem, steps,
+        {.time_limit_seconds = highs_limit - highs_seconds, .usage_scale = 1e3 / problem.limit});
     highs_reached = highs_seconds + outcome.seconds_to_best;
     highs_seconds += outcome.seconds;
     if (outcome.values.empty()) break;
-    const solver::Solution solution(problem, {outcome.values, std::vector<uint8_t>(problem.terms.size())});
+    const solver::Solution solution(problem,
+                                    {outcome.values, std::vector<uint8_t>(problem.terms.size())});
     if (solution.peak() > problem.limit) {
       steps.push_back(solution.peak_step);
     } else {
@@ -94,7 +107,8 @@ void Compare(const std::string& path, double highs_limit) {
       R"({"cost": %s, "reached": %g, "proved": %g, "highs_cost": %.0f, "highs_reached": %g, )"
       R"("highs_ended": %g, "rows": %zu})"
       "\n",
-      solver::ToString(cost).c_str(), reached, proved, highs_cost, highs_reached, highs_seconds, steps.size());
+      solver::ToString(cost).c_str(), reached, proved, highs_cost, highs_reached, highs_seconds,
+      steps.size());
 }
 
 }  // namespace

@@ -42,7 +42,10 @@ void Compare(const std::vector<std::string>& arguments) {
   std::vector<int> steps;
   for (const solver::Price& price : ours.prices) steps.push_back(price.step);
   const HighsOutcome highs = SolveWithHighs(graph.problem, steps,
- {.gap = kGap, .time_limit_seconds = std::stod(arguments[6]), .cost_scale = 1e3, .usage_scale = 1.0 / (1 << 30)});
+                                            {.gap = kGap,
+                                             .time_limit_seconds = std::stod(arguments[6]),
+                                             .cost_scale = 1e3,
+                                             .usage_scale = 1.0 / (1 << 30)});
   std::printf(
       "{\"seconds\": %g, \"cost\": %.9g, \"bound\": %.9g, \"highs_seconds\": %g, \"highs_cost\": "
       "%.9g, "

@@ -63,7 +63,8 @@ std::optional<Route> Routes::Listed(const Value& value, bool gradient, const Lay
   if (runs > (joined == 0 ? kMaxListedAxes : kLeanAxes)) return std::nullopt;
   const RouterKey key(model_, value, gradient, runs >= kLeanAxes);
   const Router& router =
-      routers_.try_emplace({key, joined}, key.type, gradient, key.parts, fabric_, joined).first->second;
+      routers_.try_emplace({key, joined}, key.type, gradient, key.parts, fabric_, joined)
+          .first->second;
   if (router.Find(from) < 0 || router.Find(to) < 0) return std::nullopt;
   return router.Between(router.Find(from), router.Find(to));
 }

@@ -1,5 +1,6 @@
 #include "formats/byte_stream.h"
 
+#include <sys/stat.h>
 #include <zlib.h>
 
 #include <cerrno>
@@ -120,13 +121,19 @@ class Decoder {
 
 }  // namespace
 
-absl::StatusOr<ByteStream> OpenFile(const std::string& path) {
+absl::StatusOr<ByteStream> OpenFile(const std::string& path, int64_t max_bytes) {
   std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
   if (file == nullptr) return CannotRead();
-  return [file = std::move(file),
-          buffer = std::string(kBlockBytes, 0)]() mutable -> absl::StatusOr<std::string_view> {
+  const absl::Status too_large = BadInput("the file is over the limit of ", max_bytes >> 30, " GiB");
+  if (struct stat info = {}; fstat(fileno(file.get()), &info) == 0 && info.st_size > max_bytes) {
+    return too_large;
+  }
+  return [file = std::move(file), buffer = std::string(kBlockBytes, 0), left = max_bytes,
+          too_large]() mutable -> absl::StatusOr<std::string_view> {
     const size_t count = std::fread(buffer.data(), 1, buffer.size(), file.get());
     if (std::ferror(file.get()) != 0) return CannotRead();
+    left -= static_cast<int64_t>(count);
+    if (left < 0) return too_large;
     return std::string_view(buffer).substr(0, count);
   };
 }

@@ -1,6 +1,7 @@
 // Bytes a block at a time, for inputs that are too large to hold whole.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -12,8 +13,8 @@ namespace shardwright {
 // Each call gives the next block, valid until the call after. Only the last one is empty.
 using ByteStream = absl::AnyInvocable<absl::StatusOr<std::string_view>()>;
 
-// Messages do not repeat the path.
-absl::StatusOr<ByteStream> OpenFile(const std::string& path);
+// `max_bytes` is a whole number of GiB. Messages do not repeat the path.
+absl::StatusOr<ByteStream> OpenFile(const std::string& path, int64_t max_bytes);
 ByteStream StreamOf(std::string_view bytes);
 
 // Decompresses the stream if it is gzipped.

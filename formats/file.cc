@@ -1,10 +1,8 @@
 #include "formats/file.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
-#include <array>
 #include <atomic>
 #include <boost/locale/encoding_utf.hpp>
 #include <cerrno>
@@ -46,19 +44,14 @@ absl::Status GitLfsPointerError() {
 }
 
 absl::StatusOr<std::string> ReadFile(const std::string& path) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (file < 0) return Failed("read");
-  const absl::Cleanup closer = [file] { close(file); };
-  const absl::Status too_large = BadInput("the file is over the limit of 2 GiB");
-  struct stat info = {};
-  if (fstat(file, &info) == 0 && info.st_size > kMaxFileBytes) return too_large;
+  SW_ASSIGN_OR_RETURN(ByteStream stream, OpenFile(path, kMaxFileBytes));
   std::string contents;
-  contents.reserve(info.st_size);
-  std::array<char, 1 << 16> block;
-  while (const ssize_t count = read(file, block.data(), block.size())) {
-    if (count < 0 && errno != EINTR) return Failed("read");
-    if (std::ssize(contents) + count > kMaxFileBytes) return too_large;
-    if (count > 0) contents.append(block.data(), count);
+  std::error_code no_size;
+  if (const size_t size = std::filesystem::file_size(path, no_size); !no_size) contents.reserve(size);
+  while (true) {
+    SW_ASSIGN_OR_RETURN(const std::string_view block, stream());
+    if (block.empty()) break;
+    contents += block;
   }
   if (contents.find_first_not_of(" \t\r\n\xEF\xBB\xBF") == std::string::npos) {
     return BadInput("the file is empty");

@@ -71,3 +71,13 @@ cc_binary(
         "//formats:text",
     ],
 )
+
+# For programs of your own: ReadIopddl() and SolveInteger().
+cc_library(
+    name = "solver",
+    visibility = ["//visibility:public"],
+    deps = [
+        "//formats:iopddl",
+        "//strategy/solver",
+    ],
+)

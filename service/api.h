@@ -24,7 +24,7 @@ class Api {
       const v1::ListStrategiesRequest& request) = 0;
   // The problem is a stream, since it can be far larger than what is kept of it.
   virtual absl::StatusOr<v1::Solution> Solve(ByteStream problem, const v1::SolveOptions& options,
- const SolutionObserver& observer) = 0;
+                                             const SolutionObserver& observer) = 0;
 };
 
 inline constexpr double kDefaultTimeLimitSeconds = 60;

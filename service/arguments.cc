@@ -110,8 +110,9 @@ void AddPlan(CLI::App& app, Arguments& a) {
   verb.Add("--seed", a.seed, "N",
            "Varies the search of graphs too wide to solve exactly. Default: 0");
   verb.AddOutput();
-  verb.Add("--cost-graph", a.cost_graph, "FILE",
-           "Also write the problem that was solved, in the IOPDDL format; gzipped if FILE ends in .gz");
+  verb.Add(
+      "--cost-graph", a.cost_graph, "FILE",
+      "Also write the problem that was solved, in the IOPDDL format; gzipped if FILE ends in .gz");
 }
 
 void AddSolve(CLI::App& app, Arguments& a) {
@@ -197,9 +198,10 @@ std::variant<Arguments, ExitCode> ParseArguments(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     const std::vector<CLI::App*> verbs = app.get_subcommands();
     std::cerr << "error: " << Printable(error.what()) << "\n"
-              << (verbs.empty() ? "The verbs are plan, evaluate, inspect, ops, strategies, solve and "
-                                  "serve; see `shardwright --help`.\n"
-                                : "See `shardwright " + verbs[0]->get_name() + " --help`.\n");
+              << (verbs.empty()
+                      ? "The verbs are plan, evaluate, inspect, ops, strategies, solve and "
+                        "serve; see `shardwright --help`.\n"
+                      : "See `shardwright " + verbs[0]->get_name() + " --help`.\n");
     return kExitBadInput;
   }
   if (!arguments.verb.empty()) return arguments;

@@ -15,9 +15,9 @@ absl::StatusOr<CallLimits> CallLimits::Within(double seconds, double gap, int mo
   }
   if (most_threads < 0) return BadInput("--threads is ", most_threads, "; the least is 1");
   CallLimits tightened = *this;
-  tightened.deadline =
-      std::min(deadline, start + std::chrono::duration_cast<Clock::duration>(
-                                     std::chrono::duration<double>(std::min(seconds, kLongestSeconds))));
+  tightened.deadline = std::min(
+      deadline, start + std::chrono::duration_cast<Clock::duration>(
+                            std::chrono::duration<double>(std::min(seconds, kLongestSeconds))));
   if (most_threads > 0) tightened.threads = std::min(threads, most_threads);
   return tightened;
 }

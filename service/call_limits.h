@@ -16,8 +16,9 @@ struct CallLimits {
   // Tightens these limits to those of a request that arrived at `start`, and checks its gap.
   template <typename Options>
   absl::StatusOr<CallLimits> Within(const Options& given, Clock::time_point start) const {
-    return Within(given.has_time_limit_seconds() ? given.time_limit_seconds() : kDefaultTimeLimitSeconds,
-                  given.gap(), given.threads(), start);
+    return Within(
+        given.has_time_limit_seconds() ? given.time_limit_seconds() : kDefaultTimeLimitSeconds,
+        given.gap(), given.threads(), start);
   }
   absl::StatusOr<CallLimits> Within(double seconds, double gap, int most_threads,
                                     Clock::time_point start) const;

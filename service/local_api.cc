@@ -5,10 +5,10 @@
 #include "formats/convert/sharding.h"
 #include "formats/iopddl/write.h"
 #include "service/inspect.h"
-#include "service/solve.h"
-#include "strategy/solver/lowering.h"
 #include "service/prepared_job.h"
+#include "service/solve.h"
 #include "strategy/conventional.h"
+#include "strategy/solver/lowering.h"
 
 namespace shardwright {
 namespace {
@@ -41,7 +41,8 @@ absl::StatusOr<std::string> ExportCostGraph(const PlannerResult& result, const M
       result.cost_graph->problem, kPicosecondsPerSecond, kMaxProblemBytes / kLongestEntryBytes);
   const std::string mesh = result.cost_graph->mesh.ToString();
   if (!problem.ok()) {
-    return BadInput("on the mesh ", mesh, " it is over the limit of 4 GiB; give a --mesh of fewer axes");
+    return BadInput("on the mesh ", mesh,
+                    " it is over the limit of 4 GiB; give a --mesh of fewer axes");
   }
   problem->name = absl::StrCat(model.graph.name, " on the mesh ", mesh);
   return Gzip(WriteIopddl(*problem));

@@ -17,7 +17,7 @@ class LocalApi : public Api {
   absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(
       const v1::ListStrategiesRequest& request) override;
   absl::StatusOr<v1::Solution> Solve(ByteStream problem, const v1::SolveOptions& options,
- const SolutionObserver& observer) override;
+                                     const SolutionObserver& observer) override;
 
  private:
   CallLimits limits_;

@@ -34,7 +34,7 @@ void SetDeadline(grpc::ClientContext& context, double search_seconds) {
 class RemoteApi : public Api {
  public:
   RemoteApi(const std::string& address, std::function<bool()> cancelled)
- : address_(address), cancelled_(std::move(cancelled)) {
+      : address_(address), cancelled_(std::move(cancelled)) {
     grpc::ChannelArguments arguments;
     arguments.SetMaxReceiveMessageSize(-1);  // The server's operator sets the limit.
     stub_ = v1::PlannerService::NewStub(
@@ -65,7 +65,8 @@ class RemoteApi : public Api {
     SW_ASSIGN_OR_RETURN(*request.mutable_problem(), At("problem", Gzip(std::move(problem))));
     const std::chrono::duration<double> reading = std::chrono::steady_clock::now() - start;
     *request.mutable_options() = options;
-    request.mutable_options()->set_time_limit_seconds(std::max(TimeLimit(options) - reading.count(), 0.0));
+    request.mutable_options()->set_time_limit_seconds(
+        std::max(TimeLimit(options) - reading.count(), 0.0));
     grpc::ClientContext context;
     SetDeadline(context, TimeLimit(options));
     const std::jthread watcher([&](const std::stop_token& done) {

@@ -81,7 +81,8 @@ class Service final : public v1::PlannerService::Service {
   grpc::Status Run(grpc::ServerContext& context, const google::protobuf::Message& request,
                    absl::FunctionRef<absl::Status(Api&)> call) const {
     const Clock::time_point start = Clock::now();
-    CallLimits limits{.threads = threads_, .cancelled = [&context] { return context.IsCancelled(); }};
+    CallLimits limits{.threads = threads_,
+                      .cancelled = [&context] { return context.IsCancelled(); }};
     if (context.deadline() != std::chrono::system_clock::time_point::max()) {
       const auto left = context.deadline() - std::chrono::system_clock::now();
       limits.deadline =

@@ -24,17 +24,20 @@ void Describe(const Answer& answer, v1::Solution& solution) {
     solution.set_least_peak_usage(solver::ToString(answer.least_peak));
     return;
   }
-  solution.set_status(answer.optimal() ? v1::Solution::STATUS_OPTIMAL : v1::Solution::STATUS_FEASIBLE);
+  solution.set_status(answer.optimal() ? v1::Solution::STATUS_OPTIMAL
+                                       : v1::Solution::STATUS_FEASIBLE);
   solution.set_cost(solver::ToString(answer.cost));
   solution.set_lower_bound(solver::ToString(answer.lower_bound));
   const auto difference = static_cast<double>(answer.cost - answer.lower_bound);
-  solution.set_gap(difference / std::max({std::abs(static_cast<double>(answer.cost)), difference, 1.0}));
+  solution.set_gap(difference /
+                   std::max({std::abs(static_cast<double>(answer.cost)), difference, 1.0}));
   solution.mutable_assignment()->Assign(answer.assignment.begin(), answer.assignment.end());
 }
 
 int ForbiddenCount(const solver::IntegerProblem& problem, const std::vector<int>& assignment) {
   int count = 0;
-  problem.ForEachCost(assignment, [&](int64_t cost) { count += cost == solver::kForbiddenCost ? 1 : 0; });
+  problem.ForEachCost(assignment,
+                      [&](int64_t cost) { count += cost == solver::kForbiddenCost ? 1 : 0; });
   return count;
 }
 
@@ -47,7 +50,8 @@ absl::StatusOr<v1::Solution> SolveProblem(ByteStream bytes, const v1::SolveOptio
   const auto seconds = [&] { return std::chrono::duration<double>(Clock::now() - start).count(); };
   SW_ASSIGN_OR_RETURN(const CallLimits limits, given.Within(options, start));
   const double budget = options.has_work_budget() ? options.work_budget() : kInfinity;
-  if (!(budget >= 0)) return BadInput("--work-budget is ", budget, "; give a number that is not negative");
+  if (!(budget >= 0))
+    return BadInput("--work-budget is ", budget, "; give a number that is not negative");
   Warnings warnings;
   SW_ASSIGN_OR_RETURN(const solver::IntegerProblem problem,
                       At("problem", ReadIopddl(std::move(bytes), warnings)));
@@ -87,7 +91,8 @@ absl::StatusOr<v1::Solution> SolveProblem(ByteStream bytes, const v1::SolveOptio
   if (answer.feasible && !answer.optimal() && limits.cancelled()) {
     warnings.emplace_back("the search was interrupted; this is the best answer so far");
   }
-  if (const int count = answer.feasible ? ForbiddenCount(problem, answer.assignment) : 0; count > 0) {
+  if (const int count = answer.feasible ? ForbiddenCount(problem, answer.assignment) : 0;
+      count > 0) {
     warnings.push_back(absl::StrCat("the answer pays the forbidden cost of 10^18 at ", count,
                                     " of its nodes and edges"));
   }

@@ -50,7 +50,8 @@ absl::StatusOr<std::unique_ptr<Api>> OpenApi(const Arguments& arguments) {
 absl::Status NameFiles(const Arguments& arguments, const absl::Status& status) {
   for (const auto& [part, file] :
        {std::pair("graph: ", arguments.model), std::pair("cluster: ", arguments.cluster),
-        std::pair("plan: ", arguments.plan.value_or("the layout")), std::pair("problem: ", arguments.problem)}) {
+        std::pair("plan: ", arguments.plan.value_or("the layout")),
+        std::pair("problem: ", arguments.problem)}) {
     if (std::string_view rest = status.message(); absl::ConsumePrefix(&rest, part)) {
       return At(Printable(file), absl::Status(status.code(), rest));
     }
@@ -83,8 +84,8 @@ absl::Status CheckOutputsAreNoInputs(const Arguments& arguments) {
   }
   for (const auto& [flag, output] :
        {std::pair("-o ", arguments.output), std::pair("--cost-graph ", arguments.cost_graph)}) {
-    for (const std::string& input :
-         {arguments.model, arguments.model + "/config.json", arguments.cluster, arguments.problem}) {
+    for (const std::string& input : {arguments.model, arguments.model + "/config.json",
+                                     arguments.cluster, arguments.problem}) {
       if (std::error_code error; output && std::filesystem::equivalent(*output, input, error)) {
         return BadInput(flag, Quote(*output), " would overwrite an input; name another file");
       }
@@ -128,7 +129,8 @@ absl::StatusOr<ExitCode> Plan(const Arguments& arguments) {
   const v1::Plan& plan = response.plan();
   const bool fits =
       plan.status() == v1::Plan::STATUS_OPTIMAL || plan.status() == v1::Plan::STATUS_FEASIBLE;
-  SW_RETURN_IF_ERROR(Emit(arguments, plan, fits ? SummarizePlan(plan) : "", /*save=*/fits).status());
+  SW_RETURN_IF_ERROR(
+      Emit(arguments, plan, fits ? SummarizePlan(plan) : "", /*save=*/fits).status());
   if (!fits) std::cerr << "error: " << ExplainNoFit(plan);
   if (const auto& path = arguments.cost_graph) {
     SW_RETURN_IF_ERROR(At(Printable(*path), SaveCostGraph(*path, response.cost_graph())));
@@ -138,7 +140,8 @@ absl::StatusOr<ExitCode> Plan(const Arguments& arguments) {
 
 absl::StatusOr<ExitCode> Solve(const Arguments& arguments) {
   SW_ASSIGN_OR_RETURN(const v1::SolveOptions options, MakeSolveOptions(arguments));
-  SW_ASSIGN_OR_RETURN(ByteStream problem, At(Printable(arguments.problem), OpenFile(arguments.problem)));
+  SW_ASSIGN_OR_RETURN(ByteStream problem,
+                      At(Printable(arguments.problem), OpenFile(arguments.problem, kMaxProblemBytes)));
   SW_ASSIGN_OR_RETURN(const std::unique_ptr<Api> api, OpenApi(arguments));
   const absl::StatusOr<v1::Solution> solution =
       api->Solve(std::move(problem), options, [](const v1::Solution& best) {

@@ -21,7 +21,7 @@ struct CostGraph {
   Sharding Decode(const Model& model, const solver::Assignment& assignment) const;
 
   Mesh mesh;
-  bool few_runs = false;  // Whether Space::max_runs left anything out.
+  bool few_runs = false;    // Whether Space::max_runs left anything out.
   solver::Problem problem;  // Seconds and bytes.
   double work = 0;          // To build it, in the solver's units.
 

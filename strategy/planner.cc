@@ -122,7 +122,8 @@ class Planner {
 
   // Of a searched mesh. Four are searched only if the user gives exactly those.
   int MostAxes() const {
-    const bool listed = options_.mesh && CoarseningsOfRank(*options_.mesh, kMaxListedAxes + 1).empty();
+    const bool listed =
+        options_.mesh && CoarseningsOfRank(*options_.mesh, kMaxListedAxes + 1).empty();
     return listed ? kMaxListedAxes : kLeanAxes;
   }
 
@@ -302,11 +303,13 @@ class Planner {
     }
     if (wide_ && !closed) {
       warnings.emplace_back(
-          "the graph is too wide for exact search on some meshes, and the work budget ended before the gap closed");
+          "the graph is too wide for exact search on some meshes, and the work budget ended before "
+          "the gap closed");
     }
     if (few_runs_) {
       warnings.push_back(absl::StrCat("the search and its bound cover the plans in which each ",
-          "operator treats the mesh's axes as at most ", kLeanAxes, " runs of adjacent ones"));
+                                      "operator treats the mesh's axes as at most ", kLeanAxes,
+                                      " runs of adjacent ones"));
     }
     if (options_.mesh && !CoarseningsOfRank(*options_.mesh, MostAxes() + 1).empty()) {
       warnings.push_back(

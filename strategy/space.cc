@@ -21,7 +21,9 @@ void SortPlainestFirst(std::vector<Layout>& layouts) {
 }
 
 bool Alike(const Choice& a, const Choice& b) { return a.kind == b.kind && a.index == b.index; }
-bool Alike(const Placement& a, const Placement& b) { return a.state == b.state && a.part == b.part; }
+bool Alike(const Placement& a, const Placement& b) {
+  return a.state == b.state && a.part == b.part;
+}
 
 // Of strategies or layouts, keeps those of few enough runs, if there are any.
 template <typename ByAxis>

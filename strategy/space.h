@@ -14,8 +14,8 @@ struct Space {
   const Pins& pins;
   // Leaves out minor factors, and partial sums through products, to keep a large mesh tractable.
   bool skip_minor;
-  // Each operator and value treats the axes as at most this many runs of adjacent ones, unless a pin
-  // needs more. They need not agree on the runs.
+  // Each operator and value treats the axes as at most this many runs of adjacent ones, unless a
+  // pin needs more. They need not agree on the runs.
   int max_runs = kMaxMeshAxes;
 
   // Whether the operator makes small tables from constants alone, such as a causal mask. These are

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 from pathlib import Path
 
@@ -60,3 +61,38 @@ def data():
     if "SHARDWRIGHT_DATA" not in os.environ:
         pytest.skip("SHARDWRIGHT_DATA is not set")
     return Path(os.environ["SHARDWRIGHT_DATA"])
+
+
+@pytest.fixture
+def serve():
+    """Starts a server and returns its address. It must stop cleanly on SIGTERM."""
+    servers = []
+
+    def serve(*flags):
+        command = ["shardwright", "serve", "--listen", "127.0.0.1:0", *flags]
+        servers.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        return servers[-1].stdout.readline().split()[-1]
+
+    yield serve
+    for server in servers:
+        server.terminate()
+        assert server.wait(timeout=30) == 0
+
+
+@pytest.fixture
+def hard_problem(write):
+    """A random IOPDDL problem whose optimum is far out of reach of a proof."""
+    draw = random.Random(0)
+    count, size = 300, 6
+
+    def lists(number, length):
+        return [[draw.randrange(1000) for _ in range(length)] for _ in range(number)]
+
+    ends = [[n, (n + step) % count] for n in range(count) for step in (1, 17, 90)]
+    nodes = {
+        "costs": lists(count, size),
+        "usages": lists(count, size),
+        "intervals": [[0, 1]] * count,
+    }
+    edges = {"nodes": ends, "costs": lists(len(ends), size * size)}
+    return write({"problem": {"nodes": nodes, "edges": edges, "usage_limit": 350 * count}})

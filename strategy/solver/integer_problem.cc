@@ -39,7 +39,8 @@ absl::Status IntegerProblem::Validate() const {
     const size_t rows = StrategyCount(edge.row);
     const size_t columns = StrategyCount(edge.column);
     if (rows * columns > kMaxEdgeCosts) {
-      return BadInput("edge ", e, " needs ", rows * columns, " costs; the limit is ", kMaxEdgeCosts);
+      return BadInput("edge ", e, " needs ", rows * columns, " costs; the limit is ",
+                      kMaxEdgeCosts);
     }
     if (lists[edge.costs].size() != rows * columns) {
       return BadInput("edge ", e, " has ", lists[edge.costs].size(), " costs, but nodes ", edge.row,
@@ -56,10 +57,10 @@ Exact IntegerProblem::Cost(const std::vector<int>& assignment) const {
 }
 
 bool IntegerProblem::Fits(const std::vector<int>& assignment) const {
-  return !limit || Peak(assignment).value_or(*limit) <= *limit;
+  return !limit || Peak(assignment) <= *limit;
 }
 
-std::optional<Exact> IntegerProblem::Peak(const std::vector<int>& assignment) const {
+Exact IntegerProblem::Peak(const std::vector<int>& assignment) const {
   std::vector<std::pair<int64_t, Exact>> changes;
   for (int n = 0; n < nodes.size(); ++n) {
     if (nodes[n].begin >= nodes[n].end) continue;
@@ -68,11 +69,11 @@ std::optional<Exact> IntegerProblem::Peak(const std::vector<int>& assignment) co
     changes.emplace_back(nodes[n].end, -usage);
   }
   std::ranges::sort(changes, {}, &std::pair<int64_t, Exact>::first);
-  std::optional<Exact> peak;
+  Exact peak = 0;
   Exact load = 0;
   for (size_t i = 0; i + 1 < changes.size(); ++i) {
     load += changes[i].second;
-    if (changes[i].first != changes[i + 1].first && (!peak || load > *peak)) peak = load;
+    if (changes[i].first != changes[i + 1].first) peak = std::max(peak, load);
   }
   return peak;
 }

@@ -46,8 +46,8 @@ struct IntegerProblem {
     }
   }
   Exact Cost(const std::vector<int>& assignment) const;
-  // Nothing if no node is ever live.
-  std::optional<Exact> Peak(const std::vector<int>& assignment) const;
+  // At least 0, the usage when no node is live.
+  Exact Peak(const std::vector<int>& assignment) const;
   bool Fits(const std::vector<int>& assignment) const;
 
   std::string name;

@@ -21,7 +21,8 @@ std::vector<int> Smallest(const IntegerProblem& problem) {
       return std::pair(counts ? problem.lists[node.usages][s] : 0, problem.lists[node.costs][s]);
     };
     int& best = assignment.emplace_back(0);
-    for (int s = 1; s < problem.lists[node.costs].size(); ++s) best = rank(s) < rank(best) ? s : best;
+    for (int s = 1; s < problem.lists[node.costs].size(); ++s)
+      best = rank(s) < rank(best) ? s : best;
   }
   return assignment;
 }
@@ -33,7 +34,7 @@ class IntegerSolver {
 
   absl::StatusOr<Answer> Run() && {
     std::vector<int> smallest = Smallest(problem_);
-    if (!problem_.Fits(smallest)) return Answer{.least_peak = *problem_.Peak(smallest)};
+    if (!problem_.Fits(smallest)) return Answer{.least_peak = problem_.Peak(smallest)};
     Network network = ToNetwork(problem_);
     const Exact cost = problem_.Cost(smallest);
     answer_ = {true, std::move(smallest), cost, network.constant};

@@ -73,7 +73,8 @@ class Lowerer {
       sorted.erase(std::ranges::unique(sorted).begin(), sorted.end());
       std::vector<int> columns;
       for (const int64_t amount : lists_[amounts]) {
-        columns.push_back(static_cast<int>(std::ranges::lower_bound(sorted, amount) - sorted.begin()));
+        columns.push_back(
+            static_cast<int>(std::ranges::lower_bound(sorted, amount) - sorted.begin()));
       }
       distinct = lists_.Add(sorted);
       tie = Tie(columns, sorted.size());
@@ -104,12 +105,15 @@ class Lowerer {
         for (const Option& option : term.options) {
           const int64_t cost = Cost(problem_.tables[option.cost].At(r, c));
           if (cost == kForbiddenCost) continue;
-          List& costs = strategies.try_emplace({c, Amounts(option, intervals, r, c)}, rows, kForbiddenCost).first->second;
+          List& costs =
+              strategies.try_emplace({c, Amounts(option, intervals, r, c)}, rows, kForbiddenCost)
+                  .first->second;
           costs[r] = std::min(costs[r], cost);
         }
       }
     }
-    if (strategies.empty()) strategies.try_emplace({0, List(intervals.size())}, rows, kForbiddenCost);
+    if (strategies.empty())
+      strategies.try_emplace({0, List(intervals.size())}, rows, kForbiddenCost);
     List from_row(rows * strategies.size());
     std::vector<int> column_of;
     std::vector<List> amounts(intervals.size());
@@ -131,7 +135,8 @@ class Lowerer {
       const List own = Amounts(option, intervals, r, 0);
       for (size_t i = 0; i < intervals.size(); ++i) amounts[i].push_back(own[i]);
     }
-    for (size_t i = 0; i < intervals.size(); ++i) Hold(variable, lists_.Add(amounts[i]), intervals[i]);
+    for (size_t i = 0; i < intervals.size(); ++i)
+      Hold(variable, lists_.Add(amounts[i]), intervals[i]);
   }
 
   void AddTerm(const Term& term) {

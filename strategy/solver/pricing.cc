@@ -8,15 +8,15 @@ namespace shardwright::solver {
 PricedProblem::PricedProblem(const Problem& problem, const Prices& prices,
                              const Restrictions& restrictions, double grain, ThreadPool& pool)
     : problem(problem), grain(grain), prices_(prices) {
-    for (const Restriction& restriction : restrictions) {
-      const bool is_term = restriction.subject == Restriction::kTerm;
-      std::vector<double>& mask = (is_term ? option_masks_ : value_masks_)[restriction.index];
-      mask.resize(is_term ? problem.terms[restriction.index].options.size()
-                          : problem.domains[restriction.index]);
-      for (int choice = 0; choice < mask.size(); ++choice) {
-        if (!restriction.Allows(choice)) mask[choice] = kInfinity;
-      }
+  for (const Restriction& restriction : restrictions) {
+    const bool is_term = restriction.subject == Restriction::kTerm;
+    std::vector<double>& mask = (is_term ? option_masks_ : value_masks_)[restriction.index];
+    mask.resize(is_term ? problem.terms[restriction.index].options.size()
+                        : problem.domains[restriction.index]);
+    for (int choice = 0; choice < mask.size(); ++choice) {
+      if (!restriction.Allows(choice)) mask[choice] = kInfinity;
     }
+  }
 
   absl::flat_hash_map<std::vector<int64_t>, int> known;
   std::vector<int64_t> key;
@@ -55,40 +55,40 @@ int PricedProblem::Columns(const Term& term) const {
   return term.column == kNoVariable ? 1 : problem.domains[term.column];
 }
 
-  std::vector<double> PricedProblem::PriceTerm(int t) const {
-    const Term& term = problem.terms[t];
-    const size_t rows = problem.domains[term.row];
-    const size_t columns = Columns(term);
-    const bool upright = term.row < term.column;
-    std::vector<double> least(rows * columns, kInfinity);
-    const auto round_down = [&, per_grain = 1 / grain](double value) {
-      const double grains = value * per_grain;
-      return grains < 0x1p52 ? static_cast<double>(static_cast<int64_t>(grains)) * grain : value;
-    };
-    std::vector<double> line(columns);
-    std::vector<std::pair<const Table*, double>> addends;
-    for (int o = 0; o < term.options.size(); ++o) {
-      if (!Allowed(t, o)) continue;
-      addends = {{&problem.tables[term.options[o].cost], 1}};
-      for (const Usage& usage : term.options[o].usages) {
-        const double price = PriceOf(usage, prices_);
-        if (price > 0) addends.emplace_back(&problem.tables[usage.table], price);
+std::vector<double> PricedProblem::PriceTerm(int t) const {
+  const Term& term = problem.terms[t];
+  const size_t rows = problem.domains[term.row];
+  const size_t columns = Columns(term);
+  const bool upright = term.row < term.column;
+  std::vector<double> least(rows * columns, kInfinity);
+  const auto round_down = [&, per_grain = 1 / grain](double value) {
+    const double grains = value * per_grain;
+    return grains < 0x1p52 ? static_cast<double>(static_cast<int64_t>(grains)) * grain : value;
+  };
+  std::vector<double> line(columns);
+  std::vector<std::pair<const Table*, double>> addends;
+  for (int o = 0; o < term.options.size(); ++o) {
+    if (!Allowed(t, o)) continue;
+    addends = {{&problem.tables[term.options[o].cost], 1}};
+    for (const Usage& usage : term.options[o].usages) {
+      const double price = PriceOf(usage, prices_);
+      if (price > 0) addends.emplace_back(&problem.tables[usage.table], price);
+    }
+    for (size_t r = 0; r < rows; ++r) {
+      std::ranges::fill(line, 0);
+      for (const auto [table, weight] : addends) {
+        const double* from = &table->entries[table->rows > 1 ? r * table->columns : 0];
+        const size_t stride = table->columns > 1 ? 1 : 0;
+        for (size_t c = 0; c < columns; ++c) line[c] += weight * from[c * stride];
       }
-      for (size_t r = 0; r < rows; ++r) {
-        std::ranges::fill(line, 0);
-        for (const auto [table, weight] : addends) {
-          const double* from = &table->entries[table->rows > 1 ? r * table->columns : 0];
-          const size_t stride = table->columns > 1 ? 1 : 0;
-          for (size_t c = 0; c < columns; ++c) line[c] += weight * from[c * stride];
-        }
-        for (size_t c = 0; c < columns; ++c) {
-          double& entry = least[upright ? r * columns + c : c * rows + r];
-          entry = std::min(entry, round_down(line[c]));
-        }
+      for (size_t c = 0; c < columns; ++c) {
+        double& entry = least[upright ? r * columns + c : c * rows + r];
+        entry = std::min(entry, round_down(line[c]));
       }
     }
-    return least;
   }
+  return least;
+}
 
 void PricedProblem::ChooseOptions(Assignment& assignment) const {
   assignment.options.assign(problem.terms.size(), 0);

@@ -10,7 +10,6 @@
 #include "strategy/solver/elimination.h"
 #include "strategy/solver/mixture.h"
 #include "strategy/solver/splice.h"
-#include "strategy/solver/wide/knob.h"
 #include "strategy/solver/wide/priced_search.h"
 
 namespace shardwright::solver {
@@ -82,7 +81,7 @@ class Search {
     Node root{.prices = options_.prices};
     for (const Price& price : root.prices) steps_.push_back(price.step);
     Bound(root, &schedule_, schedule_.exact() ? kMaxPassesPerNode : kMaxFirstWidePasses);
-    if (!schedule_.exact() && !Closed(root.bound) && !Spent() && KNOB(wide, 1)) Bound(root, nullptr);
+    if (!schedule_.exact() && !Closed(root.bound) && !Spent()) Bound(root, nullptr);
     result_.prices = root.prices;
     result_.exact = schedule_.exact();
     if (!schedule_.exact() && !Closed(root.bound)) ImproveWide(root);
@@ -118,7 +117,6 @@ class Search {
     if (!pass) return false;
     result_.work += pass->work;
     double bound = pass->least - priced_limit;
- if (KNOB(strace, 0)) fprintf(stderr, "  pass %s K %zu bound %.6g enough %.6g work %.3f sol %.6g\n", schedule ? "elim" : "WIDE", prices.size(), bound, Enough(), pass->work / 1e10, pass->assignment ? Solution(problem_, *pass->assignment).cost : -1);
     if (bound > ceiling_) bound = kInfinity;
     if (bound > node.bound) {
       node.bound = bound;

@@ -3,8 +3,9 @@
 // Usage is priced into the costs, and the priced problem is solved exactly by elimination, in
 // O(variables x domain^(width + 1)) at most. Any prices give a lower bound; mixture.h finds the
 // best ones, splice.h turns the solutions met on the way into one that fits, and branching closes
-// what gap is left. On a graph too wide for exact elimination the bound comes from mini-buckets,
-// and solutions are improved by solving exactly for all but the variables that were split.
+// what gap is left. On a graph too wide for exact elimination, mini-buckets give a first bound
+// and first prices; the search in wide/ then takes the place of elimination, and at last solutions
+// are improved by solving exactly for all but the variables that mini-buckets split.
 //
 // The result depends on the problem and the options alone, not on the number of threads, unless
 // `should_stop` ends the run.

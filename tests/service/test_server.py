@@ -1,28 +1,11 @@
 """The real server, on loopback."""
 
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 GPT2 = "examples/gpt2.json --batch 8 --seq 256"
-
-
-@pytest.fixture
-def serve():
-    """Starts a server and returns its address. It must stop cleanly on SIGTERM."""
-    servers = []
-
-    def serve(*flags):
-        command = ["shardwright", "serve", "--listen", "127.0.0.1:0", *flags]
-        servers.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-        return servers[-1].stdout.readline().split()[-1]
-
-    yield serve
-    for server in servers:
-        server.terminate()
-        assert server.wait(timeout=30) == 0
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 #include "strategy/planner.h"
 
+#include <atomic>
+
 #include "graph/layout_text.h"
 #include "strategy/conventional.h"
 #include "strategy/meshes.h"
@@ -10,6 +12,7 @@ namespace {
 
 using ::testing::Contains;
 using ::testing::HasSubstr;
+using ::testing::Not;
 using enum MemoryKind;
 
 // A search, and its result by name.
@@ -20,6 +23,11 @@ struct Planned {
         result(Must(FindPlan({model, cluster, Optimizer::kAdamW, gib * kGiB}, options))) {}
 
   const Evaluation& cost() const { return result.plan.evaluation; }
+
+  // The search's own figure for its best plan.
+  double Searched() const {
+    return std::ranges::min(result.meshes, {}, &MeshOutcome::best_seconds).best_seconds;
+  }
 
   std::string Stored(const std::string& name) const {
     const Sharding& sharding = result.plan.sharding;
@@ -171,14 +179,26 @@ TEST(Planner, CarriesPlansOverToFiveAxes) {
 
   EXPECT_EQ(five.result.plan.sharding.mesh.rank(), 5);
   EXPECT_LE(five.result.lower_bound_seconds, five.cost().step_seconds());
+  const Planned two(Block(8, 512, 1024, 4096), "4x8xH100", 70, On({8, 4}));
+  EXPECT_LE(five.cost().step_seconds(), two.cost().step_seconds() * (1 + 1e-9));
+  EXPECT_NEAR(five.Searched() / five.cost().step_seconds(), 1, 1e-9);
   for (const Baseline& baseline : five.result.baselines) {
     EXPECT_LT(five.cost().step_seconds(), baseline.priced.evaluation.step_seconds());
   }
   EXPECT_THAT(five.result.warnings, Contains(HasSubstr("at most 3 runs")));
 }
 
+TEST(Planner, SearchesFourAxesWhenGivenThem) {
+  const Planned four(Block(8, 512, 1024, 4096), "2x8xH100", 70, On({2, 2, 2, 2}));
+
+  EXPECT_EQ(four.result.meshes.back().mesh.rank(), 4);
+  EXPECT_EQ(four.result.status, PlanStatus::kOptimal);
+  EXPECT_NEAR(four.result.meshes.back().best_seconds / four.cost().step_seconds(), 1, 1e-9);
+  EXPECT_THAT(four.result.warnings, Not(Contains(HasSubstr("runs"))));
+}
+
 // Every layer reads every earlier one.
-TEST(Planner, AWideGraphGetsAGoodPlanAndAnHonestBound) {
+TEST(Planner, AWideGraphGetsAPlanWithinTheGapOfItsBound) {
   Net net;
   std::vector<std::string> layers = {"x"};
   net.Input("x", {256, 4096});
@@ -192,9 +212,19 @@ TEST(Planner, AWideGraphGetsAGoodPlanAndAnHonestBound) {
   const Planned wide(Must(net.Build()), "2x4xH100", 70, On({2, 4}));
   EXPECT_EQ(narrow.result.status, PlanStatus::kOptimal);
   EXPECT_LE(wide.cost().step_seconds(), narrow.cost().step_seconds());
-  EXPECT_LT(wide.result.lower_bound_seconds, wide.cost().step_seconds());
-  EXPECT_GT(wide.result.lower_bound_seconds, 0.3 * wide.cost().step_seconds());
-  EXPECT_THAT(wide.result.warnings, Contains(HasSubstr("too wide")));
+  EXPECT_LE(wide.result.lower_bound_seconds, wide.cost().step_seconds());
+  EXPECT_GE(wide.result.lower_bound_seconds, 0.995 * wide.cost().step_seconds());
+  EXPECT_THAT(wide.result.warnings, Not(Contains(HasSubstr("too wide"))));
+}
+
+TEST(Planner, ReturnsItsBestPlanWhenCancelled) {
+  std::atomic<bool> cancelled = false;
+  const Planned run(Block(8, 512, 1024, 4096), "4x8xH100", 70,
+                    {.cancelled = [&] { return cancelled.load(); },
+                     .on_progress = [&](const Progress& now) { cancelled = now.meshes_done > 0; }});
+  EXPECT_EQ(run.result.status, PlanStatus::kFeasible);
+  EXPECT_EQ(run.result.meshes.size(), 1);
+  EXPECT_THAT(run.result.warnings, Contains(HasSubstr("the search was interrupted")));
 }
 
 TEST(Pins, HoldOnParametersOperatorsAndViews) {

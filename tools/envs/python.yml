@@ -1,4 +1,4 @@
-# Python for the end-to-end tests, the benchmarks and `./dev python`.
+# Python for the end-to-end tests and `./dev python`.
 channels: [conda-forge]
 dependencies:
   - python=3.11

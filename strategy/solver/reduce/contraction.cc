@@ -204,7 +204,8 @@ double EntryCount(const Network& network, const Contraction& plan) {
   for (const Network::Edge& edge : network.edges) {
     const Image row = plan.images[edge.row];
     const Image column = plan.images[edge.column];
-    if (row.variable == kSettled || column.variable == kSettled || row.variable == column.variable) {
+    if (row.variable == kSettled || column.variable == kSettled ||
+        row.variable == column.variable) {
       continue;
     }
     signatures[std::minmax(row.variable, column.variable)] +=

@@ -197,7 +197,8 @@ void Domains::DropDominated() {
     std::ranges::stable_sort(order, {}, [&](int a) { return own.costs[a]; });
     Comparison comparison(*this, v);
     for (const int worse : std::views::reverse(order)) {
-      if (comparison.Dominated(worse, absl::MakeConstSpan(order).subspan(0, kMaxRivals), values_[v])) {
+      if (comparison.Dominated(worse, absl::MakeConstSpan(order).subspan(0, kMaxRivals),
+                               values_[v])) {
         values_[v].reset(worse);
       }
     }

@@ -1,5 +1,5 @@
-// Shrinks a network without losing its optimum, in exact arithmetic. Each round takes time linear in
-// the edges, plus the entries of the distinct matrices; rounds go on while they gain enough.
+// Shrinks a network without losing its optimum, in exact arithmetic. Each round takes time linear
+// in the edges, plus the entries of the distinct matrices; rounds go on while they gain enough.
 #pragma once
 
 #include <functional>
@@ -13,6 +13,8 @@ namespace shardwright::solver {
 
 // Each can be switched off, so that tests can show that it keeps the optimum.
 struct Reductions {
+  static Reductions None() { return {false, false, false, false, false, false, false}; }
+
   bool oversized = true;
   bool unsupported = true;
   bool dominated = true;

@@ -58,7 +58,8 @@ Certificate Certify(const Field& field, const Ledger& ledger, const std::vector<
       for (int a = 0; a < own.size; ++a) belief[a] += sent[arc.inbox + a];
     }
     const auto [least, most] = std::ranges::minmax(belief);
-    error += kError * most * static_cast<double>(3 * field.ArcsOf(v).size() + ledger.Of(v).size() + 2);
+    error +=
+        kError * most * static_cast<double>(3 * field.ArcsOf(v).size() + ledger.Of(v).size() + 2);
     add(least);
     const double share = own.share * kBelowOne;  // So that the shares come to less than one.
     surcharges.resize(own.size);

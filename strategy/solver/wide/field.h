@@ -31,7 +31,7 @@ class Field {
     int other;
     int inbox, outbox;  // The offsets of the messages to this end, and to the other.
     int row_stride, column_stride;
-    const float* rows;  // By this end's value, a padded list by the other's.
+    const float* rows;     // By this end's value, a padded list by the other's.
     const float* columns;  // The same from the other end.
     const double* entries;
 
@@ -65,11 +65,11 @@ class Field {
   double ceiling;  // What a forbidden choice costs here: no less than any solution that matters.
   std::vector<Variable> variables;
   std::vector<Arc> arcs;
-  std::vector<double> costs;  // Over all values.
-  Ledger ledger;              // Of every step.
-  std::vector<int> times;     // The network's.
+  std::vector<double> costs;                        // Over all values.
+  Ledger ledger;                                    // Of every step.
+  std::vector<int> times;                           // The network's.
   std::array<std::vector<Delivery>, 2> deliveries;  // In the order of a sweep: forward, and back.
-  int longest = 0;  // Padded list of values.
+  int longest = 0;                                  // Padded list of values.
   size_t message_floats = 0;
   double sweep_work = 0;  // Of passing a message along each edge.
 

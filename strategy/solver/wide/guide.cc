@@ -4,10 +4,22 @@
 #include <numeric>
 
 #include "base/limits.h"
-#include "strategy/solver/wide/knob.h"
 #include "strategy/solver/wide/work.h"
 
 namespace shardwright::solver {
+namespace {
+
+// Where regions start, if not where the tension is.
+constexpr double kHeavyUserChance = 0.25;
+constexpr double kAnywhereChance = 0.2;
+constexpr double kMaxSeeds = 5;
+// A variable with very many neighbours would otherwise fill the frontier with them.
+constexpr double kMaxFanOut = 16;
+// A belief is multiplied by up to one plus a factor that is drawn from this range.
+constexpr double kLeastNoise = 0.1;
+constexpr double kMostNoise = 3;
+
+}  // namespace
 
 Guide::Guide(const Field& field, const Messages& messages)
     : field_(&field),
@@ -47,7 +59,7 @@ void Guide::Survey(const Walker& walker) {
     for (int k = field_->variables[v].later_arc; k < field_->variables[v].end_arc; ++k) {
       const Field::Arc& arc = field_->arcs[k];
       const double tension =
-          std::pow(std::max(Tension(v, arc, values[v], values[arc.other]) - least_tensions_[k], 0.0), KNOB(tpow, 1));
+          std::max(Tension(v, arc, values[v], values[arc.other]) - least_tensions_[k], 0.0);
       running_tensions_[v] += tension;
       running_tensions_[arc.other] += tension;
     }
@@ -56,18 +68,19 @@ void Guide::Survey(const Walker& walker) {
   work_ += 8 * kWorkPerScalar * static_cast<double>(field_->arcs.size());
 }
 
-int Guide::Seed(const Walker& walker, Random& random) {
+int Guide::Seed(const Walker& walker, Dice& dice) {
   const Ledger& ledger = walker.ledger();
-  if (!ledger.holders.empty() && random.Chance(KNOB(pmem, 0.25))) {
+  if (!ledger.holders.empty() && dice.Chance(kHeavyUserChance)) {
     // The heaviest of a few users of a step that is full.
-    int step = random.Below(ledger.size());
+    int step = dice.Below(ledger.size());
     for (int tries = 0; tries < 16; ++tries) {
-      const int other = random.Below(ledger.size());
-      if (walker.excess()[other] > walker.excess()[step] && walker.excess()[step] <= 0) step = other;
+      const int other = dice.Below(ledger.size());
+      if (walker.excess()[other] > walker.excess()[step] && walker.excess()[step] <= 0)
+        step = other;
     }
     std::pair<double, int> heaviest = {-1, 0};
-    for (int tries = static_cast<int>(random.LogUniform(2, 64)); tries > 0; --tries) {
-      const int v = ledger.holders[random.Below(ledger.holders.size())];
+    for (int tries = static_cast<int>(dice.LogUniform(2, 64)); tries > 0; --tries) {
+      const int v = ledger.holders[dice.Below(ledger.holders.size())];
       for (const Ledger::Piece& piece : ledger.Of(v)) {
         const bool live = piece.begin <= step && step < piece.end;
         heaviest = std::max(heaviest, {live ? piece.usages[walker.values()[v]] : 0, v});
@@ -75,49 +88,51 @@ int Guide::Seed(const Walker& walker, Random& random) {
     }
     return heaviest.second;
   }
-  if (random.Chance(KNOB(puni, 0.2)) || running_tensions_.back() <= 0) return random.Below(field_->size());
+  if (dice.Chance(kAnywhereChance) || !(running_tensions_.back() > 0))
+    return dice.Below(field_->size());
+  const double drawn = dice.Unit() * running_tensions_.back();
   return static_cast<int>(
-      std::ranges::lower_bound(running_tensions_, random.Unit() * running_tensions_.back()) -
+      std::lower_bound(running_tensions_.begin(), running_tensions_.end() - 1, drawn) -
       running_tensions_.begin());
 }
 
 // Offers `admit` the variables around `seed`, in random order, until it has taken `size`.
 template <typename Admit>
-void Guide::Grow(int seed, int size, Random& random, Admit admit) {
+void Guide::Grow(int seed, int size, Dice& dice, Admit admit) {
   std::vector<int> frontier = {seed};
-  const double depth_first = random.Chance(KNOB(pdfs, 0.5)) ? random.Unit() : 0;
+  const double depth_first = dice.Chance(0.5) ? dice.Unit() : 0;
   size_t newest = 0;
   while (size > 0 && !frontier.empty()) {
-    const size_t from = newest < frontier.size() && random.Chance(depth_first) ? newest : 0;
-    std::swap(frontier[from + random.Below(frontier.size() - from)], frontier.back());
+    const size_t from = newest < frontier.size() && dice.Chance(depth_first) ? newest : 0;
+    std::swap(frontier[from + dice.Below(frontier.size() - from)], frontier.back());
     const int v = frontier.back();
     frontier.pop_back();
     if (std::exchange(visits_[v], visit_) == visit_ || !admit(v)) continue;
     --size;
     newest = frontier.size();
-    // A variable with very many neighbours would otherwise fill the frontier with them.
     const absl::Span<const Field::Arc> arcs = field_->ArcsOf(v);
-    const double share = KNOB(fan, 16) / static_cast<double>(arcs.size());
+    const double share = kMaxFanOut / static_cast<double>(arcs.size());
     for (const Field::Arc& arc : arcs) {
-      if (visits_[arc.other] != visit_ && (share >= 1 || random.Chance(share))) frontier.push_back(arc.other);
+      if (visits_[arc.other] != visit_ && (share >= 1 || dice.Chance(share)))
+        frontier.push_back(arc.other);
     }
     work_ += 4 * kWorkPerScalar * static_cast<double>(arcs.size() + 8);
   }
 }
 
-Region Guide::ByBelief(const Walker& walker, int size, int candidates, Random& random) {
+Region Guide::ByBelief(const Walker& walker, int size, int candidates, Dice& dice) {
   ++visit_;
   Region region;
   std::vector<std::pair<float, int>> ranked;
   std::vector<int> values;
-  const double noise = random.LogUniform(KNOB(noise0, 0.5), KNOB(noise1, 20));
+  const double noise = dice.LogUniform(kLeastNoise, kMostNoise);
   const auto admit = [&](int v) {
     const Field::Variable& own = field_->variables[v];
     values = {walker.values()[v]};
     ranked.clear();
     for (int a = 0; a < own.size; ++a) {
       if (a == values[0]) continue;
-      const double draw = random.Unit();
+      const double draw = dice.Unit();
       ranked.emplace_back((messages_.beliefs[own.offset + a] + 1) * (1 + noise * draw * draw), a);
     }
     const int count = std::min(candidates, own.size) - 1;
@@ -127,13 +142,13 @@ Region Guide::ByBelief(const Walker& walker, int size, int candidates, Random& r
     work_ += 10 * kWorkPerScalar * own.size;
     return true;
   };
-  const int seeds = static_cast<int>(random.LogUniform(1, KNOB(seeds, 5)));
-  for (int i = 0; i < seeds; ++i) Grow(Seed(walker, random), size / seeds + 1, random, admit);
+  const int seeds = static_cast<int>(dice.LogUniform(1, kMaxSeeds));
+  for (int i = 0; i < seeds; ++i) Grow(Seed(walker, dice), size / seeds + 1, dice, admit);
   return region;
 }
 
 Region Guide::ByExample(const Walker& walker, const std::vector<const std::vector<int>*>& others,
-                        int size, Random& random) {
+                        int size, Dice& dice) {
   ++visit_;
   Region region;
   std::vector<int> values;
@@ -148,7 +163,7 @@ Region Guide::ByExample(const Walker& walker, const std::vector<const std::vecto
   };
   const bool all = size >= field_->size();
   for (int i = 0; region.size() < size && i < (all ? field_->size() : size); ++i) {
-    Grow(all ? i : Seed(walker, random), size - region.size(), random, admit);
+    Grow(all ? i : Seed(walker, dice), size - region.size(), dice, admit);
   }
   return region;
 }

@@ -2,167 +2,219 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdio>
 
-#include "strategy/solver/wide/knob.h"
 #include "strategy/solver/wide/repair.h"
 #include "strategy/solver/wide/work.h"
 
 namespace shardwright::solver {
 namespace {
 
-constexpr double kLastStiffness = 1000;
+// From `first` to `last` by equal ratios.
+struct Range {
+  double At(double progress) const {
+    return first * std::pow(last / first, std::min(progress, 1.0));
+  }
+  double Draw(Dice& dice) const { return dice.LogUniform(first, last); }
 
-double Between(double first, double last, double progress) {
-  return first * std::pow(last / first, progress);
+  double first, last;
+};
+
+// Cooling and rounding each get this much work, within their ranges of iterations. Temperatures and
+// noise are in units of a variable's share of the bound.
+constexpr double kRelaxationWork = 2 * kWorkPerSecond;
+constexpr Range kCoolingIterations = {100, 600};
+constexpr Range kTemperature = {1, 0.002};
+constexpr int kFirstRepair = 15;  // The iteration by which the prices are of use.
+constexpr int kCertifyEvery = 128;
+// Each time the epochs have grown this many times, the relaxation is cooled again, more slowly.
+constexpr int kRecoolingRatio = 8;
+
+constexpr Range kRoundingIterations = {30, 400};
+constexpr double kRoundingTemperature = 3 * kTemperature.last;
+constexpr Range kReinforcement = {0.1, 6};
+constexpr Range kNoise = {0.003, 0.3};
+
+// Stiffening gets this much work for each variable, up to a limit.
+constexpr double kWorkPerVariable = 2e7;
+constexpr double kMaxStiffeningWork = 4 * kWorkPerSecond;
+// Most of it goes where the penalty is still soft enough to trade memory between regions.
+constexpr double kSoftShare = 0.8;
+constexpr Range kStartingStiffness = {0.1, 2};
+constexpr Range kHardening = {4, 1000};
+// So many failures in a row skip this share of the stage.
+constexpr int kMaxFailures = 15;
+constexpr double kSkippedShare = 0.1;
+constexpr double kFusingShare = 0.2;
+constexpr double kNewRoundingChance = 0.6;
+
+constexpr Range kRegionSize = {20, 600};
+constexpr Range kCandidates = {2, 16};
+constexpr Range kTableEntries = {125, 2000};
+constexpr size_t kPoolSize = 12;
+constexpr Range kExamples = {1, 8};
+constexpr int kExampleSizeFactor = 3;  // Such regions have few candidates.
+constexpr double kExampleChance = 0.2;
+constexpr double kFusingExampleChance = 0.5;
+constexpr double kWorkPerArcBetweenSurveys = 500 * kWorkPerScalar;
+
+int Iterations(const Field& field, Range range) {
+  return static_cast<int>(
+      std::clamp(kRelaxationWork / (2 * field.sweep_work), range.first, range.last));
 }
 
 }  // namespace
 
-Improver::Improver(const Network& network, const Field& field, const Prices& prices, bool soft,
-                   uint64_t seed)
-    : network_(network), field_(field), soft_(KNOB(soft, -1) < 0 ? soft : KNOB(soft, -1)), random_(seed), relaxation_(field, prices) {}
+Improver::Improver(const Network& network, const Field& field, bool soft, uint64_t seed)
+    : network_(network),
+      field_(field),
+      soft_(soft),
+      dice_(seed),
+      relaxation_(field, {}),
+      next_cooling_(kRecoolingRatio),
+      unit_(1e-12 * field.ceiling / std::max(field.size(), 1)) {}
 
-void Improver::Begin(Stage stage) {
-  if (KNOB(trace, 0) && walker_) fprintf(stderr, "  [%d] epoch %d stage %d ends: steps %d work %.2f cost %.6g pen %.6g K %d w0 %.2f\n", soft_, epoch_, stage_, steps_, stage_work_/1e10, walker_->cost() + (double)network_.constant, walker_->penalised_cost() + (double)network_.constant, walker_->ledger().size(), first_stiffness_);
-  stage_ = stage;
-  steps_ = 0;
-  stage_work_ = 0;
-  failures_ = 0;
+void Improver::OfferRepaired(std::vector<int> values, Standing& standing) {
+  if (Repair(field_, values, work_)) standing.Offer(network_, values);
 }
 
-void Improver::Cool(Standing& standing) {
-  const int count = static_cast<int>(std::clamp(KNOB(coolwork, 2e10) / (2 * field_.sweep_work), 100.0, KNOB(cool, 600)));
+Improver::Stage Improver::Cool(Standing& standing) {
+  const int count = Iterations(field_, kCoolingIterations) *
+                    (1 + static_cast<int>(std::bit_width(static_cast<unsigned>(epoch_))));
   const bool last = steps_ + 1 == count;
-  unit_ = std::max(unit_, 1e-12 * field_.ceiling / field_.size());
-  relaxation_.Iterate(unit_ * Between(KNOB(t0, 1), KNOB(t1, 0.002), 1.0 * steps_ / count), soft_);
-  if (last || std::has_single_bit(steps_ + 1U) || steps_ % 128 == 127) {
+  relaxation_.Iterate(unit_ * kTemperature.At(1.0 * steps_ / count), soft_);
+  if (last || std::has_single_bit(steps_ + 1U) || (steps_ + 1) % kCertifyEvery == 0) {
     const double bound = relaxation_.Certify().bound;
     standing.Raise(network_.constant + RoundUp(bound));
     unit_ = std::max(unit_, bound / field_.size());
     std::vector<int> values = relaxation_.Decode();
     standing.Offer(network_, values);
-    if ((steps_ >= 15 || last) && Repair(field_, values, work_)) standing.Offer(network_, values);
+    if (steps_ >= kFirstRepair && epoch_ == 0) OfferRepaired(std::move(values), standing);
   }
   work_ += relaxation_.TakeWork();
-  if (!last) return;
+  if (!last) return kCool;
   guide_.emplace(field_, relaxation_.messages());
-  BeginEpoch(standing);
+  return BeginEpoch(standing);
 }
 
-void Improver::Round() {
-  const int count = static_cast<int>(std::clamp(KNOB(roundwork, 2e10) / (2 * field_.sweep_work), 30.0, KNOB(round, 400)));
-  const double temperature = KNOB(tr, 0.006) * unit_;
-  rounding_->Reinforce(Between(KNOB(r0, 0.1), KNOB(r1, 6), 1.0 * steps_ / count), KNOB(rcap, 3) * temperature);
-  rounding_->Iterate(temperature, KNOB(rsoft, -1) < 0 ? soft_ : KNOB(rsoft, -1));
+Improver::Stage Improver::BeginEpoch(const Standing& standing) {
+  budget_ = std::min(kMaxStiffeningWork, kWorkPerVariable * field_.size());
+  if (epoch_ > 0 && standing.best && !dice_.Chance(kNewRoundingChance)) {
+    budget_ /= 2;
+    first_stiffness_ = kStartingStiffness.Draw(dice_);
+    walker_.emplace(field_, relaxation_, *standing.best);
+    return kStiffen;
+  }
+  if (epoch_ == 0) budget_ /= 2;
+  first_stiffness_ = kStartingStiffness.first;
+  rounding_.emplace(relaxation_);
+  rounding_->Perturb(unit_ * kNoise.Draw(dice_), dice_);
+  return kRound;
+}
+
+Improver::Stage Improver::Round() {
+  const int count = Iterations(field_, kRoundingIterations);
+  const double temperature = kRoundingTemperature * unit_;
+  rounding_->Reinforce(kReinforcement.At(1.0 * steps_ / count), 3 * temperature);
+  rounding_->Iterate(temperature, soft_);
   work_ += rounding_->TakeWork();
-  if (steps_ + 1 < count) return;
+  if (steps_ + 1 < count) return kRound;
   walker_.emplace(field_, relaxation_, rounding_->Decode());
-  Begin(kStiffen);
+  rounding_.reset();
+  return kStiffen;
 }
 
-double Improver::MakeMove(const Standing& standing) {
-  if (steps_ == 0 || survey_work_ > 60 * kWorkPerScalar * 8 * field_.arcs.size()) {
-    survey_work_ = 0;
+void Improver::Move(Standing& standing) {
+  const auto arcs = static_cast<double>(field_.arcs.size());
+  if (steps_ == 0 || work_since_survey_ > kWorkPerArcBetweenSurveys * arcs) {
+    work_since_survey_ = 0;
     guide_->Survey(*walker_);
     walker_->CheckAllSteps();
   }
-  const int size = static_cast<int>(random_.LogUniform(KNOB(size0, 20), KNOB(size1, 600)));
-  const double max_entries = random_.LogUniform(KNOB(cap0, 125), KNOB(cap1, 4000));
+  const auto size = static_cast<int>(kRegionSize.Draw(dice_));
   Region region;
-  if (!pool_.empty() && random_.Chance(stage_ == kFuse ? KNOB(pfuse, 0.5) : KNOB(ppool, 0.2))) {
-    std::vector<const std::vector<int>*> others;
-    if (stage_ == kFuse) others.push_back(&pool_.back());
-    for (int i = static_cast<int>(random_.LogUniform(1, 8)) - others.size(); i > 0; --i) {
-      others.push_back(&pool_[random_.Below(pool_.size())]);
-    }
-    region = guide_->ByExample(*walker_, others, size * KNOB(fusex, 3), random_);
+  if (!pool_.empty() && dice_.Chance(stage_ == kFuse ? kFusingExampleChance : kExampleChance)) {
+    std::vector<const std::vector<int>*> examples(static_cast<size_t>(kExamples.Draw(dice_)));
+    for (const auto*& example : examples) example = &pool_[dice_.Below(pool_.size())];
+    if (stage_ == kFuse) examples[0] = &pool_.back();
+    region = guide_->ByExample(*walker_, examples, size * kExampleSizeFactor, dice_);
   } else {
-    region = guide_->ByBelief(*walker_, size, static_cast<int>(random_.LogUniform(KNOB(k0, 2), KNOB(k1, 30))), random_);
+    region = guide_->ByBelief(*walker_, size, static_cast<int>(kCandidates.Draw(dice_)), dice_);
   }
-  const double gain = walker_->Move(region, max_entries, random_);
-  const double work = guide_->TakeWork() + walker_->TakeWork();
-  work_ += work;
-  survey_work_ += work;
-  failures_ = gain > 0 ? 0 : failures_ + 1;
-  return gain;
-}
-
-void Improver::Record(Standing& standing) {
-  if (walker_->cost() < static_cast<double>(standing.cost - network_.constant) &&
-      std::ranges::all_of(walker_->excess(), [](double over) { return over <= 0; }) &&
+  const bool gained = walker_->Move(region, kTableEntries.Draw(dice_), dice_) > 0;
+  failures_ = gained ? 0 : failures_ + 1;
+  if ((gained || steps_ == 0) && walker_->FitsWatchedSteps() &&
+      walker_->cost() < static_cast<double>(standing.cost - network_.constant) &&
       walker_->CheckAllSteps()) {
     standing.Offer(network_, walker_->values());
-    work_ += 6 * kWorkPerScalar * static_cast<double>(field_.arcs.size());
+    work_ += 6 * kWorkPerScalar * arcs;
   }
+  work_ += guide_->TakeWork() + walker_->TakeWork();
+  work_since_survey_ += work_;
 }
 
-void Improver::Stiffen(Standing& standing) {
+void Improver::Remember(const std::vector<int>& values) {
+  std::erase(pool_, values);
+  if (pool_.size() == kPoolSize) pool_.erase(pool_.begin() + dice_.Below(pool_.size()));
+  pool_.push_back(values);
+}
+
+Improver::Stage Improver::Stiffen(Standing& standing) {
   const double progress = stage_work_ / budget_;
-  // Most of the time goes where the penalty is still soft enough to trade memory between regions.
-  const double mid = KNOB(wmid, 4);
-  const double share = KNOB(wshare, 0.8);
-  walker_->SetStiffness(progress < share ? Between(first_stiffness_, mid, progress / share)
-                                         : Between(mid, kLastStiffness, (progress - share) / (1 - share)));
-  if (MakeMove(standing) > 0 || steps_ == 0) Record(standing);
-  if (failures_ >= KNOB(fails, 15)) {
+  walker_->SetStiffness(progress < kSoftShare
+                            ? Range{first_stiffness_, kHardening.first}.At(progress / kSoftShare)
+                            : kHardening.At((progress - kSoftShare) / (1 - kSoftShare)));
+  Move(standing);
+  if (failures_ >= kMaxFailures) {
     failures_ = 0;
-    stage_work_ += budget_ * KNOB(skip, 0.1);
+    stage_work_ += budget_ * kSkippedShare;
   }
-  if (progress < 1) return;
-  Begin(kFuse);
-  if (pool_.size() >= KNOB(pool, 12)) pool_.erase(pool_.begin() + random_.Below(pool_.size()));
-  pool_.push_back(walker_->values());
-  if (standing.best && *standing.best != pool_.back()) {
-    const double own = walker_->penalised_cost();
-    if (own > static_cast<double>(standing.cost - network_.constant)) walker_->JumpTo(*standing.best);
-    else pool_.push_back(*standing.best);
+  if (progress < 1) return kStiffen;
+  if (!walker_->CheckAllSteps()) {
+    if (progress < 2) return kStiffen;
+    OfferRepaired(walker_->values(), standing);
   }
+  // Fusing starts from the better of the two, with the other last in the pool.
+  Remember(walker_->values());
+  if (standing.best == nullptr) return kFuse;
+  if (walker_->penalised_cost() > static_cast<double>(standing.cost - network_.constant)) {
+    walker_->JumpTo(*standing.best);
+  } else if (rival_ != nullptr) {
+    Remember(*rival_);
+  }
+  return kFuse;
 }
 
-void Improver::Fuse(Standing& standing) {
-  if (MakeMove(standing) > 0) Record(standing);
-  if (stage_work_ < budget_ * KNOB(fuse, 0.2) && failures_ < KNOB(fails, 15)) return;
-  ++epoch_;
-  BeginEpoch(standing);
-}
-
-void Improver::BeginEpoch(const Standing& standing) {
-  budget_ = std::min(KNOB(budget, 6e10), KNOB(pervar, 2e7) * field_.size());
-  if (epoch_ > 0 && standing.best && !random_.Chance(KNOB(pfresh, 0.3))) {
-    Begin(kStiffen);
-    budget_ *= KNOB(again, 0.5);
-    first_stiffness_ = random_.LogUniform(KNOB(w0a, 0.1), KNOB(w0b, 2));
-    walker_.emplace(field_, relaxation_, *standing.best);
-    return;
-  }
-  Begin(kRound);
-  first_stiffness_ = KNOB(w0, 0.1);
-  rounding_.emplace(relaxation_);
-  if (epoch_ > 0) rounding_->Perturb(unit_ * random_.LogUniform(KNOB(pert0, 0.003), KNOB(pert1, 0.3)), random_);
+Improver::Stage Improver::Fuse(Standing& standing) {
+  Move(standing);
+  if (stage_work_ < budget_ * kFusingShare && failures_ < kMaxFailures) return kFuse;
+  rival_ = standing.best;
+  if (++epoch_ < next_cooling_) return BeginEpoch(standing);
+  next_cooling_ *= kRecoolingRatio;
+  return kCool;
 }
 
 double Improver::Step(Standing& standing) {
-  const Stage stage = stage_;
-  const int epoch = epoch_;
   work_ = 0;
-  switch (stage) {
+  Stage next = stage_;
+  switch (stage_) {
     case kCool:
-      Cool(standing);
+      next = Cool(standing);
       break;
     case kRound:
-      Round();
+      next = Round();
       break;
     case kStiffen:
-      Stiffen(standing);
+      next = Stiffen(standing);
       break;
     case kFuse:
-      Fuse(standing);
+      next = Fuse(standing);
       break;
   }
-  if (stage_ == stage && epoch_ == epoch) {
-    ++steps_;
-    stage_work_ += work_;
+  ++steps_;
+  stage_work_ += work_;
+  if (std::exchange(stage_, next) != next) {
+    steps_ = failures_ = 0;
+    stage_work_ = 0;
   }
   return work_;
 }

@@ -1,11 +1,12 @@
 // The worker that looks for cheap solutions.
 //
 // It cools the relaxation, rounds it to a solution, and improves that by regions while the penalty
-// on memory stiffens. Then, again and again, it starts over from a new rounding or from the best
+// on memory stiffens. Then, epoch after epoch, it starts over from a new rounding or from the best
 // solution under a softer penalty, and fuses what comes of it with the best.
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "strategy/solver/wide/guide.h"
 #include "strategy/solver/wide/standing.h"
@@ -15,48 +16,51 @@ namespace shardwright::solver {
 class Improver {
  public:
   // `soft` chooses between soft and hard minima; each does better on some problems.
-  Improver(const Network& network, const Field& field, const Prices& prices, bool soft,
-           uint64_t seed);
+  Improver(const Network& network, const Field& field, bool soft, uint64_t seed);
 
   // Does a little, and returns how much work that was.
   double Step(Standing& standing);
 
-  // Whether it has been through its first solution's every stage.
+  // Whether its first epoch is over.
   bool settled() const { return epoch_ > 0; }
   Prices prices() const { return relaxation_.prices(); }
 
  private:
   enum Stage : uint8_t { kCool, kRound, kStiffen, kFuse };
 
-  void Cool(Standing& standing);
-  void Round();
-  void Stiffen(Standing& standing);
-  void Fuse(Standing& standing);
-  void Begin(Stage stage);
-  void BeginEpoch(const Standing& standing);
-  double MakeMove(const Standing& standing);
-  void Record(Standing& standing);
+  // Each takes a step of its stage, and returns the stage that comes next.
+  Stage Cool(Standing& standing);
+  Stage Round();
+  Stage Stiffen(Standing& standing);
+  Stage Fuse(Standing& standing);
+
+  Stage BeginEpoch(const Standing& standing);
+  void Move(Standing& standing);
+  void OfferRepaired(std::vector<int> values, Standing& standing);
+  void Remember(const std::vector<int>& values);
 
   const Network& network_;
   const Field& field_;
   bool soft_;
-  Random random_;
+  Dice dice_;
   Relaxation relaxation_;
   std::optional<Relaxation> rounding_;
   std::optional<Guide> guide_;
   std::optional<Walker> walker_;
-  Pool pool_;
+  std::vector<std::vector<int>> pool_;             // Earlier solutions, the latest last.
+  std::shared_ptr<const std::vector<int>> rival_;  // The best one when this epoch began.
 
   Stage stage_ = kCool;
   int epoch_ = 0;
+  int64_t next_cooling_;
   int steps_ = 0;          // In this stage.
-  double stage_work_ = 0;  // The same.
+  double stage_work_ = 0;  // In this stage.
   double work_ = 0;        // In this step.
   double unit_ = 0;        // A variable's share of the bound: the scale of temperatures.
-  double stiffness_ = 0;
-  double first_stiffness_ = 0, budget_ = 0;
-  double survey_work_ = 0;
-  int failures_ = 0;
+  double first_stiffness_ = 0;
+  double budget_ = 0;  // For stiffening, in this epoch.
+  double work_since_survey_ = 0;
+  int failures_ = 0;  // Moves in a row that gained nothing.
 };
 
 }  // namespace shardwright::solver

@@ -169,7 +169,8 @@ std::vector<Leaf> VectorSearchBeam(const OrderedRegion& ordered, const LaneTable
       for (int i = bucket.first_child; i < bucket.end_edge; ++i) {
         const LaneInput input = tables.inputs[i];
         offsets[i - bucket.first_child] =
-            input.offset + (i < bucket.end_child ? entry(input.member) : size * chosen[input.member]);
+            input.offset +
+            (i < bucket.end_child ? entry(input.member) : size * chosen[input.member]);
       }
       const Registers least = Registers::Load(tables.lanes[bucket.table + entry(member)]);
       for (int a = 0; a < size; ++a) {
@@ -180,7 +181,8 @@ std::vector<Leaf> VectorSearchBeam(const OrderedRegion& ordered, const LaneTable
         sum.Store(child_bounds[child.number]);
         if (children.size() < width) children.emplace_back();
         auto place = children.end() - 1;
-        for (; place != children.begin() && place[-1].bound > child.bound; --place) *place = place[-1];
+        for (; place != children.begin() && place[-1].bound > child.bound; --place)
+          *place = place[-1];
         *place = child;
         if (children.size() == width) worst = children.back().bound;
       }

@@ -5,6 +5,7 @@
 namespace shardwright::solver {
 namespace {
 
+constexpr size_t kMaxNewSteps = 10;
 // Steps that are chosen together lie at least this share of all steps apart.
 constexpr double kSeparation = 0.02;
 
@@ -33,7 +34,7 @@ std::vector<double> Ledger::Excess(const std::vector<int>& values) const {
   return ExcessOf([&](int v, const Piece& piece) { return piece.usages[values[v]]; });
 }
 
-std::vector<int> WorstSteps(std::vector<double> excess, const std::vector<int>& watched, int most) {
+std::vector<int> WorstSteps(std::vector<double> excess, const std::vector<int>& watched) {
   const int count = static_cast<int>(excess.size());
   const int reach = static_cast<int>(count * kSeparation);
   // Beside a watched step that is further over, a step may well be mended along with it.
@@ -44,7 +45,7 @@ std::vector<int> WorstSteps(std::vector<double> excess, const std::vector<int>& 
     }
   }
   std::vector<int> worst;
-  while (count > 0 && worst.size() < most) {
+  while (count > 0 && worst.size() < kMaxNewSteps) {
     const int step = static_cast<int>(std::ranges::max_element(excess) - excess.begin());
     if (excess[step] <= 0) break;
     worst.push_back(step);

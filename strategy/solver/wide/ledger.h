@@ -50,8 +50,8 @@ struct Ledger {
   std::vector<Piece> pieces;
 };
 
-// Given every step's excess: up to `most` of those that are over and not `watched`, the worst
+// Given every step's excess: a few of those that are over and not `watched`, the worst
 // first, and well apart.
-std::vector<int> WorstSteps(std::vector<double> excess, const std::vector<int>& watched, int most);
+std::vector<int> WorstSteps(std::vector<double> excess, const std::vector<int>& watched);
 
 }  // namespace shardwright::solver

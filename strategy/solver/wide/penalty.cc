@@ -4,9 +4,15 @@
 #include <cmath>
 #include <numeric>
 
-#include "strategy/solver/wide/knob.h"
-
 namespace shardwright::solver {
+namespace {
+
+// Excess at any step, priced or not, costs this share of all prices for each unit of stiffness.
+constexpr double kCommonShare = 0.1;
+// The lanes that scale all prices alike add at most this multiple of them.
+constexpr double kMaxRise = 3;
+
+}  // namespace
 
 Penalty::Penalty(std::vector<double> prices, double unit, double stiffness)
     : prices_(std::move(prices)),
@@ -14,22 +20,23 @@ Penalty::Penalty(std::vector<double> prices, double unit, double stiffness)
       stiffness_(stiffness) {
   for (const double price : prices_) {
     below_.push_back(price * std::max(0.0, 1 - stiffness));
-    above_.push_back(price * (1 + stiffness) + KNOB(common, 0.1) * stiffness * total_);
+    above_.push_back(price * (1 + stiffness) + kCommonShare * stiffness * total_);
   }
 }
 
 double Penalty::Of(const std::vector<double>& excess) const {
   double sum = 0;
-  for (size_t k = 0; k < excess.size(); ++k) sum += excess[k] * (excess[k] > 0 ? above_ : below_)[k];
+  for (size_t k = 0; k < excess.size(); ++k)
+    sum += excess[k] * (excess[k] > 0 ? above_ : below_)[k];
   return sum;
 }
 
-LanePrices Penalty::Spread(const std::vector<double>& excess, Random& random) const {
+LanePrices Penalty::Spread(const std::vector<double>& excess, Dice& dice) const {
   constexpr std::array kScales = {-1.0, -0.6, -0.3, -0.1, 0.0, 0.1, 0.3, 0.6, 1.0};
   constexpr int kRaises = kLanes - kScales.size() - 3;
   LanePrices lanes(prices_.size());
   if (lanes.empty()) return lanes;
-  const double up = std::min(stiffness_, KNOB(up, 3));
+  const double up = std::min(stiffness_, kMaxRise);
   for (size_t k = 0; k < lanes.size(); ++k) {
     int l = 0;
     for (const double scale : kScales) {
@@ -42,11 +49,11 @@ LanePrices Penalty::Spread(const std::vector<double>& excess, Random& random) co
     std::fill_n(lanes[k].begin() + l, kRaises, prices_[k]);
   }
   for (int l = kLanes - kRaises; l < kLanes; ++l) {
-    int k = random.Below(lanes.size());
+    int k = dice.Below(lanes.size());
     for (int tries = 0; tries < 3; ++tries) {
-      if (const int other = random.Below(lanes.size()); excess[other] > excess[k]) k = other;
+      if (const int other = dice.Below(lanes.size()); excess[other] > excess[k]) k = other;
     }
-    lanes[k][l] = std::min(above_[k], prices_[k] + total_ * random.LogUniform(0.05, 2));
+    lanes[k][l] = std::min(above_[k], prices_[k] + total_ * dice.LogUniform(0.05, 2));
   }
   return lanes;
 }
@@ -57,9 +64,9 @@ void Penalty::Aim(const std::vector<double>& excess, int from, int round, LanePr
   for (size_t k = 0; k < lanes.size(); ++k) {
     const double start = lanes[k][from];
     for (int i = 0; i < kSteps.size(); ++i) {
-      const double change = excess[k] > 0 ? total_ * excess[k] / most
-                                          : (least < 0 ? -start * excess[k] / least : 0);
-      lanes[k][(kLanes - 1 - 4 * round - i) % kLanes] =
+      const double change =
+          excess[k] > 0 ? total_ * excess[k] / most : (least < 0 ? -start * excess[k] / least : 0);
+      lanes[k][kLanes - 1 - (4 * round + i) % kLanes] =
           std::clamp(start + kSteps[i] * change, below_[k], above_[k]);
     }
   }

@@ -4,8 +4,8 @@
 #include <array>
 #include <vector>
 
+#include "strategy/solver/wide/dice.h"
 #include "strategy/solver/wide/lanes.h"
-#include "strategy/solver/wide/random.h"
 
 namespace shardwright::solver {
 
@@ -23,7 +23,7 @@ class Penalty {
   double Of(const std::vector<double>& excess) const;
 
   // A spread of slopes of the penalty, for solutions near one with this excess.
-  LanePrices Spread(const std::vector<double>& excess, Random& random) const;
+  LanePrices Spread(const std::vector<double>& excess, Dice& dice) const;
   // Changes four lanes, different ones each `round`, so that they see more of the penalty at
   // `excess` than lane `from` does.
   void Aim(const std::vector<double>& excess, int from, int round, LanePrices& lanes) const;

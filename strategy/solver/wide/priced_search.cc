@@ -55,7 +55,7 @@ PricedResult SearchPriced(const PricedProblem& priced, double offset, double cut
   const Exact shift = InGrains(offset, priced.grain);
   network.constant = -shift;
   // A little above the cutoff, so that the bound still reaches it after rounding.
-  const Exact above = InGrains(cutoff * (1 + options.gap) + offset * 1e-12, priced.grain);
+  const Exact above = InGrains(cutoff / (1 - options.gap) + offset * 1e-12, priced.grain);
   SearchState state = SearchNetwork(std::move(network), CappedSum(above, 2), options, pool);
   PricedResult result{.least = kInfinity, .work = state.work};
   if (state.bound < kNever) {

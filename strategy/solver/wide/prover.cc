@@ -1,11 +1,9 @@
 #include "strategy/solver/wide/prover.h"
 
 #include <algorithm>
-#include <numeric>
-#include <cstdio>
+#include <array>
+#include <cmath>
 
-#include "strategy/solver/wide/knob.h"
-#include "strategy/solver/wide/repair.h"
 #include "strategy/solver/wide/work.h"
 
 namespace shardwright::solver {
@@ -13,6 +11,18 @@ namespace {
 
 // Past this, the search goes depth first; past twice this, it ends.
 constexpr double kMaxBytes = 150e6;
+
+// A part's relaxation is cooled for so many iterations, and looked at a few times on the way.
+// Temperatures are in units of a variable's share of the gap.
+constexpr int kIterations = 120;
+constexpr int kCertifyEvery = 40;
+constexpr double kFirstTemperature = 3;
+constexpr double kLastTemperature = 0.03;
+// With this share of its values ruled out, a part is bounded again before it is split. Below a
+// half, some variable still has a choice.
+constexpr double kRebounding = 0.4;
+// How the neighbours' stake in a variable weighs against its own priced usage.
+constexpr double kNeighbourWeight = 0.2;
 
 struct Split {
   int variable = 0;
@@ -33,27 +43,28 @@ Split ChooseSplit(const Field& field, const Relaxation& relaxation, double tempe
     const float* const chances = &marginals[field.variables[v].offset];
     usages.assign(field.variables[v].size, 0);
     for (const Ledger::Piece& piece : relaxation.ledger().Of(v)) {
-      for (const int a : open[v]) usages[a] += (sums[piece.end] - sums[piece.begin]) * piece.usages[a];
+      for (const int a : open[v])
+        usages[a] += (sums[piece.end] - sums[piece.begin]) * piece.usages[a];
     }
     double mean = 0;
     for (const int a : open[v]) mean += chances[a] * usages[a];
     double spread = 0;
     for (const int a : open[v]) spread += chances[a] * std::abs(usages[a] - mean);
-    // What the neighbours would pay if the likeliest value were taken for the runner-up.
     const int likeliest = *std::ranges::max_element(open[v], {}, [&](int a) { return chances[a]; });
-    double doubt = 0;
+    double doubt = 0;  // The same spread, of what the neighbours send.
     for (const Field::Arc& arc : field.ArcsOf(v)) {
       const float* const sent = &relaxation.messages().sent[arc.inbox];
       double mean_sent = 0;
       for (const int a : open[v]) mean_sent += chances[a] * sent[a];
       for (const int a : open[v]) doubt += chances[a] * std::abs(sent[a] - mean_sent);
     }
-    doubt = KNOB(doubt, 0.2) * doubt + (1 - chances[likeliest]) * temperature * field.ArcsOf(v).size() * KNOB(ent, 1);
+    doubt = kNeighbourWeight * doubt +
+            (1 - chances[likeliest]) * temperature * static_cast<double>(field.ArcsOf(v).size());
     if (std::abs(spread + doubt) <= best_score) continue;
     best_score = std::abs(spread + doubt);
     best = {v};
     for (const int a : open[v]) best.sides[usages[a] > mean ? 1 : 0].push_back(a);
-    if (spread > KNOB(byuse, 0.5) * doubt && !best.sides[0].empty() && !best.sides[1].empty()) continue;
+    if (2 * spread > doubt && !best.sides[0].empty() && !best.sides[1].empty()) continue;
     best.sides = {};
     for (const int a : open[v]) best.sides[a == likeliest ? 1 : 0].push_back(a);
   }
@@ -65,8 +76,9 @@ Split ChooseSplit(const Field& field, const Relaxation& relaxation, double tempe
 Prover::Prover(const Network& network, const Reductions& reductions, Prices prices,
                std::function<bool()> should_stop)
     : network_(network), reductions_(reductions), should_stop_(std::move(should_stop)) {
-  Open(network.constant, {.network = {std::shared_ptr<void>(), &network}, .prices = std::move(prices),
- .bytes = 3 * sizeof(Exact) * network.EntryCount()});
+  Open(network.constant, {.network = {std::shared_ptr<void>(), &network},
+                          .prices = std::move(prices),
+                          .bytes = 3 * sizeof(Exact) * network.EntryCount()});
 }
 
 bool Prover::able() const { return !open_.empty() && bytes_ < 2 * kMaxBytes; }
@@ -90,7 +102,8 @@ void Prover::Explore(const Part& given, Exact bound, Standing& standing) {
   Network copy = *given.network;
   for (const auto [v, a] : given.banned) copy.variables[v].costs[a] = kNever;
   work_ += kWorkPerReducedEntry * copy.EntryCount();
-  std::optional<Reduced> reduced = Reduce(std::move(copy), standing.cost, reductions_, should_stop_);
+  std::optional<Reduced> reduced =
+      Reduce(std::move(copy), standing.cost, reductions_, should_stop_);
   if (!reduced) return;
   Part part{.network = std::make_shared<const Network>(std::move(reduced->network)),
             .lineage = std::make_shared<const Lineage>(given.lineage, *std::move(reduced))};
@@ -99,20 +112,18 @@ void Prover::Explore(const Part& given, Exact bound, Standing& standing) {
 
   const Field field(network, std::min(standing.cost, CostCeiling(network)));
   Relaxation relaxation(field, given.prices);
-  const double gap = field.ceiling - static_cast<double>(std::max<Exact>(bound - network.constant, 0));
-  const int count = KNOB(piters, 120);
-  const int checks = KNOB(pchecks, 3);
-  double temperature = std::max(gap, 1e-7 * field.ceiling) / field.size() * KNOB(pt0, 3);
+  const double gap =
+      field.ceiling - static_cast<double>(std::max<Exact>(bound - network.constant, 0));
+  double temperature = std::max(gap, 1e-7 * field.ceiling) / field.size() * kFirstTemperature;
   Certificate best{.bound = -kInfinity};
-  for (int i = 1; i <= count && bound < standing.cost && (i == 1 || !should_stop_()); ++i) {
-    temperature *= std::pow(KNOB(pt1, 0.01), 1.0 / count);
-    relaxation.Iterate(temperature, KNOB(psoft, 1));
-    if (i % (count / checks) != 0) continue;
+  for (int i = 1; i <= kIterations && bound < standing.cost && (i == 1 || !should_stop_()); ++i) {
+    temperature *= std::pow(kLastTemperature / kFirstTemperature, 1.0 / kIterations);
+    relaxation.Iterate(temperature, /*soft=*/true);
+    if (i % kCertifyEvery != 0) continue;
     Certificate certificate = relaxation.Certify();
     if (certificate.bound > best.bound) best = std::move(certificate);
     bound = std::max(bound, network.constant + RoundUp(best.bound));
-    std::vector<int> values = relaxation.Decode();
-    Offer(part, std::move(values), standing);
+    Offer(part, relaxation.Decode(), standing);
   }
   work_ += relaxation.TakeWork();
   if (bound >= standing.cost) return;
@@ -122,18 +133,20 @@ void Prover::Explore(const Part& given, Exact bound, Standing& standing) {
   for (int v = 0; v < field.size(); ++v) {
     values += field.variables[v].size;
     for (int a = 0; a < field.variables[v].size; ++a) {
-      if (!best.surcharges.empty() && network.constant + RoundUp(best.bound + best.surcharges[field.variables[v].offset + a]) >= standing.cost) {
+      if (!best.surcharges.empty() &&
+          network.constant + RoundUp(best.bound + best.surcharges[field.variables[v].offset + a]) >=
+              standing.cost) {
         part.banned.emplace_back(v, a);
       } else {
         open[v].push_back(a);
       }
     }
   }
-  if (KNOB(ptrace, 0)) fprintf(stderr, "part %ld open %zu vars %d values %zu banned %zu K %d gap %.5f%% own %.5f%%\n", opened_, open_.size(), field.size(), values, part.banned.size(), relaxation.ledger().size(), 100 * double(standing.cost - bound) / double(standing.cost), 100 * (double(standing.cost - network.constant) - best.bound) / double(standing.cost));
   part.prices = relaxation.prices();
   part.bytes = sizeof(Exact) * network.EntryCount();
-  if (part.banned.size() > KNOB(refix, 0.4) * values) return Open(bound, std::move(part));
-  const Split split = ChooseSplit(field, relaxation, temperature * KNOB(tsplit, 1), open);
+  if (part.banned.size() > kRebounding * static_cast<double>(values))
+    return Open(bound, std::move(part));
+  const Split split = ChooseSplit(field, relaxation, temperature, open);
   for (const std::vector<int>& side : split.sides) {
     Part child = part;
     for (const int a : side) child.banned.emplace_back(split.variable, a);

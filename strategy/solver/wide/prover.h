@@ -1,8 +1,8 @@
 // The worker that raises the bound: best-first branch and bound.
 //
-// Each part of the search space is reduced anew, in exact arithmetic, and bounded by the relaxation.
-// Values that the bound rules out are dropped. A part is split on the variable whose priced usage
-// the relaxation is least sure of. One that reduces to nothing is a solution.
+// Each part of the search space is reduced anew, in exact arithmetic, and bounded by the
+// relaxation. Values that the bound rules out are dropped. A part is split on the variable whose
+// priced usage the relaxation is least sure of. One that reduces to nothing is a solution.
 #pragma once
 
 #include <functional>

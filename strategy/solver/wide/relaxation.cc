@@ -5,13 +5,22 @@
 #include <map>
 #include <numeric>
 
-#include "strategy/solver/wide/knob.h"
 #include "strategy/solver/wide/work.h"
 
 namespace shardwright::solver {
 namespace {
 
-constexpr int kMaxNewSteps = 10;
+// A price changes by a ratio whose logarithm, its stride, grows while the step stays on one side of
+// its capacity, and shrinks when it crosses.
+constexpr double kFirstStride = 0.1;
+constexpr double kLeastStride = 1e-4;
+constexpr double kMostStride = 0.3;
+constexpr double kStrideGrowth = 1.15;
+constexpr double kStrideShrinkage = 0.6;
+
+constexpr int kReviewEvery = 10;     // Iterations between looks at all the steps.
+constexpr double kNewPrice = 0.003;  // Of the sum of all.
+constexpr int kHardeningSweeps = 4;
 constexpr double kLargestCost = kPadding * 1e-6;
 constexpr double kNegligiblePrice = 1e-7;  // Of the sum of all.
 
@@ -45,7 +54,7 @@ void Relaxation::Watch(const std::vector<int>& steps, const std::vector<double>&
     if (prices_[k] > total * kNegligiblePrice) all[ledger_.steps[k]] = {prices_[k], strides_[k]};
   }
   for (size_t i = 0; i < steps.size(); ++i) {
-    all[steps[i]] = {all[steps[i]].first + prices[i], KNOB(eta0, 0.1)};
+    all[steps[i]] = {all[steps[i]].first + prices[i], kFirstStride};
   }
   std::vector<int> chosen;
   prices_.clear();
@@ -71,7 +80,8 @@ void Relaxation::PriceCosts(const std::vector<int>& variables) {
     }
     for (const Ledger::Piece& piece : ledger_.Of(v)) {
       const double price = sums[piece.end] - sums[piece.begin];
-      for (int a = 0; a < own.size; ++a) costs[a] += static_cast<float>(std::min(price * piece.usages[a], kLargestCost));
+      for (int a = 0; a < own.size; ++a)
+        costs[a] += static_cast<float>(std::min(price * piece.usages[a], kLargestCost));
     }
     work_ += kWorkPerScalar * own.size * static_cast<double>(1 + ledger_.Of(v).size());
   }
@@ -90,14 +100,14 @@ std::vector<double> Relaxation::ExpectedExcess(const Ledger& ledger, double temp
 void Relaxation::ReviewSteps(double temperature) {
   const Ledger& all = field_->ledger;
   const std::vector<double> excess = ExpectedExcess(all, temperature);
-  const std::vector<int> steps = WorstSteps(excess, ledger_.steps, kMaxNewSteps);
+  const std::vector<int> steps = WorstSteps(excess, ledger_.steps);
   const double total = std::accumulate(prices_.begin(), prices_.end(), 0.0);
   std::vector<double> prices;
   prices.reserve(steps.size());
   for (const int step : steps) {
-    prices.push_back(total > 0 ? KNOB(newp, 0.003) * total
-                               : temperature * field_->size() /
-                                     (excess[step] + all.capacities[step]) / kMaxNewSteps);
+    prices.push_back(total > 0 ? kNewPrice * total
+                               : 0.1 * temperature * field_->size() /
+                                     (excess[step] + all.capacities[step]));
   }
   Watch(steps, prices);
 }
@@ -106,8 +116,8 @@ void Relaxation::MovePrices(double temperature) {
   const std::vector<double> excess = ExpectedExcess(ledger_, temperature);
   for (int k = 0; k < ledger_.size(); ++k) {
     double& stride = strides_[k];
-    stride *= (excess[k] > 0) == (stride > 0) ? KNOB(grow, 1.15) : -KNOB(shrink, 0.6);
-    stride = std::copysign(std::clamp(std::abs(stride), KNOB(mineta, 1e-4), KNOB(maxeta, 0.3)), stride);
+    stride *= (excess[k] > 0) == (stride > 0) ? kStrideGrowth : -kStrideShrinkage;
+    stride = std::copysign(std::clamp(std::abs(stride), kLeastStride, kMostStride), stride);
     // Past this price, the least excess already costs more than any solution.
     prices_[k] = std::clamp(prices_[k] * std::exp(stride), 1e-60, field_->ceiling);
   }
@@ -120,28 +130,29 @@ void Relaxation::Iterate(double temperature, bool soft) {
     work_ += field_->sweep_work * (soft ? 1 : 0.75);
   }
   MovePrices(temperature);
-  if (iterations_ % static_cast<int>(KNOB(review, 10)) == 0) ReviewSteps(temperature);
+  if (iterations_ % kReviewEvery == 0) ReviewSteps(temperature);
   ++iterations_;
 }
 
 void Relaxation::Reinforce(double strength, double cap) {
   for (const Field::Variable& own : field_->variables) {
     for (int i = own.offset; i < own.offset + own.size; ++i) {
-      reinforcement_[i] = noise_[i] + static_cast<float>(strength * std::min<double>(messages_.beliefs[i], cap));
+      reinforcement_[i] =
+          noise_[i] + static_cast<float>(strength * std::min<double>(messages_.beliefs[i], cap));
     }
   }
   PriceCosts(all_variables_);
 }
 
-void Relaxation::Perturb(double scale, Random& random) {
-  for (float& noise : noise_) noise = static_cast<float>(scale * random.Unit());
+void Relaxation::Perturb(double scale, Dice& dice) {
+  for (float& noise : noise_) noise = static_cast<float>(scale * dice.Unit());
 }
 
 Certificate Relaxation::Certify() {
   work_ += 10 * field_->sweep_work;
   // Soft messages bound better after a few hard sweeps.
   Messages hardened = messages_;
-  for (int i = 0; i < 2 * KNOB(harden, 2); ++i) Sweep(*field_, i % 2 == 0, 0, hardened);
+  for (int i = 0; i < kHardeningSweeps; ++i) Sweep(*field_, i % 2 == 0, 0, hardened);
   return solver::Certify(*field_, ledger_, prices_, hardened.sent);
 }
 

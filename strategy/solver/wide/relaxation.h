@@ -1,13 +1,13 @@
 // The problem's linear relaxation, solved in the dual: sequential tree-reweighted message passing
-// (Kolmogorov, 2006) with soft minima, and a Lagrange price on each time step that is found to bind.
-// An iteration takes time linear in the entries of the edges.
+// (Kolmogorov, 2006) with soft minima, and a Lagrange price on each time step that is found to
+// bind. An iteration takes time linear in the entries of the edges.
 #pragma once
 
 #include <vector>
 
 #include "strategy/solver/problem.h"
 #include "strategy/solver/wide/certificate.h"
-#include "strategy/solver/wide/random.h"
+#include "strategy/solver/wide/dice.h"
 #include "strategy/solver/wide/sweep.h"
 
 namespace shardwright::solver {
@@ -25,7 +25,7 @@ class Relaxation {
   void Reinforce(double strength, double cap);
 
   // Adds up to `scale` to each value's cost, at random, from the next Reinforce() on.
-  void Perturb(double scale, Random& random);
+  void Perturb(double scale, Dice& dice);
 
   Certificate Certify();
   // Each variable in order takes its best value, given those before it. It may not fit.
@@ -36,7 +36,6 @@ class Relaxation {
   const Ledger& ledger() const { return ledger_; }
   const std::vector<double>& step_prices() const { return prices_; }  // By step of ledger().
   Prices prices() const;
-  int iterations() const { return iterations_; }
   double TakeWork() { return std::exchange(work_, 0); }
 
  private:

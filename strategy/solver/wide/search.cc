@@ -4,7 +4,6 @@
 #include <deque>
 
 #include "strategy/solver/wide/improver.h"
-#include "strategy/solver/wide/knob.h"
 #include "strategy/solver/wide/prover.h"
 #include "strategy/solver/wide/work.h"
 
@@ -20,6 +19,7 @@ constexpr double kLongestTurn = 0.2 * kWorkPerSecond;
 // otherwise only a few of them.
 constexpr double kWorthwhileShare = 0.03;
 constexpr double kIdleProverShare = 0.05;
+constexpr double kTrialWork = 0.5 * kWorkPerSecond;  // It is not judged before this.
 
 class Search {
  public:
@@ -30,11 +30,12 @@ class Search {
         pool_(pool),
         standing_{.cost = std::min(cutoff, CostCeiling(network_)), .bound = network_.constant},
         field_(network_, standing_.cost) {
-    Random seeds(options.seed);
+    Dice seeds(options.seed);
     for (int i = 0; i < std::max(options.workers, 2); ++i) {
-      improvers_.emplace_back(network_, field_, options.prices, i % 2 == 1, seeds.Below(1U << 31));
+      improvers_.emplace_back(network_, field_, i % 2 == 1, seeds.Below(1U << 31));
     }
-    if (!options.improve) prover_.emplace(network_, options.reductions, options.prices, options.should_stop);
+    if (!options.improve)
+      prover_.emplace(network_, options.reductions, Prices(), options.should_stop);
   }
 
   SearchState Run(double work_so_far) && {
@@ -46,13 +47,14 @@ class Search {
     std::vector<double> debts(improvers_.size());  // Work done beyond the turns so far.
     while (!Closed(standing_) && !Spent()) {
       const double turn =
-          std::clamp(kTurnShare * (work_ - work_so_far) / static_cast<double>(debts.size()), kShortestTurn, kLongestTurn);
+          std::clamp(kTurnShare * (work_ - work_so_far) / static_cast<double>(debts.size()),
+                     kShortestTurn, kLongestTurn);
       const bool prove = ProverHasTurn();
       std::vector<Standing> standings(debts.size(), standing_);
       std::vector<double> done(debts.size());
       pool_.ParallelFor(static_cast<int>(debts.size()), [&](int i) {
         const bool proving = prove && i == 1;
-        if (!proving && !options_.improve) return;
+        if (prove && !proving && !options_.improve) return;
         while (debts[i] + done[i] < turn && !Closed(standings[i]) && !options_.should_stop() &&
                (!proving || prover_->able())) {
           done[i] += proving ? prover_->Step(standings[i]) : improvers_[i].Step(standings[i]);
@@ -87,7 +89,7 @@ class Search {
     if (!prover_ && improvers_[1].settled()) {
       prover_.emplace(network_, options_.reductions, improvers_[1].prices(), options_.should_stop);
     }
-    if (!prover_ || !prover_->able() || KNOB(noprove, 0)) return false;
+    if (!prover_ || !prover_->able()) return false;
     return !options_.improve || worthwhile_ || proof_work_ < kIdleProverShare * work_;
   }
 
@@ -95,7 +97,8 @@ class Search {
     proof_work_ += work;
     proof_gain_ += static_cast<double>(gain);
     if (proof_work_ < 2 * judged_work_) return;
-    worthwhile_ = proof_work_ < KNOB(trial, 0.3) * kWorkPerSecond ||
+    worthwhile_ =
+        proof_work_ < kTrialWork ||
         proof_gain_ >= kWorthwhileShare * static_cast<double>(standing_.cost - standing_.bound);
     judged_work_ = proof_work_;
     proof_gain_ = 0;

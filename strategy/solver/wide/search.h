@@ -9,8 +9,8 @@
 #include <optional>
 #include <vector>
 
+#include "base/limits.h"
 #include "base/thread_pool.h"
-#include "strategy/solver/problem.h"
 #include "strategy/solver/reduce/reduce.h"
 
 namespace shardwright::solver {
@@ -28,7 +28,6 @@ struct SearchOptions {
   double patience = kInfinity;  // The work budget until there is a solution.
   uint64_t seed = 0;
   int workers = 2;  // At least two, however many threads run them.
-  Prices prices;    // Where to start. Their steps are the network's `times`.
   Reductions reductions;
   bool improve = true;  // Without this the prover works alone, as tests of it need.
   // Called from any thread.

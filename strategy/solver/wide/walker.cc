@@ -3,15 +3,22 @@
 #include <algorithm>
 #include <map>
 
-#include "strategy/solver/wide/knob.h"
 #include "strategy/solver/wide/work.h"
 
 namespace shardwright::solver {
 namespace {
 
-constexpr int kMaxNewSteps = 10;
+constexpr int kBeamWidth = 16;
+// The lanes are aimed anew up to so many times, until the gain is this share of what the bound
+// allows.
+constexpr int kMaxAimings = 3;
+constexpr double kEnoughGain = 0.8;
 // Smaller gains, as a share of the cost, may be rounding.
 constexpr double kLeastGain = 1e-11;
+
+bool NoneOver(const std::vector<double>& excess) {
+  return std::ranges::all_of(excess, [](double over) { return over <= 0; });
+}
 
 }  // namespace
 
@@ -42,7 +49,7 @@ bool Walker::CheckAllSteps() {
   const Ledger& all = field_->ledger;
   const std::vector<double> excess = all.Excess(values_);
   work_ += 4 * kWorkPerScalar * static_cast<double>(all.pieces.size() + excess.size());
-  const std::vector<int> added = WorstSteps(excess, ledger_.steps, kMaxNewSteps);
+  const std::vector<int> added = WorstSteps(excess, ledger_.steps);
   if (!added.empty()) {
     std::map<int, double> prices;
     for (const int step : added) prices[step] = 0;
@@ -57,8 +64,10 @@ bool Walker::CheckAllSteps() {
     excess_ = ledger_.Excess(values_);
     SetStiffness(stiffness_);
   }
-  return std::ranges::all_of(excess, [](double over) { return over <= 0; });
+  return NoneOver(excess);
 }
+
+bool Walker::FitsWatchedSteps() const { return NoneOver(excess_); }
 
 // Costs are taken relative to the present solution, which keeps them small enough for floats.
 void Walker::LayOutTables(const OrderedRegion& ordered) {
@@ -169,8 +178,8 @@ Walker::Outcome Walker::Try(const Region& region, const std::vector<uint8_t>& ch
       outcome.excess[piece.begin] += piece.usages[after] - piece.usages[before];
       outcome.excess[piece.end] -= piece.usages[after] - piece.usages[before];
     }
-    work_ += 4 * kWorkPerScalar *
-             static_cast<double>(field_->ArcsOf(v).size() + ledger_.Of(v).size());
+    work_ +=
+        4 * kWorkPerScalar * static_cast<double>(field_->ArcsOf(v).size() + ledger_.Of(v).size());
   }
   for (int i = 0; i < region.size(); ++i) values_[region.variables[i]] = region.Candidates(i)[0];
   outcome.excess.pop_back();
@@ -184,21 +193,21 @@ Walker::Outcome Walker::Try(const Region& region, const std::vector<uint8_t>& ch
   return outcome;
 }
 
-double Walker::Move(const Region& given, double max_entries, Random& random) {
+double Walker::Move(const Region& given, double max_entries, Dice& dice) {
   const OrderedRegion ordered = Order(*field_, given, max_entries, places_);
   const Region& region = ordered.region;
   work_ += ordered.work;
   if (region.size() == 0) return 0;
   LayOutTables(ordered);
-  LanePrices prices = penalty_.Spread(excess_, random);
+  LanePrices prices = penalty_.Spread(excess_, dice);
   const double least_gain = kLeastGain * cost_;
   Outcome best{.penalised = -least_gain};
   std::vector<uint8_t> best_choices;
-  for (int round = 0; round <= KNOB(rounds, 3); ++round) {
+  for (int round = 0; round <= kMaxAimings; ++round) {
     const Lanes start = PriceCandidates(region, prices);
     work_ += FillTables(ordered, tables_);
-    std::vector<Leaf> leaves = SearchBeam(ordered, tables_, start, static_cast<int>(KNOB(beam, 16)),
-                                          static_cast<float>(best.penalised), work_);
+    std::vector<Leaf> leaves =
+        SearchBeam(ordered, tables_, start, kBeamWidth, static_cast<float>(best.penalised), work_);
     if (leaves.empty()) break;
     const Outcome first = Try(region, leaves[0].choices);
     for (Leaf& leaf : leaves) {
@@ -215,7 +224,7 @@ double Walker::Move(const Region& given, double max_entries, Random& random) {
     }
     const auto from = static_cast<int>(std::ranges::max_element(seen) - seen.begin());
     const double unseen = penalty_.Of(first.excess) - seen[from];
-    if (unseen <= least_gain || best.penalised <= KNOB(enough, 0.8) * leaves[0].bound) break;
+    if (unseen <= least_gain || best.penalised <= kEnoughGain * leaves[0].bound) break;
     penalty_.Aim(first.excess, from, round, prices);
   }
   if (best_choices.empty()) return 0;

@@ -18,9 +18,10 @@ class Walker {
   void SetStiffness(double stiffness);
 
   // Takes the best solution of the region that it can find, if that is better. Returns the gain.
-  double Move(const Region& region, double max_entries, Random& random);
+  double Move(const Region& region, double max_entries, Dice& dice);
   // Looks at every step, and watches those that are over from now on. Returns whether none is.
   bool CheckAllSteps();
+  bool FitsWatchedSteps() const;
 
   const std::vector<int>& values() const { return values_; }
   double cost() const { return cost_; }

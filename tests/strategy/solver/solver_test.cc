@@ -1,72 +1,9 @@
 #include "strategy/solver/solver.h"
 
-#include "tests/support/expect.h"
+#include "tests/support/problems.h"
 
 namespace shardwright::solver {
 namespace {
-
-TableId AddTable(Problem& problem, Random& random, int rows, int columns, bool may_forbid) {
-  Table& table = problem.tables.emplace_back(Table{rows, columns});
-  for (int i = 0; i < rows * columns; ++i) {
-    table.entries.push_back(may_forbid && random.OneIn(12) ? kInfinity : random.Between(0, 30));
-  }
-  return static_cast<TableId>(problem.tables.size()) - 1;
-}
-
-Problem RandomProblem(Random& random, int edges_per_variable) {
-  Problem problem{.steps = random.Between(1, 4)};
-  const int count = random.Between(2, 6);
-  for (int v = 0; v < count; ++v) problem.domains.push_back(random.Between(1, 3));
-  int choices = 0;
-  for (int t = 0; t < count * (1 + edges_per_variable); ++t) {
-    Term term{t % count, t < count ? kNoVariable : (t + random.Between(1, count - 1)) % count};
-    const int rows = problem.domains[term.row];
-    const int columns = term.column == kNoVariable ? 1 : problem.domains[term.column];
-    for (int o = random.OneIn(4) && ++choices < 3 ? 2 : 1; o > 0; --o) {
-      Option& option =
-          term.options.emplace_back(Option{AddTable(problem, random, rows, columns, true)});
-      const int begin = random.Between(0, problem.steps - 1);
-      option.usages.push_back(
-          {AddTable(problem, random, random.OneIn(4) ? 1 : rows, columns, false), begin,
-           random.Between(begin, problem.steps)});
-    }
-    problem.terms.push_back(term);
-  }
-  return problem;
-}
-
-// The cost and the peak of every assignment.
-std::vector<std::pair<double, double>> Enumerate(const Problem& problem) {
-  std::vector<std::pair<double, double>> all;
-  Assignment at{std::vector<int>(problem.domains.size()),
-                std::vector<uint8_t>(problem.terms.size())};
-  const auto advance = [&] {
-    for (size_t v = 0; v < at.values.size(); at.values[v++] = 0) {
-      if (++at.values[v] < problem.domains[v]) return true;
-    }
-    for (size_t t = 0; t < at.options.size(); at.options[t++] = 0) {
-      if (++at.options[t] < problem.terms[t].options.size()) return true;
-    }
-    return false;
-  };
-  do {
-    const Solution solution(problem, at);
-    all.emplace_back(solution.cost, solution.peak());
-  } while (advance());
-  return all;
-}
-
-// Sets a limit that often binds, and returns the optimum under it.
-double SetLimit(Problem& problem, Random& random) {
-  const std::vector<std::pair<double, double>> all = Enumerate(problem);
-  const double peak = std::min(random.Pick(all).second, random.Pick(all).second);
-  problem.limit = random.OneIn(6) ? kInfinity : std::max(0.0, peak - random.Between(0, 12));
-  double optimum = kInfinity;
-  for (const auto& [cost, own_peak] : all) {
-    if (own_peak <= problem.limit) optimum = std::min(optimum, cost);
-  }
-  return optimum;
-}
 
 void ExpectOptimal(const Problem& problem, const SolveResult& result, double optimum) {
   ASSERT_EQ(result.best.has_value(), optimum < kInfinity);
@@ -90,6 +27,22 @@ TEST(Solver, EqualsExhaustiveSearch) {
   }
   EXPECT_GT(infeasible, 200);
   EXPECT_LT(infeasible, 2500);
+}
+
+TEST(Solver, WithoutALimitTheWideSearchNeedsNoFurtherBranching) {
+  ThreadPool pool(1);
+  int wide = 0;
+  for (int seed = 0; seed < 2000; ++seed) {
+    Random random(seed);
+    Problem problem = RandomProblem(random, 3);
+    const double optimum = SetLimit(problem, random);
+    if (problem.limit < kInfinity) continue;
+    const SolveResult result =
+        Solve(problem, {.branching_budget = 0, .schedule = {.max_table_entries = 1}}, pool);
+    wide += result.exact ? 0 : 1;
+    ASSERT_NO_FATAL_FAILURE(ExpectOptimal(problem, result, optimum)) << seed;
+  }
+  EXPECT_GT(wide, 30);
 }
 
 TEST(Solver, OnAGraphTooWideItsBoundHoldsAndBranchingStillEndsAtTheOptimum) {

@@ -7,9 +7,9 @@
 namespace shardwright::solver {
 
 // Unlike the standard distributions, these draws are the same with every library.
-class Random {
+class Dice {
  public:
-  explicit Random(uint64_t seed) : engine_(seed) {}
+  explicit Dice(uint64_t seed) : engine_(seed) {}
 
   double Unit() { return static_cast<double>(engine_() >> 11) * 0x1p-53; }
   bool Chance(double probability) { return Unit() < probability; }
