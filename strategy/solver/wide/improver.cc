@@ -34,9 +34,9 @@ constexpr double kRoundingTemperature = 3 * kTemperature.last;
 constexpr Range kReinforcement = {0.1, 6};
 constexpr Range kNoise = {0.003, 0.3};
 
-// Stiffening gets this much work for each variable, up to a limit.
+// Stiffening gets twice the work of the epoch before, until that is this much for each variable.
+constexpr double kFirstStiffeningWork = 2 * kWorkPerSecond;
 constexpr double kWorkPerVariable = 2e7;
-constexpr double kMaxStiffeningWork = 4 * kWorkPerSecond;
 // Most of it goes where the penalty is still soft enough to trade memory between regions.
 constexpr double kSoftShare = 0.8;
 constexpr Range kStartingStiffness = {0.1, 2};
@@ -97,14 +97,17 @@ Improver::Stage Improver::Cool(Standing& standing) {
 }
 
 Improver::Stage Improver::BeginEpoch(const Standing& standing) {
-  budget_ = std::min(kMaxStiffeningWork, kWorkPerVariable * field_.size());
-  if (epoch_ > 0 && standing.best && !dice_.Chance(kNewRoundingChance)) {
-    budget_ /= 2;
+  const double enough = kWorkPerVariable * field_.size();
+  budget_ = epoch_ == 0 ? std::min(kFirstStiffeningWork, enough / 2)
+                        : std::min(kFirstStiffeningWork * std::exp2(epoch_), enough);
+  // While moves still gain easily, there is no call to start afresh.
+  const bool unfinished = failures_ < kMaxFailures && budget_ < enough;
+  if (epoch_ > 0 && standing.best && (unfinished || !dice_.Chance(kNewRoundingChance))) {
+    if (!unfinished) budget_ /= 2;
     first_stiffness_ = kStartingStiffness.Draw(dice_);
     walker_.emplace(field_, relaxation_, *standing.best);
     return kStiffen;
   }
-  if (epoch_ == 0) budget_ /= 2;
   first_stiffness_ = kStartingStiffness.first;
   rounding_.emplace(relaxation_);
   rounding_->Perturb(unit_ * kNoise.Draw(dice_), dice_);
