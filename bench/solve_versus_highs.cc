@@ -60,7 +60,8 @@ solver::Problem ToProblem(const solver::Network& network) {
 
 void Compare(const std::string& path, double highs_limit) {
   Warnings warnings;
-  const solver::IntegerProblem given = ReadIopddl(OpenFile(path, kMaxProblemBytes).value(), warnings).value();
+  const solver::IntegerProblem given =
+      ReadIopddl(OpenFile(path, kMaxProblemBytes).value(), warnings).value();
   ThreadPool pool(PermittedCores());
   const Clock::time_point start = Clock::now();
   double reached = 0;

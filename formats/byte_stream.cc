@@ -124,7 +124,8 @@ class Decoder {
 absl::StatusOr<ByteStream> OpenFile(const std::string& path, int64_t max_bytes) {
   std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "rbe"), std::fclose);
   if (file == nullptr) return CannotRead();
-  const absl::Status too_large = BadInput("the file is over the limit of ", max_bytes >> 30, " GiB");
+  const absl::Status too_large =
+      BadInput("the file is over the limit of ", max_bytes >> 30, " GiB");
   if (struct stat info = {}; fstat(fileno(file.get()), &info) == 0 && info.st_size > max_bytes) {
     return too_large;
   }

@@ -140,8 +140,8 @@ absl::StatusOr<ExitCode> Plan(const Arguments& arguments) {
 
 absl::StatusOr<ExitCode> Solve(const Arguments& arguments) {
   SW_ASSIGN_OR_RETURN(const v1::SolveOptions options, MakeSolveOptions(arguments));
-  SW_ASSIGN_OR_RETURN(ByteStream problem,
-                      At(Printable(arguments.problem), OpenFile(arguments.problem, kMaxProblemBytes)));
+  SW_ASSIGN_OR_RETURN(ByteStream problem, At(Printable(arguments.problem),
+                                             OpenFile(arguments.problem, kMaxProblemBytes)));
   SW_ASSIGN_OR_RETURN(const std::unique_ptr<Api> api, OpenApi(arguments));
   const absl::StatusOr<v1::Solution> solution =
       api->Solve(std::move(problem), options, [](const v1::Solution& best) {

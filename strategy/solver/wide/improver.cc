@@ -1,9 +1,13 @@
 #include "strategy/solver/wide/improver.h"
 
+#include <glog/logging.h>
+
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "strategy/solver/wide/repair.h"
+#include "strategy/solver/wide/split.h"
 #include "strategy/solver/wide/work.h"
 
 namespace shardwright::solver {
@@ -19,23 +23,39 @@ struct Range {
   double first, last;
 };
 
-// Cooling and rounding each get this much work, within their ranges of iterations. Temperatures and
-// noise are in units of a variable's share of the bound.
-constexpr double kRelaxationWork = 2 * kWorkPerSecond;
-constexpr Range kCoolingIterations = {100, 600};
+// A stage of message passing: as many iterations as its work allows, within a range.
+struct Passes {
+  int On(const Field& field) const {
+    return static_cast<int>(std::clamp(work / (2 * field.sweep_work), least, most));
+  }
+
+  double work, least, most;
+};
+
+// Temperatures and noise are in units of a variable's share of the bound.
+constexpr Passes kCooling = {6 * kWorkPerSecond, 100, 600};
 constexpr Range kTemperature = {1, 0.002};
 constexpr int kFirstRepair = 15;  // The iteration by which the prices are of use.
 constexpr int kCertifyEvery = 128;
 // Each time the epochs have grown this many times, the relaxation is cooled again, more slowly.
 constexpr int kRecoolingRatio = 8;
 
-constexpr Range kRoundingIterations = {30, 400};
+// A dive takes a few decisions, and lets the prices settle on them. It goes against the best
+// solution in some share of them.
+constexpr double kDiveChance = 0.65;
+constexpr Passes kDiving = {2 * kWorkPerSecond, 32, 400};
+constexpr int kDiveDecisions = 6;
+constexpr double kDivingTemperature = 0.03;
+constexpr Range kDissent = {0.2, 0.6};
+
+constexpr Passes kRounding = {2 * kWorkPerSecond, 30, 400};
 constexpr double kRoundingTemperature = 3 * kTemperature.last;
 constexpr Range kReinforcement = {0.1, 6};
 constexpr Range kNoise = {0.003, 0.3};
 
-// Stiffening gets twice the work of the epoch before, until that is this much for each variable.
+// Stiffening gets more work each epoch, until that is this much for each variable.
 constexpr double kFirstStiffeningWork = 2 * kWorkPerSecond;
+constexpr double kStiffeningGrowth = 1.25;
 constexpr double kWorkPerVariable = 2e7;
 // Most of it goes where the penalty is still soft enough to trade memory between regions.
 constexpr double kSoftShare = 0.8;
@@ -45,7 +65,7 @@ constexpr Range kHardening = {4, 1000};
 constexpr int kMaxFailures = 15;
 constexpr double kSkippedShare = 0.1;
 constexpr double kFusingShare = 0.2;
-constexpr double kNewRoundingChance = 0.6;
+constexpr double kNewRoundingChance = 0.75;
 
 constexpr Range kRegionSize = {20, 600};
 constexpr Range kCandidates = {2, 16};
@@ -56,11 +76,6 @@ constexpr int kExampleSizeFactor = 3;  // Such regions have few candidates.
 constexpr double kExampleChance = 0.2;
 constexpr double kFusingExampleChance = 0.5;
 constexpr double kWorkPerArcBetweenSurveys = 500 * kWorkPerScalar;
-
-int Iterations(const Field& field, Range range) {
-  return static_cast<int>(
-      std::clamp(kRelaxationWork / (2 * field.sweep_work), range.first, range.last));
-}
 
 }  // namespace
 
@@ -78,8 +93,8 @@ void Improver::OfferRepaired(std::vector<int> values, Standing& standing) {
 }
 
 Improver::Stage Improver::Cool(Standing& standing) {
-  const int count = Iterations(field_, kCoolingIterations) *
-                    (1 + static_cast<int>(std::bit_width(static_cast<unsigned>(epoch_))));
+  const int count =
+      kCooling.On(field_) * (1 + static_cast<int>(std::bit_width(static_cast<unsigned>(epoch_))));
   const bool last = steps_ + 1 == count;
   relaxation_.Iterate(unit_ * kTemperature.At(1.0 * steps_ / count), soft_);
   if (last || std::has_single_bit(steps_ + 1U) || (steps_ + 1) % kCertifyEvery == 0) {
@@ -97,31 +112,58 @@ Improver::Stage Improver::Cool(Standing& standing) {
 }
 
 Improver::Stage Improver::BeginEpoch(const Standing& standing) {
-  const double enough = kWorkPerVariable * field_.size();
-  budget_ = epoch_ == 0 ? std::min(kFirstStiffeningWork, enough / 2)
-                        : std::min(kFirstStiffeningWork * std::exp2(epoch_), enough);
-  // While moves still gain easily, there is no call to start afresh.
-  const bool unfinished = failures_ < kMaxFailures && budget_ < enough;
-  if (epoch_ > 0 && standing.best && (unfinished || !dice_.Chance(kNewRoundingChance))) {
-    if (!unfinished) budget_ /= 2;
+  budget_ = std::min(kFirstStiffeningWork * std::pow(kStiffeningGrowth, epoch_),
+                     kWorkPerVariable * field_.size() / (epoch_ == 0 ? 2 : 1));
+  if (epoch_ > 0 && standing.best && !dice_.Chance(kNewRoundingChance)) {
+    budget_ /= 2;
     first_stiffness_ = kStartingStiffness.Draw(dice_);
     walker_.emplace(field_, relaxation_, *standing.best);
     return kStiffen;
   }
   first_stiffness_ = kStartingStiffness.first;
   rounding_.emplace(relaxation_);
-  rounding_->Perturb(unit_ * kNoise.Draw(dice_), dice_);
-  return kRound;
+  return epoch_ > 0 && dice_.Chance(kDiveChance) ? kDive : kRound;
+}
+
+Improver::Stage Improver::Dive(const Standing& standing) {
+  const int count = kDiving.On(field_);
+  const int spacing = count / (kDiveDecisions + 2);
+  const double temperature = kDivingTemperature * unit_;
+  if (steps_ == 0) {
+    dissent_ = kDissent.Draw(dice_);
+    open_.resize(field_.size());
+    for (int v = 0; v < field_.size(); ++v) {
+      open_[v].resize(field_.variables[v].size);
+      std::iota(open_[v].begin(), open_[v].end(), 0);
+    }
+  }
+  rounding_->Iterate(temperature, /*soft=*/true);
+  if ((steps_ + 1) % spacing == 0 && steps_ < kDiveDecisions * spacing) {
+    const auto [variable, sides] = ChooseSplit(field_, *rounding_, temperature, open_);
+    const bool followed = standing.best == nullptr ||
+                          std::ranges::binary_search(sides[1], (*standing.best)[variable]);
+    const int kept = followed != dice_.Chance(dissent_) ? 1 : 0;
+    for (const int value : sides[1 - kept]) rounding_->Ban(variable, value);
+    if (!sides[kept].empty()) open_[variable] = sides[kept];
+    work_ += 2 * kWorkPerScalar * static_cast<double>(field_.message_floats);
+  }
+  work_ += rounding_->TakeWork();
+  return steps_ + 1 < count ? kDive : kRound;
 }
 
 Improver::Stage Improver::Round() {
-  const int count = Iterations(field_, kRoundingIterations);
+  const int count = kRounding.On(field_);
   const double temperature = kRoundingTemperature * unit_;
+  if (steps_ == 0) {
+    // The walker takes the prices before reinforcement distorts them.
+    walker_.emplace(field_, *rounding_, rounding_->Decode());
+    rounding_->Perturb(unit_ * kNoise.Draw(dice_), dice_);
+  }
   rounding_->Reinforce(kReinforcement.At(1.0 * steps_ / count), 3 * temperature);
   rounding_->Iterate(temperature, soft_);
   work_ += rounding_->TakeWork();
   if (steps_ + 1 < count) return kRound;
-  walker_.emplace(field_, relaxation_, rounding_->Decode());
+  walker_->JumpTo(rounding_->Decode());
   rounding_.reset();
   return kStiffen;
 }
@@ -163,6 +205,7 @@ void Improver::Remember(const std::vector<int>& values) {
 
 Improver::Stage Improver::Stiffen(Standing& standing) {
   const double progress = stage_work_ / budget_;
+  if (progress < kSoftShare) walker_->NudgePrices();
   walker_->SetStiffness(progress < kSoftShare
                             ? Range{first_stiffness_, kHardening.first}.At(progress / kSoftShare)
                             : kHardening.At((progress - kSoftShare) / (1 - kSoftShare)));
@@ -203,6 +246,9 @@ double Improver::Step(Standing& standing) {
     case kCool:
       next = Cool(standing);
       break;
+    case kDive:
+      next = Dive(standing);
+      break;
     case kRound:
       next = Round();
       break;
@@ -215,6 +261,10 @@ double Improver::Step(Standing& standing) {
   }
   ++steps_;
   stage_work_ += work_;
+  if (stage_ == kStiffen && next != kStiffen) {
+    VLOG(1) << (soft_ ? "soft" : "hard") << " improver, epoch " << epoch_ << ": " << steps_
+            << " moves, watching " << walker_->ledger().size() << " time steps";
+  }
   if (std::exchange(stage_, next) != next) {
     steps_ = failures_ = 0;
     stage_work_ = 0;

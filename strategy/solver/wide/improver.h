@@ -1,8 +1,9 @@
 // The worker that looks for cheap solutions.
 //
 // It cools the relaxation, rounds it to a solution, and improves that by regions while the penalty
-// on memory stiffens. Then, epoch after epoch, it starts over from a new rounding or from the best
-// solution under a softer penalty, and fuses what comes of it with the best.
+// on memory stiffens. Then, epoch after epoch, it starts over, and fuses what comes of that with
+// the best solution. It starts from a new rounding, often after a dive that settles the weightiest
+// decisions another way; or from the best solution, under a softer penalty.
 #pragma once
 
 #include <optional>
@@ -26,10 +27,11 @@ class Improver {
   Prices prices() const { return relaxation_.prices(); }
 
  private:
-  enum Stage : uint8_t { kCool, kRound, kStiffen, kFuse };
+  enum Stage : uint8_t { kCool, kDive, kRound, kStiffen, kFuse };
 
   // Each takes a step of its stage, and returns the stage that comes next.
   Stage Cool(Standing& standing);
+  Stage Dive(const Standing& standing);
   Stage Round();
   Stage Stiffen(Standing& standing);
   Stage Fuse(Standing& standing);
@@ -45,6 +47,7 @@ class Improver {
   Dice dice_;
   Relaxation relaxation_;
   std::optional<Relaxation> rounding_;
+  std::vector<std::vector<int>> open_;  // By variable, the values that a dive has left.
   std::optional<Guide> guide_;
   std::optional<Walker> walker_;
   std::vector<std::vector<int>> pool_;             // Earlier solutions, the latest last.
@@ -57,6 +60,7 @@ class Improver {
   double stage_work_ = 0;  // In this stage.
   double work_ = 0;        // In this step.
   double unit_ = 0;        // A variable's share of the bound: the scale of temperatures.
+  double dissent_ = 0;
   double first_stiffness_ = 0;
   double budget_ = 0;  // For stiffening, in this epoch.
   double work_since_survey_ = 0;

@@ -130,7 +130,7 @@ void Relaxation::Iterate(double temperature, bool soft) {
     work_ += field_->sweep_work * (soft ? 1 : 0.75);
   }
   MovePrices(temperature);
-  if (iterations_ % kReviewEvery == 0) ReviewSteps(temperature);
+  if (iterations_ % kReviewEvery == 1) ReviewSteps(temperature);
   ++iterations_;
 }
 
@@ -145,7 +145,13 @@ void Relaxation::Reinforce(double strength, double cap) {
 }
 
 void Relaxation::Perturb(double scale, Dice& dice) {
-  for (float& noise : noise_) noise = static_cast<float>(scale * dice.Unit());
+  for (float& noise : noise_) noise += static_cast<float>(scale * dice.Unit());
+}
+
+void Relaxation::Ban(int variable, int value) {
+  const int at = field_->variables[variable].offset + value;
+  noise_[at] = reinforcement_[at] = static_cast<float>(field_->ceiling);
+  PriceCosts({variable});
 }
 
 Certificate Relaxation::Certify() {

@@ -27,6 +27,9 @@ class Relaxation {
   // Adds up to `scale` to each value's cost, at random, from the next Reinforce() on.
   void Perturb(double scale, Dice& dice);
 
+  // Rules a value out at once. Bounds are not affected.
+  void Ban(int variable, int value);
+
   Certificate Certify();
   // Each variable in order takes its best value, given those before it. It may not fit.
   std::vector<int> Decode();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "strategy/solver/wide/work.h"
 
@@ -13,6 +14,11 @@ constexpr int kBeamWidth = 16;
 // allows.
 constexpr int kMaxAimings = 3;
 constexpr double kEnoughGain = 0.8;
+// An excess of this share of the capacity changes a price by a full nudge: a share of that price,
+// and of a little of all prices.
+constexpr double kFullExcess = 0.01;
+constexpr double kNudge = 0.005;
+constexpr double kLeastNudged = 0.02;
 // Smaller gains, as a share of the cost, may be rounding.
 constexpr double kLeastGain = 1e-11;
 
@@ -43,6 +49,16 @@ void Walker::SetStiffness(double stiffness) {
   // Where the relaxation prices nothing, using all the room is taken to be worth a small share.
   const double room = ledger_.size() > 0 ? std::ranges::max(ledger_.capacities) : 0;
   penalty_ = Penalty(prices_, 0.01 * (cost_ + 1) / (room + 1), stiffness);
+}
+
+void Walker::NudgePrices() {
+  const double floor = kLeastNudged * std::accumulate(prices_.begin(), prices_.end(), 0.0);
+  for (size_t k = 0; k < prices_.size(); ++k) {
+    const double over =
+        std::clamp(excess_[k] / (kFullExcess * ledger_.capacities[k] + 1), -1.0, 1.0);
+    prices_[k] =
+        std::clamp(prices_[k] + kNudge * over * (prices_[k] + floor), 0.0, field_->ceiling);
+  }
 }
 
 bool Walker::CheckAllSteps() {

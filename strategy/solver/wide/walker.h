@@ -1,7 +1,6 @@
 // One solution, which need not fit, and the moves that lower its cost plus a penalty on memory.
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "strategy/solver/wide/penalty.h"
@@ -16,6 +15,8 @@ class Walker {
 
   void JumpTo(std::vector<int> values);
   void SetStiffness(double stiffness);
+  // Moves each price a little the way that its step is over or under, from the next SetStiffness().
+  void NudgePrices();
 
   // Takes the best solution of the region that it can find, if that is better. Returns the gain.
   double Move(const Region& region, double max_entries, Dice& dice);
