@@ -61,6 +61,11 @@ class Inflater {
         if (block.empty() && between_members_) return block;
         Feed(*state_, block);
       }
+      // Tapes and some archivers pad a file with zeros.
+      for (; between_members_ && state_->avail_in > 0 && *state_->next_in == 0; ++state_->next_in) {
+        --state_->avail_in;
+      }
+      if (between_members_ && state_->avail_in == 0) continue;
       const auto [code, output] = Drain(*state_, inflate, Z_NO_FLUSH, buffer_);
       if (code == Z_BUF_ERROR) return BadInput("the gzip stream is cut off; fetch the file again");
       if (code != Z_OK && code != Z_STREAM_END) {

@@ -132,7 +132,7 @@ absl::StatusOr<ExitCode> Plan(const Arguments& arguments) {
   SW_RETURN_IF_ERROR(
       Emit(arguments, plan, fits ? SummarizePlan(plan) : "", /*save=*/fits).status());
   if (!fits) std::cerr << "error: " << ExplainNoFit(plan);
-  if (const auto& path = arguments.cost_graph) {
+  if (const auto& path = arguments.cost_graph; path && (fits || !response.cost_graph().empty())) {
     SW_RETURN_IF_ERROR(At(Printable(*path), SaveCostGraph(*path, response.cost_graph())));
   }
   return fits ? kExitDone : kExitNoFit;

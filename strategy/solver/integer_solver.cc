@@ -4,13 +4,9 @@
 
 #include "base/status.h"
 #include "strategy/solver/wide/search.h"
-#include "strategy/solver/wide/work.h"
 
 namespace shardwright::solver {
 namespace {
-
-// A search that leaves out the forbidden costs gets this long to find a solution.
-constexpr double kPatience = 60 * kWorkPerSecond;
 
 // Fits if anything does, since no node's usage depends on another's strategy.
 std::vector<int> Smallest(const IntegerProblem& problem) {
@@ -67,7 +63,7 @@ class IntegerSolver {
         SearchNetwork(std::move(network), std::min(cutoff, answer_.cost),
                       {.gap = options_.gap,
                        .work_budget = options_.work_budget - answer_.work,
-                       .patience = cutoff < answer_.cost ? kPatience : kInfinity,
+                       .patient = cutoff >= answer_.cost,
                        .seed = options_.seed,
                        .workers = options_.workers,
                        .reductions = options_.reductions,

@@ -67,6 +67,7 @@ VARIANTS = {
     "UTF-16": lambda p: json.dumps(p).encode("utf-16"),
     "UTF-16, big end first": lambda p: ("\ufeff" + json.dumps(p)).encode("utf-16-be"),
     "gzipped UTF-16": lambda p: gzip.compress(json.dumps(p).encode("utf-16")),
+    "gzip padded with zeros": lambda p: gzip.compress(json.dumps(p).encode()) + bytes(700),
     "gzip in many members": lambda p: b"".join(gzip.compress(c.encode()) for c in json.dumps(p)),
 }
 

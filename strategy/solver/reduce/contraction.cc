@@ -15,6 +15,7 @@ using Image = Contraction::Image;
 constexpr int kSettled = Contraction::kSettled;
 
 constexpr double kAffordableEntries = 1 << 23;
+constexpr double kAffordableUsages = 1 << 24;
 
 class Contractor {
  public:
@@ -198,6 +199,20 @@ Contraction PlanWithin(const Network& network, const Domains& domains, size_t ra
   return plan;
 }
 
+// Of the usages that the contraction would add, at most: a follower's are listed by its leader's
+// values.
+double AddedUsages(const Network& network, const Contraction& plan) {
+  double count = 0;
+  for (size_t v = 0; v < network.variables.size(); ++v) {
+    if (plan.images[v].variable == kSettled) continue;
+    const int more = std::max(plan.sizes[plan.images[v].variable] - network.variables[v].size(), 0);
+    for (const Network::Piece& piece : network.variables[v].pieces) {
+      if (more > 0 && std::ranges::max(piece.usages) > 0) count += more;
+    }
+  }
+  return count;
+}
+
 // Of the distinct matrices that the contraction would make, about.
 double EntryCount(const Network& network, const Contraction& plan) {
   absl::flat_hash_map<std::pair<int, int>, uint64_t> signatures;
@@ -240,7 +255,10 @@ Contraction PlanContraction(const Network& network, const Domains& domains, bool
   }
   for (size_t ratio = kMaxStrategies; ratio > 1; ratio = std::min<size_t>(ratio / 4, 16)) {
     Contraction plan = PlanWithin(network, domains, ratio);
-    if (EntryCount(network, plan) <= std::max(before, kAffordableEntries)) return plan;
+    if (EntryCount(network, plan) <= std::max(before, kAffordableEntries) &&
+        AddedUsages(network, plan) <= kAffordableUsages) {
+      return plan;
+    }
   }
   return PlanWithin(network, domains, 1);
 }

@@ -26,7 +26,7 @@ struct Contraction {
 
 // Keeps the values in `domains`, none of which may be empty. With `merge_ties`, a variable whose
 // value follows from a neighbour's becomes part of that neighbour; but where that would make the
-// matrices too large, only of one that has not many more values.
+// matrices or usages too large, only of one that has not many more values.
 Contraction PlanContraction(const Network& network, const Domains& domains, bool merge_ties);
 
 // The result has at most one edge between two variables, and each distinct matrix once. Costs of

@@ -27,7 +27,7 @@ class Peeler {
     }
   }
 
-  Peeling Run() && {
+  Peeling Run(const std::function<bool()>& should_stop) && {
     std::vector<int> open(network_.variables.size());
     std::iota(open.begin(), open.end(), 0);
     for (size_t i = 0; i < open.size(); ++i) {
@@ -35,6 +35,7 @@ class Peeler {
       if (!network_.variables[v].pieces.empty() || Size(v) == 1 || out_degree(v, graph_) > 2) {
         continue;
       }
+      if (should_stop()) break;
       std::array<Side, 2> sides;
       for (int count = 0; const auto edge : boost::make_iterator_range(out_edges(v, graph_))) {
         sides[count++] = {static_cast<int>(target(edge, graph_)), graph_[edge]};
@@ -154,6 +155,8 @@ void Peeling::Lift(std::vector<int>& values) const {
   }
 }
 
-Peeling Peel(Network& network) { return Peeler(network).Run(); }
+Peeling Peel(Network& network, const std::function<bool()>& should_stop) {
+  return Peeler(network).Run(should_stop);
+}
 
 }  // namespace shardwright::solver

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "strategy/solver/reduce/network.h"
@@ -24,6 +25,6 @@ struct Peeling {
 };
 
 // Leaves each peeled variable with one value and no edge. The network must come from Contract().
-Peeling Peel(Network& network);
+Peeling Peel(Network& network, const std::function<bool()>& should_stop);
 
 }  // namespace shardwright::solver

@@ -167,7 +167,7 @@ class Domains::Comparison {
   std::vector<Side> sides_;
 };
 
-void Domains::DropDominated() {
+void Domains::DropDominated(const std::function<bool()>& should_stop) {
   // Variables that hold nothing and are alike in all else, as in repeated layers, lose alike.
   absl::flat_hash_map<std::vector<Exact>, Values> known;
   std::vector<Exact> key;
@@ -190,6 +190,7 @@ void Domains::DropDominated() {
         continue;
       }
     }
+    if (should_stop()) return;
     order.clear();
     for (int a = 0; a < own.size(); ++a) {
       if (values_[v][a]) order.push_back(a);

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <boost/dynamic_bitset.hpp>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -27,7 +28,7 @@ class Domains {
   // Values that some neighbour allows nothing beside: arc consistency.
   void DropUnsupported();
   // Values that another one equals or beats, in usage and in cost, whatever the neighbours do.
-  void DropDominated();
+  void DropDominated(const std::function<bool()>& should_stop);
 
   // If each value of `variable` allows just one at the edge's other end: those, by value.
   std::optional<std::vector<int>> Tie(int variable, int edge) const;

@@ -41,12 +41,12 @@ std::optional<Reduced> Reduce(Network network, Exact cutoff, const Reductions& r
     const bool merged = !rounds.empty();
     const double before = Size(network);
     auto& [peeling, contraction] = rounds.emplace_back();
-    if (reductions.peeling && merged) peeling = Peel(network);
+    if (reductions.peeling && merged) peeling = Peel(network, should_stop);
     const Exact ceiling = cutoff < kNever ? cutoff - network.constant : kNever;
     Domains domains(network, ceiling);
     if (reductions.oversized) domains.DropOversized();
     if (reductions.unsupported) domains.DropUnsupported();
-    if (reductions.dominated && merged && !domains.AnyEmpty()) domains.DropDominated();
+    if (reductions.dominated && merged && !domains.AnyEmpty()) domains.DropDominated(should_stop);
     if (domains.AnyEmpty()) break;
     contraction = PlanContraction(network, domains, reductions.ties);
     network = Contract(network, contraction, ceiling, reductions.separable_edges);

@@ -33,7 +33,7 @@ struct Reduced {
 };
 
 // If the original's optimum is below `cutoff`, the result has the same one. Nothing if it is proved
-// that no solution is below the cutoff. `should_stop` leaves out the remaining rounds.
+// that no solution is below the cutoff. `should_stop` leaves out the rest.
 std::optional<Reduced> Reduce(Network network, Exact cutoff, const Reductions& reductions,
                               const std::function<bool()>& should_stop);
 

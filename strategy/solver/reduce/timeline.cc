@@ -56,6 +56,20 @@ struct Swings {
   std::vector<Exact> up, down;
 };
 
+void RoundCapacities(Network& network) {
+  Exact divisor = 0;
+  for (const Network::Variable& variable : network.variables) {
+    for (const Piece& piece : variable.pieces) {
+      for (Exact usage : piece.usages) {
+        while (usage != 0) divisor = std::exchange(usage, divisor % usage);
+      }
+    }
+  }
+  for (Exact& capacity : network.capacities) {
+    if (divisor > 1 && capacity > 0) capacity -= capacity % divisor;
+  }
+}
+
 }  // namespace
 
 void ContractUsages(const Network& old, const Contraction& contraction, Network& contracted) {
@@ -98,6 +112,7 @@ void ContractUsages(const Network& old, const Contraction& contraction, Network&
 }
 
 void DropSlackSteps(Network& network) {
+  RoundCapacities(network);
   const std::vector<Exact>& capacities = network.capacities;
   std::vector<Exact> most(capacities.size() + 1);
   for (const Network::Variable& variable : network.variables) {

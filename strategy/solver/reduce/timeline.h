@@ -10,6 +10,7 @@ namespace shardwright::solver {
 void ContractUsages(const Network& old, const Contraction& contraction, Network& contracted);
 
 // Drops the steps that no assignment overfills, and those that fit whenever a neighbour does.
+// Capacities are first rounded down to the greatest common divisor of the usages.
 void DropSlackSteps(Network& network);
 
 }  // namespace shardwright::solver

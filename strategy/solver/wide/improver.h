@@ -22,8 +22,7 @@ class Improver {
   // Does a little, and returns how much work that was.
   double Step(Standing& standing);
 
-  // Whether its first epoch is over.
-  bool settled() const { return epoch_ > 0; }
+  int epochs() const { return epoch_; }  // That are over.
   Prices prices() const { return relaxation_.prices(); }
 
  private:

@@ -21,6 +21,8 @@ constexpr double kWorthwhileShare = 0.03;
 constexpr double kIdleProverShare = 0.05;
 constexpr double kTrialWork = 0.5 * kWorkPerSecond;  // It is not judged before this.
 
+constexpr int kPatience = 3;  // In epochs.
+
 class Search {
  public:
   Search(Reduced reduced, Exact cutoff, const SearchOptions& options, ThreadPool& pool)
@@ -82,11 +84,11 @@ class Search {
 
   bool Spent() const {
     return work_ >= options_.work_budget || options_.should_stop() ||
-           (standing_.best == nullptr && work_ >= options_.patience);
+           (!options_.patient && standing_.best == nullptr && improvers_[0].epochs() >= kPatience);
   }
 
   bool ProverHasTurn() {
-    if (!prover_ && improvers_[1].settled()) {
+    if (!prover_ && improvers_[1].epochs() > 0) {
       prover_.emplace(network_, options_.reductions, improvers_[1].prices(), options_.should_stop);
     }
     if (!prover_ || !prover_->able()) return false;

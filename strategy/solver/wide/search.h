@@ -25,7 +25,7 @@ struct SearchState {
 struct SearchOptions {
   double gap = 0;  // Stop once (cost - bound) / cost is this small.
   double work_budget = kInfinity;
-  double patience = kInfinity;  // The work budget until there is a solution.
+  bool patient = true;  // If not, give up when a few epochs have found no solution at all.
   uint64_t seed = 0;
   int workers = 2;  // At least two, however many threads run them.
   Reductions reductions;

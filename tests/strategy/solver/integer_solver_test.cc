@@ -154,6 +154,26 @@ TEST(IntegerSolver, AnUnavoidableForbiddenCostDoesNotBluntTheSearch) {
   ExpectOptimal(problem, plain.cost + kForbiddenCost, {.work_budget = 2 * plain.work});
 }
 
+// No two of twelve nodes may share one of eleven strategies, which is slow to prove impossible.
+TEST(IntegerSolver, SoonAcceptsAForbiddenCostThatItCannotAvoid) {
+  constexpr int kHoles = 11;
+  IntegerProblem problem{
+      .lists = {std::vector<int64_t>(kHoles), std::vector<int64_t>(size_t{kHoles} * kHoles)}};
+  for (int s = 0; s < kHoles; ++s) problem.lists[1][s * kHoles + s] = kForbiddenCost;
+  for (int n = 0; n <= kHoles; ++n) {
+    problem.nodes.push_back({0, 0});
+    for (int other = 0; other < n; ++other) problem.edges.push_back({other, n, 1});
+  }
+  EXPECT_EQ(Solved(problem, {.work_budget = kWorkPerSecond}).cost, kForbiddenCost);
+}
+
+TEST(IntegerSolver, ProvesHowManyOfIdenticalNodesMustGiveWay) {
+  const IntegerProblem problem{.lists = {{0, 10}, {2, 0}},
+                               .nodes = std::vector<IntegerProblem::Node>(30, {0, 1, 0, 1}),
+                               .limit = 31};
+  ExpectOptimal(problem, 150, {.work_budget = kWorkPerSecond});
+}
+
 TEST(IntegerSolver, RefusesAnInvalidProblem) {
   ThreadPool pool(1);
   const IntegerProblem problem{.lists = {{1, 2}}, .nodes = {{0, 0}, {0, 0}}, .edges = {{0, 1, 0}}};

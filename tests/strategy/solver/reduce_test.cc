@@ -67,5 +67,29 @@ TEST(Reduce, LeavesTiesThatWouldMakeTheMatricesTooLarge) {
   }
 }
 
+// Merged, each of 5,000 followers would list its usage by 4,000 values.
+TEST(Reduce, LeavesTiesThatWouldMakeTheUsagesTooLarge) {
+  constexpr int kSize = 4000;
+  std::vector<int64_t> tie(size_t{2} * kSize, kNo);
+  for (int s = 0; s < kSize; ++s) tie[2 * s + s % 2] = 0;
+  IntegerProblem problem{.lists = {std::vector<int64_t>(kSize), {0, 1}, tie, {0, kNo, kNo, 0}},
+                         .nodes = {{0, 0}},
+                         .limit = 1};
+  for (int n = 1; n <= 5000; ++n) {
+    problem.nodes.push_back({1, 1, 2 * int64_t{n}, 2 * int64_t{n} + 1});
+    problem.edges.push_back({n - 1, n, n == 1 ? 2 : 3});
+  }
+  EXPECT_EQ(With(&Reductions::ties, problem).variables.size(), 2);
+}
+
+TEST(Reduce, StopsWithinARoundWhenTold) {
+  IntegerProblem problem = Pair({0, 1, 1, 0});
+  problem.limit.reset();
+  int asked = 0;
+  const auto reduced = Reduce(ToNetwork(problem), kNo, {}, [&] { return ++asked > 1; });
+  EXPECT_EQ(reduced.value().rounds.size(), 2);
+  EXPECT_EQ(reduced.value().network.variables.size(), 2);
+}
+
 }  // namespace
 }  // namespace shardwright::solver
