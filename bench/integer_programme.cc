@@ -20,8 +20,9 @@ class Programme {
   Programme(const solver::Problem& problem, const std::vector<int>& steps,
             const HighsOptions& options)
       : problem_(problem), steps_(steps), options_(options) {
-    for (size_t k = 0; k < steps.size(); ++k)
+    for (size_t k = 0; k < steps.size(); ++k) {
       AddRow(-kHighsInf, problem.limit * options_.usage_scale);
+    }
     std::vector<std::vector<const solver::Term*>> own_terms(problem.domains.size());
     std::vector<std::vector<int>> marginals(
         problem.domains.size());  // The first row of each block.
@@ -73,8 +74,9 @@ class Programme {
   void AddColumn(Column column, HighsVarType type) {
     if (column.cost == kInfinity) return;
     for (int k = 0; k < steps_.size(); ++k) {
-      if (column.loads[k] > 0)
+      if (column.loads[k] > 0) {
         column.entries.emplace_back(k, column.loads[k] * options_.usage_scale);
+      }
     }
     for (const auto& [row, value] : column.entries) {
       lp.a_matrix_.index_.push_back(row);

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <exception>
 
 #include "bench/integer_programme.h"
 #include "formats/iopddl/read.h"
@@ -115,9 +116,11 @@ void Compare(const std::string& path, double highs_limit) {
 }  // namespace
 }  // namespace shardwright
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   CHECK_EQ(argc, 3) << "usage: solve_versus_highs PROBLEM HIGHS_SECONDS";
   shardwright::Compare(argv[1], std::strtod(argv[2], nullptr));
   std::fflush(stdout);
   std::_Exit(0);
+} catch (const std::exception& error) {
+  LOG(FATAL) << error.what();
 }

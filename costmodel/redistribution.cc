@@ -46,9 +46,9 @@ struct Moves {
 
  private:
   int Before(int axis) const {
-    do --axis;
-    while (mesh.sizes[axis] == 1);
-    return axis;
+    int before = axis - 1;
+    while (mesh.sizes[before] == 1) --before;
+    return before;
   }
 
   bool BreaksARun(AxisSet axes) const {

@@ -47,8 +47,9 @@ absl::StatusOr<std::string> ReadFile(const std::string& path) {
   SW_ASSIGN_OR_RETURN(ByteStream stream, OpenFile(path, kMaxFileBytes));
   std::string contents;
   std::error_code no_size;
-  if (const size_t size = std::filesystem::file_size(path, no_size); !no_size)
+  if (const size_t size = std::filesystem::file_size(path, no_size); !no_size) {
     contents.reserve(size);
+  }
   while (true) {
     SW_ASSIGN_OR_RETURN(const std::string_view block, stream());
     if (block.empty()) break;

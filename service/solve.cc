@@ -50,8 +50,9 @@ absl::StatusOr<v1::Solution> SolveProblem(ByteStream bytes, const v1::SolveOptio
   const auto seconds = [&] { return std::chrono::duration<double>(Clock::now() - start).count(); };
   SW_ASSIGN_OR_RETURN(const CallLimits limits, given.Within(options, start));
   const double budget = options.has_work_budget() ? options.work_budget() : kInfinity;
-  if (!(budget >= 0))
+  if (!(budget >= 0)) {
     return BadInput("--work-budget is ", budget, "; give a number that is not negative");
+  }
   Warnings warnings;
   SW_ASSIGN_OR_RETURN(const solver::IntegerProblem problem,
                       At("problem", ReadIopddl(std::move(bytes), warnings)));

@@ -17,8 +17,9 @@ std::vector<int> Smallest(const IntegerProblem& problem) {
       return std::pair(counts ? problem.lists[node.usages][s] : 0, problem.lists[node.costs][s]);
     };
     int& best = assignment.emplace_back(0);
-    for (int s = 1; s < problem.lists[node.costs].size(); ++s)
+    for (int s = 1; s < problem.lists[node.costs].size(); ++s) {
       best = rank(s) < rank(best) ? s : best;
+    }
   }
   return assignment;
 }

@@ -112,8 +112,9 @@ class Lowerer {
         }
       }
     }
-    if (strategies.empty())
+    if (strategies.empty()) {
       strategies.try_emplace({0, List(intervals.size())}, rows, kForbiddenCost);
+    }
     List from_row(rows * strategies.size());
     std::vector<int> column_of;
     std::vector<List> amounts(intervals.size());
@@ -135,8 +136,9 @@ class Lowerer {
       const List own = Amounts(option, intervals, r, 0);
       for (size_t i = 0; i < intervals.size(); ++i) amounts[i].push_back(own[i]);
     }
-    for (size_t i = 0; i < intervals.size(); ++i)
+    for (size_t i = 0; i < intervals.size(); ++i) {
       Hold(variable, lists_.Add(amounts[i]), intervals[i]);
+    }
   }
 
   void AddTerm(const Term& term) {

@@ -75,8 +75,9 @@ int Guide::Seed(const Walker& walker, Dice& dice) {
     int step = dice.Below(ledger.size());
     for (int tries = 0; tries < 16; ++tries) {
       const int other = dice.Below(ledger.size());
-      if (walker.excess()[other] > walker.excess()[step] && walker.excess()[step] <= 0)
+      if (walker.excess()[other] > walker.excess()[step] && walker.excess()[step] <= 0) {
         step = other;
+      }
     }
     std::pair<double, int> heaviest = {-1, 0};
     for (int tries = static_cast<int>(dice.LogUniform(2, 64)); tries > 0; --tries) {
@@ -88,8 +89,9 @@ int Guide::Seed(const Walker& walker, Dice& dice) {
     }
     return heaviest.second;
   }
-  if (dice.Chance(kAnywhereChance) || !(running_tensions_.back() > 0))
+  if (dice.Chance(kAnywhereChance) || !(running_tensions_.back() > 0)) {
     return dice.Below(field_->size());
+  }
   const double drawn = dice.Unit() * running_tensions_.back();
   return static_cast<int>(
       std::lower_bound(running_tensions_.begin(), running_tensions_.end() - 1, drawn) -
@@ -113,8 +115,9 @@ void Guide::Grow(int seed, int size, Dice& dice, Admit admit) {
     const absl::Span<const Field::Arc> arcs = field_->ArcsOf(v);
     const double share = kMaxFanOut / static_cast<double>(arcs.size());
     for (const Field::Arc& arc : arcs) {
-      if (visits_[arc.other] != visit_ && (share >= 1 || dice.Chance(share)))
+      if (visits_[arc.other] != visit_ && (share >= 1 || dice.Chance(share))) {
         frontier.push_back(arc.other);
+      }
     }
     work_ += 4 * kWorkPerScalar * static_cast<double>(arcs.size() + 8);
   }

@@ -93,8 +93,7 @@ void Improver::OfferRepaired(std::vector<int> values, Standing& standing) {
 }
 
 Improver::Stage Improver::Cool(Standing& standing) {
-  const int count =
-      kCooling.On(field_) * (1 + static_cast<int>(std::bit_width(static_cast<unsigned>(epoch_))));
+  const int count = kCooling.On(field_) * (1 + std::bit_width(static_cast<unsigned>(epoch_)));
   const bool last = steps_ + 1 == count;
   relaxation_.Iterate(unit_ * kTemperature.At(1.0 * steps_ / count), soft_);
   if (last || std::has_single_bit(steps_ + 1U) || (steps_ + 1) % kCertifyEvery == 0) {

@@ -181,8 +181,9 @@ std::vector<Leaf> VectorSearchBeam(const OrderedRegion& ordered, const LaneTable
         sum.Store(child_bounds[child.number]);
         if (children.size() < width) children.emplace_back();
         auto place = children.end() - 1;
-        for (; place != children.begin() && place[-1].bound > child.bound; --place)
+        for (; place != children.begin() && place[-1].bound > child.bound; --place) {
           *place = place[-1];
+        }
         *place = child;
         if (children.size() == width) worst = children.back().bound;
       }

@@ -26,8 +26,9 @@ Penalty::Penalty(std::vector<double> prices, double unit, double stiffness)
 
 double Penalty::Of(const std::vector<double>& excess) const {
   double sum = 0;
-  for (size_t k = 0; k < excess.size(); ++k)
+  for (size_t k = 0; k < excess.size(); ++k) {
     sum += excess[k] * (excess[k] > 0 ? above_ : below_)[k];
+  }
   return sum;
 }
 

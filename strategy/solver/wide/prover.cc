@@ -95,8 +95,9 @@ void Prover::Explore(const Part& given, Exact bound, Standing& standing) {
   }
   part.prices = relaxation.prices();
   part.bytes = sizeof(Exact) * network.EntryCount();
-  if (part.banned.size() > kRebounding * static_cast<double>(values))
+  if (static_cast<double>(part.banned.size()) > kRebounding * static_cast<double>(values)) {
     return Open(bound, std::move(part));
+  }
   const Split split = ChooseSplit(field, relaxation, temperature, open);
   for (const std::vector<int>& side : split.sides) {
     Part child = part;

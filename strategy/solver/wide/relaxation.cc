@@ -80,8 +80,9 @@ void Relaxation::PriceCosts(const std::vector<int>& variables) {
     }
     for (const Ledger::Piece& piece : ledger_.Of(v)) {
       const double price = sums[piece.end] - sums[piece.begin];
-      for (int a = 0; a < own.size; ++a)
+      for (int a = 0; a < own.size; ++a) {
         costs[a] += static_cast<float>(std::min(price * piece.usages[a], kLargestCost));
+      }
     }
     work_ += kWorkPerScalar * own.size * static_cast<double>(1 + ledger_.Of(v).size());
   }

@@ -36,8 +36,9 @@ class Search {
     for (int i = 0; i < std::max(options.workers, 2); ++i) {
       improvers_.emplace_back(network_, field_, i % 2 == 1, seeds.Below(1U << 31));
     }
-    if (!options.improve)
+    if (!options.improve) {
       prover_.emplace(network_, options.reductions, Prices(), options.should_stop);
+    }
   }
 
   SearchState Run(double work_so_far) && {

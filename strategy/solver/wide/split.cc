@@ -24,8 +24,9 @@ Split ChooseSplit(const Field& field, const Relaxation& relaxation, double tempe
     const float* const chances = &marginals[field.variables[v].offset];
     usages.assign(field.variables[v].size, 0);
     for (const Ledger::Piece& piece : relaxation.ledger().Of(v)) {
-      for (const int a : open[v])
+      for (const int a : open[v]) {
         usages[a] += (sums[piece.end] - sums[piece.begin]) * piece.usages[a];
+      }
     }
     double mean = 0;
     for (const int a : open[v]) mean += chances[a] * usages[a];
