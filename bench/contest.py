@@ -118,7 +118,7 @@ def contest_highs(options: argparse.Namespace) -> None:
             outcome = f"reached it in {theirs:.1f} s and ended in {row['highs_ended']:.1f} s"
         else:
             theirs = row["highs_ended"]
-            outcome = f"had not reached it after {theirs:.1f} s"
+            outcome = f"had not returned it after {theirs:.1f} s"
         print(
             f"{name}: we reached {row['cost']:,} in {row['reached']:.3f} s and proved it in",
             f"{row['proved']:.3f} s; HiGHS, with {row['rows']} memory rows, {outcome}:",
