@@ -19,6 +19,10 @@ absl::Status CheckParameter(const Model& model, const Value& value, const Shardi
   if (own.optimizer.AxesIn(State::kReplicated) != 0) {
     return BadInput("its optimizer would see only a share of the gradient (R); use I or S");
   }
+  if (model.graph.plain_parameters && own.optimizer != Plain(own.optimizer)) {
+    return BadInput("it lies as ", FormatLayout(own.optimizer, sharding.mesh),
+                    ", but the graph's parameters split by whole dimensions in the mesh's order");
+  }
   if (!value.gradient && own.optimizer != own.stored) {
     return BadInput("it is not trained, so it has no optimizer layout of its own");
   }
@@ -47,10 +51,12 @@ absl::Status CheckLegal(const Model& model, const Sharding& sharding) {
     const Tensor& tensor = model.graph.tensors[model.graph.outputs[i]];
     SW_RETURN_IF_ERROR(
         in("output", tensor.name, CheckLayout(sharding.outputs[i], tensor.type.shape, mesh)));
-    if (!IsLegalEnding(model, model.graph.outputs[i], sharding.outputs[i])) {
+    if (!IsLegalEnding(model, model.graph.outputs[i], sharding.outputs[i], mesh)) {
+      const std::optional<Layout> fixed = FixedEnding(model, model.graph.outputs[i], mesh);
       return BadInput("output ", Quote(tensor.name), " ends as ",
                       FormatLayout(sharding.outputs[i], mesh),
-                      "; an output ends as S or I, and only a loss as P");
+                      fixed ? "; the graph needs it as " + FormatLayout(*fixed, mesh)
+                            : "; an output ends as S or I, and only a loss as P");
     }
   }
   for (int v = 0; v < model.values.size(); ++v) {

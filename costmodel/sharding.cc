@@ -1,6 +1,23 @@
 #include "costmodel/sharding.h"
 
+#include <algorithm>
+
 namespace shardwright {
+namespace {
+
+Layout SplitByBatch(const Part& batch, const Shape& shape, const Mesh& mesh) {
+  Layout layout;
+  int64_t left = batch.Size(shape);
+  int8_t order = 0;
+  for (int axis = 0; axis < mesh.rank() && left > 1; ++axis) {
+    if (mesh.sizes[axis] == 1) continue;
+    layout[axis] = {.state = State::kSplit, .order = order++, .part = batch};
+    left = CeilDiv(left, mesh.sizes[axis]);
+  }
+  return Normalize(layout, shape, mesh);
+}
+
+}  // namespace
 
 Sharding::Sharding(const Model& model, Mesh mesh)
     : mesh(std::move(mesh)),
@@ -13,15 +30,7 @@ Sharding::Sharding(const Model& model, Mesh mesh)
 }
 
 Layout ArrivalLayout(const Tensor& tensor, const Mesh& mesh) {
-  Layout layout;
-  int64_t left = tensor.batched() ? tensor.type.shape[tensor.batch_dim] : 1;
-  int8_t order = 0;
-  for (int axis = 0; axis < mesh.rank() && left > 1; ++axis) {
-    if (mesh.sizes[axis] == 1) continue;
-    layout[axis] = {.state = State::kSplit, .order = order++, .part = {tensor.batch_dim}};
-    left = CeilDiv(left, mesh.sizes[axis]);
-  }
-  return layout;
+  return tensor.batched() ? SplitByBatch({tensor.batch_dim}, tensor.type.shape, mesh) : Layout{};
 }
 
 Layout SourceLayout(const Model& model, const Sharding& sharding, const Value& value) {
@@ -43,7 +52,22 @@ std::optional<Layout> UseLayout(const Model& model, const Sharding& sharding, co
   return model.Restate(layout, use.tensor, model.value(use.tensor).tensor, sharding.mesh);
 }
 
-bool IsLegalEnding(const Model& model, TensorId output, const Layout& layout) {
+std::optional<Layout> FixedEnding(const Model& model, TensorId output, const Mesh& mesh) {
+  const Graph& graph = model.graph;
+  if (!graph.outputs_like_inputs) return std::nullopt;
+  const auto input = std::ranges::find_if(graph.tensors, &Tensor::batched);
+  const Shape& shape = graph.tensors[output].type.shape;
+  for (const TensorPart& own : model.parts[output]) {
+    if (own.batch && own.part.outer == 1 &&
+        own.part.Size(shape) == input->type.shape[input->batch_dim]) {
+      return SplitByBatch(own.part, shape, mesh);
+    }
+  }
+  return Layout{};
+}
+
+bool IsLegalEnding(const Model& model, TensorId output, const Layout& layout, const Mesh& mesh) {
+  if (const std::optional<Layout> fixed = FixedEnding(model, output, mesh)) return layout == *fixed;
   const bool is_loss =
       model.value(output).gradient && Elements(model.graph.tensors[output].type.shape) == 1;
   return layout.AxesIn(State::kReplicated) == 0 && (is_loss || layout.AxesIn(State::kPartial) == 0);

@@ -49,8 +49,11 @@ Layout ArrivalLayout(const Tensor& tensor, const Mesh& mesh);
 Layout SourceLayout(const Model& model, const Sharding& sharding, const Value& value);
 std::optional<Layout> UseLayout(const Model& model, const Sharding& sharding, const Use& use);
 
+// The one layout that an output may end in, if the graph has `outputs_like_inputs`.
+std::optional<Layout> FixedEnding(const Model& model, TensorId output, const Mesh& mesh);
+
 // Whether an output of the graph may end so. Only the loss may stay a partial sum, since its
 // gradient is then 1 on every rank; R would leave a share of the gradient undefined.
-bool IsLegalEnding(const Model& model, TensorId output, const Layout& layout);
+bool IsLegalEnding(const Model& model, TensorId output, const Layout& layout, const Mesh& mesh);
 
 }  // namespace shardwright

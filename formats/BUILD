@@ -66,6 +66,14 @@ cc_library(
     ],
 )
 
+# From a plan to what other programs read.
+cc_library(
+    name = "export",
+    srcs = glob(["export/*.cc"]),
+    hdrs = glob(["export/*.h"]),
+    deps = [":convert"],
+)
+
 # From the protos to text for people.
 cc_library(
     name = "text",

@@ -43,6 +43,8 @@ struct Graph {
   std::vector<Op> ops;
   std::vector<TensorId> outputs;
   bool holds_backward = false;
+  bool plain_parameters = false;  // As in the Graph message.
+  bool outputs_like_inputs = false;
 };
 
 // Puts producers before their consumers, keeping the order where it is already valid. A cycle is

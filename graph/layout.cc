@@ -124,6 +124,14 @@ bool InMeshOrder(const Layout& layout) {
   return true;
 }
 
+Layout Plain(Layout layout) {
+  std::array<int8_t, kMaxRank> taken = {};
+  for (Placement& p : layout.axes) {
+    if (p.split()) p = {.state = State::kSplit, .order = taken[p.part.dim]++, .part = {p.part.dim}};
+  }
+  return layout;
+}
+
 Shape LocalShape(const Layout& layout, const Shape& shape, const Mesh& mesh) {
   Shape local = shape;
   for (const Placement& p : layout.axes) {

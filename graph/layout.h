@@ -84,6 +84,9 @@ Layout WithoutGradient(Layout layout);
 // Whether axes that split one part nest in the mesh's own order.
 bool InMeshOrder(const Layout& layout);
 
+// The nearest layout that splits whole dimensions only, with the axes nested in the mesh's order.
+Layout Plain(Layout layout);
+
 // The shape of the largest shard.
 Shape LocalShape(const Layout& layout, const Shape& shape, const Mesh& mesh);
 double LocalBytes(const Layout& layout, const TensorType& type, const Mesh& mesh);

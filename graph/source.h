@@ -47,6 +47,8 @@ struct GraphSource {
   std::vector<std::string> outputs, inference_outputs;
   std::vector<DimSource> dims;
   bool holds_backward = false;
+  bool plain_parameters = false;
+  bool outputs_like_inputs = false;
   std::vector<std::string> warnings;
 };
 

@@ -116,7 +116,7 @@ bool Advance(Index& index, const Shape& shape) {
 OpBuilder::OpBuilder(const Attributes& attrs, std::vector<const Tensor*> inputs, Usage usage)
     : attrs_(attrs),
       inputs_(std::move(inputs)),
-      usage_(usage),
+      usage_(std::move(usage)),
       operand_dims_(inputs_.size()),
       differentiable_(inputs_.size(), true) {}
 
@@ -184,7 +184,7 @@ std::string OpBuilder::Text(std::string_view name, std::string_view fallback) {
   const Attribute* attribute = Find(name);
   if (attribute == nullptr) return std::string(fallback);
   if (const auto* text = std::get_if<std::string>(attribute)) {
-    return name == "equation" ? *text : Keyword(*text);
+    return name == "equation" || name == "rule" ? *text : Keyword(*text);
   }
   error_.Update(BadInput("attribute ", name, " is a number, but needs text"));
   return std::string(fallback);
@@ -371,6 +371,9 @@ absl::StatusOr<OpBuilder::Result> OpBuilder::Finish() && {
   if (output_dtypes_.size() < output_count()) {
     return BadInput("it lists ", output_count(), " outputs, but gives at most ",
                     output_dtypes_.size());
+  }
+  if (Has("result_dtype")) {
+    SW_ASSIGN_OR_RETURN(output_dtypes_[0], ParseDType(Text("result_dtype", "")));
   }
   rule_.input_count = input_count();
   for (int i = 0; i < input_count(); ++i) {

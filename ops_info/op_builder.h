@@ -33,6 +33,7 @@ struct Usage {
   int output_count = 1;
   bool training = true;
   Framework framework = Framework::kNative;
+  std::vector<TensorType> declared;  // The results' types, if the graph declares them all.
 };
 
 class OpBuilder {
@@ -43,6 +44,7 @@ class OpBuilder {
   int output_count() const { return usage_.output_count; }
   bool training() const { return usage_.training; }
   Framework framework() const { return usage_.framework; }
+  const std::vector<TensorType>& declared() const { return usage_.declared; }
   const Shape& shape(int input) const { return inputs_[input]->type.shape; }
   int rank(int input) const { return static_cast<int>(shape(input).size()); }
   DType dtype(int input) const { return inputs_[input]->type.dtype; }

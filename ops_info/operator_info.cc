@@ -107,7 +107,7 @@ absl::StatusOr<OpBuilder::Result> Describe(const OperatorInfo& info, const Attri
                     : info.max_inputs == kAnyCount     ? " or more"
                                                        : absl::StrCat(" to ", info.max_inputs));
   }
-  OpBuilder op(attrs, std::move(inputs), usage);
+  OpBuilder op(attrs, std::move(inputs), std::move(usage));
   SW_RETURN_IF_ERROR(info.describe(op));
   return std::move(op).Finish();
 }

@@ -35,6 +35,9 @@ const std::vector<OperatorInfo>& AllOperators();
 // elementwise if it has more.
 const OperatorInfo* FindOperator(std::string_view type, size_t input_count);
 
+// Stands for any operator that brings its own rule, in the attribute `rule`.
+const OperatorInfo& CustomOperator();
+
 // Infers the results and the rule of one use of an operator.
 absl::StatusOr<OpBuilder::Result> Describe(const OperatorInfo& info, const Attributes& attrs,
                                            std::vector<const Tensor*> inputs, Usage usage);

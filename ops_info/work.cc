@@ -5,7 +5,6 @@
 namespace shardwright {
 namespace {
 
-constexpr double kStatisticBytes = 4;
 constexpr double kCountBytes = 8;
 // Fused attention recomputes the scores going backward: five products against two.
 constexpr double kAttentionBackwardFlops = 2.5;
@@ -44,7 +43,8 @@ double CausalShare(const Rule& rule, const Gemm& local) {
 void AddExchanges(const Rule& rule, const Strategy& strategy, const Mesh& mesh, Work& work) {
   AxisSet statistics = 0;
   AxisSet summed = 0;
-  double row_bytes = kStatisticBytes;
+  if (rule.input_count == 0) return;
+  double row_bytes = std::max(rule.traits.statistic_bytes, DTypeBytes(rule.operands[0].type.dtype));
   for (int f = 0; f < rule.factors.size(); ++f) {
     const Factor& factor = rule.factors[f];
     if (factor.kind == FactorKind::kSummed) summed |= AxesSplitting(strategy, f);

@@ -1,5 +1,6 @@
 #include "passes/infer.h"
 
+#include <algorithm>
 #include <map>
 
 #include "absl/strings/strip.h"
@@ -58,6 +59,11 @@ class Inferrer {
           "unknown operator type ", Quote(type), " (", QuoteList(names, 3),
           ") is replicated on every device, and priced as one pass over its operands"));
     }
+    for (const auto& [type, names] : custom_) {
+      inferred.warnings.push_back(absl::StrCat(
+          "operator type ", Quote(type), " (", QuoteList(names, 3),
+          ") is split as its own rule says, and its cost is assumed from that rule alone"));
+    }
     for (const auto& [what, names] : unread_) {
       inferred.warnings.push_back(absl::StrCat("ignored ", what, " (", QuoteList(names, 3), ")"));
     }
@@ -86,9 +92,11 @@ class Inferrer {
 
   // Nothing if the operator was folded into a constant.
   absl::StatusOr<std::optional<Rule>> Infer(Op& op) {
-    const OperatorInfo* info = FindOperator(op.type, op.inputs.size());
+    const bool custom = std::ranges::any_of(
+        op.attrs, [](const auto& attribute) { return Keyword(attribute.first) == "rule"; });
+    const OperatorInfo* info = custom ? &CustomOperator() : FindOperator(op.type, op.inputs.size());
     Usage usage{.output_count = static_cast<int>(op.outputs.size()), .training = options_.training};
-    if (info != nullptr) {
+    if (info != nullptr && !custom) {
       SW_RETURN_IF_ERROR(MoveInputsToAttributes(graph_, *info, op));
       usage.framework = info->FrameworkOf(op.type);
       op.type = info->name;
@@ -99,12 +107,20 @@ class Inferrer {
     }
     if (info == nullptr) return Opaque(op);
 
+    if (custom) {
+      custom_[op.type].push_back(op.name);
+      for (const TensorId output : op.outputs) {
+        if (graph_.tensors[output].typed) usage.declared.push_back(graph_.tensors[output].type);
+      }
+      if (usage.declared.size() < op.outputs.size()) usage.declared.clear();
+    }
+
     RetypeAttributes(op);
     std::vector<const Tensor*> inputs;
     inputs.reserve(op.inputs.size());
     for (const TensorId input : op.inputs) inputs.push_back(&graph_.tensors[input]);
     SW_ASSIGN_OR_RETURN(OpBuilder::Result result,
-                        Describe(*info, op.attrs, std::move(inputs), usage));
+                        Describe(*info, op.attrs, std::move(inputs), std::move(usage)));
     for (const std::string& name : result.unread_attributes) {
       unread_[absl::StrCat("the attribute ", Quote(name), " of ", op.type)].push_back(op.name);
     }
@@ -121,7 +137,7 @@ class Inferrer {
   // Applies the job's float type to the types that operators name, as a cast does.
   void RetypeAttributes(Op& op) const {
     if (!options_.float_type) return;
-    for (const char* name : {"to", "dtype"}) {
+    for (const char* name : {"to", "dtype", "result_dtype"}) {
       const auto found = op.attrs.find(name);
       auto* text = found == op.attrs.end() ? nullptr : std::get_if<std::string>(&found->second);
       if (text == nullptr) continue;
@@ -157,7 +173,7 @@ class Inferrer {
   Graph& graph_;
   const InferOptions& options_;
   std::vector<Rule> rules_;  // By first result.
-  NamesByCause unknown_, unread_;
+  NamesByCause unknown_, custom_, unread_;
 };
 
 }  // namespace

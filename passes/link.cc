@@ -21,6 +21,8 @@ class Linker {
   absl::StatusOr<Graph> Run() && {
     graph_.name = source_.name;
     graph_.holds_backward = source_.holds_backward;
+    graph_.plain_parameters = source_.plain_parameters;
+    graph_.outputs_like_inputs = source_.outputs_like_inputs;
     SW_RETURN_IF_ERROR(Declare(source_.inputs, Role::kInput, "input"));
     SW_RETURN_IF_ERROR(Declare(source_.parameters, Role::kParameter, "parameter"));
     SW_RETURN_IF_ERROR(Declare(source_.constants, Role::kConstant, "constant"));

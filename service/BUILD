@@ -5,6 +5,7 @@ cc_library(
     name = "api",
     srcs = [
         "call_limits.cc",
+        "export.cc",
         "inspect.cc",
         "local_api.cc",
         "prepared_job.cc",
@@ -13,6 +14,7 @@ cc_library(
     hdrs = [
         "api.h",
         "call_limits.h",
+        "export.h",
         "inspect.h",
         "local_api.h",
         "prepared_job.h",
@@ -20,7 +22,9 @@ cc_library(
     ],
     deps = [
         "//formats:convert",
+        "//formats:export",
         "//formats:iopddl",
+        "//formats:text",
         "//protos:messages",
         "//strategy",
     ],
@@ -59,6 +63,8 @@ cc_binary(
         "interrupt.cc",
         "interrupt.h",
         "main.cc",
+        "protoset.cc",
+        "protoset.h",
         "requests.cc",
         "requests.h",
         "verbs.cc",

@@ -13,11 +13,14 @@ class Api {
  public:
   // Told of each better answer, on the calling thread.
   using SolutionObserver = std::function<void(const v1::Solution&)>;
+  // Told how a search goes, once it has a plan to return; on the calling thread.
+  using ProgressObserver = std::function<void(const v1::PlanProgress&)>;
 
   virtual ~Api() = default;
 
-  virtual absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request) = 0;
+  virtual absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request, const ProgressObserver& observer) = 0;
   virtual absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) = 0;
+  virtual absl::StatusOr<v1::ExportResponse> Export(const v1::ExportRequest& request) = 0;
   virtual absl::StatusOr<v1::InspectResponse> Inspect(const v1::InspectRequest& request) = 0;
   virtual absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) = 0;
   virtual absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(

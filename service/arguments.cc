@@ -77,6 +77,18 @@ class Verb {
         ->group(group_);
   }
 
+  void AddProgress() {
+    verb_
+        ->add_flag("--progress", arguments_.progress,
+                   "Write progress to standard error, as one JSON object a line")
+        ->group(group_);
+  }
+
+  void AddRequest() {
+    Add("--request", arguments_.request, "FILE",
+        "Only write the gRPC request to FILE, as binary protobuf, for a client of your own");
+  }
+
   void AddOutput() {
     Group("Output");
     verb_->add_flag("--json", arguments_.json, "Print one JSON document in place of the summary")
@@ -110,6 +122,8 @@ void AddPlan(CLI::App& app, Arguments& a) {
   verb.Add("--seed", a.seed, "N",
            "Varies the search of graphs too wide to solve exactly. Default: 0");
   verb.AddOutput();
+  verb.AddProgress();
+  verb.AddRequest();
   verb.Add(
       "--cost-graph", a.cost_graph, "FILE",
       "Also write the problem that was solved, in the IOPDDL format; gzipped if FILE ends in .gz");
@@ -144,7 +158,19 @@ void AddEvaluate(CLI::App& app, Arguments& a) {
            "Such as dp=8,tp=8,sp=1,zero=1. dp and tp are degrees, and dp takes the devices left "
            "over; sp is 0 or 1; zero is 0 to 3");
   verb.AddOutput();
+  verb.AddRequest();
   verb.AddThreads();
+}
+
+void AddExport(CLI::App& app, Arguments& a) {
+  Verb verb(app, a, "export", "Restate a plan for another program", "plan.json --format jax");
+  verb.Add("PLAN", a.plan, "", "A saved plan")->required();
+  verb.Add("--format", a.format, "F",
+           "jax: a mesh and PartitionSpecs. torch: a mesh and DTensor placements. schedule: every "
+           "step that a runtime takes. json: the plan in its canonical form. summary: for people")
+      ->required();
+  verb.Add("--model", a.model, "FILE", "What the plan was made for; a schedule needs it");
+  verb.AddOutput();
 }
 
 void AddListings(CLI::App& app, Arguments& a) {
@@ -165,6 +191,9 @@ void AddListings(CLI::App& app, Arguments& a) {
 }
 
 void AddServe(CLI::App& app, Arguments& a) {
+  Verb(app, a, "protoset", "Print the service's protos, as a binary FileDescriptorSet",
+       "> shardwright.protoset");
+
   Verb verb(app, a, "serve", "Run the gRPC server until SIGTERM or Ctrl-C",
             "--listen 127.0.0.1:50051");
   verb.Add("--listen", a.listen, "HOST:PORT", "Default: 127.0.0.1:50051. Port 0 takes a free one");
@@ -187,6 +216,7 @@ std::variant<Arguments, ExitCode> ParseArguments(int argc, char** argv) {
   app.require_subcommand(0, 1);
   AddPlan(app, arguments);
   AddEvaluate(app, arguments);
+  AddExport(app, arguments);
   AddListings(app, arguments);
   AddSolve(app, arguments);
   AddServe(app, arguments);
@@ -199,8 +229,8 @@ std::variant<Arguments, ExitCode> ParseArguments(int argc, char** argv) {
     const std::vector<CLI::App*> verbs = app.get_subcommands();
     std::cerr << "error: " << Printable(error.what()) << "\n"
               << (verbs.empty()
-                      ? "The verbs are plan, evaluate, inspect, ops, strategies, solve and "
-                        "serve; see `shardwright --help`.\n"
+                      ? "The verbs are plan, evaluate, export, inspect, ops, strategies, solve, "
+                        "protoset and serve; see `shardwright --help`.\n"
                       : "See `shardwright " + verbs[0]->get_name() + " --help`.\n");
     return kExitBadInput;
   }

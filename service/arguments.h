@@ -20,14 +20,15 @@ enum ExitCode : uint8_t {
 struct Arguments {
   using Text = std::optional<std::string>;
 
-  std::string verb, model, cluster, op, problem;
+  std::string verb, model, cluster, op, problem, format;
   Text batch, seq, dtype, optimizer, memory, nic_gbps;
   std::vector<std::string> dims, pins;
   bool inference = false;
   Text mesh, time_limit, gap, threads, seed, work_budget, cost_graph;
   Text plan, layout;
-  Text server, output;
+  Text server, output, request;
   bool json = false;
+  bool progress = false;
   bool verbose = false;
   std::string listen = "127.0.0.1:50051";
   Text max_message_bytes;

@@ -1,4 +1,4 @@
-// What one call may use, and who is told how it goes.
+// What one call may use.
 #pragma once
 
 #include <chrono>
@@ -6,7 +6,6 @@
 
 #include "absl/status/statusor.h"
 #include "service/api.h"
-#include "strategy/planner.h"
 
 namespace shardwright {
 
@@ -27,7 +26,6 @@ struct CallLimits {
   Clock::time_point deadline = Clock::time_point::max();
   // Called from any thread. A cancelled search returns the best that it has.
   std::function<bool()> cancelled = [] { return false; };
-  std::function<void(const Progress&)> on_plan_progress = [](const Progress&) {};
 };
 
 }  // namespace shardwright

@@ -4,10 +4,12 @@
 #include "formats/convert/plan.h"
 #include "formats/convert/sharding.h"
 #include "formats/iopddl/write.h"
+#include "service/export.h"
 #include "service/inspect.h"
 #include "service/prepared_job.h"
 #include "service/solve.h"
 #include "strategy/conventional.h"
+#include "strategy/planner.h"
 #include "strategy/solver/lowering.h"
 
 namespace shardwright {
@@ -16,15 +18,21 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 absl::StatusOr<PlannerOptions> PlannerOptionsFor(const v1::PlanRequest& request, int64_t devices,
-                                                 const CallLimits& limits) {
+                                                 const CallLimits& limits, const Api::ProgressObserver& observer) {
   const v1::SearchOptions& given = request.search();
   PlannerOptions options{.pins = {given.pins().begin(), given.pins().end()},
                          .threads = limits.threads,
                          .seed = given.seed(),
                          .keep_cost_graph = request.include_cost_graph(),
                          .deadline = limits.deadline,
-                         .cancelled = limits.cancelled,
-                         .on_progress = limits.on_plan_progress};
+                         .cancelled = limits.cancelled};
+  options.on_progress = [&observer](const Progress& own) {
+    v1::PlanProgress progress;
+    progress.set_meshes_done(own.meshes_done);
+    progress.set_mesh_count(own.mesh_count);
+    if (own.best_seconds < kInfinity) progress.set_best_step_seconds(own.best_seconds);
+    observer(progress);
+  };
   if (given.has_gap()) options.gap = given.gap();
   if (given.mesh_sizes().empty()) return options;
   const std::vector<int64_t> sizes(given.mesh_sizes().begin(), given.mesh_sizes().end());
@@ -63,19 +71,20 @@ void AddWarnings(const Warnings& warnings, v1::Plan& plan) {
 
 }  // namespace
 
-absl::StatusOr<v1::PlanResponse> LocalApi::Plan(const v1::PlanRequest& request) {
+absl::StatusOr<v1::PlanResponse> LocalApi::Plan(const v1::PlanRequest& request, const ProgressObserver& observer) {
   const Clock::time_point start = Clock::now();
   SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
                       PreparedJob::From(request.graph(), request.cluster(), request.options()));
   SW_ASSIGN_OR_RETURN(const CallLimits limits, limits_.Within(request.search(), start));
   SW_ASSIGN_OR_RETURN(const PlannerOptions options,
-                      PlannerOptionsFor(request, prepared.cluster.devices(), limits));
+                      PlannerOptionsFor(request, prepared.cluster.devices(), limits, observer));
   SW_ASSIGN_OR_RETURN(const PlannerResult result, FindPlan(prepared.job(), options));
 
   v1::PlanResponse response;
   v1::Plan& plan = *response.mutable_plan() =
       PlanToProto(prepared.job(), result.plan, result.baselines);
   *plan.mutable_options() = request.options();
+  if (request.graph().has_capture()) *plan.mutable_capture() = request.graph().capture();
   AddSearch(result, plan);
   AddWarnings(prepared.warnings, plan);
   AddWarnings(result.warnings, plan);
@@ -118,8 +127,13 @@ absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateReques
   v1::EvaluateResponse response;
   v1::Plan& plan = *response.mutable_plan() = PlanToProto(job, priced, baselines);
   *plan.mutable_options() = options;
+  if (request.graph().has_capture()) *plan.mutable_capture() = request.graph().capture();
   AddWarnings(prepared.warnings, plan);
   return response;
+}
+
+absl::StatusOr<v1::ExportResponse> LocalApi::Export(const v1::ExportRequest& request) {
+  return ExportPlan(request);
 }
 
 absl::StatusOr<v1::InspectResponse> LocalApi::Inspect(const v1::InspectRequest& request) {

@@ -41,8 +41,23 @@ class RemoteApi : public Api {
         grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
   }
 
-  absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request) override {
-    return Call(&Stub::Plan, request, TimeLimit(request.search()));
+  absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request,
+                                        const ProgressObserver& observer) override {
+    v1::StreamPlanRequest wrapped;
+    *wrapped.mutable_request() = request;
+    grpc::ClientContext context;
+    SetDeadline(context, TimeLimit(request.search()));
+    const auto reader = stub_->StreamPlan(&context, wrapped);
+    v1::PlanResponse result;
+    for (v1::StreamPlanResponse response; reader->Read(&response);) {
+      if (response.has_progress()) observer(response.progress());
+      if (response.has_result()) result = std::move(*response.mutable_result());
+    }
+    if (const grpc::Status status = reader->Finish(); !status.ok()) return Failure(status);
+    return result;
+  }
+  absl::StatusOr<v1::ExportResponse> Export(const v1::ExportRequest& request) override {
+    return Call(&Stub::Export, request);
   }
   absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) override {
     return Call(&Stub::Evaluate, request);
@@ -92,9 +107,9 @@ class RemoteApi : public Api {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
-                                const Request& request, double search_seconds = 0) {
+                                const Request& request) {
     grpc::ClientContext context;
-    SetDeadline(context, search_seconds);
+    SetDeadline(context, 0);
     Response response;
     const grpc::Status status = (stub_.get()->*method)(&context, request, &response);
     if (!status.ok()) return Failure(status);

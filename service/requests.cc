@@ -143,6 +143,16 @@ absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& argumen
   return request;
 }
 
+absl::StatusOr<v1::ExportRequest> MakeExportRequest(const Arguments& arguments) {
+  v1::ExportRequest request;
+  request.set_format(Printable(arguments.format));
+  SW_ASSIGN_OR_RETURN(*request.mutable_plan(), ReadPlan(arguments.plan.value_or("")));
+  if (!arguments.model.empty()) {
+    SW_ASSIGN_OR_RETURN(*request.mutable_graph(), ReadModel(arguments.model));
+  }
+  return request;
+}
+
 absl::StatusOr<v1::InspectRequest> MakeInspectRequest(const Arguments& arguments) {
   v1::InspectRequest request;
   SW_RETURN_IF_ERROR(AddModel(arguments, request));

@@ -10,6 +10,7 @@ namespace shardwright {
 
 absl::StatusOr<v1::PlanRequest> MakePlanRequest(const Arguments& arguments);
 absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& arguments);
+absl::StatusOr<v1::ExportRequest> MakeExportRequest(const Arguments& arguments);
 absl::StatusOr<v1::InspectRequest> MakeInspectRequest(const Arguments& arguments);
 absl::StatusOr<v1::ListStrategiesRequest> MakeStrategiesRequest(const Arguments& arguments);
 absl::StatusOr<v1::SolveOptions> MakeSolveOptions(const Arguments& arguments);

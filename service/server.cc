@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "base/status.h"
+#include "base/text.h"
 #include "service/local_api.h"
 #include "shardwright/v1/planner_service.grpc.pb.h"
 
@@ -31,7 +32,28 @@ class Service final : public v1::PlannerService::Service {
 
   grpc::Status Plan(grpc::ServerContext* context, const v1::PlanRequest* request,
                     v1::PlanResponse* response) override {
-    return Handle(&Api::Plan, *context, *request, *response);
+    return Run(*context, *request, [&](Api& api) -> absl::Status {
+      SW_ASSIGN_OR_RETURN(*response, api.Plan(*request, [](const v1::PlanProgress&) {}));
+      return absl::OkStatus();
+    });
+  }
+  grpc::Status StreamPlan(grpc::ServerContext* context, const v1::StreamPlanRequest* request,
+                          grpc::ServerWriter<v1::StreamPlanResponse>* writer) override {
+    return Run(*context, *request, [&](Api& api) -> absl::Status {
+      v1::StreamPlanResponse response;
+      SW_ASSIGN_OR_RETURN(v1::PlanResponse result,
+                          api.Plan(request->request(), [&](const v1::PlanProgress& progress) {
+                            *response.mutable_progress() = progress;
+                            writer->Write(response);
+                          }));
+      *response.mutable_result() = std::move(result);
+      if (writer->Write(response)) return absl::OkStatus();
+      return absl::ResourceExhaustedError("the plan is over the server's limit on a message");
+    });
+  }
+  grpc::Status Export(grpc::ServerContext* context, const v1::ExportRequest* request,
+                      v1::ExportResponse* response) override {
+    return Handle(&Api::Export, *context, *request, *response);
   }
   grpc::Status Evaluate(grpc::ServerContext* context, const v1::EvaluateRequest* request,
                         v1::EvaluateResponse* response) override {

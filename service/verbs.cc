@@ -7,9 +7,11 @@
 #include <filesystem>
 #include <iostream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "base/status.h"
+#include "base/text.h"
 #include "formats/file.h"
 #include "formats/json.h"
 #include "formats/text/listings.h"
@@ -17,6 +19,7 @@
 #include "formats/text/solution_summary.h"
 #include "service/interrupt.h"
 #include "service/local_api.h"
+#include "service/protoset.h"
 #include "service/remote_api.h"
 #include "service/requests.h"
 
@@ -28,6 +31,20 @@ void ShowProgress(std::string_view text) {
   if (isatty(STDERR_FILENO) != 0) std::cerr << "\r\x1b[K" << text << std::flush;
 }
 
+void ShowPlanProgress(const Arguments& arguments, const v1::PlanProgress& progress) {
+  if (!arguments.server) CatchInterrupts();  // From here on there is a plan to return.
+  if (arguments.progress) {
+    std::string line = ToJson(progress).value_or("{}");
+    std::erase_if(line, absl::ascii_isspace);
+    std::cerr << line << "\n";
+    return;
+  }
+  ShowProgress(absl::StrCat(
+      "searched ", progress.meshes_done(), " of ", progress.mesh_count(), " meshes; ",
+      progress.has_best_step_seconds() ? "best step " + FormatSeconds(progress.best_step_seconds())
+                                       : "nothing fits yet"));
+}
+
 absl::StatusOr<std::unique_ptr<Api>> OpenApi(const Arguments& arguments) {
   if (arguments.server) {
     SW_RETURN_IF_ERROR(CheckAddress("--server", *arguments.server));
@@ -35,13 +52,6 @@ absl::StatusOr<std::unique_ptr<Api>> OpenApi(const Arguments& arguments) {
   }
   CallLimits limits{.cancelled = Interrupted};
   SW_ASSIGN_OR_RETURN(limits.threads, ThreadCount(arguments));
-  limits.on_plan_progress = [](const Progress& progress) {
-    CatchInterrupts();  // From here on there is a plan to return.
-    ShowProgress(absl::StrCat(
-        "searched ", progress.meshes_done, " of ", progress.mesh_count, " meshes; ",
-        progress.best_seconds < kInfinity ? "best step " + FormatSeconds(progress.best_seconds)
-                                          : "nothing fits yet"));
-  };
   return std::make_unique<LocalApi>(std::move(limits));
 }
 
@@ -59,17 +69,26 @@ absl::Status NameFiles(const Arguments& arguments, const absl::Status& status) {
   return status;
 }
 
-template <typename Request, typename Response>
+template <typename Request, typename Response, typename... Rest>
 absl::StatusOr<Response> Call(const Arguments& arguments,
-                              absl::StatusOr<Response> (Api::*method)(const Request&),
-                              const absl::StatusOr<Request>& request) {
+                              absl::StatusOr<Response> (Api::*method)(const Request&,
+                                                                      const Rest&...),
+                              const absl::StatusOr<Request>& request, const Rest&... rest) {
   SW_RETURN_IF_ERROR(request.status());
   SW_ASSIGN_OR_RETURN(const std::unique_ptr<Api> api, OpenApi(arguments));
   ShowProgress(arguments.server ? "waiting for " + Printable(*arguments.server) : "working");
-  absl::StatusOr<Response> response = (api.get()->*method)(*request);
+  absl::StatusOr<Response> response = (api.get()->*method)(*request, rest...);
   ShowProgress("");
   if (!response.ok()) return NameFiles(arguments, response.status());
   return response;
+}
+
+template <typename Request>
+absl::StatusOr<ExitCode> SaveRequest(const std::string& path,
+                                     const absl::StatusOr<Request>& request) {
+  SW_RETURN_IF_ERROR(request.status());
+  SW_RETURN_IF_ERROR(At(Printable(path), WriteFileAtomically(path, request->SerializeAsString())));
+  return kExitDone;
 }
 
 absl::Status CheckOutputsAreNoInputs(const Arguments& arguments) {
@@ -82,10 +101,13 @@ absl::Status CheckOutputsAreNoInputs(const Arguments& arguments) {
       return BadInput("-o and --cost-graph name the same file; give two");
     }
   }
+  // `evaluate` may write a plan over the one that it read.
+  const std::string plan = arguments.verb == "export" || arguments.request ? arguments.plan.value_or("") : "";
   for (const auto& [flag, output] :
-       {std::pair("-o ", arguments.output), std::pair("--cost-graph ", arguments.cost_graph)}) {
+       {std::pair("-o ", arguments.output), std::pair("--cost-graph ", arguments.cost_graph),
+        std::pair("--request ", arguments.request)}) {
     for (const std::string& input : {arguments.model, arguments.model + "/config.json",
-                                     arguments.cluster, arguments.problem}) {
+                                     arguments.cluster, arguments.problem, plan}) {
       if (std::error_code error; output && std::filesystem::equivalent(*output, input, error)) {
         return BadInput(flag, Quote(*output), " would overwrite an input; name another file");
       }
@@ -94,26 +116,33 @@ absl::Status CheckOutputsAreNoInputs(const Arguments& arguments) {
   return absl::OkStatus();
 }
 
-// Standard output comes first, so that a file that cannot be written loses nothing.
 template <typename Message>
-absl::StatusOr<ExitCode> Emit(const Arguments& arguments, const Message& result,
-                              const std::string& summary, bool save = true) {
+void Warn(const Message& result) {
   if constexpr (requires { result.warnings(); }) {
     for (const std::string& warning : result.warnings()) {
       std::cerr << "warning: " << Printable(warning) << "\n";
     }
   }
+}
+
+// Standard output comes first, so that a file that cannot be written loses nothing.
+absl::StatusOr<ExitCode> Print(const std::string& shown, const Arguments::Text& path,
+                               const std::string& saved) {
+  std::cout << shown << std::flush;
+  if (path) SW_RETURN_IF_ERROR(At(Printable(*path), WriteFileAtomically(*path, saved)));
+  if (!std::cout) return absl::InternalError("cannot write to standard output");
+  return kExitDone;
+}
+
+template <typename Message>
+absl::StatusOr<ExitCode> Emit(const Arguments& arguments, const Message& result,
+                              const std::string& summary, bool save = true) {
+  Warn(result);
   std::string json;
   if (arguments.json || arguments.output) {
     SW_ASSIGN_OR_RETURN(json, ToJson(result));
   }
-  std::cout << (arguments.json ? json : summary) << std::flush;
-  if (save && arguments.output) {
-    SW_RETURN_IF_ERROR(
-        At(Printable(*arguments.output), WriteFileAtomically(*arguments.output, json)));
-  }
-  if (!std::cout) return absl::InternalError("cannot write to standard output");
-  return kExitDone;
+  return Print(arguments.json ? json : summary, save ? arguments.output : std::nullopt, json);
 }
 
 absl::Status SaveCostGraph(const std::string& path, const std::string& gzipped) {
@@ -124,8 +153,10 @@ absl::Status SaveCostGraph(const std::string& path, const std::string& gzipped) 
 }
 
 absl::StatusOr<ExitCode> Plan(const Arguments& arguments) {
+  if (arguments.request) return SaveRequest(*arguments.request, MakePlanRequest(arguments));
+  const Api::ProgressObserver observer = std::bind_front(ShowPlanProgress, std::cref(arguments));
   SW_ASSIGN_OR_RETURN(const v1::PlanResponse response,
-                      Call(arguments, &Api::Plan, MakePlanRequest(arguments)));
+                      Call(arguments, &Api::Plan, MakePlanRequest(arguments), observer));
   const v1::Plan& plan = response.plan();
   const bool fits =
       plan.status() == v1::Plan::STATUS_OPTIMAL || plan.status() == v1::Plan::STATUS_FEASIBLE;
@@ -158,9 +189,20 @@ absl::StatusOr<ExitCode> Solve(const Arguments& arguments) {
 }
 
 absl::StatusOr<ExitCode> Evaluate(const Arguments& arguments) {
+  if (arguments.request) return SaveRequest(*arguments.request, MakeEvaluateRequest(arguments));
   SW_ASSIGN_OR_RETURN(const v1::EvaluateResponse response,
                       Call(arguments, &Api::Evaluate, MakeEvaluateRequest(arguments)));
   return Emit(arguments, response.plan(), SummarizePlan(response.plan()));
+}
+
+absl::StatusOr<ExitCode> Export(const Arguments& arguments) {
+  if (arguments.json && Keyword(arguments.format) == "summary") {
+    return BadInput("a summary is not JSON; leave out --json, or use --format json");
+  }
+  SW_ASSIGN_OR_RETURN(const v1::ExportResponse response,
+                      Call(arguments, &Api::Export, MakeExportRequest(arguments)));
+  Warn(response);
+  return Print(response.text(), arguments.output, response.text());
 }
 
 template <typename Response>
@@ -195,6 +237,8 @@ absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
   if (arguments.verb == "solve") return Solve(arguments);
   if (arguments.verb == "plan") return Plan(arguments);
   if (arguments.verb == "evaluate") return Evaluate(arguments);
+  if (arguments.verb == "export") return Export(arguments);
+  if (arguments.verb == "protoset") return Print(Protoset(), std::nullopt, "");
   if (arguments.verb == "inspect") {
     return List(arguments, Call(arguments, &Api::Inspect, MakeInspectRequest(arguments)));
   }

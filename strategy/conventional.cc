@@ -149,9 +149,11 @@ class Conventional {
       own.stored =
           WithSplit({}, kTp, Needed(value.uses[0])[kTp].part, shape, mesh()).value_or(Layout{});
     }
+    if (model_.graph.plain_parameters) own.stored = Plain(own.stored);
     own.optimizer = own.stored;
-    const std::optional<Layout> sharded = ShardOverDp(own.stored, shape);
+    std::optional<Layout> sharded = ShardOverDp(own.stored, shape);
     if (!sharded || !model_.tensor(value).trainable) return;
+    if (model_.graph.plain_parameters) sharded = Plain(*sharded);
     if (spec_.zero == 3) {
       own.stored = own.optimizer = *sharded;
     } else if (spec_.zero > 0 && value.gradient) {
@@ -166,10 +168,10 @@ class Conventional {
     const Value& value = model_.value(output);
     Layout layout = WithoutGradient(
         model_.Restate(Source(value), value.tensor, output, mesh()).value_or(Layout{}));
-    if (!IsLegalEnding(model_, output, layout)) {
+    if (!IsLegalEnding(model_, output, layout, mesh())) {
       for (Placement& p : layout.axes) p = p.split() ? p : Placement{};
     }
-    sharding_.outputs[index] = layout;
+    sharding_.outputs[index] = FixedEnding(model_, output, mesh()).value_or(layout);
   }
 
   void EndAsStored(const Tensor& parameter) {

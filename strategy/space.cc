@@ -76,6 +76,7 @@ absl::StatusOr<std::vector<Layout>> Space::StoredLayouts(const Value& value,
   std::erase_if(layouts, [&](const Layout& layout) {
     const auto allows = [&](const Constraint& c) { return pins.Allows(model, c, layout, mesh); };
     return (layout.AxesIn(State::kPartial) | layout.AxesIn(State::kReplicated)) != 0 ||
+           (model.graph.plain_parameters && layout != Plain(layout)) ||
            !std::ranges::all_of(constraints, allows);
   });
   if (layouts.empty()) return pins.CannotHold(model, constraints, "a parameter", mesh.target);
@@ -91,7 +92,7 @@ absl::StatusOr<std::vector<Layout>> Space::Endings(const Use& output, const Rout
     const std::optional<Layout> own =
         model.Restate(layout, model.value(output.tensor).tensor, output.tensor, mesh.searched);
     const auto allows = [&](const Constraint& c) { return pins.Allows(model, c, *own, mesh); };
-    return !own || !IsLegalEnding(model, output.tensor, *own) ||
+    return !own || !IsLegalEnding(model, output.tensor, *own, mesh.searched) ||
            !std::ranges::all_of(constraints, allows);
   });
   if (layouts.empty()) return pins.CannotHold(model, constraints, "an output", mesh.target);

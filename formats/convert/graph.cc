@@ -89,6 +89,8 @@ absl::StatusOr<GraphSource> GraphFromProto(const v1::Graph& graph) {
       .outputs = {graph.outputs().begin(), graph.outputs().end()},
       .inference_outputs = {graph.inference_outputs().begin(), graph.inference_outputs().end()},
       .holds_backward = graph.holds_backward(),
+      .plain_parameters = graph.plain_parameters(),
+      .outputs_like_inputs = graph.outputs_like_inputs(),
       .warnings = {graph.warnings().begin(), graph.warnings().end()}};
   SW_RETURN_IF_ERROR(ConvertAll(graph.inputs(), "input", source.inputs));
   SW_RETURN_IF_ERROR(ConvertAll(graph.parameters(), "parameter", source.parameters));

@@ -151,6 +151,7 @@ v1::Mesh MeshToProto(const Mesh& mesh) {
 v1::TensorLayout LayoutToProto(const Tensor& tensor, const Layout& layout, const Mesh& mesh) {
   v1::TensorLayout proto;
   proto.set_tensor(tensor.name);
+  proto.mutable_shape()->Assign(tensor.type.shape.begin(), tensor.type.shape.end());
   SetLayout(tensor.type.shape, layout, mesh, proto);
   return proto;
 }

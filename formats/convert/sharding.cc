@@ -39,20 +39,6 @@ class Entries {
   absl::flat_hash_map<std::string_view, const Message*> by_name_;
 };
 
-absl::StatusOr<Mesh> MeshFromProto(const v1::Mesh& proto, int64_t devices) {
-  Mesh mesh;
-  absl::flat_hash_set<std::string_view> names;
-  for (const v1::Mesh::Axis& axis : proto.axes()) {
-    if (axis.name().empty() || !names.insert(axis.name()).second) {
-      return BadInput("each mesh axis needs a name of its own");
-    }
-    mesh.sizes.push_back(axis.size());
-    mesh.names.push_back(axis.name());
-  }
-  SW_RETURN_IF_ERROR(CheckMesh(mesh.sizes, devices));
-  return mesh;
-}
-
 absl::Status ReadParameter(const v1::Parameter& given, const Model& model, const Value& value,
                            const Mesh& mesh, ValueSharding& own) {
   const Shape& shape = model.tensor(value).type.shape;
@@ -127,6 +113,20 @@ absl::Status ReadValues(const Model& model, const v1::Plan& plan, Sharding& shar
 }
 
 }  // namespace
+
+absl::StatusOr<Mesh> MeshFromProto(const v1::Mesh& proto, int64_t devices) {
+  Mesh mesh;
+  absl::flat_hash_set<std::string_view> names;
+  for (const v1::Mesh::Axis& axis : proto.axes()) {
+    if (axis.name().empty() || !names.insert(axis.name()).second) {
+      return BadInput("each mesh axis needs a name of its own");
+    }
+    mesh.sizes.push_back(axis.size());
+    mesh.names.push_back(axis.name());
+  }
+  SW_RETURN_IF_ERROR(CheckMesh(mesh.sizes, devices));
+  return mesh;
+}
 
 absl::StatusOr<Sharding> ShardingFromProto(const Model& model, const v1::Plan& plan,
                                            int64_t devices) {

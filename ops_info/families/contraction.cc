@@ -1,10 +1,7 @@
 // Matrix products and their generalisation, einsum.
 #include <algorithm>
-#include <map>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_split.h"
-#include "base/text.h"
+#include "ops_info/families/equation.h"
 #include "ops_info/families/families.h"
 
 namespace shardwright {
@@ -68,79 +65,35 @@ absl::Status Matmul(OpBuilder& op) { return Product(op, 0, 1, 2, op.Int("transB"
 absl::Status Linear(OpBuilder& op) { return Product(op, 0, 1, 2, true); }
 absl::Status Addmm(OpBuilder& op) { return Product(op, 1, 2, 0, false); }
 
-// Einsum's labels are letters; the dimensions that "..." stands for get -1, -2, ... from the right.
-using Labels = std::vector<int>;
-
-absl::StatusOr<Labels> ParseLabels(std::string_view term, int ellipsis_rank) {
-  Labels labels;
-  for (bool seen = false; !term.empty(); term.remove_prefix(1)) {
-    if (term.starts_with("...") && !std::exchange(seen, true)) {
-      for (int i = ellipsis_rank; i > 0; --i) labels.push_back(-i);
-      term.remove_prefix(2);
-    } else if (absl::ascii_isalpha(term[0])) {
-      labels.push_back(term[0]);
-    } else {
-      return BadInput("its equation has ", Quote(term.substr(0, 1)), " where a letter is needed");
-    }
-  }
-  return labels;
+// Rows of [..., in], each through the one of the weights [experts, out, in] that a third input of
+// [...] names. The rows broadcast, so that one token can go to several experts.
+absl::Status GroupedLinear(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(1, 3, 3));
+  SW_RETURN_IF_ERROR(op.NeedIndices(2));
+  Dims dims = op.Input(2);
+  for (const Dim& dim : dims) op.Set(dim, GemmRole::kRows);
+  const Dims weight = op.Input(1);
+  op.Set(weight[1], GemmRole::kColumns);
+  op.Set(weight[2], GemmRole::kInner);
+  op.Set(weight[2], FactorKind::kSummed);
+  dims.push_back(weight[2]);
+  SW_RETURN_IF_ERROR(op.Broadcast(0, dims));
+  dims.back() = weight[1];
+  Multiplies(op);
+  return Yield(op, dims);
 }
 
 absl::Status Einsum(OpBuilder& op) {
-  std::string equation = op.Text("equation", "");
-  std::erase(equation, ' ');
-  const size_t arrow = equation.find("->");
-  const std::vector<std::string> terms = absl::StrSplit(equation.substr(0, arrow), ',');
-  if (!op.Has("equation") || terms.size() != op.input_count()) {
+  if (!op.Has("equation")) {
     return BadInput("it needs an 'equation' with a term for each input, such as \"bi,io->bo\"");
   }
-  struct Label {
-    int64_t size = 1;
-    int uses = 0;
-    bool in_first = false, in_others = false;
-    Dim dim;
-  };
-  std::map<int, Label> labels;
-  std::vector<Labels> inputs(terms.size());
-  int ellipsis_rank = 0;
-  for (int i = 0; i < terms.size(); ++i) {
-    const int unnamed = std::max(op.rank(i) + 3 - static_cast<int>(terms[i].size()), 0);
-    SW_ASSIGN_OR_RETURN(inputs[i], ParseLabels(terms[i], unnamed));
-    SW_RETURN_IF_ERROR(op.NeedRank(i, std::ssize(inputs[i]), std::ssize(inputs[i])));
-    for (int d = 0; d < op.rank(i); ++d) {
-      Label& label = labels[inputs[i][d]];
-      if (label.size == 1) label.size = op.shape(i)[d];
-      ++label.uses;
-      (i == 0 ? label.in_first : label.in_others) = true;
-      ellipsis_rank = std::max(ellipsis_rank, -inputs[i][d]);
-    }
+  SW_ASSIGN_OR_RETURN(const Equation equation, Equation::Bind(op, op.Text("equation", ""), false));
+  for (const auto& [name, label] : equation.labels) {
+    if (!label.kept) op.Set(label.dim, FactorKind::kSummed);
   }
-  Labels result;
-  if (arrow != std::string::npos) {
-    SW_ASSIGN_OR_RETURN(result, ParseLabels(equation.substr(arrow + 2), ellipsis_rank));
-  }
-  for (auto& [name, label] : labels) {
-    if (arrow == std::string::npos && (name < 0 || label.uses == 1)) result.push_back(name);
-    const bool kept = std::ranges::count(result, name) > 0;
-    label.dim = op.NewDim(label.size, kept ? FactorKind::kFree : FactorKind::kSummed);
-    const GemmRole side = label.in_first ? GemmRole::kRows : GemmRole::kColumns;
-    const bool shared = label.in_first && label.in_others;
-    op.Set(label.dim, !kept ? GemmRole::kInner : shared ? GemmRole::kBatch : side);
-  }
-  const auto dims_of = [&](const Labels& names) {
-    Dims dims;
-    for (const int name : names) dims.push_back(labels[name].dim);
-    return dims;
-  };
-  for (const int name : result) {
-    if (!labels.contains(name) || std::ranges::count(result, name) > 1) {
-      return BadInput("equation ", Quote(equation), " has a result label that is new or repeated");
-    }
-  }
-  for (int i = 0; i < inputs.size(); ++i) SW_RETURN_IF_ERROR(op.Broadcast(i, dims_of(inputs[i])));
   Multiplies(op);
   if (op.input_count() == 1) op.traits().kernel = Kernel::kMemory;
-  return Yield(op, dims_of(result));
+  return Yield(op, equation.results[0]);
 }
 
 }  // namespace
@@ -155,6 +108,7 @@ std::vector<OperatorInfo> ContractionOperators() {
        {},
        Matmul},
       {"linear", "aten:linear mindspore:Dense", 2, 3, {}, Linear},
+      {"grouped_linear", "", 3, 3, {}, GroupedLinear},
       {"addmm", "aten:addmm aten:baddbmm paddle:addmm", 3, 3, {}, Addmm},
       {"einsum",
        "onnx:Einsum aten:einsum paddle:einsum mindspore:Einsum",

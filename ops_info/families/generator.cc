@@ -37,6 +37,13 @@ absl::Status Fill(OpBuilder& op) {
   return absl::OkStatus();
 }
 
+absl::Status Random(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(Fill(op));
+  op.Fold(nullptr);
+  op.traits().flops_per_element = 8;
+  return absl::OkStatus();
+}
+
 absl::Status Range(OpBuilder& op) {
   const auto number = [&](std::string_view name, double fallback) {
     const std::vector<double> numbers = op.Numbers(name);
@@ -66,6 +73,7 @@ std::vector<OperatorInfo> GeneratorOperators() {
        0,
        {"shape"},
        Fill},
+      {"random", "aten:rand aten:randn", 0, 0, {}, Random},
       {"range",
        "onnx:Range aten:arange paddle:range mindspore:Range",
        0,

@@ -24,7 +24,8 @@ absl::StatusOr<Scores> BindScores(OpBuilder& op, int scores, int labels) {
   SW_RETURN_IF_ERROR(op.Bind(labels, dims.rows));
   op.Set(dims.all[axis], FactorKind::kStatistics);
   if (op.input_count() > labels + 1) {
-    SW_RETURN_IF_ERROR(op.Bind(labels + 1, {dims.all[axis]}));
+    // Every rank needs the weight of each of its labels, wherever that class lies.
+    SW_RETURN_IF_ERROR(op.Bind(labels + 1, {op.Whole(op.Size(dims.all[axis]))}));
     op.NoGradient(labels + 1);
   }
   const std::string reduction = op.Text("reduction", "mean");

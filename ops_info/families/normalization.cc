@@ -28,7 +28,9 @@ void Normalizes(OpBuilder& op, const Dim& row, int count) {
       .flops_per_element = 4.0 * count,
       .extra_saved_bytes = 4.0 * count / std::max(1.0, static_cast<double>(op.Size(row))),
       .forward_statistics = {count},
-      .backward_statistics = {count}};
+      .backward_statistics = {count},
+      // A variance from summed squares loses too many digits in fp32.
+      .statistic_bytes = count == 2 ? 8 : 4};
 }
 
 absl::Status NormalizeTrailing(OpBuilder& op, int count) {
@@ -70,7 +72,7 @@ absl::Status BatchNorm(OpBuilder& op) {
     op.traits().memory_passes = 1.5;  // The input is read twice.
   }
   op.Output(dims, op.dtype(0));
-  for (int i = 0; i < 4; ++i) op.Output({dims[1]}, op.dtype(0));
+  for (int i = 0; i < 4; ++i) op.Output({dims[1]}, op.dtype(op.input_count() - 1));
   return absl::OkStatus();
 }
 

@@ -122,6 +122,21 @@ absl::Status Dropout(OpBuilder& op) {
   return absl::OkStatus();
 }
 
+// x times the number `scale`, plus the number `bias`.
+absl::Status Scale(OpBuilder& op) {
+  const bool linear = !op.Has("bias") || op.Numbers("bias") == std::vector<double>{0};
+  op.traits() = {.linearity = linear ? Linearity::kJoint : Linearity::kNone,
+                 .saves = Saves::kNothing,
+                 .flops_per_element = 2};
+  return Yield(op, op.Input(0));
+}
+
+absl::Status StopGradient(OpBuilder& op) {
+  op.NoGradient(0);
+  op.traits() = {.flops_per_element = 0, .memory_passes = 0};
+  return Yield(op, op.Input(0));
+}
+
 absl::Status Modulo(OpBuilder& op) {
   SW_ASSIGN_OR_RETURN(const Dims dims, BroadcastAll(op));
   op.Fold([&op, truncated = op.Int("fmod", 0) != 0](const Index& at) {
@@ -158,7 +173,9 @@ std::vector<OperatorInfo> PointwiseOperators() {
       Entry("pow", "onnx:Pow aten:pow paddle:pow paddle:elementwise_pow mindspore:Pow", 1, 2,
             {.flops = 8}),
       Entry("clip", "onnx:Clip aten:clamp aten:hardtanh paddle:clip", 1, 3, {}),
-      Unary("scale", "paddle:scale", {.saves = Saves::kNothing, .flops = 2}),
+      {"scale", "paddle:scale", 1, 1, {}, Scale},
+      Entry("elementwise", "", 1, kAnyCount, {}),
+      {"stop_gradient", "aten:detach mindspore:StopGradient", 1, 1, {}, StopGradient},
       {"mod", "onnx:Mod aten:remainder mindspore:FloorMod", 2, 2, {}, Modulo},
       Unary("abs", "onnx:Abs aten:abs paddle:abs mindspore:Abs",
             {.fold = [](D a, D) { return std::abs(a); }}),

@@ -107,6 +107,7 @@ std::vector<OperatorInfo> ReductionOperators() {
             {kStatistics, extreme, [](double a, double b) { return std::min(a, b); }}),
       Entry("reduce_prod", "onnx:ReduceProd aten:prod paddle:reduce_prod mindspore:ReduceProd",
             {kWhole, {}, [](double a, double b) { return a * b; }}),
+      Entry("reduce", "aten:any aten:all aten:var aten:std aten:linalg_vector_norm", {kWhole, {}}),
       Entry("reduce_l1", "onnx:ReduceL1", {kSummed, {}}),
       Entry("reduce_sum_square", "onnx:ReduceSumSquare", {kSummed, {}}),
       Entry("reduce_l2", "onnx:ReduceL2", {kStatistics, one_number}),

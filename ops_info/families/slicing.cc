@@ -157,6 +157,16 @@ absl::Status Triangle(OpBuilder& op) {
   return Yield(op, dims);
 }
 
+// Puts the elements along `axes`, or along every axis, in another order.
+absl::Status Reorder(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const std::vector<int> axes, op.Axes(op.rank(0)));
+  const Dims dims = op.Input(0, axes.empty() ? FactorKind::kWhole : FactorKind::kFree);
+  for (const int axis : axes) op.Set(dims[axis], FactorKind::kWhole);
+  op.Has("shifts");
+  MovesData(op.traits());
+  return Yield(op, dims);
+}
+
 }  // namespace
 
 std::vector<OperatorInfo> SlicingOperators() {
@@ -182,6 +192,8 @@ std::vector<OperatorInfo> SlicingOperators() {
        {"shape"},
        Expand},
       {"tile", "onnx:Tile aten:repeat paddle:tile mindspore:Tile", 1, 1, {"repeats"}, Tile},
+      {"flip", "aten:flip paddle:flip", 1, 1, {}, Reorder},
+      {"roll", "aten:roll paddle:roll", 1, 1, {}, Reorder},
       {"triangle", "onnx:Trilu aten:tril aten:triu paddle:tril_triu", 1, 1, {""}, Triangle},
   };
 }

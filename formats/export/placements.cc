@@ -1,0 +1,125 @@
+#include "formats/export/placements.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/status.h"
+#include "base/text.h"
+#include "formats/convert/sharding.h"
+#include "formats/version.h"
+#include "graph/layout_text.h"
+
+namespace shardwright {
+namespace {
+
+// The parameters that a format misstates, by the reason.
+using Misses = std::map<std::string, std::vector<std::string>>;
+
+struct Stored {
+  Shape shape;
+  Layout layout;
+};
+
+absl::StatusOr<Stored> ReadStored(const v1::Parameter& parameter, const Mesh& mesh) {
+  const Shape shape(parameter.shape().begin(), parameter.shape().end());
+  SW_RETURN_IF_ERROR(CheckShape(shape));
+  SW_ASSIGN_OR_RETURN(const Layout layout, ParseLayout(parameter.layout(), shape, mesh));
+  if (layout.AxesIn(State::kPartial) != 0) {
+    return BadInput("a parameter cannot be stored as a partial sum (P)");
+  }
+  return Stored{shape, WithoutGradient(layout)};
+}
+
+// `state` fills in one parameter, and returns why it is not exact, if it is not.
+template <typename Document, typename StateParameter>
+absl::StatusOr<Document> Restate(const v1::Plan& plan, StateParameter state) {
+  int64_t devices = 1;
+  for (const v1::Mesh::Axis& axis : plan.mesh().axes()) {
+    devices = SaturatingProduct(devices, axis.size());
+  }
+  if (devices > kMaxDevices) return BadInput("its mesh is over the limit of ", kMaxDevices, " devices");
+  SW_ASSIGN_OR_RETURN(const Mesh mesh, MeshFromProto(plan.mesh(), devices));
+  Document document;
+  document.set_format_version(kFormatVersion);
+  for (const int64_t size : mesh.sizes) document.add_mesh_shape(static_cast<int32_t>(size));
+  document.mutable_axis_names()->Assign(mesh.names.begin(), mesh.names.end());
+  Misses misses;
+  for (const auto* list : {&plan.parameters(), &plan.buffers()}) {
+    for (const v1::Parameter& parameter : *list) {
+      SW_ASSIGN_OR_RETURN(const Stored stored,
+                          At("parameter " + Quote(parameter.name()), ReadStored(parameter, mesh)));
+      auto& out = (*document.mutable_parameters())[parameter.name()];
+      *out.mutable_shape() = parameter.shape();
+      const std::string reason = state(stored, mesh, out);
+      out.set_exact(reason.empty());
+      if (!reason.empty()) misses[reason].push_back(parameter.name());
+      if (parameter.has_optimizer_layout()) {
+        misses["the optimizer's state has a layout of its own, which is not stated"].push_back(
+            parameter.name());
+      }
+    }
+  }
+  for (const auto& [reason, names] : misses) {
+    document.add_warnings(absl::StrCat(reason, ": ", QuoteList(names, 4)));
+  }
+  document.add_warnings(
+      "this format places the parameters only; the framework then chooses how operators run, so "
+      "the plan's time and memory do not carry over");
+  return document;
+}
+
+std::string StateSpec(const Stored& stored, const Mesh& mesh, v1::JaxShardings::Parameter& out) {
+  std::vector<int> order(mesh.rank());
+  for (int axis = 0; axis < mesh.rank(); ++axis) order[axis] = axis;
+  std::ranges::sort(order, {}, [&](int axis) {
+    return std::pair(stored.layout[axis].part, stored.layout[axis].order);
+  });
+  std::string reason;
+  google::protobuf::ListValue& spec = *out.mutable_spec();
+  for (int dim = 0; dim < stored.shape.size(); ++dim) {
+    google::protobuf::ListValue axes;
+    int64_t ways = 1;
+    for (const int axis : order) {
+      const Placement& p = stored.layout[axis];
+      if (!p.split() || p.part.dim != dim) continue;
+      if (stored.shape[dim] % (ways * mesh.sizes[axis]) != 0) {
+        reason = "JAX needs even splits, so an uneven one is replicated, which takes more memory";
+        continue;
+      }
+      const int64_t outside = p.order == 0 ? p.part.outer : ways;
+      if (reason.empty() && (outside != ways || p.part.Size(stored.shape) % mesh.GroupSize(stored.layout.AxesSplitting(p.part)) != 0)) {
+        reason = "JAX cannot split by a factor of a dimension, so the dimension is split";
+      }
+      ways *= mesh.sizes[axis];
+      axes.add_values()->set_string_value(mesh.names[axis]);
+    }
+    google::protobuf::Value& entry = *spec.add_values();
+    if (axes.values().empty()) entry.set_null_value({});
+    if (axes.values_size() == 1) entry = axes.values(0);
+    if (axes.values_size() > 1) *entry.mutable_list_value() = axes;
+  }
+  return reason;
+}
+
+std::string StatePlacements(const Stored& stored, const Mesh& mesh,
+                            v1::TorchPlacements::Parameter& out) {
+  for (int axis = 0; axis < mesh.rank(); ++axis) {
+    const Placement& p = stored.layout[axis];
+    out.add_placements(p.split() ? absl::StrCat("Shard(", p.part.dim, ")") : "Replicate()");
+  }
+  if (stored.layout == Plain(stored.layout)) return "";
+  return "Shard splits whole dimensions in the mesh's order, so it gives other elements than the "
+         "plan's split by a factor or in another order";
+}
+
+}  // namespace
+
+absl::StatusOr<v1::JaxShardings> ToJax(const v1::Plan& plan) {
+  return Restate<v1::JaxShardings>(plan, StateSpec);
+}
+
+absl::StatusOr<v1::TorchPlacements> ToTorch(const v1::Plan& plan) {
+  return Restate<v1::TorchPlacements>(plan, StatePlacements);
+}
+
+}  // namespace shardwright

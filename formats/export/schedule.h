@@ -1,0 +1,12 @@
+#pragma once
+
+#include "costmodel/job.h"
+#include "costmodel/sharding.h"
+#include "shardwright/v1/export.pb.h"
+
+namespace shardwright {
+
+// Spells out the routes that the evaluator prices. An illegal sharding is bad input.
+absl::StatusOr<v1::Schedule> ToSchedule(const Job& job, const Sharding& sharding);
+
+}  // namespace shardwright

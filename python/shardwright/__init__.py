@@ -1,0 +1,46 @@
+"""Shardwright finds the fastest way to shard a model over a cluster, and runs it.
+
+Importing this package needs neither PyTorch nor a network.
+"""
+
+from shardwright._api import capture, evaluate, inspect, plan, verify
+from shardwright._errors import (
+    BadInputError,
+    CaptureError,
+    DeadlineExceededError,
+    Error,
+    InternalError,
+    NoFitError,
+    PlanMismatchError,
+    ServerError,
+    ServerUnavailableError,
+)
+from shardwright._exports import jax_shardings, torch_placements
+from shardwright._graph import Graph
+from shardwright._plan import Plan
+from shardwright._results import Progress, Verification
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BadInputError",
+    "CaptureError",
+    "DeadlineExceededError",
+    "Error",
+    "Graph",
+    "InternalError",
+    "NoFitError",
+    "Plan",
+    "PlanMismatchError",
+    "Progress",
+    "ServerError",
+    "ServerUnavailableError",
+    "Verification",
+    "capture",
+    "evaluate",
+    "inspect",
+    "jax_shardings",
+    "plan",
+    "torch_placements",
+    "verify",
+]

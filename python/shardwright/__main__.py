@@ -1,0 +1,16 @@
+"""The `shardwright` command: it becomes the bundled binary."""
+
+import os
+import signal
+import sys
+
+from shardwright._binary import find_binary
+
+
+def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which would be inherited.
+    os.execv(find_binary(), ["shardwright", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

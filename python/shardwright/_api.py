@@ -1,0 +1,172 @@
+"""The package's functions. docs/python.md is their manual."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Union
+
+from shardwright import _binary, _flags
+from shardwright._agreement import once_for_all_ranks
+from shardwright._errors import BadInputError, NoFitError
+from shardwright._graph import Graph
+from shardwright._plan import Plan
+from shardwright._results import OnProgress, Verification
+
+if TYPE_CHECKING:
+    import torch
+
+Model = Union["torch.nn.Module", Graph, str, os.PathLike[str]]
+Inputs = Union[Mapping[str, Any], Sequence[Any], "torch.Tensor"]
+Cluster = str | os.PathLike[str] | Mapping[str, Any]
+
+_CAPTURE = ("batch_dim", "rules", "keep_outputs")
+_FIXED_BY_CAPTURE = ("batch", "seq", "dtype")
+
+
+def capture(
+    model: "torch.nn.Module",
+    inputs: Inputs,
+    *,
+    batch: int | None = None,
+    seq: int | None = None,
+    dtype: "torch.dtype | str | None" = None,
+    inference: bool = False,
+    batch_dim: int | Mapping[str, int | None] | None = None,
+    rules: Mapping[Any, str] | None = None,
+    keep_outputs: bool = False,
+) -> Graph:
+    """Captures a module with torch.export. It reads no weights, and leaves the module as it was.
+
+    inputs: Keyword arguments or a tuple. Only their shapes and types are used.
+    batch, seq: Replace the example's batch and sequence length.
+    dtype: The type to compute in, if not the parameters' own.
+    batch_dim: Where the inputs have the batch, for all or by name; None for one that has none. By
+        default it leads the first input, and every other input that starts with that size.
+    rules: By custom operator or autograd.Function, a rule such as "bi,io->bo; sum=i".
+    keep_outputs: Return every output, even if one is named `loss`.
+    """
+    from shardwright._capture.arguments import Call
+    from shardwright._capture.capture import capture_module
+
+    batch, seq = _flags.whole_number("batch", batch), _flags.whole_number("seq", seq)
+    call = Call.of(model, inputs, batch, seq, dtype, batch_dim, rules or {}, keep_outputs)
+    return Graph(capture_module(model, call, inference).to_dict())
+
+
+def _model_arguments(
+    model: Model, inputs: Inputs | None, options: dict[str, Any]
+) -> list[_binary.Argument]:
+    is_path = isinstance(model, str | os.PathLike)
+    own = {key: options.pop(key) for key in _CAPTURE if key in options}
+    if is_path or isinstance(model, Graph):
+        if own or inputs is not None:
+            raise BadInputError(f"{next(iter(own), 'inputs')} is for a module; leave it out")
+    elif inputs is None:
+        raise BadInputError("a module needs example inputs: a dict of keyword arguments or a tuple")
+    else:
+        own |= {key: options.pop(key, None) for key in _FIXED_BY_CAPTURE}
+        model = capture(model, inputs, inference=bool(options.get("inference")), **own)
+    if not isinstance(model, Graph):
+        return [_binary.path_argument(model), *_flags.to_flags(options)]
+    for dim in model.to_dict().get("dims", ()):
+        if dim["name"] == "batch" and options.get("batch") is None:
+            options["batch"] = dim["example"]
+    return [_binary.Content("the model", model._text), *_flags.to_flags(options)]
+
+
+def _make_plan(
+    verb: str,
+    arguments: list[_binary.Argument],
+    server: str | None,
+    timeout: float | None,
+    retries: int,
+    progress: OnProgress | None = None,
+) -> Plan:
+    def answer() -> str:
+        if server is None:
+            flags = ["--json", "--progress"] if progress else ["--json"]
+            return _binary.run([verb, *arguments, *flags], progress).decode()
+        from shardwright import _remote
+
+        text = _remote.call(verb, arguments, server, timeout, retries, progress)
+        return Plan._read(_binary.Content("the server's plan", text))._text
+
+    if server is None and timeout is not None:
+        raise BadInputError("timeout is for a call to a server; time_limit bounds a local search")
+    texts = [each if isinstance(each, str) else each.text for each in arguments]
+    return Plan(once_for_all_ranks(json.dumps([verb, server, texts]), answer))
+
+
+def plan(
+    model: Model,
+    inputs: Inputs | None = None,
+    *,
+    cluster: Cluster,
+    server: str | None = None,
+    timeout: float | None = None,
+    retries: int = 5,
+    progress: OnProgress | None = None,
+    **options: Any,
+) -> Plan:
+    """Searches for the fastest plan that fits. Under torchrun, every rank gets the same one.
+
+    model: A module with its example `inputs`, a captured Graph, or the path of a model file.
+    server: HOST:PORT of a server to do the work, within `timeout` seconds and `retries` retries.
+    progress: Called with a Progress as the search goes on.
+    options: The flags of `shardwright plan`, and for a module the keywords of `capture`.
+    """
+    known = (*_flags.MODEL, *_flags.CLUSTER, *_flags.SEARCH, *_CAPTURE)
+    _flags.check_keywords("plan", options, known)
+    arguments = _model_arguments(model, inputs, {"cluster": cluster, **options})
+    result = _make_plan("plan", arguments, server, timeout, retries, progress)
+    if result._fields["status"] not in ("STATUS_OPTIMAL", "STATUS_FEASIBLE"):
+        raise NoFitError(result.export("summary").rstrip(), result)
+    return result
+
+
+def evaluate(
+    model: Model,
+    inputs: Inputs | None = None,
+    *,
+    cluster: Cluster,
+    layout: str | Mapping[str, Any] | None = None,
+    plan: Plan | None = None,
+    server: str | None = None,
+    timeout: float | None = None,
+    retries: int = 5,
+    **options: Any,
+) -> Plan:
+    """Prices a conventional `layout` such as "dp=8,zero=3", or a `plan`, even if it does not fit."""
+    known = (*_flags.MODEL, *_flags.CLUSTER, "threads", *_CAPTURE)
+    _flags.check_keywords("evaluate", options, known)
+    if (layout is None) == (plan is None):
+        raise BadInputError("give either layout or plan")
+    arguments = _model_arguments(model, inputs, {"cluster": cluster, "layout": layout, **options})
+    if plan is not None:
+        arguments += ["--plan", _binary.Content("the plan", plan._text)]
+    return _make_plan("evaluate", arguments, server, timeout, retries)
+
+
+def inspect(model: Model, inputs: Inputs | None = None, **options: Any) -> dict[str, Any]:
+    """What `shardwright inspect --json` says of a model, such as its `unknown_ops`."""
+    _flags.check_keywords("inspect", options, (*_flags.MODEL, *_CAPTURE))
+    arguments = _model_arguments(model, inputs, options)
+    return dict(json.loads(_binary.run(["inspect", *arguments, "--json"])))
+
+
+def verify(
+    model: "torch.nn.Module",
+    inputs: Inputs,
+    plan: Plan,
+    *,
+    tolerance: float | None = None,
+    timeout: float = 600,
+) -> Verification:
+    """Runs one step under the plan on local gloo processes, and compares it with `model` itself.
+
+    The model needs real weights, and is left as it was. Dropout is off on both sides.
+    tolerance: By default 1e-6 in fp64, 1e-3 in fp32, and 0.1 in narrower types.
+    """
+    from shardwright._runtime.verify import verify_plan
+
+    return verify_plan(model, inputs, plan, tolerance, timeout)

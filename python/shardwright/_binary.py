@@ -1,0 +1,101 @@
+"""Runs the `shardwright` binary, and turns its exit codes into exceptions."""
+
+import json
+import os
+import secrets
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from shardwright._errors import BadInputError, InternalError
+from shardwright._results import OnProgress, Progress
+
+_BAD_INPUT, _NO_FIT = 2, 3
+
+
+def find_binary() -> Path:
+    package = Path(__file__).resolve().parent
+    in_checkout = package.parent.parent / "bazel-bin/service/shardwright"
+    for path in (package / "_bundle/bin/shardwright", in_checkout):
+        if path.is_file():
+            return path
+    raise InternalError(
+        "the package lacks its binary: install the wheel, or in a checkout use ./dev python"
+    )
+
+
+class Content:
+    """An argument that is passed as a file. Messages call that file `label`."""
+
+    def __init__(self, label: str, text: str) -> None:
+        self.label = label
+        self.text = text
+
+
+Argument = str | Content
+
+
+def run(arguments: Sequence[Argument], progress: OnProgress | None = None) -> bytes:
+    """Returns the standard output. That nothing fits is left for the caller to read there."""
+    with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
+        words, labels = [], {}
+        for index, argument in enumerate(arguments):
+            if isinstance(argument, Content):
+                path = Path(folder, f"{index}.json")
+                path.write_text(argument.text, encoding="utf-8")
+                labels[str(path)] = argument.label
+                argument = str(path)
+            if "\0" in argument:
+                raise BadInputError(f"{argument!r} holds a null character")
+            words.append(argument)
+        return _run(words, labels, progress)
+
+
+def _run(words: list[str], labels: Mapping[str, str], progress: OnProgress | None) -> bytes:
+    messages = []
+    with tempfile.TemporaryFile() as output:
+        with subprocess.Popen(
+            [find_binary(), *words], stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.PIPE
+        ) as process:
+            try:
+                for raw in process.stderr or ():
+                    line = raw.decode(errors="replace")
+                    if progress and line.startswith("{"):
+                        progress(Progress._from_dict(json.loads(line)))
+                    elif not line.startswith("warning: "):  # Those are in the result too.
+                        messages.append(line)
+            except BaseException:
+                process.kill()
+                raise
+        output.seek(0)
+        if process.returncode in (0, _NO_FIT):
+            return output.read()
+    message = "".join(messages).strip().removeprefix("error: ")
+    for path, label in labels.items():
+        message = message.replace(path, label)
+    if process.returncode == _BAD_INPUT:
+        raise BadInputError(message)
+    raise InternalError(message or f"the binary ended with the status {process.returncode}")
+
+
+def path_argument(path: str | os.PathLike[str]) -> str:
+    """A path that cannot be taken for a flag."""
+    text = os.fspath(path)
+    return f"./{text}" if text.startswith("-") else text
+
+
+def write_atomically(path: str | os.PathLike[str], text: str) -> None:
+    """Leaves the old file or the whole new one, even if every rank writes at once."""
+    target = Path(path).resolve()
+    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("x", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""From a PyTorch module to an operator graph, each of whose operators carries its kernel."""

@@ -1,0 +1,208 @@
+"""How a module is called. A plan keeps this, so that the same graph can be captured again."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from shardwright._capture import functions
+from shardwright._capture.ir import DTYPES, dtype_name
+from shardwright._errors import BadInputError
+from shardwright._layout import Shape
+
+
+class Input(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    batch_dim: int | None
+
+    def to_dict(self, name: str, symbolic: bool = True) -> dict[str, Any]:
+        shape = ["batch" if symbolic and d == self.batch_dim else n for d, n in enumerate(self.shape)]
+        return {"name": name, "shape": shape, "dtype": dtype_name(self.dtype, f"input {name!r}")}
+
+
+class Signature:
+    """Names a forward's arguments alike, whether they are passed by position or by keyword."""
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        declared = inspect.signature(forward).parameters.values()
+        self._positional = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}
+
+    def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Without those that say what their default says."""
+        extra = [f"*{i}" for i in range(len(args) - len(self._positional))]
+        named = dict(zip(self._positional + extra, args, strict=False))
+        for name, value in kwargs.items():
+            if name in named:
+                raise TypeError(f"forward() got multiple values for argument {name!r}")
+            named[name] = value
+        own = {}
+        for name, value in named.items():
+            plain = value is None or isinstance(value, bool | int | float | str)
+            if not (plain and name in self._defaults and self._defaults[name] == value):
+                own[name] = value
+        return own
+
+    def split(self, named: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        kwargs, args = dict(named), []
+        extra = [f"*{i}" for i in range(len(named)) if f"*{i}" in named]
+        for name in self._positional + extra:
+            if name not in kwargs and not extra:
+                break
+            args.append(kwargs.pop(name) if name in kwargs else self._defaults[name])
+        return args, kwargs
+
+
+def describe(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
+    """An argument in the form that a plan keeps. Its tensors are added to `tensors`."""
+    if isinstance(value, torch.Tensor):
+        tensors[name] = value
+        return {"tensor": name}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if type(value) in (tuple, list):
+        items = [describe(each, f"{name}[{i}]", tensors) for i, each in enumerate(value)]
+        return {"tuple" if isinstance(value, tuple) else "list": items}
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {"dict": {k: describe(each, f"{name}[{k}]", tensors) for k, each in value.items()}}
+    raise BadInputError(
+        f"the argument {name!r} is a {type(value).__name__}; pass tensors, numbers, text or None, "
+        "or tuples, lists or dicts of those"
+    )
+
+
+def rebuild(described: Any, tensors: Mapping[str, Any]) -> Any:
+    if not isinstance(described, dict):
+        return described
+    ((kind, content),) = described.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "dict":
+        return {key: rebuild(each, tensors) for key, each in content.items()}
+    return (tuple if kind == "tuple" else list)(rebuild(each, tensors) for each in content)
+
+
+def describe_inputs(
+    model: torch.nn.Module, inputs: Any
+) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    if not isinstance(model, torch.nn.Module):
+        raise BadInputError(f"the model is a {type(model).__name__}; give an nn.Module or a path")
+    inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
+    if not isinstance(inputs, Mapping | tuple | list):
+        raise BadInputError(
+            f"the inputs are a {type(inputs).__name__}; give a dict of keyword arguments or a tuple"
+        )
+    args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+    try:
+        inspect.signature(model.forward).bind(*args, **kwargs)
+    except TypeError as error:
+        raise BadInputError(f"the inputs do not suit {type(model).__name__}.forward: {error}") from None
+    tensors: dict[str, torch.Tensor] = {}
+    named = Signature(model.forward).by_name(args, kwargs)
+    return {name: describe(value, name, tensors) for name, value in named.items()}, tensors
+
+
+def _parse_dtype(given: Any) -> torch.dtype | None:
+    if given is None:
+        return None
+    text = str(given).strip().lower().removeprefix("torch.")
+    dtype = DTYPES.get(text.replace("fp", "f"), getattr(torch, text, None))
+    if dtype not in DTYPES.values() or not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise BadInputError(f"dtype is {given!r}; use f64, f32, f16 or bf16")
+    return dtype
+
+
+def _batch_dims(tensors: Mapping[str, torch.Tensor], given: Any) -> dict[str, int]:
+    named = dict(given) if isinstance(given, Mapping) else {}
+    if unknown := named.keys() - tensors.keys():
+        raise BadInputError(f"batch_dim names {min(unknown)!r}; the inputs are {list(tensors)}")
+    usual = given if isinstance(given, int) else 0
+    dims: dict[str, int] = {}
+    size = None
+    for name in sorted(tensors, key=lambda name: name not in named):
+        shape, dim = tensors[name].shape, named.get(name, usual)
+        suits = dim is not None and -len(shape) <= dim < len(shape) and size in (None, shape[dim])
+        if suits:
+            dims[name], size = dim % len(shape), shape[dim]
+        elif named.get(name) is not None:
+            raise BadInputError(f"batch_dim is {dim} for {name!r}, whose shape is {list(shape)}")
+    if not dims:
+        raise BadInputError("no input has a batch dimension; pass a batch, and see batch_dim")
+    return dims
+
+
+@dataclass(frozen=True)
+class Call:
+    arguments: dict[str, Any]
+    inputs: dict[str, Input]  # At the global batch.
+    dtype: torch.dtype | None
+    rules: dict[str, str]
+    keep_outputs: bool
+
+    @staticmethod
+    def of(
+        model: torch.nn.Module,
+        example: Any,
+        batch: int | None,
+        seq: int | None,
+        dtype: Any,
+        batch_dim: Any,
+        rules: Mapping[Any, str],
+        keep_outputs: bool,
+    ) -> "Call":
+        arguments, tensors = describe_inputs(model, example)
+        dims, compute = _batch_dims(tensors, batch_dim), _parse_dtype(dtype)
+        # The sequence is the dimension beside the batch, in the first input and those that match it.
+        beside = {name: 1 - dim for name, dim in dims.items() if dim < 2 <= tensors[name].dim()}
+        if seq and not beside:
+            raise BadInputError("seq is given, but no input has a dimension beside its batch")
+        length = next((tensors[name].shape[dim] for name, dim in beside.items()), None)
+        inputs = {}
+        for name, tensor in tensors.items():
+            shape = list(tensor.shape)
+            if batch and name in dims:
+                shape[dims[name]] = batch
+            if seq and name in beside and shape[beside[name]] == length:
+                shape[beside[name]] = seq
+            own = compute if compute and tensor.is_floating_point() else tensor.dtype
+            inputs[name] = Input(tuple(shape), own, dims.get(name))
+        for operator, rule in rules.items():
+            if not isinstance(rule, str):
+                raise BadInputError(f"the rule for {operator} is {rule!r}; give text: 'bi,io->bo'")
+        named_rules = {functions.type_name(operator): rule for operator, rule in rules.items()}
+        return Call(arguments, inputs, compute, named_rules, keep_outputs)
+
+    @property
+    def batch(self) -> int:
+        return next(x.shape[x.batch_dim] for x in self.inputs.values() if x.batch_dim is not None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "arguments": json.dumps(self.arguments),
+            "inputs": [each.to_dict(name) for name, each in self.inputs.items()],
+            "dtype": dtype_name(self.dtype, "dtype") if self.dtype else "",
+            "rules": self.rules,
+            "keep_outputs": self.keep_outputs,
+        }
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any], batch: int) -> "Call":
+        try:
+            inputs = {
+                each["name"]: Input(
+                    tuple(batch if size == "batch" else int(size) for size in each["shape"]),
+                    DTYPES[each["dtype"]],
+                    each["shape"].index("batch") if "batch" in each["shape"] else None,
+                )
+                for each in fields["inputs"]
+            }
+            arguments = json.loads(fields["arguments"])
+            rebuild({"dict": arguments}, inputs)
+            dtype = _parse_dtype(fields["dtype"] or None)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise BadInputError(f"the plan's capture is damaged: {error!r}") from None
+        return Call(arguments, inputs, dtype, dict(fields["rules"]), fields["keep_outputs"])

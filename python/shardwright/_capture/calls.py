@@ -1,0 +1,178 @@
+"""Translates one call of any PyTorch operator.
+
+In order of preference it becomes a constant, an operator with the user's rule, native operators,
+the translation of PyTorch's own decomposition of it, or an unknown operator.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._decomp import core_aten_decompositions
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from shardwright._capture import functions
+from shardwright._capture.aten import AtenCall, aten, is_pointwise, is_random, name_of
+from shardwright._capture.builder import Builder
+from shardwright._capture.constants import fill_value
+from shardwright._capture.ir import Formula, Type, Unsupported, Value, values_in
+from shardwright._capture.lowerings import LOWERINGS
+from shardwright._capture.lowerings.pointwise import pointwise
+from shardwright._capture.lowerings.products import grouped_linear
+from shardwright._runtime.kernels import basic
+
+# They read only the shape or type of their second argument.
+_SHAPED_LIKE = {"expand_as": aten.expand.default, "view_as": aten.reshape.default}
+_SHAPED_LIKE["reshape_as"] = aten.reshape.default
+_MAX_DECOMPOSITIONS = 8
+
+
+class _NoLoweringError(Exception):
+    """A decomposition has come to an operator that we do not know either."""
+
+
+def _on_meta(leaf: Any) -> Any:
+    if isinstance(leaf, Value):
+        return torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+    return torch.device("meta") if isinstance(leaf, torch.device) else leaf
+
+
+def _types(example: Any) -> list[Type]:
+    results = pytree.tree_leaves(example)
+    if not all(isinstance(t, torch.Tensor) and all(type(n) is int for n in t.shape) for t in results):
+        raise Unsupported(
+            "it makes a Python number from a tensor, or a tensor whose size depends on the data, "
+            "as .item(), nonzero() and x[mask] do; use torch.where or a mask of fixed size"
+        )
+    return [Type(tuple(t.shape), t.dtype) for t in results]
+
+
+class Calls:
+    def __init__(
+        self,
+        batch: int,
+        inference: bool,
+        rules: Mapping[str, str],
+        walk: Callable[[fx.GraphModule, Sequence[Value]], Any],
+    ) -> None:
+        self.builder = Builder(inference, lambda target, *a, **k: self.translate(target, a, k))
+        self._batch, self._rules, self._walk = batch, rules, walk
+        self._formulas: dict[str, list[Value]] = {}
+        self._decomposing: list[Any] = []
+        self.foreign_types: set[str] = set()
+
+    def translate(
+        self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], example: Any = None
+    ) -> Any:
+        """Returns a Value, or a list if the operator does. `example` is like that result."""
+        if example is None:
+            meta_args, meta_kwargs = pytree.tree_map(_on_meta, (args, dict(kwargs)))
+            example = target(*meta_args, **meta_kwargs)
+        results, name = _types(example), name_of(target)
+        if name in _SHAPED_LIKE:
+            target, args, kwargs = _SHAPED_LIKE[name], (args[0], list(results[0].shape)), {}
+        elif name == "type_as" or target is aten.to.other:
+            target, args, kwargs = aten.to.dtype, (args[0], results[0].dtype), {}
+        values = self._constant(target, args, kwargs, results) or self._operators(
+            AtenCall.bind(target, args, kwargs, results), args, kwargs
+        )
+        assert [value.type for value in values] == results, f"{target} was translated wrongly"
+        return values[0] if isinstance(example, torch.Tensor) else values
+
+    def _constant(
+        self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: list[Type]
+    ) -> list[Value] | None:
+        name, (shape, dtype) = name_of(target), results[0]
+        number = 0 if name and 0 in shape and len(results) == 1 else fill_value(target, args, kwargs)
+        if number is not None:
+            data = torch.full((), number, dtype=dtype, device="cpu")
+            return [self.builder.table(data.expand(shape))]
+        operands = values_in((args, kwargs))
+        if not name or is_random(target) or any(x.role != "constant" for x in operands):
+            return None
+        # What needs a buffer is worked out whole on every rank, so it must not grow with the batch.
+        from_buffers = any(x.from_buffers for x in operands)
+        batched = [x for x in (*operands, *results) if x.shape[:1] == (self._batch,)]
+        if from_buffers and self._batch > 1 and any(len(x.shape) > 1 for x in batched):
+            return None
+        if name in ("batch_norm", "instance_norm", "copy", "fill"):
+            return None
+        if operands and [operands[0].type] == results and name in ("to", "expand", "contiguous"):
+            return operands[:1]
+        identities = pytree.tree_map_only(Value, lambda x: ("value", id(x)), (args, dict(kwargs)))
+        return self._formulas.setdefault(
+            repr((target, identities)),
+            [
+                Value(*own, "constant", from_buffers=from_buffers, formula=Formula(target, args, kwargs, i))
+                for i, own in enumerate(results)
+            ],
+        )
+
+    def _operators(
+        self, call: AtenCall, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[Value]:
+        kind, function, arguments = functions.describe(call.target, args, kwargs)
+        if kind not in self._rules:
+            lowered = self._lower(call) or self._decompose(call.target, args, kwargs)
+            if lowered:
+                return lowered if isinstance(lowered, list) else [lowered]
+            if self._decomposing:
+                raise _NoLoweringError
+        inputs: list[Value] = []
+
+        def slot(value: Value) -> basic.Slot:
+            inputs.append(value)
+            return basic.Slot(len(inputs) - 1)
+
+        slots = pytree.tree_map_only(Value, slot, arguments)
+        kernel = basic.foreign(function, slots, is_random(call.target))
+        attrs: dict[str, Any] = {"rule": self._rules[kind]} if kind in self._rules else {}
+        results = self.builder.emit(kind, inputs, call.results, kernel, **attrs)
+        self.builder.ops[-1].foreign = True
+        self.foreign_types.add(kind)
+        return results
+
+    def _lower(self, call: AtenCall) -> Value | list[Value] | None:
+        if call.target is torch.ops.shardwright.grouped_linear.default:
+            return grouped_linear(self.builder, call)
+        if call.name in LOWERINGS and (lowered := LOWERINGS[call.name](self.builder, call)):
+            return lowered
+        return pointwise(self.builder, call) if is_pointwise(call.target) else None
+
+    def _decompose(
+        self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> list[Value] | None:
+        composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        rule = target.decompose if composite else _decompositions().get(target)
+        if rule is None or target in self._decomposing or len(self._decomposing) > _MAX_DECOMPOSITIONS:
+            return None
+        inputs = values_in((args, kwargs))
+
+        def with_tensors(*tensors: torch.Tensor) -> Any:
+            rest = iter(tensors)
+            own_args, own_kwargs = pytree.tree_map(
+                lambda leaf: next(rest) if isinstance(leaf, Value) else _on_meta(leaf),
+                (args, dict(kwargs)),
+            )
+            return pytree.tree_leaves(rule(*own_args, **own_kwargs))
+
+        try:
+            graph = make_fx(with_tensors, tracing_mode="fake")(*map(_on_meta, inputs))
+        except Exception:  # It then stays whole, with a warning.
+            return None
+        self._decomposing.append(target)
+        try:
+            with contextlib.suppress(_NoLoweringError, Unsupported):
+                return values_in(self._walk(graph, inputs))
+            return None
+        finally:
+            self._decomposing.pop()
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    return dict(core_aten_decompositions().materialize())

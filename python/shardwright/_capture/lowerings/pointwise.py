@@ -1,0 +1,105 @@
+"""Arithmetic, activations, comparisons and casts."""
+
+import math
+from typing import Any
+
+import torch
+
+from shardwright._capture import patterns
+from shardwright._capture.aten import AtenCall, aten
+from shardwright._capture.builder import Builder
+from shardwright._capture.ir import Type, Value, dtype_name
+from shardwright._capture.lowerings.table import Lowered, lowers
+from shardwright._runtime.kernels import basic
+
+# Those that the planner knows by their ATen names, by their number of tensors. It prices any other
+# as a function that saves its inputs.
+NAMED = {
+    1: "abs square reciprocal sqrt rsqrt floor ceil round sign exp log erf sin cos tan neg pow relu "
+    "relu6 leaky_relu elu selu celu gelu silu mish sigmoid tanh softplus".split(),
+    2: "add sub mul div pow maximum minimum".split(),
+    3: ["where"],
+}
+
+
+def _as_scale(call: AtenCall) -> dict[str, Any] | None:
+    """A tensor and a number, as tensor * scale + bias."""
+    number, alpha = call.get("other"), call.get("alpha", 1)
+    if not isinstance(number, int | float) or not math.isfinite(number):
+        return None
+    if call.name == "div" and number != 0 and call.get("rounding_mode") is None:
+        return {"scale": 1 / number, "bias": 0}
+    forms = {
+        "mul": (number, 0),
+        "add": (1, alpha * number),
+        "sub": (1, -alpha * number),
+        "rsub": (-alpha, number),
+    }
+    return dict(zip(("scale", "bias"), forms[call.name], strict=True)) if call.name in forms else None
+
+
+def pointwise(b: Builder, call: AtenCall) -> Lowered:
+    names = call.tensor_names()
+    if len(call.results) > 1:
+        return None
+    inputs = [b.unexpanded(call[name]) for name in names]
+    plain = call.get("rounding_mode") is None and call.name in NAMED.get(len(inputs), ())
+    kind, attrs = call.name if plain else "elementwise", {}
+    if len(inputs) == 1 and (scale := _as_scale(call)):
+        kind, attrs = "scale", scale
+    if kind == "pow" and names == ["self"] and math.isfinite(call["exponent"]):
+        attrs = {"exponent": call["exponent"]}
+    result = None
+    if kind == "mul":
+        result = patterns.fuse_product(b, inputs[0], inputs[1], call.dtype)
+    if kind == "add" and call["alpha"] == 1:
+        result = patterns.fuse_sum(b, inputs[0], inputs[1])
+    if result is None:
+        own = Type(tuple(torch.broadcast_shapes(*(x.shape for x in inputs))), call.dtype)
+        if kind == "add" and call["alpha"] != 1:
+            kind = "add_n"  # The same rule, under a name that no pattern looks for.
+        result = b.emit(kind, inputs, [own], call.literal(*names), **attrs)[0]
+    return b.expand(result, call.shape)
+
+
+@lowers("to _to_copy type_as")
+def _cast(b: Builder, call: AtenCall) -> Lowered:
+    if call.x.dtype == call.dtype:
+        return call.x
+    if fused := patterns.fuse_cast(b, call.x, call.dtype):
+        return fused
+    x = b.unexpanded(call.x)
+    kernel = basic.literal(aten.to.dtype, basic.Slot(0), call.dtype)
+    to = dtype_name(call.dtype, f"a cast in {b.module!r}")
+    return b.expand(b.emit("cast", [x], [Type(x.shape, call.dtype)], kernel, to=to)[0], call.shape)
+
+
+@lowers("where masked_fill")
+def _select(b: Builder, call: AtenCall) -> Lowered:
+    if call.target is aten.where.default:
+        return None
+    names = ("condition", "self", "other") if call.name == "where" else ("mask", "value", "self")
+    choices = [
+        b.cast(each, call.dtype) if isinstance(each, Value) else b.scalar(each, call.dtype)
+        for each in (call[names[1]], call[names[2]])
+    ]
+    return pointwise(b, AtenCall.bind(aten.where.self, [call[names[0]], *choices], {}, call.results))
+
+
+@lowers("copy fill")
+def _overwrite(b: Builder, call: AtenCall) -> Lowered:
+    source = call.get("src", call.get("value"))
+    source = source if isinstance(source, Value) else b.scalar(source, call.dtype)
+    result: Value = b.aten(aten.expand.default, b.cast(source, call.dtype), list(call.shape))
+    return result
+
+
+@lowers("zero")
+def _zero(b: Builder, call: AtenCall) -> Lowered:
+    result: Value = b.aten(aten.zeros_like.default, call.x)
+    return result
+
+
+@lowers("detach detach_copy")
+def _detach(b: Builder, call: AtenCall) -> Lowered:
+    return b.stop_gradient(call.x)

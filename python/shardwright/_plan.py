@@ -1,0 +1,118 @@
+"""A plan."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from shardwright import _binary
+from shardwright._errors import BadInputError
+from shardwright._layout import Layout, Mesh
+
+if TYPE_CHECKING:
+    import torch
+
+Module = TypeVar("Module", bound="torch.nn.Module")
+
+
+class Plan:
+    """How a model runs on a cluster. It is immutable, and can be pickled.
+
+    Get one from `plan`, `evaluate`, `Plan.load` or `Plan.from_dict`.
+    """
+
+    def __init__(self, canonical_json: str) -> None:
+        self._text = canonical_json
+        self._fields: dict[str, Any] = json.loads(canonical_json)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        return cls._read(_binary.path_argument(path))
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Plan":
+        return cls._read(_binary.Content("the plan", json.dumps(dict(fields))))
+
+    @classmethod
+    def _read(cls, source: _binary.Argument) -> "Plan":
+        return cls(_binary.run(["export", source, "--format=json"]).decode())
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the JSON that the command line writes, atomically."""
+        _binary.write_atomically(path, self._text)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A copy of that JSON, in which 64-bit integers are strings."""
+        return dict(json.loads(self._text))
+
+    def export(self, format: str) -> str:
+        """What `shardwright export --format` prints."""
+        source = _binary.Content("the plan", self._text)
+        return _binary.run(["export", source, f"--format={format}"]).decode()
+
+    def __str__(self) -> str:
+        return self.export("summary") + "".join(f"\nwarning: {text}" for text in self.warnings)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self._fields['model_name']!r} on the mesh {self.mesh}>"
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        """The size of each axis, outermost first."""
+        return dict(zip(self._mesh.names, self._mesh.sizes, strict=True))
+
+    @property
+    def world_size(self) -> int:
+        return self._mesh.devices
+
+    @property
+    def step_seconds(self) -> float:
+        """Predicted."""
+        return float(self._fields["cost"]["step_seconds"])
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        """Predicted, for the fullest device."""
+        return int(self._fields["cost"]["peak_memory_bytes"])
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._fields["warnings"])
+
+    @property
+    def _mesh(self) -> Mesh:
+        return Mesh.from_dict(self._fields["mesh"])
+
+    def batch_rows(self, rank: int | None = None) -> range:
+        """The samples of each global batch that a rank feeds; by default, this rank."""
+        batch = int(self._fields["options"]["batch"])
+        if batch == 0:
+            raise BadInputError("the plan does not state its batch; make it with batch=N")
+        if rank is None:
+            import torch.distributed as dist
+
+            rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+        if not 0 <= rank < self.world_size:
+            raise BadInputError(f"rank is {rank}; the plan has ranks 0 to {self.world_size - 1}")
+        runs = Layout.by_batch([batch], 0, self._mesh).runs(0, self._mesh.coordinates(rank))
+        return runs[0] if runs else range(0)
+
+    def apply(
+        self,
+        model: Module,
+        *,
+        device: "torch.device | str | None" = None,
+        init: "Callable[[Module], object] | Mapping[str, torch.Tensor] | None" = None,
+        master_weights: bool = True,
+    ) -> Module:
+        """Shards `model` in place, and returns it. Every rank must call this.
+
+        device: Where this rank computes. By default, its accelerator if it has one.
+        init: For tensors on the meta device: their values by name, or a function that initializes
+            the model. Otherwise the modules' own initializers are used.
+        master_weights: Store trained parameters of a narrower type in fp32, as the plan assumes.
+        """
+        from shardwright._runtime.apply import apply
+
+        apply(self, model, device, init, master_weights)
+        return model

@@ -1,0 +1,1 @@
+"""Runs a plan: local shards, explicit collectives, and the module around them."""

@@ -1,0 +1,129 @@
+"""Takes a call's inputs in whichever form a rank has them, and returns its outputs alike."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwright._capture.arguments import Call, Signature, describe
+from shardwright._errors import PlanMismatchError
+from shardwright._layout import Layout
+from shardwright._runtime import steps
+from shardwright._runtime.groups import Rank
+from shardwright._runtime.sharding import placements
+
+# How a rank feeds the batch.
+WAYS = WHOLE, OWN_ROWS, DISTRIBUTED = "the global batch", "its own rows", "a DTensor"
+
+
+class _Input:
+    def __init__(self, name: str, call: Call, rank: Rank) -> None:
+        self.name = name
+        self.shape, self.dtype, self.dim = call.inputs[name]
+        layout = Layout.whole(self.shape, rank.mesh)
+        self.start = 0
+        if self.dim is not None:
+            layout = Layout.by_batch(self.shape, self.dim, rank.mesh)
+            self.start = (layout.runs(self.dim, rank.at) or [range(0)])[0].start
+        self.local_shape = layout.local_shape(rank.at)
+        self.placements = placements(layout)
+
+
+class Feeder:
+    def __init__(self, call: Call, signature: Signature, rank: Rank) -> None:
+        self._call, self._signature, self._rank = call, signature, rank
+        self._inputs = [_Input(name, call, rank) for name in call.inputs]
+
+    def take(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[dict[str, Tensor], str]:
+        """Returns this rank's shard of each input, and how they were fed."""
+        tensors: dict[str, Tensor] = {}
+        named = self._signature.by_name(args, kwargs)
+        given = {name: describe(value, name, tensors) for name, value in named.items()}
+        if given != self._call.arguments:
+            self._refuse_arguments(given)
+        shards, ways = {}, []
+        for wanted in self._inputs:
+            shards[wanted.name], way = self._shard(tensors[wanted.name], wanted)
+            if wanted.dim is not None and way not in ways:
+                ways.append(way)
+        if len(ways) > 1:
+            raise PlanMismatchError(f"one input is fed as {ways[0]}, but another as {ways[1]}")
+        return shards, ways[0]
+
+    def _refuse_arguments(self, given: Mapping[str, Any]) -> None:
+        def show(arguments: Mapping[str, Any], name: str) -> str:
+            own = arguments.get(name, ...)
+            is_tensor = isinstance(own, dict) and "tensor" in own
+            return "absent" if own is ... else "a tensor" if is_tensor else repr(own)
+
+        planned = self._call.arguments
+        name = next(n for n in (*planned, *given) if planned.get(n, ...) != given.get(n, ...))
+        raise PlanMismatchError(
+            f"the argument {name!r} was {show(planned, name)} when the plan was made, but is "
+            f"{show(given, name)} now; plan with the arguments that you train with"
+        )
+
+    def _shard(self, x: Tensor, wanted: _Input) -> tuple[Tensor, str]:
+        shape = tuple(x.shape)
+        if isinstance(x, DTensor) and shape == wanted.shape:
+            x, way = x.redistribute(self._rank.device_mesh, wanted.placements).to_local(), DISTRIBUTED
+        elif shape == wanted.shape:
+            way = WHOLE
+            if wanted.dim is not None:
+                x = x.narrow(wanted.dim, wanted.start, wanted.local_shape[wanted.dim])
+        elif shape == wanted.local_shape and not isinstance(x, DTensor):
+            way = OWN_ROWS
+        else:
+            raise PlanMismatchError(
+                f"the input {wanted.name!r} has the shape {list(shape)}, but the plan is for "
+                f"{list(wanted.shape)}, of which this rank's own rows are {list(wanted.local_shape)}"
+            )
+        cast = self._call.dtype is not None and x.is_floating_point()
+        if x.dtype != wanted.dtype and not (cast and wanted.dtype.is_floating_point):
+            raise PlanMismatchError(
+                f"the input {wanted.name!r} is {x.dtype}, but the plan is for {wanted.dtype}"
+            )
+        if x.requires_grad and torch.is_grad_enabled():
+            raise PlanMismatchError(
+                f"the input {wanted.name!r} needs a gradient, which a plan gives only to "
+                "parameters; detach it, or plan one module that holds what it comes from"
+            )
+        return x.to(self._rank.device, wanted.dtype), way
+
+
+class Output:
+    """Turns a shard of one output into what the caller gets."""
+
+    def __init__(self, ending: Layout, batch: int, rank: Rank) -> None:
+        self._ending, self._rank = ending, rank
+        whole = Layout.whole(ending.shape, rank.mesh)
+        by_rows = ending
+        if not ending.splits() and ending.shape[:1] == (batch,):  # The planner lost track of it.
+            by_rows = Layout.by_batch(ending.shape, 0, rank.mesh)
+        axes = tuple(by_rows.splits())
+        self._gather = steps.Step(ending, whole, axes, rank) if ending.splits() else None
+        self._slice = steps.Step(whole, by_rows, axes, rank) if by_rows != ending else None
+        own = torch.Size(by_rows.local_shape(rank.at)).numel()
+        self._share = own / max(torch.Size(ending.shape).numel(), 1)
+        self._plain = all(split.inner == 1 for split in ending.splits().values())
+
+    def give(self, x: Tensor, way: str) -> Tensor:
+        if way == OWN_ROWS:
+            x = self._slice(x) if self._slice else x
+            # As under DDP, each rank's loss is a mean over its own rows.
+            return steps.paired(x, steps.unchanged, self._weigh)
+        if self._gather is None:
+            return x
+        if way == WHOLE or not self._plain:
+            return self._gather(x)
+        shape = torch.Size(self._ending.shape)
+        stride = torch.empty(shape, device="meta").stride()
+        mesh = self._rank.device_mesh
+        return DTensor.from_local(x, mesh, placements(self._ending), shape=shape, stride=stride)
+
+    def _weigh(self, gradient: Tensor) -> Tensor:
+        return gradient * self._share

@@ -1,0 +1,147 @@
+"""Initial values for a model on the meta device, one tensor at a time.
+
+Initializers may touch any tensor of their module or its children, in any order. So they are run
+once on stand-ins, which records what they do, and then the part that leads to one tensor is run for
+real. Each recorded call has a seed of its own, so the values do not depend on the plan or the rank.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardwright._capture import state
+from shardwright._errors import BadInputError
+from shardwright._runtime.randomness import seeded
+
+_OVERWRITING = ("normal_", "uniform_", "fill_", "zero_", "copy_")
+
+
+class _View:
+    """Which elements of which storage a stand-in is."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.storage = tensor.untyped_storage()
+        self.key = self.storage._cdata
+        self.dtype = tensor.dtype
+        self.place = (tensor.size(), tensor.stride(), tensor.storage_offset())
+        self.whole = tensor.is_contiguous() and tensor.nbytes == self.storage.nbytes()
+
+
+class _Call(NamedTuple):
+    function: Any
+    arguments: Any
+    reads: set[int]
+    writes: set[int]
+    results: list[tuple[int, _View]]  # Those with storage of their own, by position.
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        arguments = pytree.tree_map_only(FakeTensor, _View, (args, kwargs or {}))
+        views = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, _View)]
+        reads = {view.key for view in views}
+        made = [(i, _View(t)) for i, t in enumerate(pytree.tree_leaves(result)) if isinstance(t, FakeTensor)]
+        results = [(i, view) for i, view in made if view.key not in reads]
+        writes = {view.key for _, view in results}
+        if func._schema.is_mutable and views:
+            writes |= {view.key for _, view in made} or reads
+            if func._opname in _OVERWRITING and views[0].whole:
+                reads = {view.key for view in views[1:]}
+        if writes:
+            self.calls.append(_Call(func, arguments, reads, writes, results))
+        return result
+
+
+def _own_initializers(module: nn.Module, owner: Any = None) -> None:
+    """In the order that a constructor runs them: children first, transformers' after PyTorch's."""
+    owner = module if hasattr(module, "_init_weights") and hasattr(module, "config") else owner
+    for child in module.children():
+        _own_initializers(child, owner)
+    for name in ("reset_parameters", "_reset_parameters"):
+        if callable(reset := getattr(module, name, None)):
+            reset()
+    if owner is not None:
+        owner._init_weights(module)
+
+
+class Initializer:
+    def __init__(self, model: nn.Module, init: Callable[[Any], object] | None, seed: int) -> None:
+        mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+        def stand_in(held: state.Held) -> Tensor:
+            with mode:
+                fake = torch.empty(held.get().shape, dtype=held.get().dtype, device="cpu")
+                return nn.Parameter(fake, held.get().requires_grad) if held.is_parameter else fake
+
+        recorder = _Recorder()
+        with state.replaced(model, stand_in) as tensors, _explained():
+            with seeded(seed, 0, torch.device("cpu")), torch.device("cpu"), torch.no_grad(), recorder:
+                _own_initializers(model)
+                if init is not None:
+                    init(model)
+            # An initializer may have put another tensor in a stand-in's place.
+            self._targets = {
+                name: _View(t) if isinstance(t := held.get(), FakeTensor) else t.detach()
+                for name, held in tensors.items()
+            }
+        self._calls, self._seed = recorder.calls, seed
+
+    def value(self, name: str, device: torch.device) -> Tensor | None:
+        """None if no initializer sets the tensor."""
+        target = self._targets[name]
+        if isinstance(target, Tensor):
+            return None if target.is_meta else target
+        needed, chosen = {target.key}, []
+        for number, call in reversed(list(enumerate(self._calls))):
+            if call.writes & needed:
+                chosen.append((number, call))
+                needed = (needed - call.writes) | call.reads
+        if not chosen:
+            return None
+        storages: dict[int, Tensor] = {}
+
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, _View):
+                if leaf.key not in storages:
+                    size = leaf.storage.nbytes() // leaf.dtype.itemsize
+                    storages[leaf.key] = unset((size,), leaf.dtype, device)
+                return storages[leaf.key].as_strided(*leaf.place)
+            if isinstance(leaf, Tensor):
+                return leaf.to(device)
+            return device if isinstance(leaf, torch.device) else leaf
+
+        for number, call in reversed(chosen):
+            args, kwargs = pytree.tree_map(real, call.arguments)
+            with seeded(self._seed, number + 1, device):
+                results = pytree.tree_leaves(call.function(*args, **kwargs))
+            for index, view in call.results:
+                real(view).copy_(results[index])
+        value: Tensor = real(target)
+        return value
+
+
+def unset(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Not a number, so that a value which nothing sets cannot pass for one."""
+    return torch.full(shape, torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise BadInputError(
+            f"the model's initializers cannot run without its whole weights ({error!r}); give "
+            "`init` the values by name, or {} and then load a checkpoint"
+        ) from error

@@ -1,0 +1,162 @@
+"""Fused attention on a shard of the batch, the heads or the queries, and the rotary embedding."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from shardwright._runtime import randomness
+from shardwright._runtime.site import Kernel, Site
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Attention:
+    causal: bool
+    window: int  # The keys that a causal query sees, its own included; 0 for all before it.
+    dropout: float
+    scale: float | None
+
+
+def _fused(tensors: Sequence[Tensor], causal: bool, dropout: float, scale: float | None) -> Tensor:
+    q, k, v, *mask = tensors
+    attend = functools.partial(
+        functional.scaled_dot_product_attention,
+        attn_mask=mask[0] if mask else None,
+        dropout_p=dropout,
+        is_causal=causal,
+        scale=scale,
+    )
+    group = q.shape[1] // k.shape[1]
+    if group == 1 or not mask:
+        return attend(q, k, v, enable_gqa=group > 1)
+    # Not every device fuses grouped heads with a mask. Key heads that pose as samples need no copy.
+    k, v = (t.flatten(0, 1).unsqueeze(1).expand(-1, group, -1, -1) for t in (k, v))
+    y = attend(q.reshape(-1, group, *q.shape[2:]), k, v)
+    return y.reshape(*q.shape[:3], -1)
+
+
+@torch.library.custom_op("shardwright::attention", mutates_args=())
+def _replayed(
+    tensors: list[Tensor], seed: Tensor, stream: int, causal: bool, dropout: float, scale: float
+) -> Tensor:
+    """Attention that keeps no scores, since backward runs it again with the same dropout."""
+    with randomness.seeded(int(seed), stream, tensors[0].device):
+        y = _fused([t.detach() for t in tensors], causal, dropout, scale)
+    return y.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+@torch.library.custom_op("shardwright::attention_backward", mutates_args=())
+def _replayed_backward(
+    gradient: Tensor,
+    tensors: list[Tensor],
+    trained: int,
+    seed: Tensor,
+    stream: int,
+    causal: bool,
+    dropout: float,
+    scale: float,
+) -> list[Tensor]:
+    # A custom operator runs with autograd switched off at the dispatcher.
+    keys = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (keys.AutogradFunctionality, keys.ADInplaceOrView):
+        excluded = excluded.remove(key)
+    with (
+        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
+        torch.enable_grad(),
+        randomness.seeded(int(seed), stream, gradient.device),
+    ):
+        leaves = [t.detach().requires_grad_(i < trained) for i, t in enumerate(tensors)]
+        y = _fused(leaves, causal, dropout, scale)
+        return [each.contiguous() for each in torch.autograd.grad(y, leaves[:trained], gradient)]
+
+
+def _replayed_shape(tensors: list[Tensor], *rest: Any) -> Tensor:
+    batch, heads, queries, _ = tensors[0].shape
+    return tensors[0].new_empty(batch, queries, heads, tensors[2].shape[3]).transpose(1, 2)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    tensors, seed, *ctx.settings = inputs
+    ctx.trained = 4 if len(tensors) > 3 and tensors[3].requires_grad else 3
+    ctx.save_for_backward(seed, *tensors)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    seed, *tensors = ctx.saved_tensors
+    found = _replayed_backward(gradient, tensors, ctx.trained, seed, *ctx.settings)
+    return found + [None] * (len(tensors) - ctx.trained), None, None, None, None, None
+
+
+_replayed.register_fake(_replayed_shape)
+_replayed.register_autograd(_backward, setup_context=_save)
+_replayed_backward.register_fake(
+    lambda gradient, tensors, trained, *rest: [t.new_empty(t.shape) for t in tensors[:trained]]
+)
+
+
+def _attention(
+    seed: Tensor, *tensors: Tensor, stream: int, causal: bool, dropout: float, scale: float
+) -> Tensor:
+    device = tensors[0].device
+    # The CPU has no fused kernel for dropout or a trained mask, and a compiler cannot seed one.
+    unfused = device.type == "cpu" and (dropout or any(t.requires_grad for t in tensors[3:]))
+    if unfused or (dropout and type(seed) is not Tensor):
+        result: Tensor = _replayed(list(tensors), seed, stream, causal, dropout, scale)
+        return result
+    if not dropout:
+        return _fused(tensors, causal, dropout, scale)
+    with randomness.seeded(int(seed), stream, device):
+        return _fused(tensors, causal, dropout, scale)
+
+
+def _band(queries: Sequence[int], keys: int, window: int, dtype: torch.dtype) -> Tensor:
+    behind = torch.tensor(queries, device="cpu")[:, None] - torch.arange(keys, device="cpu")
+    hidden = (behind < 0) | (behind >= (window or math.inf))
+    return torch.zeros(hidden.shape, dtype=dtype, device="cpu").masked_fill_(hidden, -math.inf)
+
+
+def attention(spec: Attention) -> Kernel:
+    def kernel(site: Site, q: fx.Node, k: fx.Node, v: fx.Node, *mask: fx.Node) -> fx.Node:
+        layout, keys = site.inputs[0], site.inputs[1].shape[2]
+
+        def attend(block: int, causal: bool, *tensors: fx.Node) -> fx.Node:
+            return site.call(
+                _attention,
+                site.writer.seed,
+                *tensors,
+                stream=site.stream() + (block << 44),
+                causal=causal,
+                dropout=spec.dropout if site.writer.dropout else 0.0,
+                scale=layout.shape[3] ** -0.5 if spec.scale is None else spec.scale,
+            )
+
+        if not spec.causal or not (spec.window or layout.splits([2])):
+            return attend(0, spec.causal, q, k, v, *mask)
+        # Each block of queries meets only the keys that it can see, under a mask that layers share.
+        queries = [index for run in layout.runs(2, site.rank.at) for index in run]
+        size, results = spec.window or len(queries), []
+        for block, start in enumerate(range(0, len(queries), size)):
+            own = queries[start : start + size]
+            first = max(own[0] - spec.window + 1, 0) if spec.window else 0
+            stop = min(own[-1] + 1, keys)
+            band = (tuple(i - first for i in own), stop - first, spec.window, site.input_dtypes[0])
+            rows = site.call(aten.slice.Tensor, q, 2, start, start + size)
+            seen = [site.call(aten.slice.Tensor, t, 2, first, stop) for t in (k, v)]
+            table = site.writer.table(band, functools.partial(_band, *band))
+            results.append(attend(block, False, rows, *seen, table))
+        return results[0] if len(results) == 1 else site.call(aten.cat.default, results, 2)
+
+    return kernel
+
+
+def rotary_embedding(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin

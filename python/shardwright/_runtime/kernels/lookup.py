@@ -1,0 +1,65 @@
+"""Kernels that look up rows of a table of which each rank may have only some."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fx
+
+from shardwright._layout import Factor
+from shardwright._runtime.site import Kernel, Site
+
+aten = torch.ops.aten
+
+
+def check_range(index: Tensor, size: int, message: str) -> None:
+    """Out of range would otherwise pass for an index that some other rank has."""
+    torch._assert_async(((index >= 0) & (index < size)).all(), message)
+
+
+def locate(index: Tensor, factors: Sequence[Factor]) -> tuple[Tensor, Tensor]:
+    """Where this rank has each index of a split dimension (else 0), and whether it does."""
+    local, found, stride = torch.zeros_like(index), torch.ones_like(index, dtype=torch.bool), 1
+    for size, start, length in reversed(factors):
+        digit, index = index % size - start, index // size
+        found = found & (digit >= 0) & (digit < length)
+        local, stride = local + digit * stride, stride * length
+    return local * found, found
+
+
+def _own_rows(table: Tensor, index: Tensor, *, dim: int, padding: int) -> Tensor:
+    if dim == 0 and table.dim() == 2 and table.is_floating_point():
+        return torch.embedding(table, index, padding)
+    shape = (*table.shape[:dim], *index.shape, *table.shape[dim + 1 :])
+    return table.index_select(dim, index.reshape(-1)).reshape(shape)
+
+
+def _masked_rows(
+    table: Tensor, index: Tensor, *, dim: int, padding: int, size: int, factors: Sequence[Factor]
+) -> Tensor:
+    check_range(index, size, "an index is out of range for its table")
+    local, found = locate(index, factors)
+    rows = _own_rows(table, local, dim=dim, padding=padding)
+    return rows.masked_fill(~found.reshape((*found.shape, *[1] * (table.dim() - dim - 1))), 0)
+
+
+def lookup(dim: int, padding: int = -1, wraps: bool = False) -> Kernel:
+    """The row `padding` gets no gradient. If it `wraps`, negative indices count from the end."""
+
+    def wrap(index: Tensor, *, size: int) -> Tensor:
+        return torch.where(index < 0, index + size, index)
+
+    def kernel(site: Site, table: fx.Node, index: fx.Node) -> fx.Node:
+        layout, at = site.inputs[0], site.rank.at
+        size = layout.shape[dim]
+        if wraps:
+            index = site.call(wrap, index, size=size)
+        if not layout.splits([dim]):
+            return site.call(_own_rows, table, index, dim=dim, padding=padding)
+        factors = layout.factors(dim, at)
+        local, found = locate(torch.tensor(padding, device="cpu"), factors)
+        own = int(local) if padding >= 0 and found else -1
+        return site.call(
+            _masked_rows, table, index, dim=dim, padding=own, size=size, factors=factors
+        )
+
+    return kernel

@@ -1,0 +1,97 @@
+"""Kernels for matrix products and convolutions."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardwright._runtime import steps
+from shardwright._runtime.kernels.basic import unless_empty
+from shardwright._runtime.site import Kernel, Site
+
+aten = torch.ops.aten
+
+
+def _add_bias_once(y: Tensor, bias: Tensor, *, here: bool, trailing: int) -> Tensor:
+    own = steps.paired(bias, steps.unchanged if here else torch.zeros_like, steps.unchanged)
+    return y + own.reshape((*bias.shape, *[1] * trailing))
+
+
+def with_bias(fused: Kernel, product: Kernel, trailing: int = 0) -> Kernel:
+    """The third input is a bias, which broadcasts with `trailing` dimensions after its own.
+
+    After a split contraction one rank adds it, and every rank gets the whole of its gradient.
+    """
+
+    def kernel(site: Site, a: fx.Node, b: fx.Node, bias: fx.Node) -> fx.Node:
+        if not site.summed_axes:
+            return unless_empty(fused)(site, a, b, bias)
+        y = unless_empty(product)(dataclasses.replace(site, inputs=site.inputs[:2]), a, b)
+        here = site.rank.mesh.position(site.rank.at, site.summed_axes) == 0
+        return site.call(_add_bias_once, y, bias, here=here, trailing=trailing)
+
+    return kernel
+
+
+def convolution(
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+) -> Kernel:
+    def kernel(site: Site, x: fx.Node, weight: fx.Node, bias: fx.Node | None = None) -> fx.Node:
+        channels = site.local_shape(site.outputs[0] if transposed else site.inputs[0])[1]
+        groups = channels // site.local_shape(site.inputs[1])[1]
+        window = (stride, padding, dilation, transposed, output_padding, groups)
+        return site.call(aten.convolution.default, x, weight, bias, *window)
+
+    return kernel
+
+
+def _by_expert(x: Tensor, experts: int, choice: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each expert, its rows of the result and the rows of x that they come from."""
+    rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(x.shape[:-1])
+    sources = rows.expand(choice.shape).reshape(-1)
+    counts = torch.bincount(choice.reshape(-1), minlength=experts).tolist()
+    for expert, own in enumerate(choice.reshape(-1).argsort(stable=True).split(counts)):
+        yield expert, own, sources[own]
+
+
+@torch.library.custom_op("shardwright::grouped_linear", mutates_args=())
+def grouped_linear(x: Tensor, weight: Tensor, choice: Tensor) -> Tensor:
+    """Rows [..., in], each through the one of the weights [experts, out, in] that `choice` names."""
+    y = x.new_empty(choice.numel(), weight.shape[1])
+    rows = x.reshape(-1, x.shape[-1])
+    for expert, own, sources in _by_expert(x, len(weight), choice):
+        y[own] = rows[sources] @ weight[expert].T
+    return y.view(*choice.shape, weight.shape[1])
+
+
+@torch.library.custom_op("shardwright::grouped_linear_backward", mutates_args=())
+def _grouped_linear_backward(
+    gradient: Tensor, x: Tensor, weight: Tensor, choice: Tensor
+) -> tuple[Tensor, Tensor]:
+    rows, returned = x.reshape(-1, x.shape[-1]), gradient.reshape(-1, weight.shape[1])
+    to_rows, to_weight = rows.new_zeros(rows.shape), weight.new_empty(weight.shape)
+    for expert, own, sources in _by_expert(x, len(weight), choice):
+        share = returned[own]
+        to_rows.index_add_(0, sources, share @ weight[expert])
+        to_weight[expert] = share.T @ rows[sources]
+    return to_rows.view(x.shape), to_weight
+
+
+def _save_inputs(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+grouped_linear.register_fake(lambda x, weight, choice: x.new_empty(*choice.shape, weight.shape[1]))
+_grouped_linear_backward.register_fake(
+    lambda gradient, x, weight, choice: (x.new_empty(x.shape), weight.new_empty(weight.shape))
+)
+grouped_linear.register_autograd(
+    lambda ctx, gradient: (*_grouped_linear_backward(gradient, *ctx.saved_tensors), None),
+    setup_context=_save_inputs,
+)

@@ -1,0 +1,100 @@
+"""Checks that a plan was made for a model, and has the planner spell out its schedule."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright import _binary
+from shardwright._capture import state
+from shardwright._capture.arguments import Call
+from shardwright._capture.capture import Captured, capture_module
+from shardwright._capture.ir import DTYPES
+from shardwright._errors import PlanMismatchError
+from shardwright._plan import Plan
+
+_ANOTHER = "the plan is for another model: "
+
+
+def call_of(plan: Plan) -> Call:
+    fields = plan._fields
+    if "capture" not in fields:
+        raise PlanMismatchError(
+            "the plan was made from a model file, whose operators are not the module's; make it "
+            "with shardwright.plan(module, inputs, ...)"
+        )
+    if fields["options"]["dtype"]:
+        raise PlanMismatchError(
+            "the plan was priced in another type than its graph was captured in; give dtype when "
+            "you capture the module"
+        )
+    return Call.from_dict(fields["capture"], int(fields["options"]["batch"]))
+
+
+def planned_parameters(plan: Plan) -> dict[str, Mapping[str, Any]]:
+    return {each["name"]: each for each in plan._fields["parameters"] + plan._fields["buffers"]}
+
+
+def _check_parameters(plan: Plan, model: nn.Module, dtype: torch.dtype | None) -> None:
+    planned = planned_parameters(plan)
+    own = {name: held for name, held in state.held_tensors(model).items() if held.is_parameter}
+    aliases = {alias: name for name, held in own.items() for alias in held.aliases}
+    for name in planned:
+        if name not in own:
+            how = f"ties {name!r} to {aliases[name]!r}" if name in aliases else f"lacks {name!r}"
+            raise PlanMismatchError(f"{_ANOTHER}this one {how}, a parameter in the plan")
+    for name, held in own.items():
+        if name not in planned:
+            raise PlanMismatchError(f"{_ANOTHER}it lacks this one's parameter {name!r}")
+        shape = [int(size) for size in planned[name]["shape"]]
+        for there, here in (
+            (shape, list(held.get().shape)),
+            (DTYPES.get(planned[name]["dtype"]), state.compute_dtype(held, dtype)),
+        ):
+            if there != here:
+                raise PlanMismatchError(
+                    f"{_ANOTHER}parameter {name!r} is {there} in the plan, but {here} in the model"
+                )
+
+
+def difference(plan: Plan, captured: Captured) -> str | None:
+    """The first way in which the graph is not the plan's."""
+    frozen = {each["name"] for each in plan._fields["buffers"]}
+    for value in captured.parameters:
+        if (value.name in frozen) == value.trained and not plan._fields["options"]["inference"]:
+            there, here = ("frozen", "trained") if value.trained else ("trained", "frozen")
+            return f"parameter {value.name!r} is {there} in the plan, but {here} in the model"
+    planned = {each["name"]: each for each in plan._fields["operators"]}
+    for op in captured.ops:
+        if op.name not in planned:
+            return f"it lacks this one's operator {op.name!r}"
+        own = planned.pop(op.name)
+        operands = own["inputs"] + own["outputs"]
+        there = [(x["tensor"], [int(size) for size in x["shape"]]) for x in operands]
+        here = [(x.name, list(x.shape)) for x in op.inputs + op.outputs]
+        if there != here:
+            return f"operator {op.name!r} has {there} in the plan, but {here} in the model"
+    return f"this one lacks its operator {next(iter(planned))!r}" if planned else None
+
+
+def capture_for(plan: Plan, model: nn.Module) -> Captured:
+    """Captures the model as it was called for the plan, or says how it differs."""
+    call = call_of(plan)
+    if not any(hasattr(p, "device_mesh") for p in model.parameters()):
+        _check_parameters(plan, model, call.dtype)
+    captured = capture_module(model, call, plan._fields["options"]["inference"])
+    if found := difference(plan, captured):
+        raise PlanMismatchError(
+            f"{_ANOTHER}{found}. If it is this model, put it in the mode that it was planned in, "
+            "train() or eval()"
+        )
+    return captured
+
+
+def schedule_of(plan: Plan, captured: Captured) -> dict[str, Any]:
+    """An edited plan that would not compute the model's results is bad input."""
+    graph = _binary.Content("the model", json.dumps(captured.to_dict()))
+    arguments = ["export", _binary.Content("the plan", plan._text), "--format=schedule"]
+    return dict(json.loads(_binary.run([*arguments, "--model", graph])))

@@ -1,0 +1,105 @@
+"""Puts a model's parameters into their layouts, and its buffers on this rank's device."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from shardwright._capture import state
+from shardwright._errors import BadInputError
+from shardwright._layout import Layout, Split
+from shardwright._runtime.groups import Rank
+from shardwright._runtime.initialization import Initializer, unset
+
+Init = Callable[[Any], object] | Mapping[str, Tensor] | None
+
+
+def placements(layout: Layout) -> list[Placement]:
+    return [Shard(p.dim) if isinstance(p, Split) else Replicate() for p in layout.placements]
+
+
+def own_part(whole: Tensor, layout: Layout, rank: Rank) -> Tensor:
+    """A view. The layout must split only the outermost factor of a dimension."""
+    for dim in {split.dim for split in layout.splits().values()}:
+        (run,) = layout.runs(dim, rank.at) or [range(0)]
+        whole = whole.narrow(dim, run.start, len(run))
+    return whole
+
+
+def as_dtensor(local: Tensor, layout: Layout, rank: Rank) -> DTensor:
+    stride = torch.empty(layout.shape, device="meta").stride()
+    return DTensor.from_local(
+        local, rank.device_mesh, placements(layout), shape=torch.Size(layout.shape), stride=stride
+    )
+
+
+class Source:
+    """Gives each tensor's whole value in turn. Making one changes nothing, and checks `init`."""
+
+    def __init__(self, model: nn.Module, init: Init, seed: int, device: torch.device) -> None:
+        self.tensors = state.held_tensors(model)
+        self._device = device
+        self._given = init if isinstance(init, Mapping) else {}
+        self._initializer = None
+        self._skip_saved = isinstance(init, Mapping)
+        absent = [held for held in self.tensors.values() if held.get().is_meta]
+        if init is not None and not absent:
+            raise BadInputError("init is for a model on the meta device; this one has its weights")
+        for held in absent:
+            given = self._find(held)
+            if given is not None and given.shape != held.get().shape:
+                raise BadInputError(
+                    f"init has {list(given.shape)} for {held.name!r}, "
+                    f"which is {list(held.get().shape)} in the model"
+                )
+        needed = any(not (self._skip_saved and held.persistent) for held in absent)
+        if needed and device.type != "meta":
+            self._initializer = Initializer(model, None if self._skip_saved else init, seed)  # type: ignore[arg-type]
+        self.unset: list[state.Held] = []
+
+    def _find(self, held: state.Held) -> Tensor | None:
+        return next((self._given[name] for name in held.aliases if name in self._given), None)
+
+    def whole(self, held: state.Held) -> Tensor | None:
+        tensor = held.get().detach()
+        if self._device.type == "meta":
+            return tensor.to("meta")
+        if not tensor.is_meta:
+            # Ranks that seeded themselves differently must still start from one model.
+            tensor = tensor.to(self._device, memory_format=torch.contiguous_format, copy=True)
+            dist.broadcast(tensor, 0)
+            return tensor
+        found = self._find(held)
+        if found is None and self._initializer and not (self._skip_saved and held.persistent):
+            found = self._initializer.value(held.name, self._device)
+        if found is None:
+            self.unset.append(held)
+        return found
+
+
+def shard(
+    source: Source, layouts: Mapping[str, Layout], dtypes: Mapping[str, torch.dtype], rank: Rank
+) -> None:
+    """A tensor that has no layout is a buffer, and stays whole."""
+    for name, held in source.tensors.items():
+        old, whole = held.get(), source.whole(held)
+        layout = layouts.get(name) or Layout.whole(old.shape, rank.mesh)
+        if whole is None:
+            local = unset(layout.local_shape(rank.at), dtypes[name], rank.device)
+        else:
+            local = own_part(whole.detach(), layout, rank).to(
+                rank.device, dtypes[name], copy=True, memory_format=torch.contiguous_format
+            )
+        if name in layouts:
+            local = nn.Parameter(as_dtensor(local, layout, rank), old.requires_grad)
+        held.set(local)
+    if names := [held.name for held in source.unset]:
+        warnings.warn(
+            f"nothing initializes {', '.join(map(repr, names[:4]))}{' and more' * (len(names) > 4)}"
+            ", so they are NaN; load a checkpoint, or give plan.apply an `init`",
+            stacklevel=4,
+        )

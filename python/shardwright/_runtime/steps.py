@@ -1,0 +1,99 @@
+"""The steps between layouts, each with the step that its gradient takes. See docs/concepts.md."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright._layout import Axes, Layout
+from shardwright._runtime import pieces
+from shardwright._runtime.groups import Rank
+
+Move = Callable[[Tensor], Tensor]
+
+
+class _Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Move, backward: Move) -> Tensor:
+        ctx.move_back = backward
+        return forward(x).detach()  # No view, so that it may be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.move_back(gradient), None, None
+
+
+def paired(x: Tensor, forward: Move, backward: Move) -> Tensor:
+    """`forward` of x, whose gradient goes through `backward`."""
+    result: Tensor = _Pair.apply(x, forward, backward)
+    return result
+
+
+def unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+class Step:
+    """Takes this rank's shard from one layout to another that differs along `axes`."""
+
+    def __init__(self, before: Layout, after: Layout, axes: Axes, rank: Rank) -> None:
+        states = before.state(axes[0]) + after.state(axes[0])
+        self._member = rank.mesh.position(rank.at, axes)
+        self._group = rank.group(axes)
+        self.copies = states not in ("IR", "RI")
+        if states == "SS":
+            self._ends = (
+                pieces.cut(before, after, axes, rank.at),
+                pieces.cut(after, before, axes, rank.at),
+            )
+        elif "S" in states:
+            split, joined = (before, after) if states[0] == "S" else (after, before)
+            self._pieces = pieces.cut(joined, split, axes, rank.at)
+            self._split_shape = split.local_shape(rank.at)
+        moves: dict[str, tuple[Move, Move]] = {
+            "SS": (self.all_to_all, self.all_to_all_back),
+            "SR": (self.all_gather, self.reduce_scatter),
+            "SI": (self.all_gather, self.slice),
+            "PS": (self.reduce_scatter, self.all_gather),
+            "IS": (self.slice, self.all_gather),
+            "RS": (self.slice, self.zero_pad),
+            "PI": (self.all_reduce, unchanged),
+            "IR": (unchanged, self.all_reduce),
+            "RI": (unchanged, self.keep_on_one_rank),
+        }
+        self.forward, self.backward = moves[states]
+        self.name = self.forward.__name__ if self.copies else f"{self.backward.__name__}_gradient"
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return paired(x, self.forward, self.backward)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._group.all_reduce(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        own = pieces.pad(x.reshape(-1), max(self._pieces.sizes))
+        return self._pieces.unpack(self._group.all_gather(own), padded=True)
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        own = self._group.reduce_scatter(self._pieces.pack(x, padded=True))
+        return own[: self._pieces.sizes[self._member]].view(self._split_shape)
+
+    def _exchange(self, x: Tensor, here: pieces.Pieces, there: pieces.Pieces) -> Tensor:
+        received = self._group.all_to_all(here.pack(x, padded=False), here.sizes, there.sizes)
+        return there.unpack(received, padded=False)
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        return self._exchange(x, self._ends[0], self._ends[1])
+
+    def all_to_all_back(self, x: Tensor) -> Tensor:
+        return self._exchange(x, self._ends[1], self._ends[0])
+
+    def slice(self, x: Tensor) -> Tensor:
+        return self._pieces.take(x, self._member).view(self._split_shape)
+
+    def zero_pad(self, x: Tensor) -> Tensor:
+        return self._pieces.place(x.reshape(-1), self._member)
+
+    def keep_on_one_rank(self, x: Tensor) -> Tensor:
+        return x if self._member == 0 else torch.zeros_like(x)

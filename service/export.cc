@@ -1,0 +1,59 @@
+#include "service/export.h"
+
+#include "base/status.h"
+#include "formats/convert/sharding.h"
+#include "formats/export/placements.h"
+#include "formats/export/schedule.h"
+#include "formats/json.h"
+#include "formats/text/plan_summary.h"
+#include "formats/version.h"
+#include "service/prepared_job.h"
+
+namespace shardwright {
+namespace {
+
+template <typename Document>
+absl::StatusOr<v1::ExportResponse> Respond(const absl::StatusOr<Document>& document) {
+  SW_RETURN_IF_ERROR(At("plan", document.status()));
+  v1::ExportResponse response;
+  SW_ASSIGN_OR_RETURN(*response.mutable_text(), ToJson(*document));
+  if constexpr (requires { document->warnings(); }) {
+    *response.mutable_warnings() = document->warnings();
+  }
+  return response;
+}
+
+absl::StatusOr<v1::ExportResponse> ExportSchedule(const v1::ExportRequest& request) {
+  if (!request.has_graph()) return BadInput("a schedule needs the model too; give --model FILE");
+  const v1::Plan& plan = request.plan();
+  SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
+                      PreparedJob::From(request.graph(), plan.cluster(), plan.options()));
+  SW_ASSIGN_OR_RETURN(const Sharding sharding,
+                      At("plan", ShardingFromProto(prepared.model, plan, prepared.cluster.devices())));
+  return Respond(ToSchedule(prepared.job(), sharding));
+}
+
+}  // namespace
+
+absl::StatusOr<v1::ExportResponse> ExportPlan(const v1::ExportRequest& request) {
+  const v1::Plan& plan = request.plan();
+  SW_RETURN_IF_ERROR(At("plan", CheckFormatVersion(plan.format_version())));
+  if (plan.mesh().axes().empty()) return BadInput("plan: it has no mesh, so it is not a plan");
+  const std::string format = Keyword(request.format());
+  if (format == "jax") return Respond(ToJax(plan));
+  if (format == "torch") return Respond(ToTorch(plan));
+  if (format == "schedule") return ExportSchedule(request);
+  v1::ExportResponse response;
+  if (format == "json") {
+    SW_ASSIGN_OR_RETURN(*response.mutable_text(), ToJson(plan));
+  } else if (format == "summary") {
+    const bool fits = plan.cost().peak_memory_bytes() <= plan.cost().memory_limit_bytes();
+    response.set_text(plan.has_search() && !fits ? ExplainNoFit(plan) : SummarizePlan(plan));
+  } else {
+    return BadInput("--format is ", Quote(request.format()),
+                    "; use jax, torch, schedule, json or summary");
+  }
+  return response;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,75 @@
+"""Seeded random legal plans, drawn from what `shardwright strategies` lists."""
+
+import json
+import math
+import random
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import shardwright as sw
+
+
+def states(layout):
+    return [text[0] for text in re.findall(r"S\([^)]*\)|[IRP]", layout)]
+
+
+def list_strategies(graph, mesh, names):
+    """By operator name."""
+    fields = graph.to_dict()
+    flags = ["--cluster", f"{math.prod(mesh)}xH100", "--mesh", "x".join(map(str, mesh)), "--json"]
+    flags += ["--batch", str(fields["dims"][0]["example"])]
+    with tempfile.TemporaryDirectory() as folder:
+        graph.save(Path(folder, "graph.json"))
+        command = ["shardwright", "strategies", Path(folder, "graph.json"), *flags]
+        return {
+            name: json.loads(subprocess.check_output([*command, "--op", name], stderr=subprocess.DEVNULL))["strategies"]
+            for name in names
+        }
+
+
+class RandomPlans:
+    def __init__(self, graph, mesh):
+        self.graph, self.mesh = graph, mesh
+        self.cluster = f"{math.prod(mesh)}xH100"
+        self.searched = sw.plan(graph, cluster=self.cluster, mesh=mesh, gap=0.05)
+        running = [op["name"] for op in self.searched.to_dict()["operators"] if not op["view"]]
+        self.strategies = list_strategies(graph, mesh, running)
+
+    def _plain(self, draw, shape, others):
+        choices = [f"S({dim})" for dim, size in enumerate(shape) if int(size) > 1] + others
+        return ",".join(draw.choice(choices) for _ in self.mesh)
+
+    def draw(self, seed):
+        draw, plan = random.Random(seed), self.searched.to_dict()
+        for parameter in plan["parameters"]:
+            parameter["layout"] = self._plain(draw, parameter["shape"], ["I"])
+            if draw.random() < 0.2:  # As under ZeRO 1.
+                parameter["optimizer_layout"] = parameter["layout"]
+                parameter["layout"] = self._plain(draw, parameter["shape"], ["I", "R"])
+        shared = {each["tensor"]: each for each in plan["shared_tensors"]}
+        for each in shared.values():
+            each["layout"] = self._plain(draw, each["shape"], ["I", "R"])
+            each["regather"] = draw.random() < 0.5
+        offered = {}  # By tensor: the states in which its readers find it.
+        for op in plan["operators"]:
+            if op["view"]:
+                offered[op["outputs"][0]["tensor"]] = offered.get(op["inputs"][0]["tensor"], "")
+                continue
+
+            def reachable(strategy):  # Nothing leads to a partial sum.
+                return all(
+                    state != "P" or offered.get(each["tensor"], "")[axis : axis + 1] == "P"
+                    for each in strategy["inputs"]
+                    for axis, state in enumerate(states(each["layout"]))
+                )
+
+            chosen = draw.choice(list(filter(reachable, self.strategies[op["name"]])))
+            op["inputs"] = [each | {"regather": draw.random() < 0.5} for each in chosen["inputs"]]
+            op["outputs"] = chosen["outputs"]
+            for each in op["outputs"]:
+                held = shared.get(each["tensor"], each)
+                held["layout"] = each["layout"] if draw.random() < 0.5 else held["layout"]
+                offered[each["tensor"]] = "".join(states(held["layout"]))
+        return sw.evaluate(self.graph, cluster=self.cluster, plan=sw.Plan.from_dict(plan))
