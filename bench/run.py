@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -100,10 +101,23 @@ def highs(options: argparse.Namespace) -> None:
             )
 
 
+def _with_pytorch(script: str, *launcher: str) -> None:
+    subprocess.run([ROOT / "dev", "python", *launcher, ROOT / "bench" / script], check=True)
+
+
+def capture(_: argparse.Namespace) -> None:
+    _with_pytorch("versus_export.py")
+
+
+def fsdp(_: argparse.Namespace) -> None:
+    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    _with_pytorch("versus_fsdp.py", *launcher.split())
+
+
 def main() -> None:
     need_data = (wide, contest, contest_highs, chain)
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        each.__name__: each for each in (kernel, models, layers, highs, *need_data)
+        each.__name__: each for each in (kernel, models, layers, highs, capture, fsdp, *need_data)
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}; by default all")

@@ -83,7 +83,7 @@ struct Traits {
 
   // One all-reduce for each entry when a kStatistics factor is split, of so many floats a row.
   absl::InlinedVector<int, 2> forward_statistics, backward_statistics;
-  int statistic_bytes = 4;  // Or those of the input's own type, if that is wider.
+  int statistic_bytes = 4;   // Or those of the input's own type, if that is wider.
   bool counts_rows = false;  // Splitting a kSummed factor takes an all-reduce of one count.
 
   bool operator==(const Traits&) const = default;

@@ -18,7 +18,8 @@ class Api {
 
   virtual ~Api() = default;
 
-  virtual absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request, const ProgressObserver& observer) = 0;
+  virtual absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request,
+                                                const ProgressObserver& observer) = 0;
   virtual absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) = 0;
   virtual absl::StatusOr<v1::ExportResponse> Export(const v1::ExportRequest& request) = 0;
   virtual absl::StatusOr<v1::InspectResponse> Inspect(const v1::InspectRequest& request) = 0;

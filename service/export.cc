@@ -28,8 +28,9 @@ absl::StatusOr<v1::ExportResponse> ExportSchedule(const v1::ExportRequest& reque
   const v1::Plan& plan = request.plan();
   SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
                       PreparedJob::From(request.graph(), plan.cluster(), plan.options()));
-  SW_ASSIGN_OR_RETURN(const Sharding sharding,
-                      At("plan", ShardingFromProto(prepared.model, plan, prepared.cluster.devices())));
+  SW_ASSIGN_OR_RETURN(
+      const Sharding sharding,
+      At("plan", ShardingFromProto(prepared.model, plan, prepared.cluster.devices())));
   return Respond(ToSchedule(prepared.job(), sharding));
 }
 

@@ -18,7 +18,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 absl::StatusOr<PlannerOptions> PlannerOptionsFor(const v1::PlanRequest& request, int64_t devices,
-                                                 const CallLimits& limits, const Api::ProgressObserver& observer) {
+                                                 const CallLimits& limits,
+                                                 const Api::ProgressObserver& observer) {
   const v1::SearchOptions& given = request.search();
   PlannerOptions options{.pins = {given.pins().begin(), given.pins().end()},
                          .threads = limits.threads,
@@ -71,7 +72,8 @@ void AddWarnings(const Warnings& warnings, v1::Plan& plan) {
 
 }  // namespace
 
-absl::StatusOr<v1::PlanResponse> LocalApi::Plan(const v1::PlanRequest& request, const ProgressObserver& observer) {
+absl::StatusOr<v1::PlanResponse> LocalApi::Plan(const v1::PlanRequest& request,
+                                                const ProgressObserver& observer) {
   const Clock::time_point start = Clock::now();
   SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
                       PreparedJob::From(request.graph(), request.cluster(), request.options()));

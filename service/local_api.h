@@ -10,7 +10,8 @@ class LocalApi : public Api {
  public:
   explicit LocalApi(CallLimits limits) : limits_(std::move(limits)) {}
 
-  absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request, const ProgressObserver& observer) override;
+  absl::StatusOr<v1::PlanResponse> Plan(const v1::PlanRequest& request,
+                                        const ProgressObserver& observer) override;
   absl::StatusOr<v1::ExportResponse> Export(const v1::ExportRequest& request) override;
   absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) override;
   absl::StatusOr<v1::InspectResponse> Inspect(const v1::InspectRequest& request) override;

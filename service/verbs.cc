@@ -102,7 +102,8 @@ absl::Status CheckOutputsAreNoInputs(const Arguments& arguments) {
     }
   }
   // `evaluate` may write a plan over the one that it read.
-  const std::string plan = arguments.verb == "export" || arguments.request ? arguments.plan.value_or("") : "";
+  const std::string plan =
+      arguments.verb == "export" || arguments.request ? arguments.plan.value_or("") : "";
   for (const auto& [flag, output] :
        {std::pair("-o ", arguments.output), std::pair("--cost-graph ", arguments.cost_graph),
         std::pair("--request ", arguments.request)}) {

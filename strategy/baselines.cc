@@ -50,6 +50,11 @@ absl::StatusOr<std::vector<Baseline>> PriceBaselines(const Job& job,
       const std::optional<MeshChoice> choice = MeshChoice::Of(sharding.mesh, *mesh);
       if (!choice) return std::nullopt;
       sharding = choice->Lift(std::move(sharding));
+      // A small batch fills fewer of the finer mesh's axes.
+      for (size_t i = 0; i < sharding.outputs.size(); ++i) {
+        sharding.outputs[i] =
+            FixedEnding(job.model, job.model.graph.outputs[i], *mesh).value_or(sharding.outputs[i]);
+      }
     }
     absl::StatusOr<Evaluation> evaluation = Evaluate(job, sharding);
     if (!evaluation.ok()) {

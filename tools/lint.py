@@ -1,5 +1,6 @@
 """Runs the linters or the formatters: lint.py check [--recent] | lint.py format."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -41,6 +42,7 @@ def main() -> int:
             ["ruff", "format", "--quiet"],
         ]
     else:
+        python = os.environ["SHARDWRIGHT_PYTHON"]  # The one that has PyTorch, for its types.
         commands = [
             ["clang-format", "--dry-run", "--Werror", *cpp],
             ["buildifier", "--mode=check", "--lint=warn", f"--warnings={NATIVE_RULES}", *bazel],
@@ -48,7 +50,7 @@ def main() -> int:
             ["buf", "lint", "protos"],
             ["ruff", "check", "--quiet"],
             ["ruff", "format", "--quiet", "--check"],
-            ["mypy", "--no-error-summary", *typed],
+            ["mypy", "--no-error-summary", f"--python-executable={python}", *typed],
         ]
     failed = [" ".join(c[:2]) for c in commands if subprocess.run(c).returncode != 0]
     if sys.argv[1] == "check":

@@ -37,7 +37,8 @@ absl::StatusOr<Document> Restate(const v1::Plan& plan, StateParameter state) {
   for (const v1::Mesh::Axis& axis : plan.mesh().axes()) {
     devices = SaturatingProduct(devices, axis.size());
   }
-  if (devices > kMaxDevices) return BadInput("its mesh is over the limit of ", kMaxDevices, " devices");
+  if (devices > kMaxDevices)
+    return BadInput("its mesh is over the limit of ", kMaxDevices, " devices");
   SW_ASSIGN_OR_RETURN(const Mesh mesh, MeshFromProto(plan.mesh(), devices));
   Document document;
   document.set_format_version(kFormatVersion);
@@ -87,7 +88,9 @@ std::string StateSpec(const Stored& stored, const Mesh& mesh, v1::JaxShardings::
         continue;
       }
       const int64_t outside = p.order == 0 ? p.part.outer : ways;
-      if (reason.empty() && (outside != ways || p.part.Size(stored.shape) % mesh.GroupSize(stored.layout.AxesSplitting(p.part)) != 0)) {
+      if (reason.empty() &&
+          (outside != ways ||
+           p.part.Size(stored.shape) % mesh.GroupSize(stored.layout.AxesSplitting(p.part)) != 0)) {
         reason = "JAX cannot split by a factor of a dimension, so the dimension is split";
       }
       ways *= mesh.sizes[axis];

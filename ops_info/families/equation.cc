@@ -30,8 +30,9 @@ absl::StatusOr<std::vector<Term>> ReadInputs(OpBuilder& op, std::string_view tex
                                              Equation& equation) {
   const std::vector<std::string_view> texts = absl::StrSplit(text, ',');
   if (texts.size() != op.input_count()) {
-    return BadInput("its equation has ", texts.size(), " terms before '->', but needs a term for each ",
-                    "input, of which it has ", op.input_count());
+    return BadInput("its equation has ", texts.size(),
+                    " terms before '->', but needs a term for each ", "input, of which it has ",
+                    op.input_count());
   }
   std::vector<Term> terms(texts.size());
   for (int i = 0; i < terms.size(); ++i) {

@@ -178,7 +178,7 @@ absl::Status Resize(OpBuilder& op) {
     const int64_t from = op.shape(0)[axes[i]];
     const int64_t to =
         sizes.empty() ? SaturatingCast(static_cast<double>(from) * scales[i]) : sizes[i];
-    if (to != from) dims[axes[i]] = op.Whole(to);
+    if (to != from || op.Has("axes")) dims[axes[i]] = op.Whole(to);
   }
   op.IgnoreAttributes();
   op.traits().saves = Saves::kNothing;

@@ -24,7 +24,7 @@ _times_asked: collections.Counter[str] = collections.Counter()
 def _store() -> Any:
     several = int(os.environ.get("WORLD_SIZE", "1")) > 1
     under_torchrun = several and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if "torch" not in sys.modules and not under_torchrun:
+    if sys.modules.get("torch") is None and not under_torchrun:
         return None
     import torch.distributed as dist
 

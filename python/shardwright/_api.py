@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Union
 
-from shardwright import _binary, _flags
+from shardwright import _binary, _flags, _remote
 from shardwright._agreement import once_for_all_ranks
 from shardwright._errors import BadInputError, NoFitError
 from shardwright._graph import Graph
@@ -86,8 +86,6 @@ def _make_plan(
         if server is None:
             flags = ["--json", "--progress"] if progress else ["--json"]
             return _binary.run([verb, *arguments, *flags], progress).decode()
-        from shardwright import _remote
-
         text = _remote.call(verb, arguments, server, timeout, retries, progress)
         return Plan._read(_binary.Content("the server's plan", text))._text
 

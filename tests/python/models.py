@@ -18,7 +18,9 @@ TOKENS = {"bos_token_id": 0, "eos_token_id": 0}
 
 BUILDERS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(
-        hf.GPT2Config(vocab_size=VOCABULARY, n_embd=24, n_layer=2, n_head=4, n_positions=16, **TOKENS)
+        hf.GPT2Config(
+            vocab_size=VOCABULARY, n_embd=24, n_layer=2, n_head=4, n_positions=16, **TOKENS
+        )
     ),
     "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**ENCODER, max_position_embeddings=16)),
     "vit": lambda: hf.ViTForImageClassification(
@@ -39,8 +41,12 @@ BUILDERS = {
     "qwen2": lambda: hf.Qwen2ForCausalLM(hf.Qwen2Config(**DECODER | {"num_key_value_heads": 1})),
     "qwen3": lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**DECODER, head_dim=6)),
     "gemma": lambda: hf.GemmaForCausalLM(hf.GemmaConfig(**DECODER, head_dim=8)),
-    "gemma2": lambda: hf.Gemma2ForCausalLM(hf.Gemma2Config(**DECODER, head_dim=6, sliding_window=3)),
-    "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=4)),
+    "gemma2": lambda: hf.Gemma2ForCausalLM(
+        hf.Gemma2Config(**DECODER, head_dim=6, sliding_window=3)
+    ),
+    "mixtral": lambda: hf.MixtralForCausalLM(
+        hf.MixtralConfig(**DECODER, num_local_experts=4, output_router_logits=True)
+    ),
     "resnet": lambda: tiny_resnet(),
 }
 

@@ -1,9 +1,10 @@
 """Small functions that between them reach every lowering. Sizes divide badly by 2, 3 and 4."""
 
 import torch
-from shardwright._runtime.kernels.products import grouped_linear
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
+
+from shardwright._runtime.kernels.products import grouped_linear
 
 sdpa = F.scaled_dot_product_attention
 
@@ -27,7 +28,7 @@ def in_place(x, y):
     row, turned = x[1], x.t()
     x[:, 1:3] += y[:, :2]
     turned[0].mul_(2)
-    x.chunk(2, 1)[1].sigmoid_()
+    x.narrow(1, -3, 2).neg_()
     x.view(-1)[7] = 3.0
     x[x < -1] = 0.5
     return x, row
@@ -54,7 +55,7 @@ CASES = {
     "baddbmm": (lambda c, a, b: torch.baddbmm(c, a, b, beta=2, alpha=3), (3, 2), (2, 3, 5), (2, 5, 2)),
     "einsum": (lambda a, b: torch.einsum("...ij,jk->k...", a, b), (2, 3, 5), (5, 3)),
     "einsum_of_three": (lambda *x: torch.einsum("ij,jk,kl->il", *x), (2, 3), (3, 5), (5, 2)),
-    "experts": (grouped_linear, (5, 1, 3), (3, 5, 3), ints(3, 5, 2)),
+    "experts": (lambda *x: grouped_linear(*x), (5, 1, 3), (3, 5, 3), ints(3, 5, 2)),
     "conv": (lambda x, w, b: F.conv2d(x, w, b, 2, 1, 1, 2), (3, 6, 5, 4), (10, 3, 3, 2), (10,)),
     "conv_same": (lambda x, w: F.conv1d(x, w, padding="same"), (3, 2, 5), (5, 2, 3)),
     "conv_transpose": (
@@ -71,7 +72,7 @@ CASES = {
         (3, 2, 3, 5),
     ),
     "arithmetic": (lambda a, b: (a + b, a.sub(b, alpha=2), a * b, a / b, -a, a * a), (3, 5), (5,)),
-    "numbers": (lambda a: (a + 1, 2 - a, a * 3, a / 4, 5 / a, a**2, 2**a, a // 0.3), (3, 5)),
+    "numbers": (lambda a: (a + 1, 2 - a, a * 3, a / 4, 5 / a, a**2, 2**a, a % 0.3), (3, 5)),
     "integers": (lambda a, n: (a + n, a * n, n * 0.5, n // 2, (n > 1) & (n < 4)), (3, 5), ints(5, 3, 5)),
     "activations": (
         lambda x: (x.relu(), F.gelu(x), F.silu(x), x.tanh(), x.clamp(0, 1), F.hardswish(x)), (3, 5)

@@ -24,7 +24,9 @@ def list_strategies(graph, mesh, names):
         graph.save(Path(folder, "graph.json"))
         command = ["shardwright", "strategies", Path(folder, "graph.json"), *flags]
         return {
-            name: json.loads(subprocess.check_output([*command, "--op", name], stderr=subprocess.DEVNULL))["strategies"]
+            name: json.loads(
+                subprocess.check_output([*command, "--op", name], stderr=subprocess.DEVNULL)
+            )["strategies"]
             for name in names
         }
 

@@ -36,7 +36,9 @@ class Member:
         return torch.stack(self._share(flat)).view(-1)
 
     def reduce_scatter(self, flat):
-        return self.all_reduce(flat).view(self.group.size, flat.numel() // self.group.size)[self.index]
+        return self.all_reduce(flat).view(self.group.size, flat.numel() // self.group.size)[
+            self.index
+        ]
 
     def all_to_all(self, flat, sent, received):
         pieces = [each[self.index] for each in self._share(flat.split(sent))]

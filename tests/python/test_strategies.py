@@ -4,19 +4,20 @@ import copy
 import functools
 
 import pytest
-import shardwright as sw
 import simulation
 import torch
 from operator_cases import CASES, Case
 from random_plans import list_strategies
+from torch import fx
+from torch.utils import _pytree as pytree
+
+import shardwright as sw
 from shardwright._capture.arguments import Call
 from shardwright._capture.capture import capture_module
 from shardwright._capture.lowerings import pointwise
 from shardwright._capture.state import held_tensors
 from shardwright._layout import Layout, Mesh
 from shardwright._runtime.site import Site, Writer
-from torch import fx
-from torch.utils import _pytree as pytree
 
 ONE = Mesh(("x",), (1,))
 MESHES = [Mesh(("x",), (3,)), Mesh(("x", "y"), (2, 2))]
@@ -45,7 +46,10 @@ def run_whole(op, inputs):
 
 def evaluate_whole(model, captured):
     """Every value of the graph, on one rank."""
-    values = {x: held_tensors(model)[x.name].get() if x.data is None else x.data for x in captured.parameters + captured.constants}
+    values = {
+        x: held_tensors(model)[x.name].get() if x.data is None else x.data
+        for x in captured.parameters + captured.constants
+    }
     for op in captured.ops:
         values |= zip(op.outputs, run_whole(op, [values[x] for x in op.inputs]), strict=True)
     return values
@@ -60,7 +64,11 @@ def gradients(results, cotangents, inputs):
     wanted = [x for x in inputs if x.requires_grad]
     if not pairs:
         return [None] * len(inputs)
-    found = iter(torch.autograd.grad([y for y, _ in pairs], wanted, [c for _, c in pairs], materialize_grads=True))
+    found = iter(
+        torch.autograd.grad(
+            [y for y, _ in pairs], wanted, [c for _, c in pairs], materialize_grads=True
+        )
+    )
     return [next(found) if x.requires_grad else None for x in inputs]
 
 
@@ -92,11 +100,16 @@ def check_strategy(op, inputs, mesh, texts):
     # Only a batch norm's first result has a gradient; the others are its running statistics.
     back = [cotangent(y) * (op.type != "batch_norm" or i == 0) for i, y in enumerate(wanted)]
     wanted_gradients = gradients(wanted, back, inputs)
-    shards = [simulation.distribute(x.detach(), own, "P") for x, own in zip(inputs, ins, strict=True)]
+    shards = [
+        simulation.distribute(x.detach(), own, "P") for x, own in zip(inputs, ins, strict=True)
+    ]
     returned = [simulation.distribute(c, own, "R") for c, own in zip(back, outs, strict=True)]
 
     def on_rank(rank):
-        own = [s[rank.at].clone().requires_grad_(x.requires_grad) for s, x in zip(shards, inputs, strict=True)]
+        own = [
+            s[rank.at].clone().requires_grad_(x.requires_grad)
+            for s, x in zip(shards, inputs, strict=True)
+        ]
         results = run_kernel(op, rank, layouts, own)
         return results, gradients(results, [each[rank.at] for each in returned], own)
 
@@ -144,10 +157,54 @@ def test_the_cases_reach_every_type_that_a_lowering_gives(cli):
     assert reached | named <= known
 
     assert sorted(reached - named) == sorted(
-        "argmax argmin attention average_pool batch_norm cast concat conv conv_transpose "
-        "cross_entropy cumsum dropout einsum elementwise embedding expand flip gather "
-        "gather_elements group_norm grouped_linear layer_norm linear log_softmax matmul max_pool "
-        "pad reduce reduce_log_sum_exp reduce_max reduce_mean reduce_min reduce_sum reshape resize "
-        "rms_norm roll rotary_embedding scale scatter_elements slice softmax split stop_gradient "
-        "tile top_k transpose triangle".split()
+        [
+            "argmax",
+            "argmin",
+            "attention",
+            "average_pool",
+            "batch_norm",
+            "cast",
+            "concat",
+            "conv",
+            "conv_transpose",
+            "cross_entropy",
+            "cumsum",
+            "dropout",
+            "einsum",
+            "elementwise",
+            "embedding",
+            "expand",
+            "flip",
+            "gather",
+            "gather_elements",
+            "group_norm",
+            "grouped_linear",
+            "layer_norm",
+            "linear",
+            "log_softmax",
+            "matmul",
+            "max_pool",
+            "pad",
+            "reduce",
+            "reduce_log_sum_exp",
+            "reduce_max",
+            "reduce_mean",
+            "reduce_min",
+            "reduce_sum",
+            "reshape",
+            "resize",
+            "rms_norm",
+            "roll",
+            "rotary_embedding",
+            "scale",
+            "scatter_elements",
+            "slice",
+            "softmax",
+            "split",
+            "stop_gradient",
+            "tile",
+            "top_k",
+            "transpose",
+            "triangle",
+        ]
     )

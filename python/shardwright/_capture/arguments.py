@@ -20,7 +20,9 @@ class Input(NamedTuple):
     batch_dim: int | None
 
     def to_dict(self, name: str, symbolic: bool = True) -> dict[str, Any]:
-        shape = ["batch" if symbolic and d == self.batch_dim else n for d, n in enumerate(self.shape)]
+        shape = [
+            "batch" if symbolic and d == self.batch_dim else n for d, n in enumerate(self.shape)
+        ]
         return {"name": name, "shape": shape, "dtype": dtype_name(self.dtype, f"input {name!r}")}
 
 
@@ -100,7 +102,9 @@ def describe_inputs(
     try:
         inspect.signature(model.forward).bind(*args, **kwargs)
     except TypeError as error:
-        raise BadInputError(f"the inputs do not suit {type(model).__name__}.forward: {error}") from None
+        raise BadInputError(
+            f"the inputs do not suit {type(model).__name__}.forward: {error}"
+        ) from None
     tensors: dict[str, torch.Tensor] = {}
     named = Signature(model.forward).by_name(args, kwargs)
     return {name: describe(value, name, tensors) for name, value in named.items()}, tensors
@@ -111,7 +115,11 @@ def _parse_dtype(given: Any) -> torch.dtype | None:
         return None
     text = str(given).strip().lower().removeprefix("torch.")
     dtype = DTYPES.get(text.replace("fp", "f"), getattr(torch, text, None))
-    if dtype not in DTYPES.values() or not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+    if (
+        dtype not in DTYPES.values()
+        or not isinstance(dtype, torch.dtype)
+        or not dtype.is_floating_point
+    ):
         raise BadInputError(f"dtype is {given!r}; use f64, f32, f16 or bf16")
     return dtype
 

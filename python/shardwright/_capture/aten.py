@@ -15,9 +15,39 @@ aten = torch.ops.aten
 
 # Those that PyTorch does not tag so.
 _ALSO_POINTWISE = frozenset(
-    "to _to_copy __and__ __or__ __xor__ floor_divide true_divide divide multiply subtract rsub "
-    "where masked_fill gelu relu6 hardswish hardsigmoid hardtanh leaky_relu elu selu celu mish "
-    "softplus log_sigmoid softshrink hardshrink threshold square clip negative".split()
+    [
+        "to",
+        "_to_copy",
+        "__and__",
+        "__or__",
+        "__xor__",
+        "floor_divide",
+        "true_divide",
+        "divide",
+        "multiply",
+        "subtract",
+        "rsub",
+        "where",
+        "masked_fill",
+        "gelu",
+        "relu6",
+        "hardswish",
+        "hardsigmoid",
+        "hardtanh",
+        "leaky_relu",
+        "elu",
+        "selu",
+        "celu",
+        "mish",
+        "softplus",
+        "log_sigmoid",
+        "softshrink",
+        "hardshrink",
+        "threshold",
+        "square",
+        "clip",
+        "negative",
+    ]
 )
 
 

@@ -50,7 +50,9 @@ class Builder:
     def as_is(self, kind: str, call: AtenCall, *names: str, **attrs: Any) -> list[Value]:
         """An operator that each rank runs as it was written, on the named arguments."""
         names = names or tuple(call.tensor_names())
-        return self.emit(kind, [call[n] for n in names], call.results, call.literal(*names), **attrs)
+        return self.emit(
+            kind, [call[n] for n in names], call.results, call.literal(*names), **attrs
+        )
 
     def operand(self, value: Value) -> Value:
         """A known constant becomes the smallest table that gives it."""
@@ -104,7 +106,12 @@ class Builder:
             return x
         shape = (*x.shape[:dim], len(kept), *x.shape[dim + 1 :])
         kernel = basic.literal(aten.slice.Tensor, basic.Slot(0), dim, kept.start, kept.stop, step)
-        attrs: dict[str, Any] = {"starts": kept.start, "ends": kept.stop, "steps": step, "axes": dim}
+        attrs: dict[str, Any] = {
+            "starts": kept.start,
+            "ends": kept.stop,
+            "steps": step,
+            "axes": dim,
+        }
         return self.emit("slice", [x], [Type(shape, x.dtype)], kernel, **attrs)[0]
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:

@@ -43,7 +43,9 @@ def _on_meta(leaf: Any) -> Any:
 
 def _types(example: Any) -> list[Type]:
     results = pytree.tree_leaves(example)
-    if not all(isinstance(t, torch.Tensor) and all(type(n) is int for n in t.shape) for t in results):
+    if not all(
+        isinstance(t, torch.Tensor) and all(type(n) is int for n in t.shape) for t in results
+    ):
         raise Unsupported(
             "it makes a Python number from a tensor, or a tensor whose size depends on the data, "
             "as .item(), nonzero() and x[mask] do; use torch.where or a mask of fixed size"
@@ -87,7 +89,9 @@ class Calls:
         self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: list[Type]
     ) -> list[Value] | None:
         name, (shape, dtype) = name_of(target), results[0]
-        number = 0 if name and 0 in shape and len(results) == 1 else fill_value(target, args, kwargs)
+        number = (
+            0 if name and 0 in shape and len(results) == 1 else fill_value(target, args, kwargs)
+        )
         if number is not None:
             data = torch.full((), number, dtype=dtype, device="cpu")
             return [self.builder.table(data.expand(shape))]
@@ -107,7 +111,12 @@ class Calls:
         return self._formulas.setdefault(
             repr((target, identities)),
             [
-                Value(*own, "constant", from_buffers=from_buffers, formula=Formula(target, args, kwargs, i))
+                Value(
+                    *own,
+                    "constant",
+                    from_buffers=from_buffers,
+                    formula=Formula(target, args, kwargs, i),
+                )
                 for i, own in enumerate(results)
             ],
         )
@@ -146,9 +155,15 @@ class Calls:
     def _decompose(
         self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> list[Value] | None:
-        composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        composite = target.has_kernel_for_dispatch_key(
+            torch._C.DispatchKey.CompositeImplicitAutograd
+        )
         rule = target.decompose if composite else _decompositions().get(target)
-        if rule is None or target in self._decomposing or len(self._decomposing) > _MAX_DECOMPOSITIONS:
+        if (
+            rule is None
+            or target in self._decomposing
+            or len(self._decomposing) > _MAX_DECOMPOSITIONS
+        ):
             return None
         inputs = values_in((args, kwargs))
 

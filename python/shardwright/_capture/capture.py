@@ -89,6 +89,8 @@ def _translate(name: str, traced: Trace, call: Call, walker: Walker) -> Captured
     builder, signature = walker.builder, traced.program.graph_signature
     inputs = {key: Value(x.shape, x.dtype, "input", key) for key, x in call.inputs.items()}
     held = {value: Tensor(value) for value in traced.tensors.values()}
+    for value, tensor in held.items():
+        tensor.parameter = value.name if value.role == "parameter" else ""
     given, arguments = iter(inputs.values()), []
     for spec in signature.input_specs:
         path = (spec.target or "").removeprefix("model.")
@@ -112,7 +114,9 @@ def _translate(name: str, traced: Trace, call: Call, walker: Walker) -> Captured
     if not any(results):
         raise Unsupported("it returns no tensor")
     new_buffers = {
-        old.name: tensor.value if tensor.value.role == "constant" else builder.stop_gradient(tensor.value)
+        old.name: tensor.value
+        if tensor.value.role == "constant"
+        else builder.stop_gradient(tensor.value)
         for old, tensor in held.items()
         if tensor.changes
     }
@@ -127,8 +131,18 @@ def _translate(name: str, traced: Trace, call: Call, walker: Walker) -> Captured
     _give_names(ops, constants, list(inputs.values()), set(traced.tensors))
     parameters = [x for x in held if x.role == "parameter"]
     return Captured(
-        name, call, inputs, parameters, constants, ops, results, loss and builder.operand(loss),
-        traced.assemble, new_buffers, outputs, builder.warnings,
+        name,
+        call,
+        inputs,
+        parameters,
+        constants,
+        ops,
+        results,
+        loss and builder.operand(loss),
+        traced.assemble,
+        new_buffers,
+        outputs,
+        builder.warnings,
     )
 
 
@@ -140,7 +154,9 @@ def _needed(ops: list[Op], outputs: list[Value]) -> list[Op]:
     return [op for op in ops if op in needed]
 
 
-def _give_names(ops: list[Op], constants: list[Value], inputs: list[Value], taken: set[str]) -> None:
+def _give_names(
+    ops: list[Op], constants: list[Value], inputs: list[Value], taken: set[str]
+) -> None:
     """An operator is named for its module and type. Its results add ":0", ":1" and so on."""
     counts: collections.Counter[str] = collections.Counter()
     for op in ops:

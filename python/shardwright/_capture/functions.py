@@ -89,7 +89,9 @@ def type_name(operator: Any) -> str:
         )
     if operator.startswith("torch.autograd."):
         return operator
-    return ".".join(["torch.ops", *operator.removeprefix("torch.ops.").replace("::", ".").split(".")[:2]])
+    return ".".join(
+        ["torch.ops", *operator.removeprefix("torch.ops.").replace("::", ".").split(".")[:2]]
+    )
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

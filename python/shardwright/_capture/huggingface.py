@@ -21,7 +21,9 @@ _SETTINGS: dict[str, tuple[tuple[Any, ...], Any]] = {
 }
 
 
-def _experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _experts(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
     """A mixture of experts in which every tensor keeps its tokens in order, and so can be split."""
 
     def project(x: Tensor, name: str) -> Tensor:

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+# Its parameters, buffers, children and hooks.
+_OWN_DICTS = [name for name, each in vars(nn.Module()).items() if isinstance(each, dict)]
+
 
 @dataclass
 class Held:
@@ -52,7 +55,7 @@ def replaced(model: nn.Module, make: Callable[[Held], torch.Tensor]) -> Iterator
     before = [
         (holder, dict(holder))
         for module in model.modules()
-        for holder in (module._parameters, module._buffers, vars(module))
+        for holder in (vars(module), *(vars(module)[name] for name in _OWN_DICTS))
     ]
     tensors = held_tensors(model)
     try:

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from shardwright._capture import huggingface, outputs, state
 from shardwright._capture.arguments import Call, Signature, rebuild
 from shardwright._capture.ir import Unsupported, Value
+from shardwright._capture.substitutions import Substitutions
 from shardwright._errors import CaptureError
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/")
@@ -39,7 +40,8 @@ class _Caller(nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         found: list[tuple[str, torch.Tensor]] = []
-        assemble = outputs.take_apart(self.run(tensors), found)
+        with Substitutions():
+            assemble = outputs.take_apart(self.run(tensors), found)
         self.report([key for key, _ in found], assemble)
         return tuple(tensor for _, tensor in found)
 

@@ -21,6 +21,7 @@ class Tensor:
 
     def __init__(self, value: Value, view: "tuple[Tensor, AtenCall, int] | None" = None) -> None:
         self.value = value
+        self.parameter = ""  # Its name, if it is one of the model's own.
         self.view = view  # Of which tensor, by which call, and which of its results.
         self.base: Tensor = view[0].base if view else self
         self.changes: int = self.base.changes if view else 0  # Of the base, when `value` was made.
@@ -38,7 +39,9 @@ def _out_of_place(target: Any) -> Any:
     overload = {("bernoulli", "float"): "p"}.get((name, overload), overload)
     twin = getattr(getattr(aten, name, None), overload, None) if name_of(target) else None
     if twin is None or twin._schema.is_mutable:
-        raise Unsupported(f"{target} changes its arguments; use an operator that returns its result")
+        raise Unsupported(
+            f"{target} changes its arguments; use an operator that returns its result"
+        )
     return twin
 
 
@@ -103,9 +106,9 @@ class Walker:
         return tensor.value
 
     def _write(self, tensor: Tensor, value: Value) -> None:
-        if tensor.base.value.role == "parameter":
+        if tensor.base.parameter:
             raise Unsupported(
-                f"it changes the parameter {tensor.base.value.name!r} in place; do that outside "
+                f"it changes the parameter {tensor.base.parameter!r} in place; do that outside "
                 "forward, or make it a buffer"
             )
         if not self._gradients and tensor.base.value.trained:
@@ -124,9 +127,19 @@ class Walker:
             return run(aten.reshape.default, value, list(parent.shape))  # type: ignore[no-any-return]
         if name in views.TRANSPOSES.split():
             order = views.permutation(call)
-            scatter = (aten.permute.default, value, sorted(range(len(order)), key=order.__getitem__))
+            scatter = (
+                aten.permute.default,
+                value,
+                sorted(range(len(order)), key=order.__getitem__),
+            )
         elif name in ("select", "unbind"):
-            scatter = (aten.select_scatter.default, parent, value, call["dim"], call.get("index", index))
+            scatter = (
+                aten.select_scatter.default,
+                parent,
+                value,
+                call["dim"],
+                call.get("index", index),
+            )
         elif name == "slice":
             where = (call["dim"], call["start"], call["end"], call["step"])
             scatter = (aten.slice_scatter.default, parent, value, *where)
@@ -134,7 +147,14 @@ class Walker:
             dim = call["dim"]
             start = call.get("start", sum(each.shape[dim] for each in call.results[:index]))
             start %= parent.shape[dim]
-            scatter = (aten.slice_scatter.default, parent, value, dim, start, start + value.shape[dim])
+            scatter = (
+                aten.slice_scatter.default,
+                parent,
+                value,
+                dim,
+                start,
+                start + value.shape[dim],
+            )
         else:
             raise Unsupported(f"it changes the result of {name}() in place; clone() that first")
         result: Value = run(*scatter)
@@ -195,7 +215,8 @@ class Walker:
         twin = _out_of_place(target)
         if torch.Tag.inplace_view in target.tags:
             raise Unsupported(f"{target} changes a shape in place; use {twin} instead")
-        own_args, own_kwargs = self._operands(twin, args, kwargs, None)
+        named = AtenCall.bind(target, args, kwargs, []).arguments  # The twin may lack a default.
+        own_args, own_kwargs = self._operands(twin, [named.pop("self")], named, None)
         value = self.calls.translate(twin, own_args, own_kwargs)
         self._write(tensor, self.builder.cast(value, tensor.value.dtype))
         return tensor

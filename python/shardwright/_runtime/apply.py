@@ -45,7 +45,9 @@ def apply_checked(
     inference = plan._fields["options"]["inference"]
     texts = {each["name"]: each["layout"] for each in schedule["values"]}
     layouts = {x.name: Layout.parse(texts[x.name], x.shape, rank.mesh) for x in captured.parameters}
-    dtypes = {n: state.compute_dtype(held, captured.call.dtype) for n, held in source.tensors.items()}
+    dtypes = {
+        n: state.compute_dtype(held, captured.call.dtype) for n, held in source.tensors.items()
+    }
     for value in captured.parameters:
         if master_weights and value.trained and not inference and value.dtype.itemsize < 4:
             dtypes[value.name] = torch.float32

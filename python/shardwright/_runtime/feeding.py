@@ -36,9 +36,7 @@ class Feeder:
         self._call, self._signature, self._rank = call, signature, rank
         self._inputs = [_Input(name, call, rank) for name in call.inputs]
 
-    def take(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[dict[str, Tensor], str]:
+    def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Tensor], str]:
         """Returns this rank's shard of each input, and how they were fed."""
         tensors: dict[str, Tensor] = {}
         named = self._signature.by_name(args, kwargs)
@@ -70,7 +68,10 @@ class Feeder:
     def _shard(self, x: Tensor, wanted: _Input) -> tuple[Tensor, str]:
         shape = tuple(x.shape)
         if isinstance(x, DTensor) and shape == wanted.shape:
-            x, way = x.redistribute(self._rank.device_mesh, wanted.placements).to_local(), DISTRIBUTED
+            x, way = (
+                x.redistribute(self._rank.device_mesh, wanted.placements).to_local(),
+                DISTRIBUTED,
+            )
         elif shape == wanted.shape:
             way = WHOLE
             if wanted.dim is not None:

@@ -34,7 +34,9 @@ class _Variant:
         self.assemble = captured.assemble
         results = list(dict.fromkeys(x for x in captured.results if x))
         self.positions = [None if x is None else results.index(x) for x in captured.results]
-        self._outputs = [feeding.Output(e, captured.call.batch, rank) for e in own.endings[: len(results)]]
+        self._outputs = [
+            feeding.Output(e, captured.call.batch, rank) for e in own.endings[: len(results)]
+        ]
         self.run = {way: self._as_one_operator(way) for way in feeding.WAYS}
 
     def _as_one_operator(self, way: str) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
@@ -43,7 +45,9 @@ class _Variant:
         def run_program(seed: Tensor, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             with regather.Notes() as notes:
                 ends, buffers = self.program.code.forward(seed, notes, tensors)
-            return [own.give(x, way) for own, x in zip(self._outputs, ends, strict=False)], list(buffers)
+            return [own.give(x, way) for own, x in zip(self._outputs, ends, strict=False)], list(
+                buffers
+            )
 
         traced: Callable[..., Any] = torch.compiler.allow_in_graph(run_program)
         return traced
@@ -108,11 +112,17 @@ class ShardedForward:
         plan, options = self._plan, self._plan._fields["options"]
         with torch.inference_mode(False):
             captured = capture_module(
-                self._modules[0], self._call, options["inference"], self._original, self._compute_dtypes
+                self._modules[0],
+                self._call,
+                options["inference"],
+                self._original,
+                self._compute_dtypes,
             )
             if found := matching.difference(plan, captured):
                 plan = self._plan_again(captured, found)
-            self._variants[self._setting()] = self._generate(captured, matching.schedule_of(plan, captured))
+            self._variants[self._setting()] = self._generate(
+                captured, matching.schedule_of(plan, captured)
+            )
 
     def _plan_again(self, captured: Captured, difference: str) -> Plan:
         warnings.warn(

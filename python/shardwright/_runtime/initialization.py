@@ -51,7 +51,11 @@ class _Recorder(TorchDispatchMode):
         arguments = pytree.tree_map_only(FakeTensor, _View, (args, kwargs or {}))
         views = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, _View)]
         reads = {view.key for view in views}
-        made = [(i, _View(t)) for i, t in enumerate(pytree.tree_leaves(result)) if isinstance(t, FakeTensor)]
+        made = [
+            (i, _View(t))
+            for i, t in enumerate(pytree.tree_leaves(result))
+            if isinstance(t, FakeTensor)
+        ]
         results = [(i, view) for i, view in made if view.key not in reads]
         writes = {view.key for _, view in results}
         if func._schema.is_mutable and views:
@@ -86,7 +90,12 @@ class Initializer:
 
         recorder = _Recorder()
         with state.replaced(model, stand_in) as tensors, _explained():
-            with seeded(seed, 0, torch.device("cpu")), torch.device("cpu"), torch.no_grad(), recorder:
+            with (
+                seeded(seed, 0, torch.device("cpu")),
+                torch.device("cpu"),
+                torch.no_grad(),
+                recorder,
+            ):
                 _own_initializers(model)
                 if init is not None:
                     init(model)
@@ -133,7 +142,9 @@ class Initializer:
 
 def unset(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Not a number, so that a value which nothing sets cannot pass for one."""
-    return torch.full(shape, torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)
+    return torch.full(
+        shape, torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device
+    )
 
 
 @contextlib.contextmanager

@@ -72,9 +72,13 @@ def run(job: Callable[[], Result], size: int, timeout: float) -> list[Result]:
                 there.close()
                 pipes[here] = rank
             while waiting := [pipe for pipe, rank in pipes.items() if rank not in results]:
-                ready: Any = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+                ready: Any = multiprocessing.connection.wait(
+                    waiting, max(deadline - time.monotonic(), 0)
+                )
                 if not ready:
-                    raise RankFailedError(f"rank {pipes[waiting[0]]} did not finish in {timeout:g} s")
+                    raise RankFailedError(
+                        f"rank {pipes[waiting[0]]} did not finish in {timeout:g} s"
+                    )
                 results[pipes[ready[0]]] = _receive(ready[0], pipes[ready[0]])
         finally:
             for process in processes:

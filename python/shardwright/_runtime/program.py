@@ -17,7 +17,7 @@ from shardwright._layout import Layout
 from shardwright._runtime import regather
 from shardwright._runtime.groups import Rank
 from shardwright._runtime.site import Site, Writer
-from shardwright._runtime.steps import Move, Step
+from shardwright._runtime.steps import Move, Step, paired, unchanged
 
 aten = torch.ops.aten
 
@@ -39,12 +39,34 @@ class _Copy:
     remade: list[fx.Node] = field(default_factory=list)  # Before any reader's backward pass.
 
 
-def _local(x: Tensor) -> Tensor:
-    return x.to_local() if isinstance(x, DTensor) else x
+@torch.library.custom_op("shardwright::own_copy", mutates_args=())
+def _own_copy(x: Tensor, number: int) -> Tensor:
+    """A copy that a compiler cannot merge with one of another `number`."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+_own_copy.register_fake(lambda x, number: x.new_empty(x.shape))
+
+
+def _local(x: Tensor, *, number: int) -> Tensor:
+    """Two parameters can get the same tensor as their gradient, which a DTensor would then share."""
+
+    def handed_over(gradient: Tensor) -> Tensor:
+        added = isinstance(x, DTensor) and x.grad is not None
+        return gradient if added else _own_copy(gradient, number)  # type: ignore[no-any-return]
+
+    local = x.to_local() if isinstance(x, DTensor) else x
+    return paired(local, unchanged, handed_over) if local.requires_grad else local
 
 
 def _cast(x: Tensor, *, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).contiguous()
+
+
+def _view(x: Tensor, *, views: Sequence[tuple[Any, Sequence[int]]]) -> Tensor:
+    for function, argument in views:
+        x = function(x, argument)
+    return x
 
 
 def _begin(notes: regather.Notes, copies: Sequence[tuple[Tensor, regather.Recipe]]) -> None:
@@ -100,7 +122,7 @@ class _Generator:
             return writer.tensor(self._constants.full(value).contiguous().to(writer.rank.device))
         if value.formula is None:
             # Here and not at the start, so that autograd hands over each gradient when it is ready.
-            return writer.call(_local, writer.tensor(value.name))
+            return writer.call(_local, writer.tensor(value.name), number=len(self._nodes))
 
         def operand(leaf: Any) -> Any:
             if isinstance(leaf, Value):
@@ -154,17 +176,21 @@ class _Generator:
             node = self._writer.call(aten.detach.default, held.node)
             held = _Copy(node, held.layout, held.recipe, held.remade)
         copy = self._follow(held, read["route"], value)
+        views = []
         for view in read["views"]:
             op = self._ops[view["operator"]]
-            after = self._layout(view["layout"], op.outputs[0])
-            copy.node = op.kernel(self._site(0, op, [copy.layout], [after]), copy.node)
-            copy.layout, value = after, op.outputs[0]
+            value = op.outputs[0]
+            shape = self._layout(view["layout"], value).local_shape(self._writer.rank.at)
+            views.append(
+                (aten.permute.default, op.attrs["perm"])
+                if op.type == "transpose"
+                else (aten.reshape.default, list(shape))
+            )
+            copy.node = self._writer.call(views[-1][0], copy.node, views[-1][1])
+        if views and copy.recipe and read["saved"]:  # A reshape may have had to copy.
+            copy.recipe = self._recipe(copy, [functools.partial(_view, views=views)], again=True)
         copy.layout = self._layout(read["layout"], value)
         return copy
-
-    def _site(self, number: int, op: Op, inputs: list[Layout], outputs: list[Layout]) -> Site:
-        dtypes = [[value.dtype for value in values] for values in (op.inputs, op.outputs)]
-        return Site(self._writer, number, inputs, outputs, *dtypes)
 
     def _run_operator(self, number: int, op: Op, reads: Sequence[Mapping[str, Any]]) -> None:
         writer = self._writer
@@ -173,12 +199,15 @@ class _Generator:
         noted = [(copy.node, copy.recipe) for copy in saved if copy.recipe]
         recipes = [r for copy in saved for r in copy.remade] + [recipe for _, recipe in noted]
         layouts = [self._layout(self._planned[x.name]["layout"], x) for x in op.outputs]
-        site = self._site(number, op, [copy.layout for copy in copies], layouts)
+        dtypes = [[value.dtype for value in values] for values in (op.inputs, op.outputs)]
+        site = Site(writer, number, [copy.layout for copy in copies], layouts, *dtypes)
         if recipes:
             writer.call(_begin, writer.notes, noted)
         result = op.kernel(site, *(copy.node for copy in copies))
         if recipes:
-            result = writer.call(_end, writer.notes, recipes, [result] if len(layouts) == 1 else result)
+            result = writer.call(
+                _end, writer.notes, recipes, [result] if len(layouts) == 1 else result
+            )
         for index, value in enumerate(op.outputs):
             several = recipes or len(layouts) > 1
             self._nodes[value] = writer.item(result, index) if several else result

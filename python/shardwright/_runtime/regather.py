@@ -82,15 +82,15 @@ class Notes(contextlib.ExitStack):
     def begin(self, copies: Sequence[tuple[Tensor, Recipe]]) -> None:
         if not torch.is_grad_enabled():
             return
-        by_storage = {copy.untyped_storage()._cdata: recipe for copy, recipe in copies}
+        by_storage = {copy.untyped_storage(): recipe for copy, recipe in copies}
 
         def pack(saved: Tensor) -> Tensor | _Note:
-            recipe = by_storage.get(saved.untyped_storage()._cdata)
+            recipe = by_storage.get(saved.untyped_storage())
             if recipe is None:
                 return saved.detach()
             return _Note(recipe, saved.size(), saved.stride(), int(saved.storage_offset()))
 
-        # Every saved tensor keeps `pack` alive, so it must let go of the recipes.
+        # Every saved tensor keeps `pack` alive, so it must let go of the copies and recipes.
         self.callback(by_storage.clear)
         # A compiler switches hooks off while it traces, but these are part of what it must trace.
         set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing  # type: ignore[attr-defined]

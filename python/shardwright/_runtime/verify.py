@@ -49,7 +49,9 @@ class _Step:
     buffers: dict[str, Tensor]
 
 
-def _take_step(model: nn.Module, call: Call, tensors: Mapping[str, Tensor], training: bool) -> _Step:
+def _take_step(
+    model: nn.Module, call: Call, tensors: Mapping[str, Tensor], training: bool
+) -> _Step:
     args, kwargs = Signature(model.forward).split(rebuild({"dict": call.arguments}, tensors))
     found: list[tuple[str, Tensor]] = []
     with torch.set_grad_enabled(training):
@@ -72,7 +74,9 @@ def _take_step(model: nn.Module, call: Call, tensors: Mapping[str, Tensor], trai
 
 
 def _largest(x: Tensor | None) -> float:
-    return 0.0 if x is None or x.numel() == 0 else float(x.double().abs().max().nan_to_num(math.inf))
+    return (
+        0.0 if x is None or x.numel() == 0 else float(x.double().abs().max().nan_to_num(math.inf))
+    )
 
 
 def _error(found: Tensor | None, wanted: Tensor | None, floor: float) -> float:
@@ -120,7 +124,9 @@ class _Job:
         off = abs(own.loss - wanted.loss) / max(abs(wanted.loss), wanted.scale, 1e-300)
         return {
             "loss": {"": math.inf if math.isnan(off) else off},
-            "gradient": {n: _error(own.gradients[n], x, floor) for n, x in wanted.gradients.items()},
+            "gradient": {
+                n: _error(own.gradients[n], x, floor) for n, x in wanted.gradients.items()
+            },
             "buffer": {
                 n: _error(own.buffers[n], x, math.sqrt(self.precision))
                 for n, x in wanted.buffers.items()
@@ -174,7 +180,9 @@ def verify_plan(
     with torch.device("cpu"):
         tensors = _at_global_batch(model, inputs, call)
         captured = matching.capture_for(plan, model)
-        floats = [x.dtype for x in (*captured.parameters, *tensors.values()) if x.dtype.is_floating_point]
+        floats = [
+            x.dtype for x in (*captured.parameters, *tensors.values()) if x.dtype.is_floating_point
+        ]
         narrowest = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
         tolerance = _TOLERANCES[narrowest.itemsize] if tolerance is None else tolerance
         try:
@@ -184,17 +192,23 @@ def verify_plan(
         unsharded = _copy_to_cpu(model, call.dtype)
         with huggingface.plainly_configured(unsharded), _NoDropout():
             own = {name: x.clone() for name, x in tensors.items()}
-            reference = _take_step(unsharded.eval() if inference else unsharded, call, own, not inference)
+            reference = _take_step(
+                unsharded.eval() if inference else unsharded, call, own, not inference
+            )
         if not math.isfinite(reference.loss):
             raise BadInputError(f"the unsharded model's loss is {reference.loss} on these inputs")
         precision = torch.finfo(narrowest).eps
-        job = _Job(plan, _copy_to_cpu(model, call.dtype), tensors, reference, schedule, precision, captured)
+        job = _Job(
+            plan, _copy_to_cpu(model, call.dtype), tensors, reference, schedule, precision, captured
+        )
         try:
             reports = processes.run(job, plan.world_size, timeout)
         except processes.RankFailedError as error:
             return Verification(False, math.inf, math.inf, math.inf, tolerance, str(error))
     worst = {
-        kind: max(((e, name) for own in reports for name, e in own[kind].items()), default=(0.0, ""))
+        kind: max(
+            ((e, name) for own in reports for name, e in own[kind].items()), default=(0.0, "")
+        )
         for kind in ("loss", "gradient", "buffer")
     }
     reasons = [

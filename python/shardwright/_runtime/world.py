@@ -15,7 +15,9 @@ from shardwright._runtime.groups import Rank
 
 
 def check_size(plan: Plan) -> None:
-    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    size = (
+        dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    )
     if size != plan.world_size:
         raise PlanMismatchError(
             f"the plan is for a world size of {plan.world_size}, but this job's is {size}; start "

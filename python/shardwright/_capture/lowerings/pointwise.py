@@ -15,9 +15,38 @@ from shardwright._runtime.kernels import basic
 # Those that the planner knows by their ATen names, by their number of tensors. It prices any other
 # as a function that saves its inputs.
 NAMED = {
-    1: "abs square reciprocal sqrt rsqrt floor ceil round sign exp log erf sin cos tan neg pow relu "
-    "relu6 leaky_relu elu selu celu gelu silu mish sigmoid tanh softplus".split(),
-    2: "add sub mul div pow maximum minimum".split(),
+    1: [
+        "abs",
+        "square",
+        "reciprocal",
+        "sqrt",
+        "rsqrt",
+        "floor",
+        "ceil",
+        "round",
+        "sign",
+        "exp",
+        "log",
+        "erf",
+        "sin",
+        "cos",
+        "tan",
+        "neg",
+        "pow",
+        "relu",
+        "relu6",
+        "leaky_relu",
+        "elu",
+        "selu",
+        "celu",
+        "gelu",
+        "silu",
+        "mish",
+        "sigmoid",
+        "tanh",
+        "softplus",
+    ],
+    2: ["add", "sub", "mul", "div", "pow", "maximum", "minimum"],
     3: ["where"],
 }
 
@@ -35,7 +64,9 @@ def _as_scale(call: AtenCall) -> dict[str, Any] | None:
         "sub": (1, -alpha * number),
         "rsub": (-alpha, number),
     }
-    return dict(zip(("scale", "bias"), forms[call.name], strict=True)) if call.name in forms else None
+    return (
+        dict(zip(("scale", "bias"), forms[call.name], strict=True)) if call.name in forms else None
+    )
 
 
 def pointwise(b: Builder, call: AtenCall) -> Lowered:
@@ -83,7 +114,9 @@ def _select(b: Builder, call: AtenCall) -> Lowered:
         b.cast(each, call.dtype) if isinstance(each, Value) else b.scalar(each, call.dtype)
         for each in (call[names[1]], call[names[2]])
     ]
-    return pointwise(b, AtenCall.bind(aten.where.self, [call[names[0]], *choices], {}, call.results))
+    return pointwise(
+        b, AtenCall.bind(aten.where.self, [call[names[0]], *choices], {}, call.results)
+    )
 
 
 @lowers("copy fill")

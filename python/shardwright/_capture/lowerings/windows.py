@@ -67,7 +67,4 @@ def _resize(b: Builder, call: AtenCall) -> Lowered:
     if call.name.startswith("adaptive") and set(call.shape[-count:]) == {1}:
         mean: Value = b.aten(aten.mean.dim, call.x, space, True)
         return mean
-    # The planner would split a dimension that keeps its size, which the call names.
-    if any(call.shape[dim] == call.x.shape[dim] > 1 for dim in space):
-        return None
-    return b.as_is("resize", call, sizes=call.shape)
+    return b.as_is("resize", call, axes=space, sizes=call.shape[-count:])

@@ -77,7 +77,10 @@ def foreign(target: Callable[..., Any], arguments: Any, random: bool) -> Kernel:
 class _Zeros(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, results: Sequence[tuple[Shape, torch.dtype]], device: torch.device, *inputs: Tensor
+        ctx: Any,
+        results: Sequence[tuple[Shape, torch.dtype]],
+        device: torch.device,
+        *inputs: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.inputs = [(x.shape, x.dtype) for x in inputs]
         ctx.device = device
@@ -151,7 +154,9 @@ def dropout(ratio: float, active: bool, independent_dims: int) -> Kernel:
             return x
         shape = tuple(n if d < independent_dims else 1 for d, n in enumerate(site.result_shape))
         stream = site.stream(range(independent_dims))
-        kept = site.call(aten.mul.Tensor, x, _draw(site, "bernoulli", 1 - ratio, shape, torch.bool, stream))
+        kept = site.call(
+            aten.mul.Tensor, x, _draw(site, "bernoulli", 1 - ratio, shape, torch.bool, stream)
+        )
         return site.call(aten.mul.Tensor, kept, 1 / (1 - ratio) if ratio < 1 else 0.0)
 
     return kernel

@@ -108,7 +108,9 @@ def rms_norm(dims: tuple[int, ...], eps: float, precision: Precision) -> Kernel:
     return kernel
 
 
-def layer_norm(whole: Kernel, dims: tuple[int, ...], eps: float, affine: tuple[bool, ...]) -> Kernel:
+def layer_norm(
+    whole: Kernel, dims: tuple[int, ...], eps: float, affine: tuple[bool, ...]
+) -> Kernel:
     def kernel(site: Site, x: fx.Node, *rest: fx.Node) -> fx.Node:
         axes = site.inputs[0].splits(dims)
         if not axes:
@@ -169,7 +171,9 @@ def _batch_norm(
                 old.lerp(new.reshape(old.shape).to(old.dtype), momentum)
                 for old, new in ((old_mean, mean), (old_variance, unbiased))
             ]
-    return y if results == 1 else [y, *(x.new_zeros(x.shape[1]) if t is None else t for t in running)]
+    return (
+        y if results == 1 else [y, *(x.new_zeros(x.shape[1]) if t is None else t for t in running)]
+    )
 
 
 def batch_norm(present: tuple[bool, ...], training: bool, momentum: float, eps: float) -> Kernel:

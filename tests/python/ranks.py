@@ -1,0 +1,95 @@
+"""Real ranks, and what runs on them."""
+
+import collections
+import contextlib
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardwright._runtime import processes
+
+
+def on_ranks(size, function):
+    """Each rank's result, from gloo processes on loopback."""
+    return processes.run(function, size, timeout=600)
+
+
+@contextlib.contextmanager
+def as_fake_rank(rank, size):
+    """One rank of a group whose collectives do nothing."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def call(model, inputs):
+    return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+class Collectives(TorchDispatchMode):
+    """Counts what reaches the dispatcher, by kind, group size and bytes as nccl-tests counts them."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        if "c10d" in func.namespace and func._opname != "wait_tensor":
+            kind = (
+                func._opname.removesuffix("_tensor").removesuffix("_into").removesuffix("_single")
+            )
+            size = dist.distributed_c10d._resolve_process_group(args[-1]).size()
+            self.counts[kind, size, max(args[0].nbytes, result.nbytes)] += 1
+        return result
+
+
+def planned_collectives(plan):
+    counts = collections.Counter()
+    for each in plan.to_dict()["collectives"]:
+        size = torch.Size(plan.mesh[axis] for axis in each["axes"]).numel()
+        counts[each["kind"].removeprefix("KIND_").lower(), size, int(each["bytes"])] += each[
+            "count"
+        ]
+    return counts
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most bytes that tensors' storages hold at once, from when they are made until freed."""
+
+    def __init__(self, *existing):
+        super().__init__()
+        self.live, self.peak, self.seen = 0, 0, set()
+        self.add(existing)
+
+    def add(self, tree):
+        for tensor in pytree.tree_leaves(tree):
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+            if storage._cdata not in self.seen:
+                self.seen.add(storage._cdata)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+
+    def _free(self, key, size):
+        self.seen.remove(key)
+        self.live -= size
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        if not any(type(x).__name__ == "FakeTensor" for x in pytree.tree_leaves(result)):
+            self.add(result)
+        return result
