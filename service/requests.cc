@@ -71,6 +71,15 @@ absl::Status AddModel(const Arguments& arguments, Request& request) {
     SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
   }
   SW_ASSIGN_OR_RETURN(*request.mutable_graph(), ReadModel(arguments.model));
+  // A captured graph has its batch written into its operators.
+  for (const v1::Dimension& dim : request.graph().dims()) {
+    if (!request.graph().has_capture() || dim.name() != "batch") continue;
+    if (arguments.batch && request.options().batch() != dim.example()) {
+      return BadInput("--batch is ", request.options().batch(), ", but the graph was captured at ",
+                      dim.example(), "; capture the module again with that batch");
+    }
+    request.mutable_options()->set_batch(dim.example());
+  }
   return absl::OkStatus();
 }
 

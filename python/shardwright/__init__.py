@@ -3,7 +3,7 @@
 Importing this package needs neither PyTorch nor a network.
 """
 
-from shardwright._api import capture, evaluate, inspect, plan, verify
+from shardwright._api import capture, evaluate, generated_code, inspect, plan, verify
 from shardwright._errors import (
     BadInputError,
     CaptureError,
@@ -38,6 +38,7 @@ __all__ = [
     "Verification",
     "capture",
     "evaluate",
+    "generated_code",
     "inspect",
     "jax_shardings",
     "plan",

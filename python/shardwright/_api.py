@@ -56,9 +56,8 @@ def capture(
 def _model_arguments(
     model: Model, inputs: Inputs | None, options: dict[str, Any]
 ) -> list[_binary.Argument]:
-    is_path = isinstance(model, str | os.PathLike)
     own = {key: options.pop(key) for key in _CAPTURE if key in options}
-    if is_path or isinstance(model, Graph):
+    if isinstance(model, str | os.PathLike | Graph):
         if own or inputs is not None:
             raise BadInputError(f"{next(iter(own), 'inputs')} is for a module; leave it out")
     elif inputs is None:
@@ -66,12 +65,9 @@ def _model_arguments(
     else:
         own |= {key: options.pop(key, None) for key in _FIXED_BY_CAPTURE}
         model = capture(model, inputs, inference=bool(options.get("inference")), **own)
-    if not isinstance(model, Graph):
-        return [_binary.path_argument(model), *_flags.to_flags(options)]
-    for dim in model.to_dict().get("dims", ()):
-        if dim["name"] == "batch" and options.get("batch") is None:
-            options["batch"] = dim["example"]
-    return [_binary.Content("the model", model._text), *_flags.to_flags(options)]
+    if isinstance(model, Graph):
+        return [_binary.Content("the model", model._text), *_flags.to_flags(options)]
+    return [_binary.path_argument(model), *_flags.to_flags(options)]
 
 
 def _make_plan(
@@ -134,7 +130,7 @@ def evaluate(
     retries: int = 5,
     **options: Any,
 ) -> Plan:
-    """Prices a conventional `layout` such as "dp=8,zero=3", or a `plan`, even if it does not fit."""
+    """Prices a conventional `layout` such as "dp=8,zero=3", or a `plan`. It need not fit."""
     known = (*_flags.MODEL, *_flags.CLUSTER, "threads", *_CAPTURE)
     _flags.check_keywords("evaluate", options, known)
     if (layout is None) == (plan is None):
@@ -168,3 +164,11 @@ def verify(
     from shardwright._runtime.verify import verify_plan
 
     return verify_plan(model, inputs, plan, tolerance, timeout)
+
+
+def generated_code(model: "torch.nn.Module") -> str:
+    """The Python that this rank runs as the forward of a model that a plan has been applied to."""
+    sharded = getattr(model.forward, "sharded", None)
+    if sharded is None:
+        raise BadInputError("no plan has been applied to the model")
+    return str(sharded.code)

@@ -1,6 +1,7 @@
 """Loads what `export` writes into the framework that it is for."""
 
 import json
+import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,26 +16,24 @@ Exported = Plan | Mapping[str, Any] | str | os.PathLike[str]
 
 def _document(source: Exported, kind: str, key: str) -> Mapping[str, Any]:
     try:
+        document: Any = source
         if isinstance(source, Plan):
-            source = json.loads(source.export(kind))
+            document = json.loads(source.export(kind))
         elif not isinstance(source, Mapping):
-            source = json.loads(Path(source).read_bytes())
-        assert isinstance(source, Mapping)
-        known = int(source["format_version"]) == 1
-        known &= all(key in entry for entry in source["parameters"].values())
-    except (json.JSONDecodeError, AssertionError, AttributeError, KeyError):
+            document = json.loads(Path(source).read_bytes())
+        entries = document["parameters"].values()
+        known = int(document["format_version"]) == 1 and all(key in each for each in entries)
+    except (json.JSONDecodeError, AttributeError, KeyError, TypeError):
         known = False
-    if not known or not isinstance(source, Mapping):
+    if not known:
         raise BadInputError(f"give a Plan, or what `export --format {kind}` wrote in version 1")
-    if not all(entry["exact"] for entry in source["parameters"].values()):
-        warnings.warn("; ".join(source["warnings"]), stacklevel=3)
-    return source
+    if not all(each["exact"] for each in entries):
+        warnings.warn("; ".join(document["warnings"]), stacklevel=3)
+    return dict(document)
 
 
 def _check_devices(document: Mapping[str, Any], count: int) -> None:
-    needed = 1
-    for size in document["mesh_shape"]:
-        needed *= size
+    needed = math.prod(document["mesh_shape"])
     if needed != count:
         raise PlanMismatchError(f"the plan is for {needed} devices, but there are {count}")
 

@@ -1,7 +1,7 @@
 """Has a server do the work.
 
-gRPC's state does not survive a fork, and trainers fork their data loaders. So grpcio is never loaded
-into the caller's process: each call runs it in a process of its own.
+gRPC's state does not survive a fork, and trainers fork their data loaders. So grpcio is never
+loaded into the caller's process: each call runs it in a process of its own.
 """
 
 import json

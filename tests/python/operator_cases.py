@@ -52,16 +52,27 @@ CASES = {
     "linear": (F.linear, (3, 2, 5), (7, 5), (7,)),
     "linear_thin": (F.linear, (3, 2), (2, 2), (2,)),
     "addmm": (torch.addmm, (7,), (3, 5), (5, 7)),
-    "baddbmm": (lambda c, a, b: torch.baddbmm(c, a, b, beta=2, alpha=3), (3, 2), (2, 3, 5), (2, 5, 2)),
+    "baddbmm": (
+        lambda c, a, b: torch.baddbmm(c, a, b, beta=2, alpha=3),
+        (3, 2),
+        (2, 3, 5),
+        (2, 5, 2),
+    ),
     "einsum": (lambda a, b: torch.einsum("...ij,jk->k...", a, b), (2, 3, 5), (5, 3)),
     "einsum_of_three": (lambda *x: torch.einsum("ij,jk,kl->il", *x), (2, 3), (3, 5), (5, 2)),
     "experts": (lambda *x: grouped_linear(*x), (5, 1, 3), (3, 5, 3), ints(3, 5, 2)),
     "conv": (lambda x, w, b: F.conv2d(x, w, b, 2, 1, 1, 2), (3, 6, 5, 4), (10, 3, 3, 2), (10,)),
     "conv_same": (lambda x, w: F.conv1d(x, w, padding="same"), (3, 2, 5), (5, 2, 3)),
     "conv_transpose": (
-        lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 1, 1, 2), (3, 6, 3, 2), (6, 2, 3, 3), (4,)
+        lambda x, w, b: F.conv_transpose2d(x, w, b, 2, 1, 1, 2),
+        (3, 6, 3, 2),
+        (6, 2, 3, 3),
+        (4,),
     ),
-    "pools": (lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2, ceil_mode=True)), (3, 2, 5, 5)),
+    "pools": (
+        lambda x: (F.max_pool2d(x, 3, 2, 1), F.avg_pool2d(x, 2, ceil_mode=True)),
+        (3, 2, 5, 5),
+    ),
     "resize": (
         lambda x: (
             F.adaptive_avg_pool2d(x, 1),
@@ -73,9 +84,14 @@ CASES = {
     ),
     "arithmetic": (lambda a, b: (a + b, a.sub(b, alpha=2), a * b, a / b, -a, a * a), (3, 5), (5,)),
     "numbers": (lambda a: (a + 1, 2 - a, a * 3, a / 4, 5 / a, a**2, 2**a, a % 0.3), (3, 5)),
-    "integers": (lambda a, n: (a + n, a * n, n * 0.5, n // 2, (n > 1) & (n < 4)), (3, 5), ints(5, 3, 5)),
+    "integers": (
+        lambda a, n: (a + n, a * n, n * 0.5, n // 2, (n > 1) & (n < 4)),
+        (3, 5),
+        ints(5, 3, 5),
+    ),
     "activations": (
-        lambda x: (x.relu(), F.gelu(x), F.silu(x), x.tanh(), x.clamp(0, 1), F.hardswish(x)), (3, 5)
+        lambda x: (x.relu(), F.gelu(x), F.silu(x), x.tanh(), x.clamp(0, 1), F.hardswish(x)),
+        (3, 5),
     ),
     "selection": (
         lambda a, b: (torch.where(a > 0, a, b), a.masked_fill(b > 0, -2), torch.maximum(a, b)),
@@ -86,17 +102,30 @@ CASES = {
     "no_gradient": (without_gradient, (3, 5), (3, 5)),
     "in_place": (in_place, (3, 6), (3, 5)),
     "reshape": (lambda x: (x.view(3, 2, 5).permute(2, 0, 1).exp(), x.view(5, 6).sin()), (3, 10)),
-    "cut": (lambda x: (x[1:, ::2], x[-1], *x.split([2, 4], 1), *x.chunk(3, 1), *x.unbind()), (3, 6)),
-    "join": (lambda a, b: (torch.cat([a, b], 1), torch.stack([a, b], -1)), (3, 5), (3, 5)),
-    "repeat": (
-        lambda x: (x.expand(3, 2, 5), x.repeat(2, 3, 1), x.repeat_interleave(2, 0)), (2, 5)
+    "cut": (
+        lambda x: (x[1:, ::2], x[-1], *x.split([2, 4], 1), *x.chunk(3, 1), *x.unbind()),
+        (3, 6),
     ),
+    "join": (lambda a, b: (torch.cat([a, b], 1), torch.stack([a, b], -1)), (3, 5), (3, 5)),
+    "repeat": (lambda x: (x.expand(3, 2, 5), x.repeat(2, 3, 1), x.repeat_interleave(2, 0)), (2, 5)),
     "pad": (lambda x: (F.pad(x, (1, 2), value=3), F.pad(x, (2, 0), "reflect")), (3, 2, 5)),
     "reorder": (lambda x: (x.flip(1), x.roll(2, 2), x.roll(1), x.tril()), (3, 2, 5)),
-    "sums": (lambda x: (x.sum(), x.sum((0, 2)), x.mean(-1, True), x.mean(), (x > 0).sum(1)), (3, 2, 5)),
-    "extremes": (lambda x: (x.round().amax((0, 2)), x.min(), x.logsumexp(1), x.long().amin(0)), (3, 2, 5)),
-    "others": (lambda x: (x.prod(1), x.var(-1), x.norm(dim=0), (x > 0).any(2), x.cumsum(2)), (3, 2, 5)),
-    "positions": (lambda x: (x.argmax(1), x.argmin(), *x.topk(2), *x.sort(0), *x.max(1)), (3, 2, 5)),
+    "sums": (
+        lambda x: (x.sum(), x.sum((0, 2)), x.mean(-1, True), x.mean(), (x > 0).sum(1)),
+        (3, 2, 5),
+    ),
+    "extremes": (
+        lambda x: (x.round().amax((0, 2)), x.min(), x.logsumexp(1), x.long().amin(0)),
+        (3, 2, 5),
+    ),
+    "others": (
+        lambda x: (x.prod(1), x.var(-1), x.norm(dim=0), (x > 0).any(2), x.cumsum(2)),
+        (3, 2, 5),
+    ),
+    "positions": (
+        lambda x: (x.argmax(1), x.argmin(), *x.topk(2), *x.sort(0), *x.max(1)),
+        (3, 2, 5),
+    ),
     "softmax": (lambda x: (x.softmax(-1), x.log_softmax(1)), (3, 2, 5)),
     "layer_norm": (lambda x, w, b: F.layer_norm(x + 1e3, (2, 5), w, b), (3, 2, 5), (2, 5), (2, 5)),
     "layer_norm_bare": (lambda x, b: F.layer_norm(x, (5,), None, b), (3, 5), (5,)),
@@ -131,7 +160,11 @@ CASES = {
         LABELS,
     ),
     "decomposed_losses": (
-        lambda x, y, t: (F.nll_loss(x, y[:, 2]), F.mse_loss(x, t), F.cross_entropy(x, t.softmax(1))),
+        lambda x, y, t: (
+            F.nll_loss(x, y[:, 2]),
+            F.mse_loss(x, t),
+            F.cross_entropy(x, t.softmax(1)),
+        ),
         (3, 7),
         LABELS,
         (3, 7),
@@ -143,7 +176,7 @@ CASES = {
     "attention_padding": (sdpa, *[(3, 5, 4)] * 3, ints(4, 3, 1, 5) > 0),
     "rotary": (rotary, (3, 2, 5, 4)),
     "dropout_at_rest": (nn.Dropout(0.5).eval(), (3, 5)),
-}  # fmt: skip
+}
 
 
 class Case(nn.Module):

@@ -17,9 +17,7 @@ def states(layout):
 
 def list_strategies(graph, mesh, names):
     """By operator name."""
-    fields = graph.to_dict()
     flags = ["--cluster", f"{math.prod(mesh)}xH100", "--mesh", "x".join(map(str, mesh)), "--json"]
-    flags += ["--batch", str(fields["dims"][0]["example"])]
     with tempfile.TemporaryDirectory() as folder:
         graph.save(Path(folder, "graph.json"))
         command = ["shardwright", "strategies", Path(folder, "graph.json"), *flags]

@@ -34,7 +34,7 @@ def call(model, inputs):
 
 
 class Collectives(TorchDispatchMode):
-    """Counts what reaches the dispatcher, by kind, group size and bytes as nccl-tests counts them."""
+    """Counts what reaches the dispatcher, by kind, group size and the bytes of the full buffer."""
 
     def __init__(self):
         super().__init__()

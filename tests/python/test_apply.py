@@ -125,7 +125,7 @@ def test_ranks_that_built_different_weights_start_from_the_first():
     close(on_ranks(2, on_rank), [model.model.norm.weight.detach()] * 2)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bert", "mixtral", "vit"])
+@pytest.mark.parametrize("name", ["gemma", "gpt2", "t5", "bert", "mixtral", "vit"])
 def test_a_meta_model_is_initialized_as_its_constructor_would(name):
     built, inputs = models.BUILDERS[name](), models.build(name, torch.float32)[1]
     with torch.device("meta"):
@@ -149,6 +149,7 @@ def test_a_meta_model_is_initialized_as_its_constructor_would(name):
     close({n: states[0][n] for n, _ in built.named_buffers()}, dict(built.named_buffers()))
     for key, wanted in built.named_parameters():
         found = states[0][key]
+        assert torch.equal(found == 0, wanted == 0), key  # Such as the row for padding.
         if wanted.std() == 0:
             close(found, wanted.detach())
         else:  # Five standard errors of the ratio.
@@ -240,6 +241,36 @@ def test_gradients_accumulate_and_a_graph_can_be_retained():
         return whole_gradients(model)
 
     close(on_ranks(2, lambda: steps(plan.apply(model)))[0], steps(model))
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = nn.Linear(3, 3), nn.Linear(3, 3)
+        self.register_buffer("last", torch.zeros(2, 3))
+        self.register_buffer("mean", torch.zeros(3))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.teacher(x)
+        y = self.student(x) * (self.mean + 1) + self.last
+        self.last.copy_(y.detach())
+        self.mean = 0.9 * self.mean + 0.1 * y.detach().mean(0)
+        self.calls += 1
+        return F.mse_loss(y, target) * self.calls
+
+
+def test_buffers_change_as_in_the_unsharded_model():
+    model, x = Stateful(), torch.randn(2, 3)
+    plan = sw.evaluate(model, x, cluster="2xH100", layout="zero=3")
+
+    def steps(model):
+        for _ in range(3):
+            model(x).backward()
+        return whole_gradients(model), whole(model.named_buffers())
+
+    close(on_ranks(2, lambda: steps(plan.apply(model))), [steps(model)] * 2)
 
 
 class TwoBiases(nn.Module):
@@ -458,6 +489,8 @@ def test_a_plan_for_something_else_is_refused_by_name():
         ]:
             with pytest.raises(sw.PlanMismatchError, match=text):
                 model(x)
+        with pytest.raises(sw.BadInputError, match="a copy of a sharded model"):
+            copy.deepcopy(model)(torch.zeros(4, 6))
         with pytest.raises(sw.BadInputError, match="already sharded"):
             plan.apply(model)
 
@@ -480,6 +513,6 @@ def test_a_users_names_stay_text_in_the_generated_code(tmp_path):
     plan = sw.evaluate(model, x, cluster="2xH100", layout="zero=3")
     assert sw.verify(model, x, plan).ok
     with as_fake_rank(0, 2):
-        code = plan.apply(model).forward.sharded.code
+        code = sw.generated_code(plan.apply(model))
     assert "all_gather" in code
     assert "open" not in code

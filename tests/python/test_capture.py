@@ -76,10 +76,10 @@ def test_the_graph_is_the_same_on_the_meta_device_and_the_command_line_reads_it(
         graph.to_dict() == sw.capture(empty, {k: x.to("meta") for k, x in inputs.items()}).to_dict()
     )
     graph.save(tmp_path / "graph.json")
-    cli.run(
-        "plan", tmp_path / "graph.json", "--cluster 2xH100 --batch 4 -o", tmp_path / "plan.json"
-    )
+    cli.run("plan", tmp_path / "graph.json", "--cluster 2xH100 -o", tmp_path / "plan.json")
     assert sw.verify(model, inputs, sw.Plan.load(tmp_path / "plan.json")).ok
+    with pytest.raises(sw.BadInputError, match="was captured at 4"):
+        sw.plan(graph, cluster="2xH100", batch=8)
 
 
 BEHIND = torch.arange(6)[:, None] - torch.arange(6)

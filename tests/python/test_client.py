@@ -200,7 +200,8 @@ def test_under_torchrun_one_rank_searches_and_all_get_its_plan(tmp_path):
     code = f"""
 import os, pathlib, shardwright as sw
 folder, rank = pathlib.Path({str(tmp_path)!r}), os.environ["RANK"]
-plan = sw.plan("examples/mlp.json", cluster="3xH100", progress=lambda _: (folder / f"searched{{rank}}").touch())
+searched = lambda _: (folder / f"searched{{rank}}").touch()
+plan = sw.plan("examples/mlp.json", cluster="3xH100", progress=searched)
 plan.save(folder / f"plan{{rank}}")
 if rank == "1":
     sw.plan("examples/mlp.json", cluster="4xH100")  # The others need not take part.

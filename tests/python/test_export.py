@@ -57,12 +57,14 @@ def in_jax(path):
     code = """
 import json, math, sys, jax, numpy, shardwright as sw
 mesh, shardings = sw.jax_shardings(sys.argv[1])
-shapes = {n: [int(s) for s in p["shape"]] for n, p in json.load(open(sys.argv[1]))["parameters"].items()}
+parameters = json.load(open(sys.argv[1]))["parameters"]
 found = [{} for _ in range(8)]
 for name, sharding in shardings.items():
-    whole = numpy.arange(math.prod(shapes[name]), dtype="int32").reshape(shapes[name])
+    shape = [int(size) for size in parameters[name]["shape"]]
+    whole = numpy.arange(math.prod(shape), dtype="int32").reshape(shape)
     for shard in jax.device_put(whole, sharding).addressable_shards:
-        found[shard.device.id][name] = shard.data.tolist() if whole.size < 5000 else shard.data.shape
+        own = shard.data
+        found[shard.device.id][name] = own.tolist() if whole.size < 5000 else own.shape
 print(json.dumps(found))
 """
     environment = os.environ | {

@@ -43,12 +43,24 @@ SMALL = {
     "vocab_size": 4096,
 }
 MODELS = {
-    "llama": lambda: (from_config("llama-3-8b.json", **SMALL, num_hidden_layers=6, num_key_value_heads=4), tokens(8, 256)),
-    "gpt2": lambda: (from_config("gpt2.json", n_embd=384, n_head=6, n_layer=6, vocab_size=4099), tokens(8, 256)),
-    "bert": lambda: (hf.BertForSequenceClassification(hf.BertConfig(**SMALL, num_hidden_layers=6)), {"input_ids": tokens(8, 256)["labels"], "labels": torch.zeros(8, dtype=torch.long)}),
-    "mixtral": lambda: (hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL, num_hidden_layers=3, num_local_experts=4)), tokens(8, 256)),
+    "llama": lambda: (
+        from_config("llama-3-8b.json", **SMALL, num_hidden_layers=6, num_key_value_heads=4),
+        tokens(8, 256),
+    ),
+    "gpt2": lambda: (
+        from_config("gpt2.json", n_embd=384, n_head=6, n_layer=6, vocab_size=4099),
+        tokens(8, 256),
+    ),
+    "bert": lambda: (
+        hf.BertForSequenceClassification(hf.BertConfig(**SMALL, num_hidden_layers=6)),
+        {"input_ids": tokens(8, 256)["labels"], "labels": torch.zeros(8, dtype=torch.long)},
+    ),
+    "mixtral": lambda: (
+        hf.MixtralForCausalLM(hf.MixtralConfig(**SMALL, num_hidden_layers=3, num_local_experts=4)),
+        tokens(8, 256),
+    ),
     "resnet": lambda: (torchvision.models.resnet50(), (torch.zeros(16, 3, 128, 128),)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(

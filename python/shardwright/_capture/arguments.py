@@ -164,7 +164,7 @@ class Call:
     ) -> "Call":
         arguments, tensors = describe_inputs(model, example)
         dims, compute = _batch_dims(tensors, batch_dim), _parse_dtype(dtype)
-        # The sequence is the dimension beside the batch, in the first input and those that match it.
+        # The sequence is the dimension beside the batch, in the first input and those like it.
         beside = {name: 1 - dim for name, dim in dims.items() if dim < 2 <= tensors[name].dim()}
         if seq and not beside:
             raise BadInputError("seq is given, but no input has a dimension beside its batch")

@@ -100,8 +100,8 @@ class Calls:
             return None
         # What needs a buffer is worked out whole on every rank, so it must not grow with the batch.
         from_buffers = any(x.from_buffers for x in operands)
-        batched = [x for x in (*operands, *results) if x.shape[:1] == (self._batch,)]
-        if from_buffers and self._batch > 1 and any(len(x.shape) > 1 for x in batched):
+        shapes = [x.shape for x in operands] + [x.shape for x in results]
+        if from_buffers and any(len(own) > 1 and own[0] == self._batch > 1 for own in shapes):
             return None
         if name in ("batch_norm", "instance_norm", "copy", "fill"):
             return None

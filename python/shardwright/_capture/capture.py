@@ -2,19 +2,19 @@
 
 import collections
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 
 from shardwright._capture import functions
 from shardwright._capture.arguments import Call
 from shardwright._capture.ir import Op, Unsupported, Value, dtype_name
-from shardwright._capture.outputs import Assemble
+from shardwright._capture.outputs import Assemble, is_loss
 from shardwright._capture.trace import Trace, describe_module, trace
 from shardwright._capture.walk import Tensor, Walker
 from shardwright._errors import BadInputError, CaptureError
@@ -31,7 +31,6 @@ class Captured:
     constants: list[Value]
     ops: list[Op]
     results: list[Value | None]  # The tensors of the module's result. None is left out.
-    loss: Value | None
     assemble: Assemble
     new_buffers: dict[str, Value]
     outputs: list[Value]  # The results and new buffers that the plan has to compute.
@@ -79,20 +78,18 @@ def capture_module(
         walker = Walker(call.batch, inference, call.rules)
         try:
             with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-                return _translate(type(model).__name__, traced, call, walker)
+                return _translate(model, traced, call, walker)
         except Unsupported as error:
             where = describe_module(model, walker.builder.module)
             raise CaptureError(f"cannot capture {where}: {error}") from None
 
 
-def _translate(name: str, traced: Trace, call: Call, walker: Walker) -> Captured:
-    builder, signature = walker.builder, traced.program.graph_signature
-    inputs = {key: Value(x.shape, x.dtype, "input", key) for key, x in call.inputs.items()}
-    held = {value: Tensor(value) for value in traced.tensors.values()}
-    for value, tensor in held.items():
-        tensor.parameter = value.name if value.role == "parameter" else ""
-    given, arguments = iter(inputs.values()), []
-    for spec in signature.input_specs:
+def _arguments(
+    traced: Trace, inputs: Iterable[Value], held: Mapping[Value, Tensor], walker: Walker
+) -> list[Tensor]:
+    """One for each placeholder of the exported graph."""
+    given, arguments = iter(inputs), []
+    for spec in traced.program.graph_signature.input_specs:
         path = (spec.target or "").removeprefix("model.")
         if spec.kind == InputKind.USER_INPUT:
             arguments.append(Tensor(next(given)))
@@ -103,46 +100,71 @@ def _translate(name: str, traced: Trace, call: Call, walker: Walker) -> Captured
             if not isinstance(found, torch.Tensor):
                 raise Unsupported(f"it uses {path!r}, which is no tensor, parameter or buffer")
             arguments.append(walker.literal(found))
-    returned = walker.read(walker.walk(traced.program.graph_module, arguments))
+    return arguments
+
+
+def _new_buffers(
+    model: nn.Module,
+    held: Mapping[Value, Tensor],
+    assigned: Mapping[Value, Value],
+    read: Container[Tensor],
+) -> dict[str, Value]:
+    """A plain attribute that forward sets and never reads is only a note, and is not kept."""
+    registered = {name for name, _ in model.named_buffers()}
+    found = {old.name: tensor.value for old, tensor in held.items() if tensor.changes}
+    for old, new in assigned.items():
+        if old.name in registered or held[old] in read:
+            if new.shape != old.shape:
+                raise Unsupported(
+                    f"it replaces {old.name!r}, of shape {list(old.shape)}, with a tensor of shape "
+                    f"{list(new.shape)}; give it its final shape beforehand"
+                )
+            found[old.name] = new
+    return found
+
+
+def _translate(model: nn.Module, traced: Trace, call: Call, walker: Walker) -> Captured:
+    builder, program = walker.builder, traced.program
+    inputs = {key: Value(x.shape, x.dtype, "input", key) for key, x in call.inputs.items()}
+    held = {value: Tensor(value) for value in traced.tensors.values()}
+    parameters = [x for x in held if x.role == "parameter"]
+    for value in parameters:
+        held[value].parameter = value.name
+    arguments = _arguments(traced, inputs.values(), held, walker)
+    returned = walker.read(walker.walk(program.graph_module, arguments))
     builder.module = ""
-    kinds = [spec.kind for spec in signature.output_specs]
-    results = [x for x, kind in zip(returned, kinds, strict=True) if kind == OutputKind.USER_OUTPUT]
-    losses = [x for x, key in zip(results, traced.keys, strict=True) if key == "loss"]
-    loss = next((x for x in losses if x.numel() == 1), None)
-    only_scalars = loss is not None and not call.keep_outputs and not builder.inference
-    results = [None if only_scalars and x.numel() > 1 else builder.operand(x) for x in results]
-    if not any(results):
-        raise Unsupported("it returns no tensor")
-    new_buffers = {
-        old.name: tensor.value
-        if tensor.value.role == "constant"
-        else builder.stop_gradient(tensor.value)
-        for old, tensor in held.items()
-        if tensor.changes
-    }
-    computed = [x for x in new_buffers.values() if x.role != "constant"]
-    outputs = list(dict.fromkeys([x for x in results if x] + computed))
     if unused := call.rules.keys() - walker.calls.foreign_types:
         raise BadInputError(f"there is a rule for {min(unused)}, which the model does not call")
+
+    keyed = list(zip(traced.keys, returned, strict=False))
+    lean = any(is_loss(*each) for each in keyed) and not (call.keep_outputs or builder.inference)
+    results = [None if lean and x.numel() > 1 else builder.operand(x) for _, x in keyed]
+    if not any(results):
+        raise Unsupported("it returns no tensor")
+    assigned = zip(traced.assigned, returned[len(keyed) :], strict=True)
+    placeholders = zip(program.graph.nodes, arguments, strict=False)
+    read = [tensor for node, tensor in placeholders if node.users]
+    changed = _new_buffers(model, held, {traced.tensors[n]: x for n, x in assigned}, read)
+    new_buffers = {name: builder.stop_gradient(x) for name, x in changed.items()}
+    computed = [x for x in new_buffers.values() if x.role != "constant"]
+    outputs = list(dict.fromkeys([x for x in results if x] + computed))
 
     ops = _needed(builder.ops, outputs)
     operands = dict.fromkeys([x for op in ops for x in op.inputs] + outputs)
     constants = [x for x in operands if x.role == "constant"]
     _give_names(ops, constants, list(inputs.values()), set(traced.tensors))
-    parameters = [x for x in held if x.role == "parameter"]
     return Captured(
-        name,
-        call,
-        inputs,
-        parameters,
-        constants,
-        ops,
-        results,
-        loss and builder.operand(loss),
-        traced.assemble,
-        new_buffers,
-        outputs,
-        builder.warnings,
+        name=type(model).__name__,
+        call=call,
+        inputs=inputs,
+        parameters=parameters,
+        constants=constants,
+        ops=ops,
+        results=results,
+        assemble=traced.assemble,
+        new_buffers=new_buffers,
+        outputs=outputs,
+        warnings=builder.warnings,
     )
 
 

@@ -4,7 +4,6 @@ A model builds these for the whole global batch. So a dimension along which a co
 is kept at size 1, and a mask is examined a few rows at a time.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -46,7 +45,7 @@ def _call(formula: Formula, operand: Any) -> Tensor:
 
     args, kwargs = pytree.tree_map(real, (formula.args, dict(formula.kwargs)))
     with torch.device("cpu"):
-        result: Tensor = pytree.tree_leaves(formula.target(*args, **kwargs))[formula.index]
+        result: Tensor = pytree.tree_leaves(formula.target(*args, **kwargs))[formula.result]
     return result
 
 
@@ -124,11 +123,10 @@ class Constants:
         return causal, window if causal and window < keys else 0
 
     def is_identity_index(self, index: Value, size: int) -> int | None:
-        """If the index is 0, 1, ... size - 1 along one dimension: that one, counted from the end."""
+        """If the index counts from 0 to size - 1 along one dimension: that one, from the end."""
         if not index.known or index.numel() != size or size not in index.shape:
             return None
-        if math.prod(index.shape) != size or not torch.equal(
-            self.full(index).reshape(-1), torch.arange(size, dtype=index.dtype, device="cpu")
-        ):
+        counting = torch.arange(size, dtype=index.dtype, device="cpu")
+        if not torch.equal(self.full(index).reshape(-1), counting):
             return None
         return index.shape.index(size) - index.rank

@@ -43,12 +43,12 @@ class Type(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """How a constant follows from others: result `index` of an ATen call."""
+    """How a constant follows from others: one `result` of an ATen call."""
 
     target: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    index: int
+    result: int
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardwright._capture.ir import Unsupported
+from shardwright._capture.ir import Unsupported, Value
 
 Assemble = Callable[[Sequence[Any]], Any]
 
@@ -38,5 +38,5 @@ def take_apart(result: Any, found: list[tuple[str, torch.Tensor]], key: str = ""
     return lambda tensors: kind(**{name: part(tensors) for name, part in parts.items()})
 
 
-def is_loss(key: str, tensor: torch.Tensor) -> bool:
+def is_loss(key: str, tensor: torch.Tensor | Value) -> bool:
     return key == "loss" and tensor.numel() == 1

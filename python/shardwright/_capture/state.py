@@ -44,7 +44,8 @@ def held_tensors(model: nn.Module) -> dict[str, Held]:
                 name = f"{prefix}.{key}" if prefix else key
                 saved = holder is not holders[2] and key not in module._non_persistent_buffers_set
                 held = found.setdefault(id(tensor), Held(name, holder is holders[0], saved))
-                held.places.append((holder, key))
+                if not any(own is holder and key == k for own, k in held.places):
+                    held.places.append((holder, key))
                 held.aliases.append(name)
     return {held.name: held for held in found.values()}
 

@@ -30,9 +30,9 @@ class Substitutions(TorchFunctionMode):
         if func in (torch.bincount, Tensor.bincount):
             return _count(*args, **(kwargs or {}))
         # LayerDrop that is switched off: `if torch.rand([]) < 0.0`.
-        if func in (Tensor.lt, Tensor.__lt__) and args[0] is self._drawn:
-            if isinstance(args[1], int | float) and args[1] <= 0:
-                return False
+        compared = func in (Tensor.lt, Tensor.__lt__) and args[0] is self._drawn
+        if compared and isinstance(args[1], int | float) and args[1] <= 0:
+            return False
         result = func(*args, **(kwargs or {}))
         self._drawn = result if func is torch.rand and result.dim() == 0 else None
         return result

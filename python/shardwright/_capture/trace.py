@@ -27,6 +27,7 @@ class Trace:
     tensors: dict[str, Value]  # The model's, by each of their names.
     keys: list[str]  # That each output is under in the module's result.
     assemble: outputs.Assemble
+    assigned: list[str]  # The buffers that forward replaces. Their values follow the outputs.
 
 
 class _Caller(nn.Module):
@@ -36,14 +37,21 @@ class _Caller(nn.Module):
         super().__init__()
         self.model = model
         self.run = lambda tensors: _call_with(forward, call, tensors)
-        self.report: Callable[[list[str], outputs.Assemble], None]
+        self.report: Callable[[list[str], outputs.Assemble, list[str]], None]
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         found: list[tuple[str, torch.Tensor]] = []
+        before = [(held, held.get()) for held in state.held_tensors(self.model).values()]
         with Substitutions():
             assemble = outputs.take_apart(self.run(tensors), found)
-        self.report([key for key, _ in found], assemble)
-        return tuple(tensor for _, tensor in found)
+        assigned = {}
+        for held, old in before:
+            for holder, key in held.places:
+                new, holder[key] = holder.get(key), old
+                if isinstance(new, torch.Tensor) and new is not old and not held.is_parameter:
+                    assigned[held.name] = new
+        self.report([key for key, _ in found], assemble, list(assigned))
+        return (*(tensor for _, tensor in found), *assigned.values())
 
 
 def _call_with(forward: Callable[..., Any], call: Call, tensors: Any) -> Any:
@@ -79,6 +87,8 @@ def trace(
         real = held.get()
         if nn.parameter.is_lazy(real):
             raise CaptureError(f"{held.name!r} has no shape yet; run the lazy module once first")
+        if real.requires_grad and real.is_leaf and not held.is_parameter:
+            raise CaptureError(f"{held.name!r} needs a gradient; make it an nn.Parameter")
         dtype = dtypes.get(held.name) or state.compute_dtype(held, call.dtype)
         trained = held.is_parameter and real.requires_grad
         role: Any = "parameter" if held.is_parameter else "constant"
@@ -110,7 +120,7 @@ def trace(
             program = torch.export.export(caller, tuple(inputs), strict=False)
         except Exception as error:
             raise _explain(model, error) from error
-    return Trace(program, tensors, *reported[-2:])
+    return Trace(program, tensors, *reported[-3:])
 
 
 def describe_module(model: nn.Module, path: str) -> str:

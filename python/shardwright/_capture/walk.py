@@ -122,6 +122,7 @@ class Walker:
     def _unview(self, parent: Value, call: AtenCall, index: int, value: Value) -> Value:
         """The parent, once this view of it has the new value."""
         name, run = call.name, self.builder.aten
+        scatter: tuple[Any, ...]
         same = name in ("to", "dropout", "type_as") or (name == "detach" and not parent.trained)
         if same or name in views.RESHAPES.split():
             return run(aten.reshape.default, value, list(parent.shape))  # type: ignore[no-any-return]
@@ -178,7 +179,7 @@ class Walker:
             return None  # An assertion.
         if target.namespace == "profiler":
             return None
-        example, first = node.meta.get("val"), args[0] if args else None
+        example, first = node.meta.get("val"), next(iter(args), None)
         if target._schema.is_mutable:
             return self._call_in_place(target, args, kwargs)
         own_args, own_kwargs = self._operands(target, args, kwargs, example)
@@ -192,7 +193,7 @@ class Walker:
         call = None
         if _shares_storage(source, pytree.tree_leaves(example)[0]):
             call = AtenCall.bind(target, own_args, own_kwargs, [value.type for value in values])
-        made = [Tensor(v, (first, call, i) if call else None) for i, v in enumerate(values)]
+        made = [Tensor(v, (args[0], call, i) if call else None) for i, v in enumerate(values)]
         return made[0] if isinstance(result, Value) else made
 
     def _operands(self, target: Any, args: Any, kwargs: Any, example: Any) -> Any:

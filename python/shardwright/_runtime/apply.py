@@ -1,6 +1,7 @@
 """Applies a plan to a module."""
 
 import functools
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 
 from shardwright._capture import state
 from shardwright._capture.capture import Captured
+from shardwright._errors import BadInputError
 from shardwright._layout import Layout
 from shardwright._plan import Plan
 from shardwright._runtime import matching, sharding, world
@@ -56,9 +58,13 @@ def apply_checked(
         model.eval().requires_grad_(False)
     sharded = ShardedForward(plan, model, captured, schedule, rank, seed, dropout)
 
-    @functools.wraps(model.forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(type(model).forward)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self is not model:
+            raise BadInputError(
+                "a copy of a sharded model cannot run; copy it first, and apply the plan to both"
+            )
         return sharded.run(args, kwargs)
 
     forward.sharded = sharded  # type: ignore[attr-defined]
-    model.forward = forward
+    model.forward = types.MethodType(forward, model)

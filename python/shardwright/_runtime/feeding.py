@@ -81,7 +81,7 @@ class Feeder:
         else:
             raise PlanMismatchError(
                 f"the input {wanted.name!r} has the shape {list(shape)}, but the plan is for "
-                f"{list(wanted.shape)}, of which this rank's own rows are {list(wanted.local_shape)}"
+                f"{list(wanted.shape)}, or this rank's own rows, {list(wanted.local_shape)}"
             )
         cast = self._call.dtype is not None and x.is_floating_point()
         if x.dtype != wanted.dtype and not (cast and wanted.dtype.is_floating_point):

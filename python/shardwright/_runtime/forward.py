@@ -34,9 +34,10 @@ class _Variant:
         self.assemble = captured.assemble
         results = list(dict.fromkeys(x for x in captured.results if x))
         self.positions = [None if x is None else results.index(x) for x in captured.results]
-        self._outputs = [
-            feeding.Output(e, captured.call.batch, rank) for e in own.endings[: len(results)]
-        ]
+        outputs = [feeding.Output(ending, captured.call.batch, rank) for ending in own.endings]
+        by_value = dict(zip(captured.outputs, outputs, strict=True))
+        self._outputs = outputs[: len(results)]
+        self._new_buffers = [by_value.get(x) for x in captured.new_buffers.values()]
         self.run = {way: self._as_one_operator(way) for way in feeding.WAYS}
 
     def _as_one_operator(self, way: str) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
@@ -45,9 +46,9 @@ class _Variant:
         def run_program(seed: Tensor, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             with regather.Notes() as notes:
                 ends, buffers = self.program.code.forward(seed, notes, tensors)
-            return [own.give(x, way) for own, x in zip(self._outputs, ends, strict=False)], list(
-                buffers
-            )
+            results = [own.give(x, way) for own, x in zip(self._outputs, ends, strict=False)]
+            pairs = zip(self._new_buffers, buffers, strict=True)
+            return results, [own.give(x, feeding.WHOLE) if own else x for own, x in pairs]
 
         traced: Callable[..., Any] = torch.compiler.allow_in_graph(run_program)
         return traced
@@ -126,8 +127,8 @@ class ShardedForward:
 
     def _plan_again(self, captured: Captured, difference: str) -> Plan:
         warnings.warn(
-            f"in this mode the model's graph is not the plan's ({difference}), so it gets a plan of "
-            "its own, in which the parameters lie where they are",
+            f"in this mode the model's graph is not the plan's ({difference}), so it gets a "
+            "plan of its own, in which the parameters lie where they are",
             stacklevel=2,
         )
         fields = self._plan._fields

@@ -96,7 +96,13 @@ class Initializer:
                 torch.no_grad(),
                 recorder,
             ):
+                # A constructor ties weights after it has initialized them, and keeps the first.
+                for held in tensors.values():
+                    for holder, key in held.places[1:]:
+                        holder[key] = stand_in(held)
                 _own_initializers(model)
+                for held in tensors.values():
+                    held.set(held.get())
                 if init is not None:
                     init(model)
             # An initializer may have put another tensor in a stand-in's place.

@@ -62,10 +62,16 @@ def _check_parameters(plan: Plan, model: nn.Module, dtype: torch.dtype | None) -
 def difference(plan: Plan, captured: Captured) -> str | None:
     """The first way in which the graph is not the plan's."""
     frozen = {each["name"] for each in plan._fields["buffers"]}
-    for value in captured.parameters:
-        if (value.name in frozen) == value.trained and not plan._fields["options"]["inference"]:
-            there, here = ("frozen", "trained") if value.trained else ("trained", "frozen")
-            return f"parameter {value.name!r} is {there} in the plan, but {here} in the model"
+    returning = set(captured.outputs)  # What a gradient can come back to.
+    for op in reversed(captured.ops):
+        if op.type != "stop_gradient" and any(x in returning for x in op.outputs):
+            returning.update(op.inputs)
+    for value in () if plan._fields["options"]["inference"] else captured.parameters:
+        if value in returning and (value.name in frozen) == value.trained:
+            states = ("frozen", "trained") if value.trained else ("trained", "frozen")
+            return (
+                f"parameter {value.name!r} is {states[0]} in the plan, but {states[1]} in the model"
+            )
     planned = {each["name"]: each for each in plan._fields["operators"]}
     for op in captured.ops:
         if op.name not in planned:
@@ -96,5 +102,9 @@ def capture_for(plan: Plan, model: nn.Module) -> Captured:
 def schedule_of(plan: Plan, captured: Captured) -> dict[str, Any]:
     """An edited plan that would not compute the model's results is bad input."""
     graph = _binary.Content("the model", json.dumps(captured.to_dict()))
-    arguments = ["export", _binary.Content("the plan", plan._text), "--format=schedule"]
+    arguments: list[_binary.Argument] = [
+        "export",
+        _binary.Content("the plan", plan._text),
+        "--format=schedule",
+    ]
     return dict(json.loads(_binary.run([*arguments, "--model", graph])))

@@ -40,7 +40,7 @@ def pad(flat: Tensor, size: int) -> Tensor:
 
 
 def _digits(layout: Layout, dim: int) -> dict[int, int] | None:
-    """If all splits are even, each axis picks one digit of the index. Gives what lies outside it."""
+    """If all splits are even, each axis picks a digit of the index: the size outside it."""
     outside: dict[int, int] = {}
     ways = 1
     for axis, split in sorted(layout.splits([dim]).items(), key=lambda item: item[1]):

@@ -49,11 +49,11 @@ _own_copy.register_fake(lambda x, number: x.new_empty(x.shape))
 
 
 def _local(x: Tensor, *, number: int) -> Tensor:
-    """Two parameters can get the same tensor as their gradient, which a DTensor would then share."""
+    """Two parameters can get one tensor as their gradient, which DTensors would then share."""
 
     def handed_over(gradient: Tensor) -> Tensor:
         added = isinstance(x, DTensor) and x.grad is not None
-        return gradient if added else _own_copy(gradient, number)  # type: ignore[no-any-return]
+        return gradient if added else _own_copy(gradient, number)
 
     local = x.to_local() if isinstance(x, DTensor) else x
     return paired(local, unchanged, handed_over) if local.requires_grad else local

@@ -93,7 +93,7 @@ class Notes(contextlib.ExitStack):
         # Every saved tensor keeps `pack` alive, so it must let go of the copies and recipes.
         self.callback(by_storage.clear)
         # A compiler switches hooks off while it traces, but these are part of what it must trace.
-        set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing  # type: ignore[attr-defined]
+        set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing
         self.callback(set_tracing, set_tracing(False))
         self.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, _unpack))
 

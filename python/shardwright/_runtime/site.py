@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ class Writer:
         return self._tables[key]
 
     def item(self, node: fx.Node, index: int) -> fx.Node:
-        return (fx.Proxy(node, fx.proxy.GraphAppendingTracer(self.graph))[index]).node
+        return self.graph.call_function(operator.getitem, (node, index))
 
 
 @dataclass(frozen=True)

@@ -180,9 +180,8 @@ def verify_plan(
     with torch.device("cpu"):
         tensors = _at_global_batch(model, inputs, call)
         captured = matching.capture_for(plan, model)
-        floats = [
-            x.dtype for x in (*captured.parameters, *tensors.values()) if x.dtype.is_floating_point
-        ]
+        dtypes = [x.dtype for x in captured.parameters] + [x.dtype for x in tensors.values()]
+        floats = [dtype for dtype in dtypes if dtype.is_floating_point]
         narrowest = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
         tolerance = _TOLERANCES[narrowest.itemsize] if tolerance is None else tolerance
         try:

@@ -68,4 +68,4 @@ def agree_on_seed(plan: Plan, device: torch.device) -> int:
     highest, lowest, seed = own.tolist()
     if highest != -lowest:
         raise PlanMismatchError("the ranks have different plans; give all of them the same one")
-    return seed
+    return int(seed)

@@ -49,9 +49,9 @@ def _attention(b: Builder, call: AtenCall) -> Lowered:
     causal, window = call["is_causal"], 0
     if not q.rank == k.rank == v.rank <= 4 or (causal and mask is not None):
         return None
-    if mask is not None and mask.known:
-        if band := b.constants.band(mask, q.shape[-2], k.shape[-2]):
-            (causal, window), mask = band, None
+    known = mask is not None and mask.known
+    if known and (band := b.constants.band(mask, q.shape[-2], k.shape[-2])):
+        (causal, window), mask = band, None
     q, k, v = (b.reshape(x, (1,) * (4 - x.rank) + x.shape) for x in (q, k, v))
     batch, heads = ((1, 1) + call.shape[:-2])[-2:]
     q = b.expand(q, (batch, heads, *q.shape[2:]))

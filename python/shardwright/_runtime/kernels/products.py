@@ -62,7 +62,7 @@ def _by_expert(x: Tensor, experts: int, choice: Tensor) -> Iterator[tuple[int, T
 
 @torch.library.custom_op("shardwright::grouped_linear", mutates_args=())
 def grouped_linear(x: Tensor, weight: Tensor, choice: Tensor) -> Tensor:
-    """Rows [..., in], each through the one of the weights [experts, out, in] that `choice` names."""
+    """Rows [..., in], each through the weight of [experts, out, in] that `choice` names."""
     y = x.new_empty(choice.numel(), weight.shape[1])
     rows = x.reshape(-1, x.shape[-1])
     for expert, own, sources in _by_expert(x, len(weight), choice):
