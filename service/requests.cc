@@ -64,6 +64,24 @@ absl::StatusOr<v1::JobOptions> MakeJobOptions(const Arguments& arguments) {
   return options;
 }
 
+// A captured graph has its batch and its mode written into its operators.
+absl::Status FollowCapture(const Arguments& arguments, const v1::Graph& graph,
+                           v1::JobOptions& options) {
+  if (arguments.inference && !graph.capture().inference()) {
+    return BadInput("the graph was captured for training; capture the module again for inference");
+  }
+  options.set_inference(graph.capture().inference());
+  for (const v1::Dimension& dim : graph.dims()) {
+    if (dim.name() != "batch") continue;
+    if (arguments.batch && options.batch() != dim.example()) {
+      return BadInput("--batch is ", options.batch(), ", but the graph was captured at ",
+                      dim.example(), "; capture the module again with that batch");
+    }
+    options.set_batch(dim.example());
+  }
+  return absl::OkStatus();
+}
+
 template <typename Request>
 absl::Status AddModel(const Arguments& arguments, Request& request) {
   SW_ASSIGN_OR_RETURN(*request.mutable_options(), MakeJobOptions(arguments));
@@ -71,16 +89,8 @@ absl::Status AddModel(const Arguments& arguments, Request& request) {
     SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
   }
   SW_ASSIGN_OR_RETURN(*request.mutable_graph(), ReadModel(arguments.model));
-  // A captured graph has its batch written into its operators.
-  for (const v1::Dimension& dim : request.graph().dims()) {
-    if (!request.graph().has_capture() || dim.name() != "batch") continue;
-    if (arguments.batch && request.options().batch() != dim.example()) {
-      return BadInput("--batch is ", request.options().batch(), ", but the graph was captured at ",
-                      dim.example(), "; capture the module again with that batch");
-    }
-    request.mutable_options()->set_batch(dim.example());
-  }
-  return absl::OkStatus();
+  if (!request.graph().has_capture()) return absl::OkStatus();
+  return FollowCapture(arguments, request.graph(), *request.mutable_options());
 }
 
 template <typename Message>

@@ -49,7 +49,8 @@ absl::StatusOr<Document> Restate(const v1::Plan& plan, StateParameter state) {
     for (const v1::Parameter& parameter : *list) {
       SW_ASSIGN_OR_RETURN(const Stored stored,
                           At("parameter " + Quote(parameter.name()), ReadStored(parameter, mesh)));
-      auto& out = (*document.mutable_parameters())[parameter.name()];
+      auto& out = *document.add_parameters();
+      out.set_name(parameter.name());
       *out.mutable_shape() = parameter.shape();
       const std::string reason = state(stored, mesh, out);
       out.set_exact(reason.empty());

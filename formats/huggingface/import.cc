@@ -17,7 +17,8 @@ absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fiel
   if (std::ranges::count(kTypes, type) == 0) {
     return BadInput("model_type is ", given.empty() ? "missing" : Quote(given),
                     "; the types that can be built ", "from a config.json are ",
-                    absl::StrJoin(kTypes, ", "), ". For others, plan the module from Python, or give an ONNX file");
+                    absl::StrJoin(kTypes, ", "),
+                    ". For others, plan the module from Python, or give an ONNX file");
   }
   SW_ASSIGN_OR_RETURN(v1::Graph graph,
                       type == "gpt2" ? BuildGpt2(config) : BuildLlamaLike(type, config));

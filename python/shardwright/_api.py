@@ -49,8 +49,10 @@ def capture(
     from shardwright._capture.capture import capture_module
 
     batch, seq = _flags.whole_number("batch", batch), _flags.whole_number("seq", seq)
-    call = Call.of(model, inputs, batch, seq, dtype, batch_dim, rules or {}, keep_outputs)
-    return Graph(capture_module(model, call, inference).to_dict())
+    call = Call.of(
+        model, inputs, batch, seq, dtype, batch_dim, rules or {}, keep_outputs, bool(inference)
+    )
+    return Graph._of(capture_module(model, call).to_dict())
 
 
 def _model_arguments(
@@ -68,6 +70,12 @@ def _model_arguments(
     if isinstance(model, Graph):
         return [_binary.Content("the model", model._text), *_flags.to_flags(options)]
     return [_binary.path_argument(model), *_flags.to_flags(options)]
+
+
+def _as_plan(plan: Plan | str | os.PathLike[str]) -> Plan:
+    if not isinstance(plan, Plan | str | os.PathLike):
+        raise BadInputError(f"the plan is a {type(plan).__name__}; give a Plan or its path")
+    return plan if isinstance(plan, Plan) else Plan.load(plan)
 
 
 def _make_plan(
@@ -88,7 +96,7 @@ def _make_plan(
     if server is None and timeout is not None:
         raise BadInputError("timeout is for a call to a server; time_limit bounds a local search")
     texts = [each if isinstance(each, str) else each.text for each in arguments]
-    return Plan(once_for_all_ranks(json.dumps([verb, server, texts]), answer))
+    return Plan._of(once_for_all_ranks(json.dumps([verb, server, texts]), answer))
 
 
 def plan(
@@ -124,7 +132,7 @@ def evaluate(
     *,
     cluster: Cluster,
     layout: str | Mapping[str, Any] | None = None,
-    plan: Plan | None = None,
+    plan: Plan | str | os.PathLike[str] | None = None,
     server: str | None = None,
     timeout: float | None = None,
     retries: int = 5,
@@ -137,7 +145,7 @@ def evaluate(
         raise BadInputError("give either layout or plan")
     arguments = _model_arguments(model, inputs, {"cluster": cluster, "layout": layout, **options})
     if plan is not None:
-        arguments += ["--plan", _binary.Content("the plan", plan._text)]
+        arguments += ["--plan", _binary.Content("the plan", _as_plan(plan)._text)]
     return _make_plan("evaluate", arguments, server, timeout, retries)
 
 
@@ -151,7 +159,7 @@ def inspect(model: Model, inputs: Inputs | None = None, **options: Any) -> dict[
 def verify(
     model: "torch.nn.Module",
     inputs: Inputs,
-    plan: Plan,
+    plan: Plan | str | os.PathLike[str],
     *,
     tolerance: float | None = None,
     timeout: float = 600,
@@ -163,12 +171,11 @@ def verify(
     """
     from shardwright._runtime.verify import verify_plan
 
-    return verify_plan(model, inputs, plan, tolerance, timeout)
+    return verify_plan(model, inputs, _as_plan(plan), tolerance, timeout)
 
 
 def generated_code(model: "torch.nn.Module") -> str:
     """The Python that this rank runs as the forward of a model that a plan has been applied to."""
-    sharded = getattr(model.forward, "sharded", None)
-    if sharded is None:
-        raise BadInputError("no plan has been applied to the model")
-    return str(sharded.code)
+    from shardwright._runtime import forward
+
+    return forward.of(model).code

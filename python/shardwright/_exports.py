@@ -21,7 +21,7 @@ def _document(source: Exported, kind: str, key: str) -> Mapping[str, Any]:
             document = json.loads(source.export(kind))
         elif not isinstance(source, Mapping):
             document = json.loads(Path(source).read_bytes())
-        entries = document["parameters"].values()
+        entries = document["parameters"]
         known = int(document["format_version"]) == 1 and all(key in each for each in entries)
     except (json.JSONDecodeError, AttributeError, KeyError, TypeError):
         known = False
@@ -51,8 +51,8 @@ def jax_shardings(
     _check_devices(document, grid.size)
     mesh = Mesh(grid.reshape(document["mesh_shape"]), tuple(document["axis_names"]))
     specs = {
-        name: [tuple(axes) if isinstance(axes, list) else axes for axes in entry["spec"]]
-        for name, entry in document["parameters"].items()
+        entry["name"]: [tuple(axes) if isinstance(axes, list) else axes for axes in entry["spec"]]
+        for entry in document["parameters"]
     }
     return mesh, {name: NamedSharding(mesh, PartitionSpec(*spec)) for name, spec in specs.items()}
 
@@ -72,6 +72,6 @@ def torch_placements(source: Exported, device_type: str) -> tuple[Any, dict[str,
         return Replicate() if text == "Replicate()" else Shard(int(text[len("Shard(") : -1]))
 
     return init_device_mesh(device_type, shape, mesh_dim_names=names), {
-        name: [placement(text) for text in entry["placements"]]
-        for name, entry in document["parameters"].items()
+        entry["name"]: [placement(text) for text in entry["placements"]]
+        for entry in document["parameters"]
     }

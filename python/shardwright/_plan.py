@@ -21,9 +21,17 @@ class Plan:
     Get one from `plan`, `evaluate`, `Plan.load` or `Plan.from_dict`.
     """
 
-    def __init__(self, canonical_json: str) -> None:
-        self._text = canonical_json
-        self._fields: dict[str, Any] = json.loads(canonical_json)
+    _text: str
+    _fields: dict[str, Any]
+
+    def __init__(self, *args: object) -> None:
+        raise TypeError("get a Plan from shardwright.plan, Plan.load or Plan.from_dict")
+
+    @classmethod
+    def _of(cls, canonical_json: str) -> "Plan":
+        plan = object.__new__(cls)
+        plan._text, plan._fields = canonical_json, json.loads(canonical_json)
+        return plan
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
@@ -35,7 +43,7 @@ class Plan:
 
     @classmethod
     def _read(cls, source: _binary.Argument) -> "Plan":
-        return cls(_binary.run(["export", source, "--format=json"]).decode())
+        return cls._of(_binary.run(["export", source, "--format=json"]).decode())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the JSON that the command line writes, atomically."""
@@ -49,6 +57,12 @@ class Plan:
         """What `shardwright export --format` prints."""
         source = _binary.Content("the plan", self._text)
         return _binary.run(["export", source, f"--format={format}"]).decode()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self._fields == other._fields
+
+    def __hash__(self) -> int:
+        return hash((self._mesh, self._fields["model_name"]))
 
     def __str__(self) -> str:
         return self.export("summary") + "".join(f"\nwarning: {text}" for text in self.warnings)

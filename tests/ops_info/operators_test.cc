@@ -26,7 +26,8 @@ absl::StatusOr<Rule> RuleOf(const Call& call) {
     tensors[i].type = {call.inputs[i], i == call.indices ? DType::kI64 : DType::kF32};
     inputs.push_back(&tensors[i]);
   }
-  const OperatorInfo& info = call.attrs.contains("rule") ? CustomOperator() : *FindOperator(call.type, inputs.size());
+  const OperatorInfo& info =
+      call.attrs.contains("rule") ? CustomOperator() : *FindOperator(call.type, inputs.size());
   SW_ASSIGN_OR_RETURN(
       OpBuilder::Result result,
       Describe(info, call.attrs, inputs, {call.outputs, true, info.FrameworkOf(call.type)}));
@@ -225,9 +226,12 @@ TEST(Strategies, OfACustomRuleSplitOnlyWhatItAllows) {
   const auto custom = [](const std::string& rule, const std::vector<Shape>& inputs) {
     return Strategies({"mine", inputs, {{"rule", rule}}});
   };
-  EXPECT_THAT(custom("bi,io->bo", {{4, 6}, {6, 8}}), ElementsAre("S(0) R -> S(0)", "R S(1) -> S(1)"));
-  EXPECT_THAT(custom(" bi, io -> bo ; SUM = i; whole=b,o;", {{4, 6}, {6, 8}}), ElementsAre("S(1) S(0) -> P"));
-  EXPECT_THAT(custom("...h,h->...h; whole=h", {{2, 4, 6}, {6}}), ElementsAre("S(0) R -> S(0)", "S(1) R -> S(1)"));
+  EXPECT_THAT(custom("bi,io->bo", {{4, 6}, {6, 8}}),
+              ElementsAre("S(0) R -> S(0)", "R S(1) -> S(1)"));
+  EXPECT_THAT(custom(" bi, io -> bo ; SUM = i; whole=b,o;", {{4, 6}, {6, 8}}),
+              ElementsAre("S(1) S(0) -> P"));
+  EXPECT_THAT(custom("...h,h->...h; whole=h", {{2, 4, 6}, {6}}),
+              ElementsAre("S(0) R -> S(0)", "S(1) R -> S(1)"));
 }
 
 TEST(Strategies, OfGroupedLinearNeverSplitTheExperts) {

@@ -37,7 +37,9 @@ def in_place(x, y):
 def without_gradient(x, y):
     with torch.no_grad():
         scale = x.abs()
-    return x * scale + y.detach() * y
+    with torch.inference_mode():
+        shift = y.sin()
+    return x * scale + shift + y.detach() * y
 
 
 LABELS = torch.tensor([[-100, -100, -100, -100, -100], [6, 0, -100, 2, 3], [1, 1, 5, 4, -100]])
@@ -168,6 +170,17 @@ CASES = {
         (3, 7),
         LABELS,
         (3, 7),
+    ),
+    "saturated_losses": (
+        lambda x, t: (
+            F.binary_cross_entropy((x * 200).sigmoid(), t.sigmoid().detach()),
+            F.binary_cross_entropy_with_logits(
+                x * 2000, t, pos_weight=t[0].detach(), reduction="sum"
+            ),
+            F.smooth_l1_loss(x, t, reduction="none"),
+        ),
+        (3, 5),
+        (3, 5),
     ),
     "attention": (lambda *x: sdpa(*x, enable_gqa=True), *QKV),
     "attention_causal": (lambda *x: sdpa(*x, is_causal=True, scale=0.3, enable_gqa=True), *QKV),

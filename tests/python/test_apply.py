@@ -489,8 +489,8 @@ def test_a_plan_for_something_else_is_refused_by_name():
         ]:
             with pytest.raises(sw.PlanMismatchError, match=text):
                 model(x)
-        with pytest.raises(sw.BadInputError, match="a copy of a sharded model"):
-            copy.deepcopy(model)(torch.zeros(4, 6))
+        with pytest.raises(sw.BadInputError, match="first derivatives only"):
+            model(torch.zeros(4, 6)).sum().backward(create_graph=True)
         with pytest.raises(sw.BadInputError, match="already sharded"):
             plan.apply(model)
 

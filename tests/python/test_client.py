@@ -71,6 +71,7 @@ def test_a_plan_survives_every_round_trip(cli, tmp_path, example):
         sw.Plan.load(tmp_path / "wide.json"),
         sw.Plan.from_dict(plan.to_dict()),
     ]
+    assert copies[0] == plan
     assert [each.to_dict() for each in (*copies, pickle.loads(pickle.dumps(plan)))] == [
         plan.to_dict()
     ] * 4

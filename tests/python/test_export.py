@@ -46,9 +46,9 @@ def check(cli, plan_file, kind, column, load):
     path = plan_file.with_name("export.json")
     warned = cli.run("export", plan_file, "--format", kind, "-o", path).stderr
     shards, document = load(path), json.loads(path.read_text())
-    for name, own in LAYOUTS.items():
+    for (name, own), entry in zip(LAYOUTS.items(), document["parameters"], strict=True):
         same = all(shards[rank][name] == planned_shard(name, rank) for rank in range(8))
-        assert document["parameters"][name]["exact"] == own[column], name
+        assert (entry["name"], entry["exact"]) == (name, own[column])
         assert (f"'{name}'" in warned) != own[column]
         assert same or not own[column], name
 
@@ -57,7 +57,7 @@ def in_jax(path):
     code = """
 import json, math, sys, jax, numpy, shardwright as sw
 mesh, shardings = sw.jax_shardings(sys.argv[1])
-parameters = json.load(open(sys.argv[1]))["parameters"]
+parameters = {each["name"]: each for each in json.load(open(sys.argv[1]))["parameters"]}
 found = [{} for _ in range(8)]
 for name, sharding in shardings.items():
     shape = [int(size) for size in parameters[name]["shape"]]

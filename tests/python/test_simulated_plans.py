@@ -20,11 +20,15 @@ SEEDS = int(os.environ.get("SHARDWRIGHT_RANDOM_PLANS", "3"))
 def check(plan, captured, tensors, loss):
     schedule = matching.schedule_of(plan, captured)
     texts = {each["name"]: each["layout"] for each in schedule["values"]}
-    layouts = {n: Layout.parse(texts[n], x.shape, plan._mesh) for n, x in tensors.items() if n in texts}
+    layouts = {
+        n: Layout.parse(texts[n], x.shape, plan._mesh) for n, x in tensors.items() if n in texts
+    }
 
     def on_rank(rank):
         own = {
-            name: simulation.shard(x.detach(), layouts[name], rank.at).clone().requires_grad_(x.requires_grad)
+            name: simulation.shard(x.detach(), layouts[name], rank.at)
+            .clone()
+            .requires_grad_(x.requires_grad)
             for name, x in tensors.items()
             if name in layouts
         }

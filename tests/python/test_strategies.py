@@ -26,8 +26,8 @@ MESHES = [Mesh(("x",), (3,)), Mesh(("x", "y"), (2, 2))]
 @functools.cache
 def captured_case(name):
     model, batch = Case(name), torch.zeros(11)
-    call = Call.of(model, (batch,), None, None, None, None, {}, False)
-    return model, capture_module(model, call, inference=False)
+    call = Call.of(model, (batch,), None, None, None, None, {}, False, False)
+    return model, capture_module(model, call)
 
 
 def run_kernel(op, rank, layouts, inputs):
@@ -75,7 +75,7 @@ def gradients(results, cotangents, inputs):
 @pytest.mark.parametrize("name", CASES)
 def test_the_translation_computes_what_pytorch_does(name):
     model, captured = captured_case(name)
-    assert sw.inspect(sw.Graph(captured.to_dict()))["warnings"] == []
+    assert sw.inspect(sw.Graph._of(captured.to_dict()))["warnings"] == []
     values, reference = evaluate_whole(model, captured), copy.deepcopy(model)
     found, wanted = [values[x] for x in captured.results], pytree.tree_leaves(reference(None))
     torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-9)
@@ -128,7 +128,7 @@ def check_strategy(op, inputs, mesh, texts):
 @pytest.mark.parametrize("name", CASES)
 def test_every_strategy_matches_in_value_and_gradient(name):
     model, captured = captured_case(name)
-    values, graph = evaluate_whole(model, captured), sw.Graph(captured.to_dict())
+    values, graph = evaluate_whole(model, captured), sw.Graph._of(captured.to_dict())
     for mesh in MESHES:
         listed = list_strategies(graph, mesh.sizes, [op.name for op in captured.ops])
         for op in captured.ops:

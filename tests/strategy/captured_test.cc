@@ -22,7 +22,8 @@ Net FusedGate(int64_t batch) {
 
 Sharding Search(const Model& model, const Mesh& mesh) {
   const Cluster cluster = ShortCluster("4xH100");
-  return Must(FindPlan({model, cluster, Optimizer::kAdamW, 64 * kGiB}, {.mesh = mesh})).plan.sharding;
+  return Must(FindPlan({model, cluster, Optimizer::kAdamW, 64 * kGiB}, {.mesh = mesh}))
+      .plan.sharding;
 }
 
 TEST(CapturedGraphs, StoreParametersByWholeDimensions) {

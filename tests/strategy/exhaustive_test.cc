@@ -50,7 +50,7 @@ class AllShardings {
         for (const Layout& layout : all_layouts(value)) {
           const std::optional<Layout> ending =
               model.Restate(layout, value.tensor, use.tensor, fabric.mesh());
-          if (ending && IsLegalEnding(model, use.tensor, *ending, mesh)) {
+          if (ending && IsLegalEnding(model, use.tensor, *ending, fabric.mesh())) {
             endings.push_back(*ending);
           }
         }

@@ -1,5 +1,6 @@
 """How a module is called. A plan keeps this, so that the same graph can be captured again."""
 
+import dataclasses
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -93,6 +94,10 @@ def describe_inputs(
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     if not isinstance(model, torch.nn.Module):
         raise BadInputError(f"the model is a {type(model).__name__}; give an nn.Module or a path")
+    if hasattr(model, "_orig_mod"):
+        raise BadInputError(
+            "the model is compiled; plan the module itself, and compile after apply"
+        )
     inputs = (inputs,) if isinstance(inputs, torch.Tensor) else inputs
     if not isinstance(inputs, Mapping | tuple | list):
         raise BadInputError(
@@ -126,6 +131,11 @@ def _parse_dtype(given: Any) -> torch.dtype | None:
 
 def _batch_dims(tensors: Mapping[str, torch.Tensor], given: Any) -> dict[str, int]:
     named = dict(given) if isinstance(given, Mapping) else {}
+    if any(
+        not isinstance(dim, int | None)
+        for dim in named.values() or [None if given == {} else given]
+    ):
+        raise BadInputError(f"batch_dim is {given!r}; give a number, or a dict of them by input")
     if unknown := named.keys() - tensors.keys():
         raise BadInputError(f"batch_dim names {min(unknown)!r}; the inputs are {list(tensors)}")
     usual = given if isinstance(given, int) else 0
@@ -150,6 +160,7 @@ class Call:
     dtype: torch.dtype | None
     rules: dict[str, str]
     keep_outputs: bool
+    inference: bool
 
     @staticmethod
     def of(
@@ -161,6 +172,7 @@ class Call:
         batch_dim: Any,
         rules: Mapping[Any, str],
         keep_outputs: bool,
+        inference: bool,
     ) -> "Call":
         arguments, tensors = describe_inputs(model, example)
         dims, compute = _batch_dims(tensors, batch_dim), _parse_dtype(dtype)
@@ -178,15 +190,26 @@ class Call:
                 shape[beside[name]] = seq
             own = compute if compute and tensor.is_floating_point() else tensor.dtype
             inputs[name] = Input(tuple(shape), own, dims.get(name))
+        if not isinstance(rules, Mapping):
+            raise BadInputError(f"rules is a {type(rules).__name__}; give a dict by operator")
         for operator, rule in rules.items():
             if not isinstance(rule, str):
                 raise BadInputError(f"the rule for {operator} is {rule!r}; give text: 'bi,io->bo'")
         named_rules = {functions.type_name(operator): rule for operator, rule in rules.items()}
-        return Call(arguments, inputs, compute, named_rules, keep_outputs)
+        return Call(arguments, inputs, compute, named_rules, bool(keep_outputs), inference)
 
     @property
     def batch(self) -> int:
         return next(x.shape[x.batch_dim] for x in self.inputs.values() if x.batch_dim is not None)
+
+    def with_batch(self, batch: int) -> "Call":
+        inputs = {
+            name: x._replace(
+                shape=tuple(batch if d == x.batch_dim else n for d, n in enumerate(x.shape))
+            )
+            for name, x in self.inputs.items()
+        }
+        return dataclasses.replace(self, inputs=inputs)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -195,6 +218,7 @@ class Call:
             "dtype": dtype_name(self.dtype, "dtype") if self.dtype else "",
             "rules": self.rules,
             "keep_outputs": self.keep_outputs,
+            "inference": self.inference,
         }
 
     @staticmethod
@@ -213,4 +237,11 @@ class Call:
             dtype = _parse_dtype(fields["dtype"] or None)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise BadInputError(f"the plan's capture is damaged: {error!r}") from None
-        return Call(arguments, inputs, dtype, dict(fields["rules"]), fields["keep_outputs"])
+        return Call(
+            arguments,
+            inputs,
+            dtype,
+            dict(fields["rules"]),
+            fields["keep_outputs"],
+            fields["inference"],
+        )

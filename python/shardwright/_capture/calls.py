@@ -19,7 +19,7 @@ from shardwright._capture import functions
 from shardwright._capture.aten import AtenCall, aten, is_pointwise, is_random, name_of
 from shardwright._capture.builder import Builder
 from shardwright._capture.constants import fill_value
-from shardwright._capture.ir import Formula, Type, Unsupported, Value, values_in
+from shardwright._capture.ir import DTYPES, Formula, Type, Unsupported, Value, values_in
 from shardwright._capture.lowerings import LOWERINGS
 from shardwright._capture.lowerings.pointwise import pointwise
 from shardwright._capture.lowerings.products import grouped_linear
@@ -29,6 +29,10 @@ from shardwright._runtime.kernels import basic
 _SHAPED_LIKE = {"expand_as": aten.expand.default, "view_as": aten.reshape.default}
 _SHAPED_LIKE["reshape_as"] = aten.reshape.default
 _MAX_DECOMPOSITIONS = 8
+# An operator with a backward of its own often has it because these would give NaN or miss a kink.
+_SINGULAR = frozenset(
+    ["abs", "elementwise", "exp", "log", "maximum", "minimum", "pow", "reciprocal", "rsqrt", "sqrt"]
+)
 
 
 class _NoLoweringError(Exception):
@@ -49,6 +53,11 @@ def _types(example: Any) -> list[Type]:
         raise Unsupported(
             "it makes a Python number from a tensor, or a tensor whose size depends on the data, "
             "as .item(), nonzero() and x[mask] do; use torch.where or a mask of fixed size"
+        )
+    if strange := {t.dtype for t in results} - set(DTYPES.values()):
+        raise Unsupported(
+            f"it computes in {strange.pop()}; use real numbers of the types {', '.join(DTYPES)}, or "
+            "wrap that part in torch.library.custom_op"
         )
     return [Type(tuple(t.shape), t.dtype) for t in results]
 
@@ -180,9 +189,12 @@ class Calls:
         except Exception:  # It then stays whole, with a warning.
             return None
         self._decomposing.append(target)
+        first = len(self.builder.ops)
         try:
             with contextlib.suppress(_NoLoweringError, Unsupported):
-                return values_in(self._walk(graph, inputs))
+                results = values_in(self._walk(graph, inputs))
+                trained = {op.type for op in self.builder.ops[first:] if op.outputs[0].trained}
+                return results if composite or not trained & _SINGULAR else None
             return None
         finally:
             self._decomposing.pop()

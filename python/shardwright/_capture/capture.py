@@ -34,7 +34,16 @@ class Captured:
     assemble: Assemble
     new_buffers: dict[str, Value]
     outputs: list[Value]  # The results and new buffers that the plan has to compute.
+    attributes_read: list[tuple[str, str]]  # By module path and name: the plain values it rests on.
     warnings: list[str]
+
+    def behind(self, values: Iterable[Value]) -> set[Value]:
+        """What a gradient can come back to from these."""
+        found = set(values)
+        for op in reversed(self.ops):
+            if any(x.trained and x in found for x in op.outputs):
+                found.update(op.inputs)
+        return found
 
     def to_dict(self) -> dict[str, Any]:
         def tensor(value: Value) -> dict[str, Any]:
@@ -66,7 +75,6 @@ class Captured:
 def capture_module(
     model: nn.Module,
     call: Call,
-    inference: bool,
     forward: Callable[..., Any] | None = None,
     dtypes: Mapping[str, torch.dtype] | None = None,
 ) -> Captured:
@@ -74,8 +82,8 @@ def capture_module(
     if forward is None and any(isinstance(p, DTensor) for p in model.parameters()):
         raise BadInputError("the model is already sharded; start from a model that is not")
     with _one_at_a_time, functions.recording():
-        traced = trace(model, forward or model.forward, call, inference, dtypes or {})
-        walker = Walker(call.batch, inference, call.rules)
+        traced = trace(model, forward or model.forward, call, dtypes or {})
+        walker = Walker(call.batch, call.inference, call.rules)
         try:
             with torch.device("cpu"), torch.autocast("cpu", enabled=False):
                 return _translate(model, traced, call, walker)
@@ -100,6 +108,7 @@ def _arguments(
             if not isinstance(found, torch.Tensor):
                 raise Unsupported(f"it uses {path!r}, which is no tensor, parameter or buffer")
             arguments.append(walker.literal(found))
+            arguments[-1].foreign = True
     return arguments
 
 
@@ -164,7 +173,8 @@ def _translate(model: nn.Module, traced: Trace, call: Call, walker: Walker) -> C
         assemble=traced.assemble,
         new_buffers=new_buffers,
         outputs=outputs,
-        warnings=builder.warnings,
+        attributes_read=list(traced.python.read),
+        warnings=traced.python.warnings + builder.warnings,
     )
 
 

@@ -96,6 +96,12 @@ class Op:
     detail: Any = None  # For the patterns that it may be part of.
     name: str = ""
 
+    @property
+    def draws(self) -> bool:
+        """Whether it may draw random numbers."""
+        dropping = self.type == "attention" and self.detail.dropout > 0
+        return dropping or self.foreign or self.type in ("dropout", "random")
+
 
 def values_in(tree: Any) -> list[Value]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Value)]

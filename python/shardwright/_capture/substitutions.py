@@ -1,10 +1,16 @@
-"""Equivalents for a few calls that torch.export cannot follow."""
+"""Equivalents for a few calls and modules that torch.export cannot follow, or would follow wrongly."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from shardwright._capture.python_state import PythonState
 
 _MOST_BINS = 4096
 
@@ -18,21 +24,63 @@ def _count(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> 
     return (hits if weights is None else hits * weights[:, None]).sum(0)
 
 
-class Substitutions(TorchFunctionMode):
-    def __init__(self) -> None:
+class _Substitutions(TorchFunctionMode):
+    def __init__(self, state: PythonState) -> None:
         super().__init__()
+        self._state = state
         self._drawn: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
         if getattr(func, "__self__", None) is Tensor.data:
             alias = args[0].detach()
             return alias if func.__name__ == "__get__" else alias.copy_(args[1].detach())
         if func in (torch.bincount, Tensor.bincount):
-            return _count(*args, **(kwargs or {}))
+            return _count(*args, **kwargs)
         # LayerDrop that is switched off: `if torch.rand([]) < 0.0`.
         compared = func in (Tensor.lt, Tensor.__lt__) and args[0] is self._drawn
         if compared and isinstance(args[1], int | float) and args[1] <= 0:
             return False
-        result = func(*args, **(kwargs or {}))
+        if func is Tensor.register_hook:
+            self._state.warn("a hook that forward puts on a tensor will not run")
+        # Every device stands for the rank's own.
+        if func is Tensor.cuda:
+            return args[0]
+        if func is Tensor.to and isinstance(args[1:2] and args[1], str | torch.device):
+            args = (args[0], "cpu", *args[2:])
+        if kwargs.get("device") is not None:
+            kwargs["device"] = "cpu"
+        result = func(*args, **kwargs)
         self._drawn = result if func is torch.rand and result.dim() == 0 else None
         return result
+
+
+def _enter_inference_mode(mode: Any) -> None:
+    mode.no_grad = torch.set_grad_enabled(torch.is_grad_enabled() and not mode.mode)
+
+
+@contextlib.contextmanager
+def substituted(state: PythonState) -> Iterator[None]:
+    with (
+        _Substitutions(state),
+        # A graph records no_grad, and not this.
+        mock.patch.multiple(
+            torch.inference_mode,
+            __enter__=_enter_inference_mode,
+            __exit__=lambda mode, *error: mode.no_grad.__exit__(*error),
+        ),
+        # It would look at the mask's values. Without the hint, the mask itself is used.
+        mock.patch(
+            "torch.nn.modules.transformer._detect_is_causal_mask",
+            lambda mask, is_causal=None, size=None: is_causal is True,
+        ),
+    ):
+        yield
+
+
+def replace_synchronized_norms(model: nn.Module) -> None:
+    """Every batch norm is synchronized under a plan. For use inside state.replaced()."""
+    for module in model.modules():
+        if isinstance(module, nn.SyncBatchNorm):
+            plain = nn.modules.batchnorm._BatchNorm.forward
+            vars(module)["forward"] = functools.partial(plain, module)

@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from shardwright._capture import huggingface, outputs, state
 from shardwright._capture.arguments import Call, Signature, rebuild
 from shardwright._capture.ir import Unsupported, Value
-from shardwright._capture.substitutions import Substitutions
+from shardwright._capture.python_state import PythonState, watching
+from shardwright._capture.substitutions import replace_synchronized_norms, substituted
 from shardwright._errors import CaptureError
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/")
@@ -25,6 +26,7 @@ _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).p
 class Trace:
     program: torch.export.ExportedProgram
     tensors: dict[str, Value]  # The model's, by each of their names.
+    python: PythonState
     keys: list[str]  # That each output is under in the module's result.
     assemble: outputs.Assemble
     assigned: list[str]  # The buffers that forward replaces. Their values follow the outputs.
@@ -35,14 +37,14 @@ class _Caller(nn.Module):
 
     def __init__(self, model: nn.Module, forward: Callable[..., Any], call: Call) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.python = model, PythonState()
         self.run = lambda tensors: _call_with(forward, call, tensors)
         self.report: Callable[[list[str], outputs.Assemble, list[str]], None]
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         found: list[tuple[str, torch.Tensor]] = []
         before = [(held, held.get()) for held in state.held_tensors(self.model).values()]
-        with Substitutions():
+        with watching(self.model, self.python), substituted(self.python):
             assemble = outputs.take_apart(self.run(tensors), found)
         assigned = {}
         for held, old in before:
@@ -71,7 +73,6 @@ def trace(
     model: nn.Module,
     forward: Callable[..., Any],
     call: Call,
-    inference: bool,
     dtypes: Mapping[str, torch.dtype],
 ) -> Trace:
     """`dtypes` gives the types that parameters are computed with, where they are stored in others.
@@ -114,13 +115,14 @@ def trace(
     ):
         _attributes_to_buffers(model)
         huggingface.replace_experts(model)
-        if inference:
-            model.eval()
+        replace_synchronized_norms(model)
+        if call.inference:
+            type(model).train(model, False)
         try:
             program = torch.export.export(caller, tuple(inputs), strict=False)
         except Exception as error:
             raise _explain(model, error) from error
-    return Trace(program, tensors, *reported[-3:])
+    return Trace(program, tensors, caller.python, *reported[-3:])
 
 
 def describe_module(model: nn.Module, path: str) -> str:

@@ -22,6 +22,7 @@ class Tensor:
     def __init__(self, value: Value, view: "tuple[Tensor, AtenCall, int] | None" = None) -> None:
         self.value = value
         self.parameter = ""  # Its name, if it is one of the model's own.
+        self.foreign = False  # It outlives the call, but is no buffer.
         self.view = view  # Of which tensor, by which call, and which of its results.
         self.base: Tensor = view[0].base if view else self
         self.changes: int = self.base.changes if view else 0  # Of the base, when `value` was made.
@@ -43,6 +44,19 @@ def _out_of_place(target: Any) -> Any:
             f"{target} changes its arguments; use an operator that returns its result"
         )
     return twin
+
+
+def _without_out(target: Any) -> Any:
+    """The overload that returns what this one writes to `out`, or None."""
+
+    def inputs(overload: Any) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if a.name != "out"]
+
+    packet = target.overloadpacket
+    others = [getattr(packet, name) for name in packet.overloads()]
+    return next(
+        (o for o in others if not o._schema.is_mutable and inputs(o) == inputs(target)), None
+    )
 
 
 class Walker:
@@ -111,6 +125,8 @@ class Walker:
                 f"it changes the parameter {tensor.base.parameter!r} in place; do that outside "
                 "forward, or make it a buffer"
             )
+        if tensor.base.foreign:
+            raise Unsupported("it changes a tensor that belongs to no module; use register_buffer")
         if not self._gradients and tensor.base.value.trained:
             raise Unsupported("it changes a trained tensor in place under no_grad; make a new one")
         while tensor.view:
@@ -168,6 +184,8 @@ class Walker:
         if target is _higher_order.wrap_with_set_grad_enabled:
             return self._walk_region("_gradients", args[0], args[1], args[2:])
         if target is _higher_order.wrap_with_autocast:
+            if args[2] and args[0] != "cpu":
+                self.builder.warn(f"autocast for {args[0]} is not applied; plan with dtype instead")
             return self._walk_region("_autocast", args[2], args[4], args[5:])
         if not isinstance(target, torch._ops.OpOverload):
             raise Unsupported(
@@ -211,6 +229,12 @@ class Walker:
 
     def _call_in_place(self, target: Any, args: Any, kwargs: Any) -> Tensor:
         tensor: Tensor = args[0]
+        if "out" in kwargs and (plain := _without_out(target)):
+            rest = {name: each for name, each in kwargs.items() if name != "out"}
+            value = self.calls.translate(plain, *self._operands(plain, args, rest, None))
+            tensor = kwargs["out"]
+            self._write(tensor, self.builder.cast(value, tensor.value.dtype))
+            return tensor
         if name_of(target) == "detach_":
             return Tensor(self.builder.stop_gradient(self._read(tensor)))
         twin = _out_of_place(target)

@@ -1,7 +1,5 @@
 """Applies a plan to a module."""
 
-import functools
-import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +8,11 @@ from torch import nn
 
 from shardwright._capture import state
 from shardwright._capture.capture import Captured
-from shardwright._errors import BadInputError
 from shardwright._layout import Layout
 from shardwright._plan import Plan
 from shardwright._runtime import matching, sharding, world
 from shardwright._runtime.forward import ShardedForward
+from shardwright._runtime.generation import Generation
 
 
 def apply(
@@ -44,7 +42,7 @@ def apply_checked(
     rank = world.join(plan, model, device)
     seed = world.agree_on_seed(plan, rank.device)
     source = sharding.Source(model, init, seed, rank.device)
-    inference = plan._fields["options"]["inference"]
+    inference = captured.call.inference
     texts = {each["name"]: each["layout"] for each in schedule["values"]}
     layouts = {x.name: Layout.parse(texts[x.name], x.shape, rank.mesh) for x in captured.parameters}
     dtypes = {
@@ -56,15 +54,7 @@ def apply_checked(
     sharding.shard(source, layouts, dtypes, rank)
     if inference:
         model.eval().requires_grad_(False)
-    sharded = ShardedForward(plan, model, captured, schedule, rank, seed, dropout)
-
-    @functools.wraps(type(model).forward)
-    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self is not model:
-            raise BadInputError(
-                "a copy of a sharded model cannot run; copy it first, and apply the plan to both"
-            )
-        return sharded.run(args, kwargs)
-
-    forward.sharded = sharded  # type: ignore[attr-defined]
-    model.forward = types.MethodType(forward, model)
+    own_texts = {name: texts[name] for name in layouts}
+    generation = Generation(plan, model, captured, own_texts, rank, dropout)
+    first = generation.generate(model, model.forward, captured, schedule)
+    ShardedForward(model, generation, first, seed)

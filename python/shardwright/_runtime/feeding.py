@@ -11,7 +11,7 @@ from shardwright._capture.arguments import Call, Signature, describe
 from shardwright._errors import PlanMismatchError
 from shardwright._layout import Layout
 from shardwright._runtime import steps
-from shardwright._runtime.groups import Rank
+from shardwright._runtime.groups import Group, Rank
 from shardwright._runtime.sharding import placements
 
 # How a rank feeds the batch.
@@ -99,17 +99,20 @@ class Feeder:
 class Output:
     """Turns a shard of one output into what the caller gets."""
 
-    def __init__(self, ending: Layout, batch: int, rank: Rank) -> None:
+    def __init__(self, ending: Layout, batch_dim: int | None, rank: Rank) -> None:
+        """`batch_dim` is that of an output which has the batch, and yet ends whole."""
         self._ending, self._rank = ending, rank
         whole = Layout.whole(ending.shape, rank.mesh)
         by_rows = ending
-        if not ending.splits() and ending.shape[:1] == (batch,):  # The planner lost track of it.
-            by_rows = Layout.by_batch(ending.shape, 0, rank.mesh)
+        if batch_dim is not None:
+            by_rows = Layout.by_batch(ending.shape, batch_dim, rank.mesh)
+        self.has_rows = bool(by_rows.splits())
+        self.feeders: Group | None = None  # The ranks over which its gradient is averaged.
         axes = tuple(by_rows.splits())
         self._gather = steps.Step(ending, whole, axes, rank) if ending.splits() else None
         self._slice = steps.Step(whole, by_rows, axes, rank) if by_rows != ending else None
         own = torch.Size(by_rows.local_shape(rank.at)).numel()
-        self._share = own / max(torch.Size(ending.shape).numel(), 1)
+        self.share = own / max(torch.Size(ending.shape).numel(), 1)
         self._plain = all(split.inner == 1 for split in ending.splits().values())
 
     def give(self, x: Tensor, way: str) -> Tensor:
@@ -127,4 +130,17 @@ class Output:
         return DTensor.from_local(x, mesh, placements(self._ending), shape=shape, stride=stride)
 
     def _weigh(self, gradient: Tensor) -> Tensor:
-        return gradient * self._share
+        own = gradient * self.share if self.share else torch.zeros_like(gradient)
+        return self.feeders.all_reduce(own) if self.feeders else own
+
+
+def share_gradients(results: Sequence[Output], batch: int, rank: Rank) -> None:
+    """Once ranks get rows of their own, their losses differ, and so do the gradients that they
+    return for the other results."""
+    if not any(each.has_rows for each in results):
+        return
+    rows = Layout.by_batch([batch], 0, rank.mesh)
+    for each in results:
+        if not each.has_rows:
+            each.share = rows.local_shape(rank.at)[0] / batch
+            each.feeders = rank.group(tuple(rows.splits()))

@@ -1,5 +1,9 @@
 """The forward of a module that a plan has been applied to."""
 
+import contextlib
+import copy
+import functools
+import types
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,143 +12,114 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwright import _api
 from shardwright._capture import state
 from shardwright._capture.arguments import Signature
-from shardwright._capture.capture import Captured, capture_module
-from shardwright._errors import PlanMismatchError
-from shardwright._graph import Graph
-from shardwright._plan import Plan
-from shardwright._runtime import feeding, matching, program, regather
-from shardwright._runtime.groups import Rank
+from shardwright._capture.python_state import SCALARS
+from shardwright._errors import BadInputError, Error
+from shardwright._runtime import feeding
+from shardwright._runtime.generation import Generation
+from shardwright._runtime.randomness import Seeds
+from shardwright._runtime.variant import Variant
 
-
-class _Variant:
-    """The code for one setting of train(), eval() and requires_grad."""
-
-    def __init__(
-        self, captured: Captured, schedule: Mapping[str, Any], rank: Rank, own: program.Program
-    ) -> None:
-        self.program = own
-        self.inputs = {value.name: name for name, value in captured.inputs.items()}
-        reads = [read for op in schedule["operators"] for read in op["inputs"]]
-        returning = {read["value"] for read in reads + schedule["outputs"] if read["gradient"]}
-        self.trained = [x.name for x in captured.parameters if x.name in returning]
-        self.buffers = list(captured.new_buffers)
-        self.assemble = captured.assemble
-        results = list(dict.fromkeys(x for x in captured.results if x))
-        self.positions = [None if x is None else results.index(x) for x in captured.results]
-        outputs = [feeding.Output(ending, captured.call.batch, rank) for ending in own.endings]
-        by_value = dict(zip(captured.outputs, outputs, strict=True))
-        self._outputs = outputs[: len(results)]
-        self._new_buffers = [by_value.get(x) for x in captured.new_buffers.values()]
-        self.run = {way: self._as_one_operator(way) for way in feeding.WAYS}
-
-    def _as_one_operator(self, way: str) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
-        """torch.compile traces this by running it, and does not read its Python."""
-
-        def run_program(seed: Tensor, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            with regather.Notes() as notes:
-                ends, buffers = self.program.code.forward(seed, notes, tensors)
-            results = [own.give(x, way) for own, x in zip(self._outputs, ends, strict=False)]
-            pairs = zip(self._new_buffers, buffers, strict=True)
-            return results, [own.give(x, feeding.WHOLE) if own else x for own, x in pairs]
-
-        traced: Callable[..., Any] = torch.compiler.allow_in_graph(run_program)
-        return traced
+_MOST_VARIANTS = 8
 
 
 class ShardedForward:
-    def __init__(
-        self,
-        plan: Plan,
-        model: nn.Module,
-        captured: Captured,
-        schedule: Mapping[str, Any],
-        rank: Rank,
-        seed: int,
-        dropout: bool,
-    ) -> None:
-        self._plan, self._rank, self._dropout = plan, rank, dropout
-        self._call, self._original = captured.call, model.forward
-        self._modules = list(model.modules())
+    """Making one installs it in the model."""
+
+    def __init__(self, model: nn.Module, generation: Generation, first: Variant, seed: int) -> None:
+        self._generation, self._seeds = generation, Seeds(seed)
+        self._original: Callable[..., Any] = model.forward
+        self._feeder = feeding.Feeder(generation.call, Signature(model.forward), generation.rank)
+        self._model: nn.Module | None = None
+        self._variants = [first]
+        self._attach(model)
+        first.setting = self._setting(first)
+
+        @functools.wraps(type(model).forward)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return of(module).run(args, kwargs)
+
+        def train(module: nn.Module, mode: bool = True) -> Any:
+            result = type(module).train(module, mode)
+            with contextlib.suppress(Error):  # A forward in this mode would raise it.
+                of(module).prepare()
+            return result
+
+        vars(model).update(
+            _shardwright=self,
+            forward=types.MethodType(forward, model),
+            train=types.MethodType(train, model),
+        )
+
+    def _attach(self, model: nn.Module) -> None:
+        self._model = model
+        self._modules = dict(model.named_modules())
         self._tensors = state.held_tensors(model)
-        self._stored_dtypes = {name: held.get().dtype for name, held in self._tensors.items()}
-        self._compute_dtypes = self._stored_dtypes | {x.name: x.dtype for x in captured.parameters}
-        self._layouts = {
-            each["name"]: each["layout"]
-            for each in schedule["values"]
-            if each["name"] in self._tensors and self._tensors[each["name"]].is_parameter
-        }
-        self._feeder = feeding.Feeder(self._call, Signature(self._original), rank)
-        self._seed = torch.tensor(seed, device="cpu")
-        self._variants = {self._setting(): self._generate(captured, schedule)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":
+        """A copy of the module shares the code, and attaches its own tensors when it first runs."""
+        twin = object.__new__(ShardedForward)
+        vars(twin).update(vars(self), _model=None, _variants=list(self._variants))
+        twin._original, twin._seeds = copy.deepcopy((self._original, self._seeds), memo)
+        twin._seeds.branch()
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise BadInputError("a sharded module cannot be pickled; use torch.distributed.checkpoint")
 
     @property
     def code(self) -> str:
         return self._variant().program.code.code
 
-    def _setting(self) -> tuple[Any, ...]:
+    def _setting(self, variant: Variant) -> tuple[Any, ...]:
         tensors = [held.get() for held in self._tensors.values()]
+        read = [getattr(self._modules[path], name, None) for path, name in variant.watched]
         return (
-            *[module.training for module in self._modules],
-            *[x.requires_grad for x in tensors],
-            *[x.dtype for x in tensors],
+            tuple(module.training for module in self._modules.values()),
+            tuple((x.requires_grad, x.dtype) for x in tensors),
+            tuple(x if isinstance(x, SCALARS) else type(x) for x in read),
         )
 
-    def _variant(self) -> _Variant:
-        setting = self._setting()
-        if setting not in self._variants:
-            self._add_variant()
-        return self._variants[setting]
+    def _current(self) -> Variant | None:
+        for variant in self._variants:
+            if variant.setting == self._setting(variant):
+                return variant
+        return None
 
-    def _generate(self, captured: Captured, schedule: Mapping[str, Any]) -> _Variant:
-        own = program.generate(captured, schedule, self._rank, self._stored_dtypes, self._dropout)
-        return _Variant(captured, schedule, self._rank, own)
+    def _variant(self) -> Variant:
+        variant = self._current() or self._add_variant(may_plan=True)
+        assert variant is not None
+        return variant
+
+    def prepare(self) -> None:
+        """Captures a new mode now, since a compiled forward could not. No other rank takes part."""
+        if self._current() is None:
+            self._add_variant(may_plan=False)
 
     @torch.compiler.disable
-    def _add_variant(self) -> None:
-        for name, held in self._tensors.items():
-            if held.get().dtype != self._stored_dtypes[name]:
-                raise PlanMismatchError(
-                    f"{name!r} has become {held.get().dtype} since the plan was applied; "
-                    "plan with that dtype"
+    def _add_variant(self, may_plan: bool) -> Variant | None:
+        assert self._model is not None
+        for other in self._variants:
+            now = self._setting(other)
+            if now[:2] == other.setting[:2]:
+                pairs = zip(other.watched, now[2], other.setting[2], strict=True)
+                name = next(".".join(key).lstrip(".") for key, new, old in pairs if new != old)
+                warnings.warn(
+                    f"{name!r} has changed, so the model is captured again; if it changes often, "
+                    "keep it in a buffer",
+                    stacklevel=2,
                 )
-        plan, options = self._plan, self._plan._fields["options"]
-        with torch.inference_mode(False):
-            captured = capture_module(
-                self._modules[0],
-                self._call,
-                options["inference"],
-                self._original,
-                self._compute_dtypes,
-            )
-            if found := matching.difference(plan, captured):
-                plan = self._plan_again(captured, found)
-            self._variants[self._setting()] = self._generate(
-                captured, matching.schedule_of(plan, captured)
-            )
+                break
+        variant = self._generation.again(self._model, self._original, may_plan)
+        if variant is not None:
+            variant.setting = self._setting(variant)
+            self._variants = [variant, *self._variants[: _MOST_VARIANTS - 1]]
+        return variant
 
-    def _plan_again(self, captured: Captured, difference: str) -> Plan:
-        warnings.warn(
-            f"in this mode the model's graph is not the plan's ({difference}), so it gets a "
-            "plan of its own, in which the parameters lie where they are",
-            stacklevel=2,
-        )
-        fields = self._plan._fields
-        return _api.plan(
-            Graph(captured.to_dict()),
-            cluster=fields["cluster"],
-            mesh=self._rank.mesh.sizes,
-            pin=self._layouts,
-            memory=max(int(fields["cost"]["memory_limit_bytes"]), self._plan.peak_memory_bytes),
-            optimizer="sgd" if fields["options"]["optimizer"] == "OPTIMIZER_SGD" else "adamw",
-            inference=fields["options"]["inference"],
-        )
-
-    def _reserve_gradients(self, variant: _Variant) -> None:
+    def _reserve_gradients(self, variant: Variant) -> None:
         """A step then takes the plan's memory whether or not the loop accumulates gradients."""
-        for name in variant.trained:
+        for name in variant.always_trained:
             parameter = self._tensors[name].get()
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
@@ -152,7 +127,8 @@ class ShardedForward:
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         shards, way = self._feeder.take(args, kwargs)
         variant, compiling = self._variant(), torch.compiler.is_compiling()
-        kind = "cpu" if self._rank.device.type == "meta" else self._rank.device.type
+        device = self._generation.rank.device
+        kind = "cpu" if device.type == "meta" else device.type
         if not compiling and torch.is_grad_enabled():
             self._reserve_gradients(variant)
         if not compiling and torch.is_autocast_enabled(kind):
@@ -169,10 +145,19 @@ class ShardedForward:
                 x = self._tensors[source].get()
                 x = x.clone() if source in variant.buffers else x  # Backward may need the old one.
                 tensors.append(x.to_local() if compiling and isinstance(x, DTensor) else x)
+        seed = self._seeds.next(replayable=variant.draws and not compiling)
         with torch.autocast(kind, enabled=False):
-            results, buffers = variant.run[way](self._seed.clone(), *tensors)
+            results, buffers = variant.run[way](seed, *tensors)
         with torch.no_grad():
-            self._seed.add_(1)
             for name, value in zip(variant.buffers, buffers, strict=True):
                 self._tensors[name].get().copy_(value)
         return variant.assemble([None if i is None else results[i] for i in variant.positions])
+
+
+def of(model: nn.Module) -> ShardedForward:
+    sharded: ShardedForward | None = getattr(model, "_shardwright", None)
+    if sharded is None:
+        raise BadInputError("no plan has been applied to the model")
+    if sharded._model is None:
+        sharded._attach(model)
+    return sharded

@@ -112,18 +112,24 @@ class Initializer:
             }
         self._calls, self._seed = recorder.calls, seed
 
+    def sets(self, name: str) -> bool:
+        target = self._targets[name]
+        if isinstance(target, Tensor):
+            return not target.is_meta
+        return any(target.key in call.writes for call in self._calls)
+
     def value(self, name: str, device: torch.device) -> Tensor | None:
         """None if no initializer sets the tensor."""
         target = self._targets[name]
+        if not self.sets(name):
+            return None
         if isinstance(target, Tensor):
-            return None if target.is_meta else target
+            return target
         needed, chosen = {target.key}, []
         for number, call in reversed(list(enumerate(self._calls))):
             if call.writes & needed:
                 chosen.append((number, call))
                 needed = (needed - call.writes) | call.reads
-        if not chosen:
-            return None
         storages: dict[int, Tensor] = {}
 
         def real(leaf: Any) -> Any:

@@ -62,12 +62,13 @@ def _check_parameters(plan: Plan, model: nn.Module, dtype: torch.dtype | None) -
 def difference(plan: Plan, captured: Captured) -> str | None:
     """The first way in which the graph is not the plan's."""
     frozen = {each["name"] for each in plan._fields["buffers"]}
-    returning = set(captured.outputs)  # What a gradient can come back to.
-    for op in reversed(captured.ops):
-        if op.type != "stop_gradient" and any(x in returning for x in op.outputs):
-            returning.update(op.inputs)
+    returning = captured.behind(captured.outputs)
+    read = {x for op in captured.ops if op.type != "stop_gradient" for x in op.inputs}
     for value in () if plan._fields["options"]["inference"] else captured.parameters:
-        if value in returning and (value.name in frozen) == value.trained:
+        if (
+            value in (returning if value.trained else read)
+            and (value.name in frozen) == value.trained
+        ):
             states = ("frozen", "trained") if value.trained else ("trained", "frozen")
             return (
                 f"parameter {value.name!r} is {states[0]} in the plan, but {states[1]} in the model"
@@ -88,9 +89,11 @@ def difference(plan: Plan, captured: Captured) -> str | None:
 def capture_for(plan: Plan, model: nn.Module) -> Captured:
     """Captures the model as it was called for the plan, or says how it differs."""
     call = call_of(plan)
+    if not isinstance(model, nn.Module) or hasattr(model, "_orig_mod"):
+        raise PlanMismatchError("give the nn.Module itself; compile it after the plan is applied")
     if not any(hasattr(p, "device_mesh") for p in model.parameters()):
         _check_parameters(plan, model, call.dtype)
-    captured = capture_module(model, call, plan._fields["options"]["inference"])
+    captured = capture_module(model, call)
     if found := difference(plan, captured):
         raise PlanMismatchError(
             f"{_ANOTHER}{found}. If it is this model, put it in the mode that it was planned in, "

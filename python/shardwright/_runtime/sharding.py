@@ -46,6 +46,8 @@ class Source:
         self._given = init if isinstance(init, Mapping) else {}
         self._initializer = None
         self._skip_saved = isinstance(init, Mapping)
+        if not (init is None or callable(init) or isinstance(init, Mapping)):
+            raise BadInputError(f"init is {init!r}; give a function, or tensors by name")
         absent = [held for held in self.tensors.values() if held.get().is_meta]
         if init is not None and not absent:
             raise BadInputError("init is for a model on the meta device; this one has its weights")
@@ -59,6 +61,13 @@ class Source:
         needed = any(not (self._skip_saved and held.persistent) for held in absent)
         if needed and device.type != "meta":
             self._initializer = Initializer(model, None if self._skip_saved else init, seed)  # type: ignore[arg-type]
+        for held in absent:
+            own = self._initializer
+            if own and not held.persistent and self._find(held) is None and not own.sets(held.name):
+                raise BadInputError(
+                    f"nothing initializes {held.name!r}, which is on the meta device and in no "
+                    "checkpoint; make it on a real device, or give it a value through `init`"
+                )
         self.unset: list[state.Held] = []
 
     def _find(self, held: state.Held) -> Tensor | None:
@@ -100,6 +109,6 @@ def shard(
     if names := [held.name for held in source.unset]:
         warnings.warn(
             f"nothing initializes {', '.join(map(repr, names[:4]))}{' and more' * (len(names) > 4)}"
-            ", so they are NaN; load a checkpoint, or give plan.apply an `init`",
+            ", so they are NaN (0, if not floats); load a checkpoint, or give plan.apply an `init`",
             stacklevel=4,
         )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwright._errors import BadInputError
 from shardwright._layout import Axes, Layout
 from shardwright._runtime import pieces
 from shardwright._runtime.groups import Rank
@@ -21,6 +22,8 @@ class _Pair(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if torch.is_grad_enabled():
+            raise BadInputError("a sharded model has first derivatives only; drop create_graph")
         return ctx.move_back(gradient), None, None
 
 

@@ -63,9 +63,15 @@ def _attention(b: Builder, call: AtenCall) -> Lowered:
         inputs = [q, _with_repeats(b, k, heads), _with_repeats(b, v, heads)]
     if mask is not None:
         inputs.append(_additive(b, mask, q.dtype))
-    kernel = attention.attention(
-        attention.Attention(causal, window, call["dropout_p"], call["scale"])
-    )
+    spec = attention.Attention(causal, window, call["dropout_p"], call["scale"])
     result = Type((batch, heads, *call.shape[-2:]), call.dtype)
-    (y,) = b.emit("attention", inputs, [result], kernel, causal=causal, window=window)
+    (y,) = b.emit(
+        "attention",
+        inputs,
+        [result],
+        attention.attention(spec),
+        detail=spec,
+        causal=causal,
+        window=window,
+    )
     return b.reshape(y, call.shape)

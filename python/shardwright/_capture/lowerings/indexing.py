@@ -30,6 +30,20 @@ def _index_select(b: Builder, call: AtenCall) -> Lowered:
     return b.emit("gather", [call.x, index], call.results, lookup.lookup(dim), axis=dim)
 
 
+def _flat_index(b: Builder, indices: list[Value], sizes: tuple[int, ...]) -> Value:
+    """One index into the dimensions merged. It is out of range if any of the others is."""
+    if len(indices) == 1:
+        return indices[0]
+    flat, total = b.scalar(0, torch.int64), math.prod(sizes)
+    for own, size in zip(indices, sizes, strict=True):
+        index = b.cast(own, torch.int64)
+        digit = b.aten(aten.remainder.Scalar, index, size)
+        for outside in (b.aten(aten.ge.Scalar, index, size), b.aten(aten.lt.Scalar, index, -size)):
+            digit = b.aten(aten.masked_fill.Scalar, digit, outside, total)
+        flat = b.aten(aten.add.Tensor, b.aten(aten.mul.Tensor, flat, size), digit)
+    return flat
+
+
 @lowers("index")
 def _index(b: Builder, call: AtenCall) -> Lowered:
     x = call.x
@@ -46,12 +60,7 @@ def _index(b: Builder, call: AtenCall) -> Lowered:
     if not adjacent:
         x, first = b.permute(x, [*indices, *(d for d in range(x.rank) if d not in indices)]), 0
     sizes = x.shape[first : first + len(indices)]
-    index, *others = indices.values()
-    if others:
-        index = b.aten(aten.remainder.Scalar, b.cast(index, torch.int64), sizes[0])
-    for other, size in zip(others, sizes[1:], strict=True):
-        digit = b.aten(aten.remainder.Scalar, other, size)
-        index = b.aten(aten.add.Tensor, b.aten(aten.mul.Tensor, index, size), digit)
+    index = _flat_index(b, list(indices.values()), sizes)
     x = b.reshape(x, [*x.shape[:first], math.prod(sizes), *x.shape[first + len(sizes) :]])
     return b.emit("gather", [x, index], call.results, lookup.lookup(first, wraps=True), axis=first)
 

@@ -136,3 +136,16 @@ def _zero(b: Builder, call: AtenCall) -> Lowered:
 @lowers("detach detach_copy")
 def _detach(b: Builder, call: AtenCall) -> Lowered:
     return b.stop_gradient(call.x)
+
+
+@lowers(
+    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy "
+    "binary_cross_entropy_with_logits"
+)
+def _elementwise_loss(b: Builder, call: AtenCall) -> Lowered:
+    names = call.tensor_names()
+    each = Type(tuple(torch.broadcast_shapes(*(call[name].shape for name in names))), call.dtype)
+    kernel = call.literal(*names, reduction=0)
+    (losses,) = b.emit("elementwise", [call[name] for name in names], [each], kernel)
+    reduce = (None, aten.mean.default, aten.sum.default)[call["reduction"]]
+    return b.aten(reduce, losses) if reduce else losses

@@ -34,9 +34,10 @@ def _fused(tensors: Sequence[Tensor], causal: bool, dropout: float, scale: float
         scale=scale,
     )
     group = q.shape[1] // k.shape[1]
-    if group == 1 or not mask:
+    # GPUs fuse grouped heads only in 16 bits and with no mask.
+    if group == 1 or (not mask and (q.is_cpu or q.element_size() == 2)):
         return attend(q, k, v, enable_gqa=group > 1)
-    # Not every device fuses grouped heads with a mask. Key heads that pose as samples need no copy.
+    # Key heads that pose as samples need no copy for each query head.
     k, v = (t.flatten(0, 1).unsqueeze(1).expand(-1, group, -1, -1) for t in (k, v))
     y = attend(q.reshape(-1, group, *q.shape[2:]), k, v)
     return y.reshape(*q.shape[:3], -1)

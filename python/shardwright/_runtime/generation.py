@@ -1,0 +1,102 @@
+"""Makes the variants of a sharded module, capturing it again when its modes or attributes change."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright import _api
+from shardwright._capture import state
+from shardwright._capture.arguments import Call
+from shardwright._capture.capture import Captured, capture_module
+from shardwright._errors import CaptureError, PlanMismatchError
+from shardwright._graph import Graph
+from shardwright._layout import Layout
+from shardwright._plan import Plan
+from shardwright._runtime import matching, program
+from shardwright._runtime.groups import Rank
+from shardwright._runtime.variant import Variant
+
+Forward = Callable[..., Any]
+
+
+class Generation:
+    """It holds no module, so copies of a module can share it."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: nn.Module,
+        captured: Captured,
+        layouts: Mapping[str, str],
+        rank: Rank,
+        dropout: bool,
+    ) -> None:
+        self.rank, self.call = rank, captured.call
+        self._plan, self._layouts, self._dropout = plan, layouts, dropout
+        self._stored = {name: held.get().dtype for name, held in state.held_tensors(model).items()}
+        self._computed = self._stored | {x.name: x.dtype for x in captured.parameters}
+
+    def _capture(self, model: nn.Module, forward: Forward, call: Call) -> Captured:
+        return capture_module(model, call, forward, self._computed)
+
+    def generate(
+        self, model: nn.Module, forward: Forward, captured: Captured, schedule: Mapping[str, Any]
+    ) -> Variant:
+        for text in captured.warnings:
+            warnings.warn(text, stacklevel=2)
+        own = program.generate(captured, schedule, self.rank, self._stored, self._dropout)
+        dims = self._batch_dims(model, forward, captured, own.endings)
+        return Variant(captured, own, dims, self.rank)
+
+    def _batch_dims(
+        self, model: nn.Module, forward: Forward, captured: Captured, endings: Sequence[Layout]
+    ) -> list[int | None]:
+        """A result can have the batch and yet end whole, as after an unknown operator. Only another
+        batch size tells that from a dimension that happens to be as large."""
+        batch, outputs = self.call.batch, dict(zip(captured.outputs, endings, strict=True))
+        unsure = [x for x in captured.results if x and batch in x.shape and not outputs[x].splits()]
+        dims = {}
+        if unsure and batch > 1 and self.rank.mesh.devices > 1:
+            with contextlib.suppress(CaptureError):  # Then its batch is fixed, and not told apart.
+                larger = self._capture(model, forward, self.call.with_batch(2 * batch))
+                for x, other in zip(captured.results, larger.results, strict=True):
+                    if x in unsure and x and other:
+                        sizes = enumerate(zip(x.shape, other.shape, strict=False))
+                        dims[x] = next((d for d, pair in sizes if pair == (batch, 2 * batch)), None)
+        return [dims.get(x) for x in captured.outputs]
+
+    def again(self, model: nn.Module, forward: Forward, may_plan: bool) -> Variant | None:
+        """For the model as it is now. None if that needs another plan, and not `may_plan`."""
+        for name, held in state.held_tensors(model).items():
+            if held.get().dtype != self._stored.get(name, held.get().dtype):
+                raise PlanMismatchError(
+                    f"{name!r} has become {held.get().dtype} since the plan was applied; "
+                    "plan with that dtype"
+                )
+        with torch.inference_mode(False):
+            plan, captured = self._plan, self._capture(model, forward, self.call)
+            if difference := matching.difference(plan, captured):
+                if not may_plan:
+                    return None
+                plan = self._plan_again(captured, difference)
+            return self.generate(model, forward, captured, matching.schedule_of(plan, captured))
+
+    def _plan_again(self, captured: Captured, difference: str) -> Plan:
+        warnings.warn(
+            f"in this mode the model's graph is not the plan's ({difference}), so it gets a "
+            "plan of its own, in which the parameters lie where they are",
+            stacklevel=2,
+        )
+        fields = self._plan._fields
+        return _api.plan(
+            Graph._of(captured.to_dict()),
+            cluster=fields["cluster"],
+            mesh=self.rank.mesh.sizes,
+            pin=self._layouts,
+            memory=max(int(fields["cost"]["memory_limit_bytes"]), self._plan.peak_memory_bytes),
+            optimizer="sgd" if fields["options"]["optimizer"] == "OPTIMIZER_SGD" else "adamw",
+        )

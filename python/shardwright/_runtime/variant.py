@@ -1,0 +1,55 @@
+"""The code of a sharded module for one setting of its modes and attributes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwright._capture.capture import Captured
+from shardwright._runtime import feeding, regather
+from shardwright._runtime.groups import Rank
+from shardwright._runtime.program import Program
+
+
+class Variant:
+    def __init__(
+        self, captured: Captured, program: Program, batch_dims: Sequence[int | None], rank: Rank
+    ) -> None:
+        """`batch_dims` says where each output has the batch, if the plan leaves it whole."""
+        self.program = program
+        self.watched = list(captured.attributes_read)
+        self.setting: tuple[Any, ...] = ()
+        self.inputs = {value.name: name for name, value in captured.inputs.items()}
+        self.buffers = list(captured.new_buffers)
+        self.assemble = captured.assemble
+        self.draws = any(op.draws for op in captured.ops)
+        results = list(dict.fromkeys(x for x in captured.results if x))
+        self.positions = [None if x is None else results.index(x) for x in captured.results]
+        # Those that get a gradient whichever results the caller's loss uses.
+        behind = [captured.behind([x]) for x in results if x.trained] or [set()]
+        self.always_trained = [
+            x.name for x in captured.parameters if x.trained and all(x in own for own in behind)
+        ]
+        outputs = [
+            feeding.Output(ending, dim, rank)
+            for ending, dim in zip(program.endings, batch_dims, strict=True)
+        ]
+        by_value: Mapping[Any, feeding.Output] = dict(zip(captured.outputs, outputs, strict=True))
+        self._results = outputs[: len(results)]
+        feeding.share_gradients(self._results, captured.call.batch, rank)
+        self._new_buffers = [by_value.get(x) for x in captured.new_buffers.values()]
+        self.run = {way: self._as_one_operator(way) for way in feeding.WAYS}
+
+    def _as_one_operator(self, way: str) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
+        """torch.compile traces this by running it, and does not read its Python."""
+
+        def run_program(seed: Tensor, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+            with regather.Notes() as notes:
+                ends, buffers = self.program.code.forward(seed, notes, tensors)
+            results = [own.give(x, way) for own, x in zip(self._results, ends, strict=False)]
+            pairs = zip(self._new_buffers, buffers, strict=True)
+            return results, [own.give(x, feeding.WHOLE) if own else x for own, x in pairs]
+
+        traced: Callable[..., Any] = torch.compiler.allow_in_graph(run_program)
+        return traced
