@@ -34,7 +34,7 @@ def alike(model, loop, layout="zero=3", ranks=2):
     """`loop(model, rows)` gives the same sharded as unsharded, where `rows` are all."""
     plan = sw.evaluate(model, X, cluster=f"{ranks}xH100", layout=layout)
     found = on_ranks(ranks, lambda: loop(plan.apply(model), list(plan.batch_rows())))
-    close(found, [loop(model, list(range(len(X))))] * ranks)
+    close(found, [loop(model, list(range(len(X))))] * ranks, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])

@@ -156,55 +156,12 @@ def test_the_cases_reach_every_type_that_a_lowering_gives(cli):
     named = {name for names in pointwise.NAMED.values() for name in names}
     assert reached | named <= known
 
-    assert sorted(reached - named) == sorted(
-        [
-            "argmax",
-            "argmin",
-            "attention",
-            "average_pool",
-            "batch_norm",
-            "cast",
-            "concat",
-            "conv",
-            "conv_transpose",
-            "cross_entropy",
-            "cumsum",
-            "dropout",
-            "einsum",
-            "elementwise",
-            "embedding",
-            "expand",
-            "flip",
-            "gather",
-            "gather_elements",
-            "group_norm",
-            "grouped_linear",
-            "layer_norm",
-            "linear",
-            "log_softmax",
-            "matmul",
-            "max_pool",
-            "pad",
-            "reduce",
-            "reduce_log_sum_exp",
-            "reduce_max",
-            "reduce_mean",
-            "reduce_min",
-            "reduce_sum",
-            "reshape",
-            "resize",
-            "rms_norm",
-            "roll",
-            "rotary_embedding",
-            "scale",
-            "scatter_elements",
-            "slice",
-            "softmax",
-            "split",
-            "stop_gradient",
-            "tile",
-            "top_k",
-            "transpose",
-            "triangle",
-        ]
-    )
+    wanted = """
+    add_n argmax argmin attention average_pool batch_norm cast concat conv conv_transpose
+    cross_entropy cumsum dropout einsum elementwise embedding expand flip gather gather_elements
+    group_norm grouped_linear layer_norm linear log_softmax matmul max_pool pad reduce
+    reduce_log_sum_exp reduce_max reduce_mean reduce_min reduce_sum reshape resize rms_norm roll
+    rotary_embedding scale scatter_elements slice softmax split stop_gradient tile top_k
+    transpose triangle
+    """
+    assert sorted(reached - named) == wanted.split()

@@ -56,7 +56,7 @@ def _types(example: Any) -> list[Type]:
         )
     if strange := {t.dtype for t in results} - set(DTYPES.values()):
         raise Unsupported(
-            f"it computes in {strange.pop()}; use real numbers of the types {', '.join(DTYPES)}, or "
+            f"it computes in {strange.pop()}; use one of {', '.join(DTYPES)}, or "
             "wrap that part in torch.library.custom_op"
         )
     return [Type(tuple(t.shape), t.dtype) for t in results]

@@ -60,9 +60,10 @@ def watching(model: nn.Module, found: PythonState) -> Iterator[None]:
         for name in _changed(module, before[path])
     ]
     if names:
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         found.warn(
-            f"forward sets the attribute {names[0]!r}{f' and {len(names) - 1} more' * (len(names) > 1)}"
-            ", which a sharded model will not; return the value, or keep it in a buffer"
+            f"forward sets the attribute {names[0]!r}{more}, which a sharded model will not; "
+            "return the value, or keep it in a buffer"
         )
     if hooked := [
         p for p, m in modules.items() if p and (m._backward_hooks or m._backward_pre_hooks)

@@ -1,4 +1,4 @@
-"""Equivalents for a few calls and modules that torch.export cannot follow, or would follow wrongly."""
+"""Equivalents for the calls and modules that torch.export cannot follow, or follows wrongly."""
 
 import contextlib
 import functools

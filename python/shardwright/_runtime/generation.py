@@ -1,4 +1,4 @@
-"""Makes the variants of a sharded module, capturing it again when its modes or attributes change."""
+"""Makes the variants of a sharded module, capturing it again when its settings change."""
 
 import contextlib
 import warnings
