@@ -62,6 +62,24 @@ def test_a_head_that_the_loss_leaves_out_gets_no_gradient():
     alike(Net(lambda net, x: (net.linear(x), net.head(x)), head=nn.Linear(6, 2)), loop)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_fresh_gradient_lies_as_its_unevenly_split_parameter(compiled):
+    model = Net(
+        lambda net, x: (x[:, :, None] * net.block).sum(), block=nn.Parameter(torch.ones(2, 1, 6, 5))
+    )
+    plan = sw.plan(model, X, cluster="2xH100", pin={"block": "S(3)"})
+
+    def on_rank():
+        plan.apply(model)
+        loss = (torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model)(X)
+        model.zero_grad()
+        loss.backward()
+        assert model.block.grad.placements == model.block.placements
+        return model.block.grad.full_tensor()
+
+    close(on_ranks(2, on_rank)[0], X.sum(0)[:, None].expand(2, 1, 6, 5))
+
+
 def test_a_copy_has_weights_of_its_own():
     def loop(model, rows):
         average = torch.optim.swa_utils.AveragedModel(model)

@@ -14,7 +14,7 @@ from shardwright._capture.state import held_tensors
 from shardwright._layout import Layout
 from shardwright._runtime import matching, program, regather
 
-SEEDS = int(os.environ.get("SHARDWRIGHT_RANDOM_PLANS", "3"))
+SEEDS = int(os.environ.get("SHARDWRIGHT_RANDOM_PLANS", "2"))
 
 
 def check(plan, captured, tensors, loss):

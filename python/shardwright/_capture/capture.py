@@ -31,6 +31,7 @@ class Captured:
     constants: list[Value]
     ops: list[Op]
     results: list[Value | None]  # The tensors of the module's result. None is left out.
+    loss: Value | None  # The result of that name.
     assemble: Assemble
     new_buffers: dict[str, Value]
     outputs: list[Value]  # The results and new buffers that the plan has to compute.
@@ -146,7 +147,8 @@ def _translate(model: nn.Module, traced: Trace, call: Call, walker: Walker) -> C
         raise BadInputError(f"there is a rule for {min(unused)}, which the model does not call")
 
     keyed = list(zip(traced.keys, returned, strict=False))
-    lean = any(is_loss(*each) for each in keyed) and not (call.keep_outputs or builder.inference)
+    loss = next((x for key, x in keyed if is_loss(key, x)), None)
+    lean = loss is not None and not (call.keep_outputs or builder.inference)
     results = [None if lean and x.numel() > 1 else builder.operand(x) for _, x in keyed]
     if not any(results):
         raise Unsupported("it returns no tensor")
@@ -170,6 +172,7 @@ def _translate(model: nn.Module, traced: Trace, call: Call, walker: Walker) -> C
         constants=constants,
         ops=ops,
         results=results,
+        loss=loss,
         assemble=traced.assemble,
         new_buffers=new_buffers,
         outputs=outputs,

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from shardwright._capture import state
 from shardwright._capture.arguments import Signature
@@ -143,8 +142,8 @@ class ShardedForward:
                 tensors.append(shards[variant.inputs[source]])
             else:
                 x = self._tensors[source].get()
-                x = x.clone() if source in variant.buffers else x  # Backward may need the old one.
-                tensors.append(x.to_local() if compiling and isinstance(x, DTensor) else x)
+                # Backward may need a buffer's old value.
+                tensors.append(x.clone() if source in variant.buffers else x)
         seed = self._seeds.next(replayable=variant.draws and not compiling)
         with torch.autocast(kind, enabled=False):
             results, buffers = variant.run[way](seed, *tensors)

@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardwright._capture.capture import Captured
 from shardwright._capture.constants import Constants
 from shardwright._capture.ir import Op, Value
 from shardwright._layout import Layout
-from shardwright._runtime import regather
+from shardwright._runtime import parameters, regather
 from shardwright._runtime.groups import Rank
 from shardwright._runtime.site import Site, Writer
-from shardwright._runtime.steps import Move, Step, paired, unchanged
+from shardwright._runtime.steps import Move, Step
 
 aten = torch.ops.aten
 
@@ -37,26 +36,6 @@ class _Copy:
     layout: Layout
     recipe: fx.Node | None = None
     remade: list[fx.Node] = field(default_factory=list)  # Before any reader's backward pass.
-
-
-@torch.library.custom_op("shardwright::own_copy", mutates_args=())
-def _own_copy(x: Tensor, number: int) -> Tensor:
-    """A copy that a compiler cannot merge with one of another `number`."""
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-_own_copy.register_fake(lambda x, number: x.new_empty(x.shape))
-
-
-def _local(x: Tensor, *, number: int) -> Tensor:
-    """Two parameters can get one tensor as their gradient, which DTensors would then share."""
-
-    def handed_over(gradient: Tensor) -> Tensor:
-        added = isinstance(x, DTensor) and x.grad is not None
-        return gradient if added else _own_copy(gradient, number)
-
-    local = x.to_local() if isinstance(x, DTensor) else x
-    return paired(local, unchanged, handed_over) if local.requires_grad else local
 
 
 def _cast(x: Tensor, *, dtype: torch.dtype) -> Tensor:
@@ -122,7 +101,7 @@ class _Generator:
             return writer.tensor(self._constants.full(value).contiguous().to(writer.rank.device))
         if value.formula is None:
             # Here and not at the start, so that autograd hands over each gradient when it is ready.
-            return writer.call(_local, writer.tensor(value.name), number=len(self._nodes))
+            return writer.call(parameters.local, writer.tensor(value.name), number=len(self._nodes))
 
         def operand(leaf: Any) -> Any:
             if isinstance(leaf, Value):

@@ -27,7 +27,8 @@ class Variant:
         results = list(dict.fromkeys(x for x in captured.results if x))
         self.positions = [None if x is None else results.index(x) for x in captured.results]
         # Those that get a gradient whichever results the caller's loss uses.
-        behind = [captured.behind([x]) for x in results if x.trained] or [set()]
+        losses = [captured.loss] if captured.loss else results
+        behind = [captured.behind([x]) for x in losses if x.trained] or [set()]
         self.always_trained = [
             x.name for x in captured.parameters if x.trained and all(x in own for own in behind)
         ]
