@@ -191,8 +191,9 @@ void AddListings(CLI::App& app, Arguments& a) {
 }
 
 void AddServe(CLI::App& app, Arguments& a) {
-  Verb(app, a, "protoset", "Print the service's protos, as a binary FileDescriptorSet",
-       "> shardwright.protoset");
+  const Verb protoset(app, a, "protoset",
+                      "Print the service's protos, as a binary FileDescriptorSet",
+                      "> shardwright.protoset");
 
   Verb verb(app, a, "serve", "Run the gRPC server until SIGTERM or Ctrl-C",
             "--listen 127.0.0.1:50051");

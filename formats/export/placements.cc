@@ -37,8 +37,9 @@ absl::StatusOr<Document> Restate(const v1::Plan& plan, StateParameter state) {
   for (const v1::Mesh::Axis& axis : plan.mesh().axes()) {
     devices = SaturatingProduct(devices, axis.size());
   }
-  if (devices > kMaxDevices)
+  if (devices > kMaxDevices) {
     return BadInput("its mesh is over the limit of ", kMaxDevices, " devices");
+  }
   SW_ASSIGN_OR_RETURN(const Mesh mesh, MeshFromProto(plan.mesh(), devices));
   Document document;
   document.set_format_version(kFormatVersion);

@@ -38,8 +38,9 @@ absl::Status FollowRule(OpBuilder& op) {
       absl::StrSplit(op.Text("rule", ""), ';', absl::SkipWhitespace());
   if (pieces.empty()) return BadInput("its rule is empty; write one such as \"bi,io->bo; sum=i\"");
   SW_ASSIGN_OR_RETURN(const Equation equation, Equation::Bind(op, pieces[0], true));
-  for (size_t i = 1; i < pieces.size(); ++i)
+  for (size_t i = 1; i < pieces.size(); ++i) {
     SW_RETURN_IF_ERROR(ApplyClause(op, equation, pieces[i]));
+  }
   for (const auto& [name, label] : equation.labels) {
     // Only the operator itself knows how large to make a dimension that no input has.
     if (label.uses == 0) op.Set(label.dim, FactorKind::kWhole);
