@@ -35,5 +35,5 @@ PYTHON
 }
 
 # The oldest client libraries that the package allows, and then the newest.
-check "$wheel" 'grpcio==1.49.*' 'protobuf==4.22.*'
+check "$wheel" 'grpcio==1.49.*' 'protobuf==4.25.0'
 check "git+file://$root"

@@ -37,15 +37,13 @@ _CHANNEL_OPTIONS = [
 
 
 @functools.cache
-def _pool() -> Any:
-    pool = descriptor_pool.DescriptorPool()
-    for file in descriptor_pb2.FileDescriptorSet.FromString(_binary.run(["protoset"])).file:
-        pool.Add(file)
-    return pool
+def _classes() -> dict[str, Any]:
+    files = descriptor_pb2.FileDescriptorSet.FromString(_binary.run(["protoset"])).file
+    return dict(message_factory.GetMessages(files, descriptor_pool.DescriptorPool()))
 
 
 def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool().FindMessageTypeByName(f"shardwright.v1.{name}"))
+    return _classes()[f"shardwright.v1.{name}"]
 
 
 def _to_dict(message: Any) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def call(
                         progress(Progress._from_dict(content))
             finally:
                 client.kill()
-        failure = log.read_text(errors="replace").strip()
+        failure = log.read_text(errors="replace").strip() or f"status {client.returncode}"
         raise _errors.InternalError(
             f"the client, which needs grpcio and protobuf, failed: {failure}"
         )

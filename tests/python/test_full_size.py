@@ -1,4 +1,4 @@
-"""What a plan predicts against what runs, on one rank of many, with tensors that have no memory."""
+"""What a plan predicts against what runs, on one rank of a group whose collectives do nothing."""
 
 import json
 
