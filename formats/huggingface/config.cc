@@ -46,6 +46,19 @@ double Config::Number(std::string_view key, double fallback) {
   return fallback;
 }
 
+std::vector<double> Config::Numbers(std::string_view key) {
+  const Value* value = Find(key);
+  if (value == nullptr || value->has_null_value()) return {};
+  std::vector<double> numbers;
+  bool valid = value->has_list_value();
+  for (const Value& item : value->list_value().values()) {
+    double& number = numbers.emplace_back(item.number_value());
+    valid &= item.has_number_value() || absl::SimpleAtod(item.string_value(), &number);
+  }
+  if (!valid) Reject(key, "a list of numbers");
+  return numbers;
+}
+
 int64_t Config::Size(std::string_view key, int64_t fallback, std::optional<int64_t> if_null) {
   const Value* value = Find(key);
   if (value == nullptr) return fallback;

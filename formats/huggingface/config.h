@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
 
@@ -23,6 +24,7 @@ class Config {
   int64_t Size(std::string_view key, int64_t fallback,
                std::optional<int64_t> if_null = std::nullopt);
   double Number(std::string_view key, double fallback);
+  std::vector<double> Numbers(std::string_view key);  // Empty if it is absent or null.
   bool Flag(std::string_view key, bool fallback);
   std::string Text(std::string_view key, std::string_view fallback);
 

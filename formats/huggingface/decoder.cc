@@ -83,6 +83,28 @@ std::string Decoder::Dropout(const std::string& name, const std::string& x, doub
   return result;
 }
 
+std::string Decoder::GatedMlp(const std::string& name, const std::string& x, int64_t hidden,
+                              int64_t intermediate, bool bias, const std::string& activation) {
+  std::string gate = Linear(name + ".gate_proj", x, hidden, intermediate, bias);
+  gate = Activation(name + ".act_fn", gate, activation);
+  const std::string up = Linear(name + ".up_proj", x, hidden, intermediate, bias);
+  return Linear(name + ".down_proj", Op(name + ".product", "mul", {gate, up}), intermediate, hidden,
+                bias);
+}
+
+std::array<std::string, 2> Decoder::Split(const std::string& name, const std::string& x,
+                                          int64_t first, int64_t second) {
+  const std::array results = {Op(name, "split", {x}), name + ".second"};
+  last_op().add_outputs(results[1]);
+  SetNumbers(last_op(), "axis", {-1});
+  SetNumbers(last_op(), "split", {first, second});
+  return results;
+}
+
+std::string Decoder::Rotary(const std::string& name, const std::string& x) {
+  return Op(name, "rotary_embedding", {x, "model.rotary_emb.cos", "model.rotary_emb.sin"});
+}
+
 std::string Decoder::Heads(const std::string& name, const std::string& x, int64_t heads) {
   const std::string apart = Op(name + "_heads", "reshape", {x});
   SetNumbers(last_op(), "shape", {0, 0, heads, -1});
@@ -110,6 +132,29 @@ v1::Graph Decoder::Finish(const std::string& x, int64_t hidden, int64_t vocabula
   graph_.add_outputs(Op("loss", "cross_entropy", {logits, "labels"}));
   graph_.add_inference_outputs(logits);
   return std::move(graph_);
+}
+
+v1::Graph Decoder::RotaryModel(const Frame& frame, Block attention, Block mlp) {
+  v1::Dimension& seq = *graph_.add_dims();
+  seq.set_name("seq");
+  seq.set_example(frame.positions);
+  seq.set_advised_max(frame.positions);
+  Table("model.rotary_emb.cos", {frame.rotary_size}, "bf16");
+  Table("model.rotary_emb.sin", {frame.rotary_size}, "bf16");
+
+  const int64_t hidden = frame.hidden;
+  const std::string table = Parameter("model.embed_tokens.weight", {frame.vocabulary, hidden});
+  std::string x = Op("model.embed_tokens", "embedding", {table, "input_ids"});
+  for (int64_t i = 0; i < frame.layers; ++i) {
+    const std::string layer = absl::StrCat("model.layers.", i);
+    std::string y =
+        attention(i, layer + ".self_attn", Norm(layer + ".input_layernorm", x, hidden, false));
+    x = Op(layer + ".attn_residual", "add", {x, y});
+    y = mlp(i, layer + ".mlp", Norm(layer + ".post_attention_layernorm", x, hidden, false));
+    x = Op(layer + ".mlp_residual", "add", {x, y});
+  }
+  x = Norm("model.norm", x, hidden, false);
+  return std::move(*this).Finish(x, hidden, frame.vocabulary, frame.tied ? table : "");
 }
 
 absl::Status CheckLayerCount(int64_t layers, int64_t least_ops_per_layer) {

@@ -2,9 +2,11 @@
 // under a module's name, and returns the name of its result.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "formats/huggingface/config.h"
 #include "shardwright/v1/graph.pb.h"
@@ -33,6 +35,14 @@ class Decoder {
   std::string Activation(const std::string& name, const std::string& x, const std::string& kind);
   std::string Dropout(const std::string& name, const std::string& x, double ratio);
 
+  std::string GatedMlp(const std::string& name, const std::string& x, int64_t hidden,
+                       int64_t intermediate, bool bias, const std::string& activation);
+  // Along the last dimension.
+  std::array<std::string, 2> Split(const std::string& name, const std::string& x, int64_t first,
+                                   int64_t second);
+  // By the tables that RotaryModel() declares.
+  std::string Rotary(const std::string& name, const std::string& x);
+
   // From [batch, seq, heads x size] to [batch, heads, seq, size].
   std::string Heads(const std::string& name, const std::string& x, int64_t heads);
   // Causal attention, and back to [batch, seq, heads x size]. A `window` of 0 is none.
@@ -43,6 +53,17 @@ class Decoder {
   v1::Graph Finish(const std::string& x, int64_t hidden, int64_t vocabulary,
                    const std::string& tied_weight) &&;
 
+  struct Frame {
+    int64_t vocabulary, hidden, layers, positions, rotary_size;
+    bool tied;
+  };
+  // Adds a layer's module of this name, which reads x.
+  using Block =
+      absl::FunctionRef<std::string(int64_t layer, const std::string& name, const std::string& x)>;
+  // A whole model in Llama's frame: rotary tables, and RMS norms before each block. Like Finish(),
+  // it takes the graph away.
+  v1::Graph RotaryModel(const Frame& frame, Block attention, Block mlp);
+
  private:
   v1::Graph graph_;
 };
@@ -52,6 +73,7 @@ absl::Status CheckLayerCount(int64_t layers, int64_t least_ops_per_layer);
 
 // One for each family of model types.
 absl::StatusOr<v1::Graph> BuildLlamaLike(const std::string& model_type, Config& config);
+absl::StatusOr<v1::Graph> BuildDeepseek(Config& config);
 absl::StatusOr<v1::Graph> BuildGpt2(Config& config);
 
 }  // namespace shardwright

@@ -10,18 +10,21 @@
 namespace shardwright {
 
 absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fields) {
-  constexpr std::array<std::string_view, 5> kTypes = {"llama", "mistral", "qwen2", "qwen3", "gpt2"};
+  constexpr std::array<std::string_view, 8> kTypes = {
+      "llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe", "deepseek_v3"};
   Config config(fields);
   const std::string given = config.Text("model_type", "");
-  const std::string type = Keyword(given);
-  if (std::ranges::count(kTypes, type) == 0) {
+  const auto* known = std::ranges::find(kTypes, Keyword(given), Keyword);
+  if (known == kTypes.end()) {
     return BadInput("model_type is ", given.empty() ? "missing" : Quote(given),
                     "; the types that can be built ", "from a config.json are ",
                     absl::StrJoin(kTypes, ", "),
                     ". For others, plan the module from Python, or give an ONNX file");
   }
-  SW_ASSIGN_OR_RETURN(v1::Graph graph,
-                      type == "gpt2" ? BuildGpt2(config) : BuildLlamaLike(type, config));
+  const std::string type(*known);
+  SW_ASSIGN_OR_RETURN(v1::Graph graph, type == "gpt2"          ? BuildGpt2(config)
+                                       : type == "deepseek_v3" ? BuildDeepseek(config)
+                                                               : BuildLlamaLike(type, config));
   graph.set_name(type);
   v1::Dimension& batch = *graph.add_dims();
   batch.set_name("batch");

@@ -1,6 +1,9 @@
-// Llama, and the types that differ from it only in defaults, biases, windows and per-head norms.
+// Llama, and the types that differ from it only in defaults, biases, windows, per-head norms and
+// experts.
+#include <algorithm>
+
 #include "base/status.h"
-#include "formats/huggingface/decoder.h"
+#include "formats/huggingface/experts.h"
 
 namespace shardwright {
 namespace {
@@ -13,33 +16,68 @@ struct Sizes {
   double first_windowed_layer = 0;
   bool qkv_bias, output_bias, mlp_bias, head_norms, tied;
   std::string activation;
+  Experts experts;  // Of a count of 0 in a dense model.
+  int64_t sparse_step = 1;
+  std::vector<double> dense_layers;
+
+  bool IsSparse(int64_t layer) const {
+    return experts.count > 0 && (layer + 1) % sparse_step == 0 &&
+           std::ranges::count(dense_layers, static_cast<double>(layer)) == 0;
+  }
 };
 
-// Absent keys take the defaults of transformers' own config classes.
+// Of transformers' own config classes. A head size or key heads of 0 follow from the query heads.
+struct Defaults {
+  std::string_view type;
+  int64_t vocabulary, hidden, intermediate, layers, kv_heads, head_size, positions;
+};
+constexpr Defaults kDefaults[] = {
+    {"llama", 32000, 4096, 11008, 32, 0, 0, 2048},
+    {"mistral", 32000, 4096, 14336, 32, 8, 0, 131072},
+    {"mixtral", 32000, 4096, 14336, 32, 8, 0, 131072},
+    {"qwen2", 151936, 4096, 22016, 32, 32, 0, 32768},
+    {"qwen3", 151936, 4096, 22016, 32, 32, 128, 32768},
+    {"qwen3_moe", 151936, 2048, 6144, 24, 4, 0, 32768},
+};
+
+absl::Status ReadExperts(const std::string& type, Config& config, Sizes& s) {
+  s.experts = {.hidden = s.hidden, .intermediate = s.intermediate, .activation = s.activation};
+  if (type == "mixtral") return s.experts.ReadCounts(config, {"num_experts", 8, 2});
+  if (type != "qwen3_moe") return absl::OkStatus();
+  s.experts.intermediate = config.Size("moe_intermediate_size", 768);
+  s.experts.normalized = config.Flag("norm_topk_prob", false);
+  s.sparse_step = config.Size("decoder_sparse_step", 1);
+  s.dense_layers = config.Numbers("mlp_only_layers");
+  return s.experts.ReadCounts(config, {"num_experts", 128, 8});
+}
+
 absl::StatusOr<Sizes> ReadSizes(const std::string& type, Config& config) {
+  const Defaults& usual = *std::ranges::find(kDefaults, type, &Defaults::type);
   const bool llama = type == "llama";
-  const bool mistral = type == "mistral";
-  const bool qwen = !llama && !mistral;
+  const bool qwen = type.starts_with("qwen");
   Sizes s;
-  s.vocabulary = config.Size("vocab_size", qwen ? 151936 : 32000);
-  s.hidden = config.Size("hidden_size", 4096);
-  s.intermediate = config.Size("intermediate_size", llama ? 11008 : mistral ? 14336 : 22016);
-  s.layers = config.Size("num_hidden_layers", 32);
+  s.vocabulary = config.Size("vocab_size", usual.vocabulary);
+  s.hidden = config.Size("hidden_size", usual.hidden);
+  s.intermediate = config.Size("intermediate_size", usual.intermediate);
+  s.layers = config.Size("num_hidden_layers", usual.layers);
   s.heads = config.Size("num_attention_heads", 32);
-  s.kv_heads = config.Size("num_key_value_heads", llama ? s.heads : mistral ? 8 : 32, s.heads);
-  s.head_size =
-      config.Size("head_dim", type == "qwen3" ? 128 : s.hidden / s.heads, s.hidden / s.heads);
-  s.positions = config.Size("max_position_embeddings", llama ? 2048 : mistral ? 131072 : 32768);
-  if (mistral || (qwen && config.Flag("use_sliding_window", false))) {
-    s.window = config.Size("sliding_window", 4096, 0);
-    s.first_windowed_layer = qwen ? config.Number("max_window_layers", 28) : 0;
+  s.kv_heads =
+      config.Size("num_key_value_heads", usual.kv_heads > 0 ? usual.kv_heads : s.heads, s.heads);
+  s.head_size = config.Size("head_dim", usual.head_size > 0 ? usual.head_size : s.hidden / s.heads,
+                            s.hidden / s.heads);
+  s.positions = config.Size("max_position_embeddings", usual.positions);
+  if (qwen ? config.Flag("use_sliding_window", false) : !llama) {
+    s.window = config.Size("sliding_window", type == "mixtral" ? 0 : 4096, 0);
+    if (qwen && type != "qwen3_moe")
+      s.first_windowed_layer = config.Number("max_window_layers", 28);
   }
-  s.output_bias = (llama || type == "qwen3") && config.Flag("attention_bias", false);
+  s.head_norms = type.starts_with("qwen3");
+  s.output_bias = (llama || s.head_norms) && config.Flag("attention_bias", false);
   s.qkv_bias = s.output_bias || type == "qwen2";
   s.mlp_bias = llama && config.Flag("mlp_bias", false);
-  s.head_norms = type == "qwen3";
   s.tied = config.Flag("tie_word_embeddings", false);
   s.activation = config.Text("hidden_act", "silu");
+  SW_RETURN_IF_ERROR(ReadExperts(type, config, s));
   SW_RETURN_IF_ERROR(config.status());
   if (s.heads % s.kv_heads != 0) {
     return BadInput("num_attention_heads is ", s.heads,
@@ -64,8 +102,7 @@ std::string SelfAttention(Decoder& net, const Sizes& s, const std::string& name,
         own, net.Linear(own + "_proj", x, s.hidden, heads * s.head_size, s.qkv_bias), heads);
     if (qkv.size() < 2) {
       if (s.head_norms) y = net.Norm(own + "_norm", y, s.head_size, false);
-      y = net.Op(own + "_rotary", "rotary_embedding",
-                 {y, "model.rotary_emb.cos", "model.rotary_emb.sin"});
+      y = net.Rotary(own + "_rotary", y);
     }
     qkv.push_back(y);
   }
@@ -73,40 +110,26 @@ std::string SelfAttention(Decoder& net, const Sizes& s, const std::string& name,
                     s.hidden, s.output_bias);
 }
 
-std::string GatedMlp(Decoder& net, const Sizes& s, const std::string& name, const std::string& x) {
-  std::string gate = net.Linear(name + ".gate_proj", x, s.hidden, s.intermediate, s.mlp_bias);
-  gate = net.Activation(name + ".act_fn", gate, s.activation);
-  const std::string up = net.Linear(name + ".up_proj", x, s.hidden, s.intermediate, s.mlp_bias);
-  return net.Linear(name + ".down_proj", net.Op(name + ".product", "mul", {gate, up}),
-                    s.intermediate, s.hidden, s.mlp_bias);
-}
-
 }  // namespace
 
 absl::StatusOr<v1::Graph> BuildLlamaLike(const std::string& model_type, Config& config) {
   SW_ASSIGN_OR_RETURN(const Sizes s, ReadSizes(model_type, config));
   Decoder net;
-  v1::Dimension& seq = *net.graph().add_dims();
-  seq.set_name("seq");
-  seq.set_example(s.positions);
-  seq.set_advised_max(s.positions);
-  net.Table("model.rotary_emb.cos", {s.head_size}, "bf16");
-  net.Table("model.rotary_emb.sin", {s.head_size}, "bf16");
-
-  const std::string table = net.Parameter("model.embed_tokens.weight", {s.vocabulary, s.hidden});
-  std::string x = net.Op("model.embed_tokens", "embedding", {table, "input_ids"});
-  for (int64_t i = 0; i < s.layers; ++i) {
-    const std::string layer = absl::StrCat("model.layers.", i);
-    std::string y = net.Norm(layer + ".input_layernorm", x, s.hidden, false);
-    y = SelfAttention(net, s, layer + ".self_attn", y,
-                      static_cast<double>(i) >= s.first_windowed_layer ? s.window : 0);
-    x = net.Op(layer + ".attn_residual", "add", {x, y});
-    y = GatedMlp(net, s, layer + ".mlp",
-                 net.Norm(layer + ".post_attention_layernorm", x, s.hidden, false));
-    x = net.Op(layer + ".mlp_residual", "add", {x, y});
+  if (s.experts.count > 0 && config.Flag("output_router_logits", false)) {
+    net.graph().add_warnings("output_router_logits is ignored: the balancing loss is not priced");
   }
-  x = net.Norm("model.norm", x, s.hidden, false);
-  return std::move(net).Finish(x, s.hidden, s.vocabulary, s.tied ? table : "");
+  SW_RETURN_IF_ERROR(config.status());
+  const auto attention = [&](int64_t layer, const std::string& name, const std::string& x) {
+    const bool windowed = static_cast<double>(layer) >= s.first_windowed_layer;
+    return SelfAttention(net, s, name, x, windowed ? s.window : 0);
+  };
+  const auto mlp = [&](int64_t layer, const std::string& name, const std::string& x) {
+    return s.IsSparse(layer)
+               ? s.experts.Add(net, name, x)
+               : net.GatedMlp(name, x, s.hidden, s.intermediate, s.mlp_bias, s.activation);
+  };
+  return net.RotaryModel({s.vocabulary, s.hidden, s.layers, s.positions, s.head_size, s.tied},
+                         attention, mlp);
 }
 
 }  // namespace shardwright

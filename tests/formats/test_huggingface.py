@@ -12,15 +12,20 @@ SMALL = {
     "num_key_value_heads": 2,
     "vocab_size": 101,
 }
-ROTARY = ["llama", "mistral", "qwen2", "qwen3"]
+ROTARY = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
+LATENT = {"model_type": "deepseek_v3", **SMALL, "num_key_value_heads": 4, "n_routed_experts": 16}
 CONFIGS = [
-    *({"model_type": kind} for kind in [*ROTARY, "gpt2"]),
+    *({"model_type": kind} for kind in [*ROTARY, "gpt2", "deepseek_v3"]),
     *({"model_type": kind, **SMALL, "tie_word_embeddings": True} for kind in ROTARY),
     *(
         {"model_type": kind, **SMALL, "attention_bias": True, "mlp_bias": True, "head_dim": 24}
         for kind in ROTARY
     ),
     *({"model_type": kind, **SMALL, "num_key_value_heads": None} for kind in ["llama", "qwen2"]),
+    {"model_type": "mixtral", **SMALL, "num_local_experts": 3},
+    {"model_type": "qwen3_moe", "num_experts": 9, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    {**LATENT, "first_k_dense_replace": 1, "q_lora_rank": None, "n_shared_experts": 2},
+    {**LATENT, "first_k_dense_replace": 0, "attention_bias": True, "v_head_dim": 24},
     {"model_type": "gpt2", "n_embd": 48, "n_inner": 80, "n_layer": 1, "tie_word_embeddings": False},
     {"model_type": "gpt2", "hidden_size": 96, "num_hidden_layers": 3, "n_inner": None},
 ]
@@ -62,6 +67,8 @@ def test_inference_ends_in_logits(cli):
         ({"model_type": "llama", "hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"model_type": "llama", "num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ({"model_type": "llama", "num_key_value_heads": 5}, "multiple of num_key_value_heads"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "at most num_experts, which is 8"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": "all"}, "needs a list of numbers"),
         ({"model_type": "gpt2", "n_layer": 10**6}, "limit of 1,000,000 operators"),
     ],
 )

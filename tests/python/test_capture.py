@@ -67,6 +67,19 @@ def test_a_captured_model_agrees_with_its_config(config, seq, write):
         assert captured.step_seconds == pytest.approx(read.step_seconds, rel=0.05)
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe", "deepseek_v3"])
+def test_a_captured_mixture_of_experts_agrees_with_its_config(kind, write):
+    fields = {"model_type": kind, "num_hidden_layers": 4}
+    with torch.device("meta"):
+        model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**fields))
+    sizes, job = {"batch": 16, "seq": 4096}, {"cluster": "2x8xH100", "layout": "zero=3"}
+    graph, path = sw.capture(model, tokens(16), dtype="bf16", **sizes), write(fields)
+    flops = sw.inspect(path, **sizes)["forward_matmul_flops"]
+    assert sw.inspect(graph)["forward_matmul_flops"] == flops
+    read = sw.evaluate(path, **job, **sizes)
+    assert sw.evaluate(graph, **job).step_seconds == pytest.approx(read.step_seconds, rel=0.05)
+
+
 def test_the_graph_is_the_same_on_the_meta_device_and_the_command_line_reads_it(cli, tmp_path):
     model, inputs = models.build("llama")
     with torch.device("meta"):

@@ -1,0 +1,119 @@
+// DeepSeek-V3: latent attention, and routed experts beside a shared one.
+#include "base/limits.h"
+#include "base/status.h"
+#include "formats/graph_writer.h"
+#include "formats/huggingface/experts.h"
+
+namespace shardwright {
+namespace {
+
+constexpr int64_t kOpsPerLayer = 29;
+
+struct Sizes {
+  int64_t vocabulary, hidden, intermediate, layers, heads, positions;
+  int64_t query_rank;  // 0 if queries have no latent.
+  int64_t kv_rank, plain_size, rotary_size, value_size;
+  int64_t shared_experts;
+  double dense_layers;
+  bool bias, tied;
+  Experts experts;
+};
+
+absl::StatusOr<Sizes> ReadSizes(Config& config) {
+  Sizes s;
+  s.vocabulary = config.Size("vocab_size", 129280);
+  s.hidden = config.Size("hidden_size", 7168);
+  s.intermediate = config.Size("intermediate_size", 18432);
+  s.layers = config.Size("num_hidden_layers", 61);
+  s.heads = config.Size("num_attention_heads", 128);
+  s.positions = config.Size("max_position_embeddings", 4096);
+  s.query_rank = config.Size("q_lora_rank", 1536, 0);
+  s.kv_rank = config.Size("kv_lora_rank", 512);
+  s.plain_size = config.Size("qk_nope_head_dim", 128);
+  s.rotary_size = config.Size("qk_rope_head_dim", 64);
+  s.value_size = config.Size("v_head_dim", 128);
+  s.shared_experts = config.Size("n_shared_experts", 1);
+  s.dense_layers = config.Number("first_k_dense_replace", 3);
+  s.bias = config.Flag("attention_bias", false);
+  s.tied = config.Flag("tie_word_embeddings", false);
+  s.experts = {.hidden = s.hidden,
+               .intermediate = config.Size("moe_intermediate_size", 2048),
+               .activation = config.Text("hidden_act", "silu"),
+               .scoring = "sigmoid",
+               .normalized = config.Flag("norm_topk_prob", true)};
+  SW_RETURN_IF_ERROR(s.experts.ReadCounts(config, {"n_routed_experts", 256, 8}));
+  SW_RETURN_IF_ERROR(config.status());
+  SW_RETURN_IF_ERROR(CheckLayerCount(s.layers, kOpsPerLayer));
+  return s;
+}
+
+std::string Concatenate(Decoder& net, const std::string& name,
+                        const std::vector<std::string>& parts) {
+  const std::string result = net.Op(name, "concat", parts);
+  SetNumbers(net.last_op(), "axis", {-1});
+  return result;
+}
+
+// Keys and values are expanded from one small latent. Only a part of each query and key is rotated,
+// and all heads share that part of the key.
+std::string LatentAttention(Decoder& net, const Sizes& s, const std::string& name,
+                            const std::string& x) {
+  const int64_t query_size = SaturatingProduct(s.heads, s.plain_size + s.rotary_size);
+  std::string q;
+  if (s.query_rank == 0) {
+    q = net.Linear(name + ".q_proj", x, s.hidden, query_size, false);
+  } else {
+    q = net.Linear(name + ".q_a_proj", x, s.hidden, s.query_rank, s.bias);
+    q = net.Norm(name + ".q_a_layernorm", q, s.query_rank, false);
+    q = net.Linear(name + ".q_b_proj", q, s.query_rank, query_size, false);
+  }
+  const auto [q_plain, q_turned] =
+      net.Split(name + ".q_parts", net.Heads(name + ".q", q, s.heads), s.plain_size, s.rotary_size);
+  q = Concatenate(net, name + ".query", {q_plain, net.Rotary(name + ".q_rotary", q_turned)});
+
+  const auto [latent, k_turned] = net.Split(
+      name + ".kv_parts",
+      net.Linear(name + ".kv_a_proj_with_mqa", x, s.hidden, s.kv_rank + s.rotary_size, s.bias),
+      s.kv_rank, s.rotary_size);
+  const std::string expanded =
+      net.Linear(name + ".kv_b_proj", net.Norm(name + ".kv_a_layernorm", latent, s.kv_rank, false),
+                 s.kv_rank, SaturatingProduct(s.heads, s.plain_size + s.value_size), false);
+  const auto [k_plain, v] = net.Split(name + ".k_and_v", net.Heads(name + ".kv", expanded, s.heads),
+                                      s.plain_size, s.value_size);
+  const std::string rotated = net.Rotary(name + ".k_rotary", net.Heads(name + ".k", k_turned, 1));
+  const std::string repeated = net.Op(name + ".k_repeated", "expand", {rotated});
+  SetNumbers(net.last_op(), "shape", {1, s.heads, 1, 1});
+  const std::string k = Concatenate(net, name + ".key", {k_plain, repeated});
+  return net.Linear(name + ".o_proj", net.Attention(name, {q, k, v}, 0), s.heads * s.value_size,
+                    s.hidden, s.bias);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Graph> BuildDeepseek(Config& config) {
+  SW_ASSIGN_OR_RETURN(const Sizes s, ReadSizes(config));
+  Decoder net;
+  if (config.Number("num_nextn_predict_layers", 0) > 0) {
+    net.graph().add_warnings(
+        "num_nextn_predict_layers is ignored: as in transformers, there is no multi-token head");
+  }
+  SW_RETURN_IF_ERROR(config.status());
+  const std::string& activation = s.experts.activation;
+  const auto attention = [&](int64_t /*layer*/, const std::string& name, const std::string& x) {
+    return LatentAttention(net, s, name, x);
+  };
+  const auto mlp = [&](int64_t layer, const std::string& name, const std::string& x) {
+    if (static_cast<double>(layer) < s.dense_layers) {
+      return net.GatedMlp(name, x, s.hidden, s.intermediate, false, activation);
+    }
+    const std::string routed = s.experts.Add(net, name, x);
+    const std::string shared =
+        net.GatedMlp(name + ".shared_experts", x, s.hidden,
+                     s.experts.intermediate * s.shared_experts, false, activation);
+    return net.Op(name + ".sum", "add", {routed, shared});
+  };
+  return net.RotaryModel({s.vocabulary, s.hidden, s.layers, s.positions, s.rotary_size, s.tied},
+                         attention, mlp);
+}
+
+}  // namespace shardwright
