@@ -8,7 +8,9 @@ work=$(mktemp -d)
 server=
 trap '[[ -z $server ]] || kill "$server"; rm -rf "$work"' EXIT
 python=$("$root/dev" python -c 'import sys; print(sys.executable)')
-wheel=$root/$("$root/dev" package | tail -1)
+version=$("$root/dev" python -c 'import shardwright; print(shardwright.__version__)')
+"$root/dev" package
+wheel=$(ls "$root/dist/shardwright-$version"-*.whl)
 cp "$root/examples/llama-3-8b.json" "$work"
 cd "$work"
 

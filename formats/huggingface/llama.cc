@@ -68,8 +68,9 @@ absl::StatusOr<Sizes> ReadSizes(const std::string& type, Config& config) {
   s.positions = config.Size("max_position_embeddings", usual.positions);
   if (qwen ? config.Flag("use_sliding_window", false) : !llama) {
     s.window = config.Size("sliding_window", type == "mixtral" ? 0 : 4096, 0);
-    if (qwen && type != "qwen3_moe")
+    if (qwen && type != "qwen3_moe") {
       s.first_windowed_layer = config.Number("max_window_layers", 28);
+    }
   }
   s.head_norms = type.starts_with("qwen3");
   s.output_bias = (llama || s.head_norms) && config.Flag("attention_bias", false);
