@@ -88,3 +88,12 @@ def build(name, dtype=torch.float64):
     if name in ("bert", "qwen2"):
         inputs["attention_mask"] = (torch.arange(SEQ) < torch.tensor([[7], [4], [7], [6]])).long()
     return model, inputs
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.gate = torch.nn.Linear(6, 5), torch.nn.Parameter(torch.ones(5))
+
+    def forward(self, x):
+        return self.linear(x) * self.gate

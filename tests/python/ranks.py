@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import weakref
 
 import torch
@@ -12,6 +13,19 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwright._runtime import processes
+
+close = functools.partial(torch.testing.assert_close, rtol=1e-5, atol=1e-6)
+
+
+def whole(tensors):
+    pairs = tensors.items() if isinstance(tensors, dict) else tensors
+    return {
+        n: (x.full_tensor() if isinstance(x, DTensor) else x).detach().clone() for n, x in pairs
+    }
+
+
+def whole_gradients(model):
+    return whole((n, p.grad) for n, p in model.named_parameters() if p.grad is not None)
 
 
 def on_ranks(size, function):

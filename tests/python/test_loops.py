@@ -5,8 +5,7 @@ import random
 
 import pytest
 import torch
-from ranks import as_fake_rank, on_ranks
-from test_apply import close, whole, whole_gradients
+from ranks import as_fake_rank, close, on_ranks, whole, whole_gradients
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 from torch.utils.checkpoint import checkpoint
