@@ -54,12 +54,6 @@ cc_library(
 )
 
 cc_library(
-    name = "grpc_reflection",
-    linkopts = ["-lgrpc++_reflection"],
-    deps = [":grpc"],
-)
-
-cc_library(
     name = "gtest_main",
     linkopts = [
         "-lgtest_main",

@@ -73,7 +73,7 @@ def draw(curves: list[Curve], path: Path) -> None:
         axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     grid.flat[0].legend(loc="upper left", frameon=False)
     figure.supxlabel("Seconds, reading included")
-    figure.supylabel("Percent above the best earlier cost")
+    figure.supylabel("Percent above the best published cost")
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
@@ -88,7 +88,7 @@ def contest(options: argparse.Namespace) -> None:
             (point["wall_seconds"], int(point["cost"]), int(point["lower_bound"]))
             for point in [*result["improvements"], result]
         ]
-        curve = Curve(name, min(int(row["best_published"]), int(row["prototype"])), points)
+        curve = Curve(name, int(row["best_published"]), points)
         curves.append(curve)
         first = min((s for s, cost, _ in points if cost < FORBIDDEN), default=float("inf"))
         early = min(cost for s, cost, _ in points if s <= EARLY_SECONDS)

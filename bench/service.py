@@ -100,7 +100,7 @@ def cached_against_health() -> None:
 def uncached_against_local(label: str, job: str, rounds: int) -> None:
     """Times whole commands in turn."""
     command = [SHARDWRIGHT, "plan", *flags_of(job), "--json"]
-    with running("--cache-bytes", 0) as (server, _):
+    with running("--max-cache", 0) as (server, _):
         pairs = [
             [measure(*command, *where) for where in ([], ["--server", server.address])]
             for _ in range(rounds)

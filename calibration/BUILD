@@ -4,6 +4,8 @@ cc_library(
     hdrs = glob(["*.h"]),
     visibility = ["//:formats_and_below"],
     deps = [
+        "//base",
+        "//costmodel",
         "//strategy",
         "@conda//:boost",
     ],

@@ -1,9 +1,9 @@
 #include "calibration/timings.h"
 
 #include "base/status.h"
+#include "costmodel/timeline.h"
 #include "costmodel/tracer.h"
 #include "strategy/conventional.h"
-#include "strategy/sweep.h"
 
 namespace shardwright {
 namespace {
@@ -22,7 +22,8 @@ struct Step {
   absl::StatusOr<double> Seconds(const Cluster& cluster) const {
     const Job job{skeleton.model, cluster, optimizer, kInfinity, overlap};
     SW_ASSIGN_OR_RETURN(const std::vector<BlockTrace> traces, Tracer(job, sharding).Play(sharding));
-    return Timeline(job, Repeat(skeleton, traces), sharding.staging.pipeline, cuts).Seconds();
+    return Timeline(job, Repeat(skeleton.stand_in, traces), sharding.staging.pipeline, cuts)
+        .Seconds();
   }
 };
 

@@ -45,6 +45,9 @@ struct Device {
 
   double PeakFlops(DType dtype) const;
   double UsableBytes() const;
+  double MemorySeconds(double bytes) const {
+    return bytes / (memory_bytes_per_second * memory_efficiency);
+  }
 };
 
 // How devices reach each other at one level of a cluster.

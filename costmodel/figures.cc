@@ -67,9 +67,9 @@ absl::Span<const Figure<Runtime>> FiguresOf() {
       {"communication_factor", &Runtime::communication_factor, 1, 1e-3, 1e3, kSteps, 0.3},
       {"update_factor", &Runtime::update_factor, 1, 1, 1e3, kSteps, 0.5},
       {"bucket_mib", &Runtime::bucket_bytes, 1 << 20, 0, 1e6},
-      {"gradient_bytes", &Runtime::gradient_bytes, 1, 2, 16},
-      {"zero_gradient_bytes", &Runtime::zero_gradient_bytes, 1, 2, 16},
-      {"reduction_bytes", &Runtime::reduction_bytes, 1, 1, 16},
+      {"gradient_bytes_per_element", &Runtime::gradient_bytes, 1, 2, 16},
+      {"zero_gradient_bytes_per_element", &Runtime::zero_gradient_bytes, 1, 2, 16},
+      {"reduction_bytes_per_element", &Runtime::reduction_bytes, 1, 1, 16},
   };
   return kFigures;
 }

@@ -9,8 +9,6 @@ namespace {
 
 using enum MemoryKind;
 
-// By then every stage has been as full as it gets.
-constexpr int kRoundsPlayed = 4;
 constexpr int kMessagesUnderWay = 4;  // For each stage: two that leave, and one from either side.
 
 struct Top {
@@ -93,9 +91,9 @@ Peak PeakOfRank(const Job& job, Traces traces, const Pipeline& pipeline,
   }
   const int64_t all = job.model.micro_batches;
   const RankOrder order(pipeline, rank, all,
-                        pipeline.Shortened(all, int64_t{kRoundsPlayed} * pipeline.ranks),
+                        pipeline.Shortened(all, kRoundsToFill * pipeline.ranks),
                         job.model.training);
-  Peak peak{.most_in_flight = std::vector<int>(pipeline.chunks)};
+  Peak peak{.rank = rank, .most_in_flight = std::vector<int>(pipeline.chunks)};
   std::vector<int> in_flight(pipeline.chunks);
   double live = 0;
   double highest = -kInfinity;

@@ -9,9 +9,13 @@
 
 namespace shardwright {
 
+// After so many micro-batches for each rank, every stage has been as full as it gets.
+inline constexpr int64_t kRoundsToFill = 4;
+
 // The fullest moment of a device.
 struct Peak {
   MemoryByKind bytes;
+  int rank = 0;
   int block = 0;
   Phase phase = Phase::kForward;
   // By the rank's chunk: the micro-batches that it holds at that moment, and at any.

@@ -12,9 +12,7 @@ OptimizerCost::OptimizerCost(const Job& job, DType dtype, double elements) {
   // One fused kernel serves all parameters. It reads the gradient, reads and writes the state, and
   // writes the weight, which it also reads unless there is a master copy.
   const double traffic = 2 * state_bytes + elements * own * (own < precise ? 2 : 3);
-  const Device& device = job.cluster.device;
-  seconds = job.cluster.runtime.update_factor * traffic /
-            (device.memory_bytes_per_second * device.memory_efficiency);
+  seconds = job.cluster.runtime.update_factor * job.cluster.device.MemorySeconds(traffic);
 }
 
 }  // namespace shardwright

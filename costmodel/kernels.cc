@@ -18,10 +18,6 @@ constexpr double kAttentionTile = 128;  // Queries.
 
 double Longer(double a, double b) { return std::cbrt(a * a * a + b * b * b); }
 
-double MemorySeconds(const Device& device, double bytes) {
-  return bytes / (device.memory_bytes_per_second * device.memory_efficiency);
-}
-
 double MatmulRate(const Device& device, DType dtype) {
   const int width = DTypeBytes(dtype);
   const double factor = width == 2 ? 1 : (width == 1 ? device.f8_factor : device.f32_factor);
@@ -65,7 +61,7 @@ double AttentionSeconds(const Device& device, const KernelWork& work, DType dtyp
 
 double KernelSeconds(const Device& device, const Runtime& runtime, const Rule& rule,
                      const KernelWork& work, bool backward) {
-  const double memory = MemorySeconds(device, work.bytes);
+  const double memory = device.MemorySeconds(work.bytes);
   if (!rule.contracts() || work.flops == 0) {
     const double arithmetic = work.flops / (device.f32_flops * device.thin_factor);
     return device.launch_seconds + runtime.memory_factor * Longer(arithmetic, memory);
@@ -86,7 +82,7 @@ double KernelSeconds(const Device& device, const Runtime& runtime, const Rule& r
 }
 
 double CopySeconds(const Device& device, double bytes) {
-  return device.launch_seconds + MemorySeconds(device, bytes);
+  return device.launch_seconds + device.MemorySeconds(bytes);
 }
 
 double AccumulationSeconds(const Device& device, int count, double bytes) {

@@ -7,8 +7,6 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kFewestRounds = 4;  // By then a pipeline has been as full as it gets.
-
 const PassTrace& PassOf(const BlockTrace& block, Span::Kind kind) {
   return kind == Span::kBackward ? block.backward : block.forward;
 }
@@ -75,7 +73,7 @@ absl::StatusOr<Playback> PlayBack(const Job& job, const Sharding& sharding, int6
   // The blocks of a long stage cost memory here too, though far less than passes do.
   const int64_t each = 2 * std::max<int64_t>(pipeline.stages(), std::ssize(blocks) / 16);
   result.micro_batches = pipeline.Shortened(job.model.micro_batches,
-                                            std::max(most / each, kFewestRounds * pipeline.ranks));
+                                            std::max(most / each, kRoundsToFill * pipeline.ranks));
   result.spans = timeline.Spans(result.micro_batches);
   for (int stage = 0; stage < pipeline.stages(); ++stage) {
     const Traces own = Traces(traces).subspan(cuts[stage], cuts[stage + 1] - cuts[stage]);
@@ -84,12 +82,7 @@ absl::StatusOr<Playback> PlayBack(const Job& job, const Sharding& sharding, int6
     result.forward.push_back(SharesIn(job, own, Span::kForward, times.forward / runs));
     result.backward.push_back(SharesIn(job, own, Span::kBackward, times.backward));
   }
-  double fullest = -1;
-  for (int rank = 0; rank < pipeline.ranks; ++rank) {
-    const double bytes = PeakOfRank(job, traces, pipeline, cuts, rank).bytes.total();
-    if (bytes > fullest) result.fullest_rank = rank;
-    fullest = std::max(fullest, bytes);
-  }
+  result.fullest_rank = PeakOf(job, traces, pipeline, cuts).rank;
   std::vector<const Span*> passes;
   for (const Span& span : result.spans) {
     result.seconds = std::max(result.seconds, span.end);

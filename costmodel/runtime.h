@@ -24,7 +24,8 @@ struct Runtime {
   bool fuses_accumulation = false, fuses_gates = false, fuses_loss = false;
   bool sustained = false;  // The device's `sustained_factor` applies.
 
-  // Without all that was fitted to training steps, but for the host's launches.
+  // Without all that was fitted to training steps, but for the host's launches and the ceiling on
+  // attention.
   Runtime ForInference() const;
 };
 

@@ -81,9 +81,7 @@ bool RegathersHeld(const Model& model, const Sharding& sharding, int v) {
 }
 
 bool RunsForwardTwice(const Model& model, const Pipeline& pipeline) {
-  const auto is_loss = [&](TensorId t) {
-    return model.value(t).gradient && Elements(model.graph.tensors[t].type.shape) == 1;
-  };
+  const auto is_loss = [&](TensorId t) { return model.IsLoss(t); };
   return model.training && model.graph.outputs_like_inputs &&
          (model.micro_batches > 1 || pipeline.ranks > 1) &&
          std::ranges::none_of(model.graph.outputs, is_loss);
@@ -119,8 +117,7 @@ std::optional<Layout> FixedEnding(const Model& model, TensorId output, const Mes
 
 bool IsLegalEnding(const Model& model, TensorId output, const Layout& layout, const Mesh& mesh) {
   if (const std::optional<Layout> fixed = FixedEnding(model, output, mesh)) return layout == *fixed;
-  const bool is_loss =
-      model.value(output).gradient && Elements(model.graph.tensors[output].type.shape) == 1;
+  const bool is_loss = model.IsLoss(output);
   return layout.AxesIn(State::kReplicated) == 0 && (is_loss || layout.AxesIn(State::kPartial) == 0);
 }
 

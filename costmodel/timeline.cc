@@ -104,6 +104,8 @@ void Timeline::AddStage(Traces traces, int begin, const std::vector<Upkeep>& upk
   }
   if (RunsForwardTwice(job_.model, pipeline_)) {
     stage.forward *= 2;
+    stage.compute += starting;
+    stage.host += starting;
     for (const BlockTrace* trace : own) {
       stage.compute += trace->forward.compute_seconds + trace->forward.stall_seconds();
       stage.host += trace->forward.stall_seconds();
@@ -245,7 +247,10 @@ int64_t Timeline::Played() const {
                              std::max(most, kFewestRounds * pipeline_.ranks));
 }
 
-double Timeline::work() const { return 2 * static_cast<double>(Played()) * pipeline_.stages(); }
+double Timeline::work() const {
+  constexpr double kWorkPerAction = 150;
+  return kWorkPerAction * 2 * static_cast<double>(Played()) * pipeline_.stages();
+}
 
 double Timeline::Seconds(bool sends) const {
   const int64_t all = job_.model.micro_batches;

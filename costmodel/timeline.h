@@ -59,7 +59,7 @@ class Timeline {
   double LeastSeconds() const;  // A quick bound on Seconds().
   double Seconds() const { return Seconds(/*sends=*/true); }
   StepTimes Times() const;
-  double work() const;  // Of Seconds(), in actions.
+  double work() const;  // Of Seconds(), in the units of the search's budget.
   // A step of that many micro-batches, from Pipeline::Shortened. A rank's passes are in order.
   std::vector<Span> Spans(int64_t micro_batches) const;
 

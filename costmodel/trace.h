@@ -102,4 +102,13 @@ inline std::vector<const BlockTrace*> Pointers(const std::vector<BlockTrace>& tr
   return pointers;
 }
 
+// The traces of a skeleton's blocks, repeated for those of the whole model.
+inline std::vector<const BlockTrace*> Repeat(const std::vector<int>& stand_in,
+                                             const std::vector<BlockTrace>& traces) {
+  std::vector<const BlockTrace*> repeated;
+  repeated.reserve(stand_in.size());
+  for (const int block : stand_in) repeated.push_back(&traces[block]);
+  return repeated;
+}
+
 }  // namespace shardwright

@@ -65,7 +65,8 @@ class UpkeepWriter {
   // Those of a step, shared among its micro-batches.
   void AddLaunches(int v, BlockTrace& trace) const {
     if (fabric_.runtime().bucket_bytes > 0) return;
-    const double each = fabric_.host_seconds() / static_cast<double>(model_.micro_batches);
+    const double each = fabric_.host_seconds() * fabric_.runtime().collective_launches /
+                        static_cast<double>(model_.micro_batches);
     const bool returns = !sharding_.values[v].gradient_with_optimizer;
     for (const Step& step : wiring_.to_stored[v]->steps) {
       if (step.forward) trace.forward.AddLaunches(each, true);

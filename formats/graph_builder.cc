@@ -20,13 +20,6 @@ v1::Tensor Typed(const Declared& declared) {
   return tensor;
 }
 
-// One that can stand in an expression, and in --dim.
-std::string SizeName(std::string tensor, size_t dim) {
-  std::ranges::replace_if(tensor, std::not_fn(absl::ascii_isalnum), '_');
-  return absl::StrCat(tensor.empty() || absl::ascii_isdigit(tensor[0]) ? "input_" : "", tensor, "_",
-                      dim);
-}
-
 v1::Op ToProto(const OpSource& op) {
   v1::Op proto;
   proto.set_name(op.name);

@@ -104,7 +104,6 @@ absl::StatusOr<v1::Cluster> ClusterFromShortForm(std::string_view text) {
                     "(NODESxPER_NODExDEVICE) or 8xA100-40GB");
   }
   v1::Cluster cluster;
-  cluster.set_name(Printable(text));
   cluster.mutable_device()->set_name(Printable(rest));
   for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) {
     cluster.add_levels()->set_size(*size);
@@ -129,19 +128,25 @@ absl::StatusOr<v1::Plan> PlanFromFile(const std::string& path) {
 
 }  // namespace
 
-absl::StatusOr<v1::Graph> ReadModel(const std::string& path) {
+std::string ModelFile(const std::string& path) {
   std::error_code error;
-  const std::string file =
-      fs::is_directory(path, error) ? (fs::path(path) / "config.json").string() : path;
+  return fs::is_directory(path, error) ? (fs::path(path) / "config.json").string() : path;
+}
+
+bool IsClusterFile(const std::string& text) {
+  std::error_code error;
+  return fs::exists(text, error) && !fs::is_directory(text, error);
+}
+
+absl::StatusOr<v1::Graph> ReadModel(const std::string& path) {
+  const std::string file = ModelFile(path);
   return At(Printable(file), ModelFromFile(file));
 }
 
 absl::StatusOr<v1::Cluster> ReadCluster(const std::string& path_or_short_form) {
-  std::error_code error;
-  const bool is_file =
-      fs::exists(path_or_short_form, error) && !fs::is_directory(path_or_short_form, error);
-  return At(Printable(path_or_short_form), is_file ? ClusterFromFile(path_or_short_form)
-                                                   : ClusterFromShortForm(path_or_short_form));
+  return At(Printable(path_or_short_form), IsClusterFile(path_or_short_form)
+                                               ? ClusterFromFile(path_or_short_form)
+                                               : ClusterFromShortForm(path_or_short_form));
 }
 
 absl::StatusOr<v1::Plan> ReadPlan(const std::string& path) {

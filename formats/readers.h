@@ -10,6 +10,10 @@
 
 namespace shardwright {
 
+// The file that ReadModel() reads, and whether ReadCluster() reads one.
+std::string ModelFile(const std::string& path);
+bool IsClusterFile(const std::string& text);
+
 // Recognised by content: a native graph as JSON or binary, ONNX, a Paddle program, MindIR, or a
 // Hugging Face config.json or the folder that holds one.
 absl::StatusOr<v1::Graph> ReadModel(const std::string& path);

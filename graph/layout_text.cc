@@ -16,23 +16,21 @@ namespace {
 
 int64_t FromEnd(int64_t dim, const Shape& shape) { return dim < 0 ? dim + std::ssize(shape) : dim; }
 
-// Splits at the commas that are outside parentheses.
-std::vector<std::string_view> SplitPlacements(std::string_view text) {
-  std::vector<std::string_view> pieces;
-  size_t start = 0;
+}  // namespace
+
+std::vector<std::string> SplitPlacements(std::string_view text) {
+  std::vector<std::string> pieces(1);
   bool inside = false;
-  for (size_t i = 0; i <= text.size(); ++i) {
-    if (i == text.size() || (text[i] == ',' && !inside)) {
-      pieces.push_back(text.substr(start, i - start));
-      start = i + 1;
-    } else if (text[i] == '(' || text[i] == ')') {
-      inside = text[i] == '(';
+  for (const char c : text) {
+    if (c == '(' || c == ')') inside = c == '(';
+    if (c == ',' && !inside) {
+      pieces.emplace_back();
+    } else {
+      pieces.back() += c;
     }
   }
   return pieces;
 }
-
-}  // namespace
 
 std::string FormatLayout(const Layout& layout, const Mesh& mesh) {
   const bool ordered = InMeshOrder(layout);

@@ -13,6 +13,9 @@ namespace shardwright {
 
 std::string FormatLayout(const Layout& layout, const Mesh& mesh);
 
+// The text of each placement: it is split at the commas that are outside parentheses.
+std::vector<std::string> SplitPlacements(std::string_view text);
+
 // Reads a layout for a tensor of `shape`, checks it and normalizes it.
 absl::StatusOr<Layout> ParseLayout(std::string_view text, const Shape& shape, const Mesh& mesh);
 

@@ -10,6 +10,7 @@ void FuseGates(Model& model) {
     const TensorId result = model.graph.ops[chain[0]].outputs[0];
     model.values[model.value_of[result]].uses[0].saved = false;
   }
+  model.fused_gates = true;
   SetBlocks(model, model.blocks);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "passes/infer.h"
 #include "passes/patterns.h"
 
 namespace shardwright {
@@ -75,8 +76,8 @@ void FuseActivations(Graph& graph, std::vector<Rule>& rules, Follower follower) 
   for (const Chain& chain : chains) {
     Op& op = graph.ops[chain[0]];
     const Op& activation = graph.ops[chain[1]];
-    if (sums[op.outputs[0]] || !OnlyActivates(graph, activation, op.outputs[0]) ||
-        op.attrs.contains("rule") || activation.attrs.contains("rule")) {
+    if (sums[op.outputs[0]] || !OnlyActivates(graph, activation, op.outputs[0]) || HasOwnRule(op) ||
+        HasOwnRule(activation)) {
       continue;
     }
     Fuse(rules[chain[0]], rules[chain[1]], follower);

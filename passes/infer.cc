@@ -132,8 +132,7 @@ class Inferrer {
   absl::StatusOr<std::optional<Rule>> Infer(Op& op) {
     SW_RETURN_IF_ERROR(MoveListedInputs(graph_, op));
     SW_RETURN_IF_ERROR(ResizeDeclared(graph_, op));
-    const bool custom = std::ranges::any_of(
-        op.attrs, [](const auto& attribute) { return Keyword(attribute.first) == "rule"; });
+    const bool custom = HasOwnRule(op);
     const OperatorInfo* info = custom ? &CustomOperator() : FindOperator(op.type, op.inputs.size());
     Usage usage{.output_count = static_cast<int>(op.outputs.size()), .training = options_.training};
     if (info != nullptr && !custom) {
@@ -216,6 +215,11 @@ class Inferrer {
 };
 
 }  // namespace
+
+bool HasOwnRule(const Op& op) {
+  return std::ranges::any_of(op.attrs,
+                             [](const auto& each) { return Keyword(each.first) == "rule"; });
+}
 
 absl::StatusOr<Inferred> InferShapes(Graph& graph, const InferOptions& options) {
   return Inferrer(graph, options).Run();

@@ -26,6 +26,9 @@ struct Inferred {
   Warnings warnings;
 };
 
+// Whether it is a custom operator, whatever its type is called.
+bool HasOwnRule(const Op& op);
+
 // Types every result. Afterwards operators carry our names for their types, constant inputs that
 // give shapes or axes have become attributes, and small constant results have replaced the
 // operators that made them.

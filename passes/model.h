@@ -73,6 +73,7 @@ struct Model {
   std::vector<Block> blocks;  // At least one.
   std::vector<int> block_of;  // By operator, and last for the graph's outputs.
   int64_t micro_batches = 1;  // A step runs the graph this many times.
+  bool fused_gates = false;   // FuseGates() has been applied.
 
   std::vector<std::string> unknown_types;
   Warnings warnings;
@@ -87,6 +88,9 @@ struct Model {
   std::optional<Layout> Restate(const Layout& layout, TensorId from, TensorId to,
                                 const Mesh& mesh) const;
 
+  bool IsLoss(TensorId output) const {
+    return value(output).gradient && Elements(graph.tensors[output].type.shape) == 1;
+  }
   int64_t Batch() const;  // Of the inputs; 1 if none has a batch.
   int LayerCount() const;
   int64_t ParameterCount() const;  // Elements of the trainable parameters; it saturates.

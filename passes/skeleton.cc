@@ -6,6 +6,7 @@
 
 #include "passes/blocks.h"
 #include "passes/dataflow.h"
+#include "passes/fused_kernels.h"
 
 namespace shardwright {
 namespace {
@@ -72,7 +73,6 @@ Skeleton SkeletonOf(const Model& model) {
     }
     const auto first = static_cast<OpId>(graph.ops.size());
     blocks.push_back({{first, first + end - begin}, model.blocks[b].layer});
-    skeleton.original.push_back(b);
     for (OpId id = begin; id < end; ++id) {
       for (TensorId& input : graph.ops.emplace_back(model.graph.ops[id]).inputs) {
         input = renamed[input];
@@ -90,6 +90,7 @@ Skeleton SkeletonOf(const Model& model) {
   }
   TraceDataflow(skeleton.model, std::move(rules));
   SetBlocks(skeleton.model, std::move(blocks));
+  if (model.fused_gates) FuseGates(skeleton.model);
   return skeleton;
 }
 

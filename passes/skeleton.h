@@ -11,7 +11,6 @@ namespace shardwright {
 struct Skeleton {
   Model model;
   std::vector<int> stand_in;  // By block of the whole model: the one here that is like it.
-  std::vector<int> original;  // By block here: the one of the whole model that it is.
 };
 
 // Keeps the first and last layer of each run, and one of each kind between them.

@@ -25,6 +25,13 @@ cc_messages(
     visibility = ["//:formats_and_below"],
 )
 
+cc_messages(
+    name = "grpc",
+    srcs = glob(["foreign/grpc/*.proto"]),
+    copts = ["-O1"],
+    visibility = ["//:service_and_below"],
+)
+
 cc_service(
     name = "service",
     src = SERVICE,

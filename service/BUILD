@@ -68,11 +68,19 @@ cc_library(
         "remote_api.h",
     ],
     deps = [
+        ":address",
         ":api",
         ":flag_values",
         ":secrets",
         "//protos:service",
     ],
+)
+
+cc_library(
+    name = "address",
+    srcs = ["address.cc"],
+    hdrs = ["address.h"],
+    deps = ["//base"],
 )
 
 cc_library(
@@ -125,17 +133,17 @@ cc_binary(
     name = "shardwright",
     srcs = [
         "main.cc",
-        "protoset.cc",
-        "protoset.h",
         "serve.cc",
         "serve.h",
         "verbs.cc",
         "verbs.h",
     ],
     deps = [
+        ":address",
         ":arguments",
         ":client",
         ":interrupt",
+        ":protoset",
         ":requests",
         "//formats:readers",
         "//formats:text",
@@ -153,6 +161,13 @@ cc_library(
     name = "interrupt",
     srcs = ["interrupt.cc"],
     hdrs = ["interrupt.h"],
+)
+
+cc_library(
+    name = "protoset",
+    srcs = ["protoset.cc"],
+    hdrs = ["protoset.h"],
+    deps = ["@conda//:protobuf"],
 )
 
 # For programs of your own: ReadIopddl() and SolveInteger().

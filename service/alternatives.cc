@@ -1,16 +1,17 @@
 #include "service/alternatives.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "base/name_pattern.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
+#include "graph/layout_text.h"
 #include "service/search.h"
 #include "strategy/layout_spec.h"
+#include "strategy/phrases.h"
 
 namespace shardwright {
 namespace {
@@ -40,30 +41,9 @@ absl::StatusOr<Subject> Find(const v1::Plan& plan, const std::string& glob) {
     add(op.name(), op.outputs(0), false);
     for (const std::string& name : op.fused()) add(name, op.outputs(0), false);
   }
-  auto found = std::ranges::find(names, glob);
-  if (found == names.end()) {
-    found = std::ranges::find_if(names, [&](const std::string& name) {
-      return fnmatch(glob.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
-    });
-  }
-  if (found != names.end()) return subjects[found - names.begin()];
-  return BadInput("--op ", Quote(glob), " matches no parameter or operator",
-                  names.empty() ? "" : "; their names are like " + QuoteList(names, 3),
-                  Suggestion(glob, names));
-}
-
-Placements Cut(std::string_view layout) {
-  Placements placements(1);
-  int depth = 0;
-  for (const char c : layout) {
-    depth += c == '(' ? 1 : c == ')' ? -1 : 0;
-    if (c == ',' && depth == 0) {
-      placements.emplace_back();
-    } else {
-      placements.back() += c;
-    }
-  }
-  return placements;
+  SW_ASSIGN_OR_RETURN(const NamePattern named,
+                      NamePattern::Among(names, glob, "--op " + Quote(glob)));
+  return subjects[std::ranges::find_if(names, named) - names.begin()];
 }
 
 // As far as a plain pin tells placements apart.
@@ -111,8 +91,8 @@ class Ranking {
     if (search.has_gap()) flags_.insert(flags_.end(), {"--gap", absl::StrCat(search.gap())});
     if (search.seed() != 0) flags_.insert(flags_.end(), {"--seed", absl::StrCat(search.seed())});
     // A pin on just this subject would rule out every other layout.
-    search.clear_pins();
-    for (const std::string& pin : plan.search().pins()) {
+    for (const auto pins = std::exchange(*search.mutable_pins(), {});
+         const std::string& pin : pins) {
       if (pin.starts_with(glob_ + "=")) continue;
       search.add_pins(pin);
       flags_.insert(flags_.end(), {"--pin", pin});
@@ -122,7 +102,7 @@ class Ranking {
     for (size_t d = 0; d < subject.shape.size(); ++d) {
       if (subject.shape[d] > 1) choices_.push_back(absl::StrCat("S(", d, ")"));
     }
-    for (const std::string& placement : Cut(subject.layout)) {
+    for (const std::string& placement : SplitPlacements(subject.layout)) {
       if (std::ranges::count(choices_, Coarse(placement)) == 0) {
         choices_.push_back(Coarse(placement));
       }
@@ -131,7 +111,7 @@ class Ranking {
   }
 
   absl::Status CutAround(const std::string& layout, size_t free_from) {
-    Placements best = Cut(layout);
+    Placements best = SplitPlacements(layout);
     std::ranges::transform(best, best.begin(), Coarse);
     for (size_t axis = free_from; axis < best.size(); ++axis) {
       if (out_.mesh().axes(static_cast<int>(axis)).size() == 1) continue;
@@ -168,7 +148,7 @@ class Ranking {
     const std::string pin = absl::StrCat(glob_, "=", pattern);
     request.mutable_search()->add_pins(pin);
     const absl::StatusOr<v1::PlanResponse> found = SearchAgain(request, limits_, out_);
-    if (absl::StrContains(found.status().message(), "cannot hold")) return std::nullopt;
+    if (absl::StrContains(found.status().message(), kCannotHold)) return std::nullopt;
     SW_RETURN_IF_ERROR(found.status());
     SW_ASSIGN_OR_RETURN(const Subject subject, Find(found->plan(), glob_));
     v1::Explanation::Alternative alternative;
@@ -237,7 +217,7 @@ absl::Status AddAlternatives(const v1::Plan& plan, const v1::PlanRequest& reques
   }
   std::ranges::stable_sort(ranked, {}, &Cell::Rank);
   for (Cell& cell : ranked) *out.add_alternatives() = std::move(cell.best);
-  if (ranked.empty() && !plan.search().pins().empty()) {
+  if (ranked.empty() && !request.search().pins().empty()) {
     out.add_warnings("the plan's own pins were kept, and may be what rules out other layouts");
   }
   return absl::OkStatus();

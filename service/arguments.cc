@@ -232,8 +232,9 @@ void AddEvaluate(CLI::App& app, Arguments& a) {
   verb.AddModel();
   verb.AddCluster();
   verb.Group("What to price (give one)");
-  verb.Add("--plan", a.plan, "FILE",
-           "A saved plan. Its batch, sizes, dtype and optimizer are the defaults");
+  verb.Add(
+      "--plan", a.plan, "FILE",
+      "A saved plan. Its options are the defaults, but for --memory, --reserve and --nic-gbps");
   verb.Add("--layout", a.layout, "SPEC",
            "Such as tp=8,pp=4,micro=1,zero=1. Degrees: dp (by default the devices left over), tp, "
            "pp, vpp, cp, and ep, which is a part of dp. micro: samples a micro-batch on a dp rank; "
@@ -312,6 +313,7 @@ void AddListings(CLI::App& app, Arguments& a) {
                "model.onnx --batch 8 --seq 512");
   inspect.AddModel();
   inspect.AddOutput();
+  inspect.AddRequest();
 
   Verb(app, a, "ops", "List the operators and their names in each framework", "--json").AddOutput();
 
@@ -374,9 +376,9 @@ void AddServe(CLI::App& app, Arguments& a) {
            "That run at once. Default: one a core, and fewer if each would have under 1GiB");
   verb.Add("--max-queue", a.max_queue, "N",
            "Distinct calls that may wait. Default: 8 for each that may run");
-  verb.Add("--cache-bytes", a.cache_bytes, "SIZE",
+  verb.Add("--max-cache", a.max_cache, "SIZE",
            "For results; 0 keeps none. Default: a sixteenth of the memory, up to 256MiB");
-  verb.Add("--max-message-bytes", a.max_message_bytes, "SIZE",
+  verb.Add("--max-message", a.max_message, "SIZE",
            "The largest request or response. Default: 256MiB");
 }
 

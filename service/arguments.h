@@ -41,7 +41,7 @@ struct Arguments {
   std::string listen = "127.0.0.1:50051";
   Text health_listen, metrics_listen, tls_client_ca;
   bool allow_unauthenticated = false;
-  Text max_message_bytes, max_memory, max_calls, max_queue, cache_bytes, drain_delay;
+  Text max_message, max_memory, max_calls, max_queue, max_cache, drain_delay;
 };
 
 // An exit code if there is nothing left to do: help or a usage error has been printed.

@@ -180,7 +180,7 @@ class Calibrator {
     for (int i = 0; i < timings.size(); ++i) {
       v1::Calibration::Step& step = *report_.mutable_steps(i);
       step.set_measured_seconds(timings[i].seconds);
-      step.set_seconds_before(estimate.before[i]);
+      step.set_before_seconds(estimate.before[i]);
       step.set_seconds(estimate.after[i]);
       const std::string& profile = timings[i].cluster->device.profile;
       if (profile == device.profile) continue;

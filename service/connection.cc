@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "service/address.h"
 #include "service/flag_values.h"
 #include "service/secrets.h"
 

@@ -128,6 +128,7 @@ void AddConsequences(const Rule& rule, const DeviceMatrix& matrix, const Cluster
 absl::StatusOr<v1::DescribeOperatorResponse> DescribeOneOperator(
     const v1::DescribeOperatorRequest& request) {
   const v1::JobOptions& options = request.options();
+  if (!options.runtime().empty()) SW_RETURN_IF_ERROR(FindRuntime(options.runtime()).status());
   SW_ASSIGN_OR_RETURN(
       Cluster cluster,
       At("cluster", ClusterFromProto(request.cluster(), options.nic_gbps(), options.runtime())));
@@ -146,7 +147,7 @@ absl::StatusOr<v1::DescribeOperatorResponse> DescribeOneOperator(
     own.mutable_shape()->Assign(type.shape.begin(), type.shape.end());
     own.set_dtype(DTypeName(type.dtype));
     if (i < rule.input_count && request.strategy().empty()) {
-      out.add_strategy()->mutable_counts()->Resize(own.shape_size(), 1);
+      out.add_strategy()->mutable_counts()->resize(own.shape_size(), 1);
     }
   }
   std::vector<Shape> slices;

@@ -120,6 +120,10 @@ absl::StatusOr<v1::ExportResponse> ExportPlan(const v1::ExportRequest& request) 
   SW_ASSIGN_OR_RETURN(const auto saved, At("plan", SavedPlan::Open(plan, graph)));
   SW_ASSIGN_OR_RETURN(v1::ExportResponse response, ExportOpened(request, format, *saved));
   response.mutable_warnings()->Add(saved->warnings.begin(), saved->warnings.end());
+  if (!saved->warnings.empty() && (format == "megatron" || format == "torchtitan")) {
+    response.add_warnings(
+        "these settings and figures are the file's own; `plan` finds current ones");
+  }
   return response;
 }
 

@@ -1,10 +1,6 @@
 #include "service/protoset.h"
 
-#include <google/protobuf/descriptor.pb.h>
-
 #include <algorithm>
-
-#include "shardwright/v1/planner_service.pb.h"
 
 namespace shardwright {
 namespace {
@@ -19,10 +15,10 @@ void Add(const pb::FileDescriptor& file, pb::FileDescriptorSet& set) {
 
 }  // namespace
 
-std::string Protoset() {
+pb::FileDescriptorSet Protoset(const pb::FileDescriptor& file) {
   pb::FileDescriptorSet set;
-  Add(*v1::PlanRequest::descriptor()->file(), set);
-  return set.SerializeAsString();
+  Add(file, set);
+  return set;
 }
 
 }  // namespace shardwright

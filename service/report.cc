@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/status.h"
+#include "base/text.h"
 #include "formats/report/page.h"
 #include "ops_info/work.h"
 #include "service/api.h"
@@ -54,6 +55,13 @@ absl::StatusOr<v1::ReportResponse> ReportPlan(const v1::ReportRequest& request) 
     return BadInput("a front has more than ", kMostPoints, " points");
   }
   SW_ASSIGN_OR_RETURN(const auto saved, At("plan", SavedPlan::Open(request.plan())));
+  for (const auto& [verb, name] : {std::pair("frontier", request.frontier().model_name()),
+                                   std::pair("scaling", request.scaling().model_name())}) {
+    if (name.empty() || name == saved->plan.model_name()) continue;
+    return BadInput("--", verb, " is for the model ", Quote(name), ", and the plan for ",
+                    Quote(saved->plan.model_name()), "; give what `", verb,
+                    "` saved for the plan's job");
+  }
   const int64_t devices = saved->prepared.cluster.devices();
   for (const v1::PlanPoint& point : request.frontier().points()) {
     if (point.devices() == devices) continue;

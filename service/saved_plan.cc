@@ -86,10 +86,9 @@ absl::StatusOr<std::unique_ptr<const SavedPlan>> SavedPlan::Open(const v1::Plan&
     return absl::StrCat(FormatSeconds(cost.step_seconds()), " in ", Bytes(cost.peak_memory_bytes()),
                         " of ", Bytes(cost.memory_limit_bytes()));
   };
-  own->warnings.push_back(
-      absl::StrCat("the plan states ", figures(saved.cost()), ", but this release prices it at ",
-                   figures(plan.cost()),
-                   ", which is what is used: it was edited, or made under another cost model"));
+  own->warnings.push_back(absl::StrCat("the plan states ", figures(saved.cost()),
+                                       ", but this release prices it at ", figures(plan.cost()),
+                                       ": it was edited, or made under another cost model"));
   plan.add_warnings(own->warnings.back());
   return own;
 }

@@ -1,6 +1,5 @@
 #include "service/secrets.h"
 
-#include <arpa/inet.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 
@@ -8,8 +7,6 @@
 #include <memory>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -37,8 +34,6 @@ std::shared_ptr<T> FromPem(const std::string& text, T* (*read)(BIO*, T**, pem_pa
   ERR_clear_error();
   return {object, release};
 }
-
-std::string_view HostOf(std::string_view address) { return address.substr(0, address.rfind(':')); }
 
 }  // namespace
 
@@ -80,23 +75,6 @@ absl::StatusOr<Identity> ReadIdentity(const std::string& certificate_path,
   if (X509_check_private_key(certificate.get(), key.get()) == 1) return identity;
   ERR_clear_error();
   return BadInput(Place("--tls-key", key_path), " is not the key of ", Quote(certificate_path));
-}
-
-absl::Status CheckAddress(std::string_view flag, const std::string& address) {
-  const std::string_view host = HostOf(address);
-  int port = 0;
-  if (!host.empty() && host != address &&
-      absl::SimpleAtoi(address.substr(host.size() + 1), &port) && std::in_range<uint16_t>(port)) {
-    return absl::OkStatus();
-  }
-  return BadInput(flag, " is ", Quote(address), "; write HOST:PORT, such as 127.0.0.1:50051");
-}
-
-bool IsLoopback(std::string_view host_and_port) {
-  const std::string host(HostOf(host_and_port));
-  in_addr number = {};
-  return absl::EqualsIgnoreCase(host, "localhost") || host == "[::1]" ||
-         (host.starts_with("127.") && inet_pton(AF_INET, host.c_str(), &number) == 1);
 }
 
 }  // namespace shardwright

@@ -1,4 +1,4 @@
-// What the server and its clients both need to know of tokens, certificates and addresses.
+// What the server and its clients both need to know of tokens and certificates.
 #pragma once
 
 #include <string>
@@ -22,10 +22,5 @@ struct Identity {
 // Of --tls-cert and --tls-key, which must belong together.
 absl::StatusOr<Identity> ReadIdentity(const std::string& certificate_path,
                                       const std::string& key_path);
-
-absl::Status CheckAddress(std::string_view flag, const std::string& address);
-
-// By its spelling alone: "localhost", or such an address in digits.
-bool IsLoopback(std::string_view host_and_port);
 
 }  // namespace shardwright

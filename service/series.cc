@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/status.h"
+#include "formats/text/plan_terms.h"
 #include "service/prepared_job.h"
 #include "service/search.h"
 #include "strategy/workload.h"
@@ -23,7 +24,11 @@ class Series {
   }
 
   v1::PlanRequest& request() { return request_; }
-  const Warnings& warnings() const { return warnings_; }
+  template <typename Response>
+  void Describe(Response& response) const {
+    response.set_model_name(model_name_);
+    response.mutable_warnings()->Add(warnings_.begin(), warnings_.end());
+  }
   void Warn(const std::string& warning) {
     if (std::ranges::count(warnings_, warning) == 0) warnings_.push_back(warning);
   }
@@ -39,15 +44,16 @@ class Series {
                         SearchPlan(request_, limits_, [](const v1::PlanProgress&) {}));
     const v1::Plan& plan = response.plan();
     for (const std::string& warning : plan.warnings()) Warn(warning);
+    model_name_ = plan.model_name();
     v1::PlanPoint point;
     int64_t devices = 1;
     for (const v1::Level& level : plan.cluster().levels()) devices *= level.size();
     point.set_devices(devices);
     point.set_nodes(devices / plan.cluster().levels(0).size());
-    point.set_fits(plan.cost().peak_memory_bytes() <= plan.cost().memory_limit_bytes());
+    point.set_fits(Fits(plan.cost()));
     *point.mutable_cost() = plan.cost();
     *point.mutable_mesh() = plan.mesh();
-    point.set_pp(plan.has_pipeline() ? static_cast<int32_t>(plan.mesh().axes(0).size()) : 1);
+    point.set_pp(static_cast<int32_t>(Ranks(plan)));
     point.set_vpp(std::max(plan.pipeline().stages_size() / point.pp(), 1));
     point.set_micro_batches(plan.micro_batches());
     point.set_recomputed_blocks(static_cast<int32_t>(
@@ -59,6 +65,7 @@ class Series {
  private:
   v1::PlanRequest request_;
   const CallLimits& limits_;
+  std::string model_name_;
   Warnings warnings_;
 };
 
@@ -126,7 +133,7 @@ class Scaler {
       *response.add_points() = point;
       if (point.fits() && !response.has_fewest_nodes()) response.set_fewest_nodes(nodes);
     }
-    response.mutable_warnings()->Add(series_.warnings().begin(), series_.warnings().end());
+    series_.Describe(response);
     return response;
   }
 
@@ -172,7 +179,7 @@ absl::StatusOr<v1::FrontierResponse> SearchFrontier(const v1::FrontierRequest& r
   }
   v1::FrontierResponse response;
   response.mutable_points()->Add(points.begin(), points.end());
-  response.mutable_warnings()->Add(series.warnings().begin(), series.warnings().end());
+  series.Describe(response);
   return response;
 }
 

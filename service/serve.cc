@@ -11,8 +11,8 @@
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "service/address.h"
 #include "service/flag_values.h"
-#include "service/secrets.h"
 #include "service/server/server.h"
 
 namespace shardwright {
@@ -26,11 +26,11 @@ absl::StatusOr<Capacity> MakeCapacity(const Arguments& arguments) {
   if (arguments.max_queue) {
     SW_ASSIGN_OR_RETURN(wishes.queue, Whole("--max-queue", arguments.max_queue, 0));
   }
-  if (const auto& text = arguments.cache_bytes) {
-    SW_ASSIGN_OR_RETURN(wishes.cache_bytes, SizeOrZero("--cache-bytes", *text));
+  if (const auto& text = arguments.max_cache) {
+    SW_ASSIGN_OR_RETURN(wishes.cache_bytes, SizeOrZero("--max-cache", *text));
   }
-  if (const auto& text = arguments.max_message_bytes) {
-    SW_ASSIGN_OR_RETURN(wishes.message_bytes, At("--max-message-bytes", ParseBytes(*text)));
+  if (const auto& text = arguments.max_message) {
+    SW_ASSIGN_OR_RETURN(wishes.message_bytes, At("--max-message", ParseBytes(*text)));
   }
   int64_t memory = PermittedMemoryBytes();
   if (const auto& text = arguments.max_memory) {
@@ -40,7 +40,7 @@ absl::StatusOr<Capacity> MakeCapacity(const Arguments& arguments) {
   SW_ASSIGN_OR_RETURN(const int cores, ThreadCount(arguments));
   SW_ASSIGN_OR_RETURN(const Capacity capacity, Capacity::Of(cores, memory, wishes));
   LOG_IF(WARNING, wishes.message_bytes > capacity.message_bytes)
-      << "--max-message-bytes is lowered to a sixteenth of the memory";
+      << "--max-message is lowered to a sixteenth of the memory";
   return capacity;
 }
 

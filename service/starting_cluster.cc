@@ -245,8 +245,8 @@ absl::StatusOr<StartingCluster> StartingCluster::From(const v1::CalibrateRequest
   if (!request.has_cluster() && cluster.levels().empty()) ChooseShape(request, cluster, warnings);
   if (cluster.levels_size() == 1) cluster.add_levels()->set_size(1);
   if (cluster.levels().empty()) return At("cluster", ClusterFromProto(cluster, 0).status());
-  if (request.nic_gbps() != 0) {
-    cluster.mutable_levels(1)->set_gigabytes_per_second(request.nic_gbps() / 8);
+  for (int i = 1; request.nic_gbps() != 0 && i < cluster.levels_size(); ++i) {
+    cluster.mutable_levels(i)->set_gigabytes_per_second(request.nic_gbps() / 8);
   }
   FindStatedBandwidths(request, start);
   const std::array<bool, 2> timed = TimedLevels(request, cluster);

@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "formats/file.h"
 #include "formats/json.h"
+#include "formats/readers.h"
 #include "formats/text/calibration_summary.h"
 #include "formats/text/listings.h"
 #include "formats/text/operator_summary.h"
@@ -116,7 +117,7 @@ absl::Status CheckOutputsAreNoInputs(const Arguments& arguments) {
   const std::string plan =
       arguments.verb != "evaluate" || arguments.request ? arguments.plan.value_or("") : "";
   std::vector<std::string> inputs = arguments.files;
-  inputs.insert(inputs.end(), {arguments.model, arguments.model + "/config.json", arguments.cluster,
+  inputs.insert(inputs.end(), {arguments.model, ModelFile(arguments.model), arguments.cluster,
                                arguments.problem, plan, arguments.second.value_or(""),
                                arguments.frontier.value_or(""), arguments.scaling.value_or("")});
   for (const auto& [flag, output] :
@@ -246,7 +247,8 @@ absl::StatusOr<ExitCode> Report(const Arguments& arguments) {
   SW_ASSIGN_OR_RETURN(v1::ReportResponse response,
                       Call(arguments, &Api::Report, MakeReportRequest(arguments)));
   Warn(response);
-  const std::string page = arguments.output ? std::exchange(*response.mutable_html(), {}) : "";
+  const std::string page = response.html();
+  if (arguments.output) response.clear_html();
   SW_ASSIGN_OR_RETURN(const std::string shown, arguments.json ? ToJson(response) : response.html());
   return Print(shown, arguments.output, page);
 }
@@ -292,7 +294,18 @@ absl::StatusOr<ExitCode> Series(const Arguments& arguments,
   return kExitNoFit;
 }
 
+absl::Status CheckClientFlags(const Arguments& a) {
+  if (a.server || a.verb == "serve" ||
+      !(a.timeout || a.retries || a.tls || a.tls_ca || a.tls_cert || a.tls_key ||
+        a.tls_server_name || a.token_file || a.allow_plaintext_token)) {
+    return absl::OkStatus();
+  }
+  return BadInput("--timeout, --retries and the flags for TLS and tokens need --server",
+                  a.timeout ? "; --time-limit ends a local search" : "");
+}
+
 absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
+  SW_RETURN_IF_ERROR(CheckClientFlags(arguments));
   SW_RETURN_IF_ERROR(CheckOutputsAreNoInputs(arguments));
   if (arguments.verb == "solve") return Solve(arguments);
   if (arguments.verb == "batch") return RunBatch(arguments);
@@ -304,7 +317,9 @@ absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
   if (arguments.verb == "explain") return Explain(arguments);
   if (arguments.verb == "diff") return Diff(arguments);
   if (arguments.verb == "operator") return Operator(arguments);
-  if (arguments.verb == "protoset") return Print(Protoset(), std::nullopt, "");
+  if (arguments.verb == "protoset") {
+    return Print(Protoset(*v1::PlanRequest::descriptor()->file()).SerializeAsString(), {}, "");
+  }
   if (arguments.verb == "frontier") {
     return Series(arguments, &Api::Frontier, MakeFrontierRequest(arguments));
   }
@@ -312,6 +327,7 @@ absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
     return Series(arguments, &Api::Scaling, MakeScalingRequest(arguments));
   }
   if (arguments.verb == "inspect") {
+    if (arguments.request) return SaveRequest(*arguments.request, MakeInspectRequest(arguments));
     return List(arguments, Call(arguments, &Api::Inspect, MakeInspectRequest(arguments)));
   }
   if (arguments.verb == "ops") {

@@ -9,7 +9,6 @@
 #include "costmodel/tracer.h"
 #include "strategy/conventional.h"
 #include "strategy/stage_bounds.h"
-#include "strategy/sweep.h"
 
 namespace shardwright {
 namespace {
@@ -17,7 +16,6 @@ namespace {
 // In the solver's units, for each of the two searches.
 constexpr double kWorkBudget = 3e8;
 constexpr double kWorkPerBlock = 300;
-constexpr double kWorkPerAction = 150;
 constexpr double kWorkPerTracedOp = 3e4;
 // With no plan that fits, a stage may take this many times its share.
 constexpr double kWidestStage = 4;
@@ -117,7 +115,7 @@ class Arranger {
     if (trial.excess_bytes == 0) {
       const Timeline timeline(job_, traces, pipeline_, cuts);
       if (timeline.LeastSeconds() > BestSeconds() * (1 + kTie)) return false;
-      work_ += kWorkPerAction * timeline.work();
+      work_ += timeline.work();
       trial.seconds = timeline.Seconds();
       for (int rank = 0; rank < pipeline_.ranks; ++rank) {
         trial.loads[rank] = timeline.BusySeconds(rank);
@@ -210,7 +208,7 @@ absl::StatusOr<Arrangement> ArrangeSharding(const Job& job, const Model& whole,
         level ? RecomputeLayers(job.model, each) : std::vector(job.model.blocks.size(), each);
     const int i = static_cast<int>(each);
     SW_ASSIGN_OR_RETURN(traces[i], tracer.Play(sharding));
-    pointers[i] = skeleton != nullptr ? Repeat(*skeleton, traces[i]) : Pointers(traces[i]);
+    pointers[i] = skeleton != nullptr ? Repeat(skeleton->stand_in, traces[i]) : Pointers(traces[i]);
     work += kWorkPerTracedOp * job.model.op_count();
   }
   Arrangement result =

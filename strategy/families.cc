@@ -71,11 +71,10 @@ std::bitset<kFamilies.size()> FamiliesOf(const LayoutSpec& spec, const Workload&
   const bool even = DividesBatch(spec, workload);
   const bool flat = spec.pp * spec.cp * spec.ep == 1;
   const bool ring = spec.cp_mode == ContextMode::kRing;
-  const int64_t along = (spec.sp ? spec.tp : 1) * (spec.cp > 1 ? 2 * spec.cp : 1);
-  const bool regular =
-      even && (extents.sequence == 1 || extents.sequence % along == 0) &&
-      (extents.query_heads == 1 || extents.heads % (spec.tp * (ring ? 1 : spec.cp)) == 0) &&
-      (spec.vpp == 1 || spec.micro_batches % spec.pp == 0);
+  const bool regular = even &&
+                       (extents.sequence == 1 || extents.sequence % spec.sequence_parts() == 0) &&
+                       (extents.query_heads == 1 || extents.heads % spec.head_ways() == 0) &&
+                       (spec.vpp == 1 || spec.micro_batches % spec.pp == 0);
   const bool sp = spec.sp || spec.tp == 1;
   const std::array members = {flat && spec.tp == 1 && spec.zero == 0,
                               flat && spec.tp == 1 && spec.zero == 3,

@@ -29,6 +29,9 @@ struct LayoutSpec {
   bool plain_attention = false;
 
   Pipeline pipeline() const { return {static_cast<int>(pp), static_cast<int>(vpp)}; }
+  // Frameworks share the heads evenly among so many ranks, and cut a sequence into so many parts.
+  int64_t head_ways() const { return tp * (cp_mode == ContextMode::kUlysses ? cp : 1); }
+  int64_t sequence_parts() const { return (sp ? tp : 1) * (cp > 1 ? 2 * cp : 1); }
   // Without most keys that have their default.
   std::string ToString() const;
 };

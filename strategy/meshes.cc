@@ -61,6 +61,7 @@ std::optional<MeshChoice> MeshChoice::Of(Mesh searched, Mesh target) {
   int axis = 0;
   int64_t covered = 1;
   for (const int64_t size : target.sizes) {
+    while (size > 1 && axis < searched.rank() && searched.sizes[axis] == 1) ++axis;
     owner.push_back(size > 1 ? axis : -1);
     if (size == 1) continue;
     covered *= size;

@@ -1,11 +1,10 @@
 #include "strategy/pins.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
 #include "base/status.h"
+#include "strategy/phrases.h"
 
 namespace shardwright {
 namespace {
@@ -48,14 +47,11 @@ absl::StatusOr<Pins> Pins::Resolve(const Model& model, const std::vector<std::st
     SW_ASSIGN_OR_RETURN(pins.patterns_.emplace_back(),
                         At(place, LayoutPattern::Parse(text.substr(separator + 1))));
     const std::string glob(absl::StripAsciiWhitespace(text.substr(0, separator)));
-    if (!pins.Attach(model, glob)) {
-      const std::vector<std::string> names = AllNames(model);
-      return BadInput(place, " matches no parameter or operator; their names are like ",
-                      QuoteList(names, 3), Suggestion(glob, names));
-    }
+    SW_ASSIGN_OR_RETURN(const NamePattern named, NamePattern::Among(AllNames(model), glob, place));
+    pins.Attach(model, named);
     const int rank = pins.patterns_.back().rank();
     if (rank != 0 && pins.rank_ != 0 && rank != pins.rank_) {
-      return BadInput(place, " cannot hold: it has ", rank, " placements, and an earlier pin has ",
+      return BadInput(place, kCannotHold, ": it has ", rank, " placements, and an earlier pin has ",
                       pins.rank_, "; each needs one for each mesh axis");
     }
     pins.rank_ = std::max(pins.rank_, rank);
@@ -63,20 +59,14 @@ absl::StatusOr<Pins> Pins::Resolve(const Model& model, const std::vector<std::st
   return pins;
 }
 
-bool Pins::Attach(const Model& model, const std::string& glob) {
+void Pins::Attach(const Model& model, const NamePattern& named) {
   const Graph& graph = model.graph;
   const int pin = static_cast<int>(patterns_.size()) - 1;
-  const bool exact = std::ranges::count(AllNames(model), glob) > 0;  // Such as "w[0]".
-  const auto named = [&](const std::string& name) {
-    return exact ? glob == name : fnmatch(glob.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
-  };
-  bool matched = false;
   for (TensorId t = 0; t < graph.tensors.size(); ++t) {
     if (graph.tensors[t].role != Role::kParameter || !named(graph.tensors[t].name)) {
       continue;
     }
     on_parameter_[t].push_back({pin, 0, t, t});
-    matched = true;
   }
   // By view: the pinned views that it is, or is a view of.
   absl::flat_hash_map<TensorId, std::vector<TensorId>> pinned;
@@ -86,8 +76,7 @@ bool Pins::Attach(const Model& model, const std::string& glob) {
     if (model.is_view[id] && pinned.contains(op.inputs[0])) {
       pinned.emplace(result, std::vector(pinned[op.inputs[0]]));
     }
-    if (!named(op.name) && std::ranges::none_of(op.fused, named)) continue;
-    matched = true;
+    if (!named(op.name) && std::ranges::none_of(op.fused, std::cref(named))) continue;
     if (model.is_view[id]) pinned[result].push_back(result);
     if (!model.is_view[id]) on_op_[id].push_back({pin, model.rule(id).input_count, result, result});
   }
@@ -99,7 +88,6 @@ bool Pins::Attach(const Model& model, const std::string& glob) {
       }
     }
   }
-  return matched;
 }
 
 const std::vector<Constraint>& Pins::Lookup(const Constraints& all, int key) const {
@@ -150,7 +138,7 @@ absl::Status Pins::CannotHold(const Model& model, const std::vector<Constraint>&
   texts.reserve(constraints.size());
   for (const Constraint& constraint : constraints) texts.push_back(texts_[constraint.pin]);
   const Tensor& tensor = model.graph.tensors[constraints[0].as];
-  return BadInput("pin ", QuoteList(texts), " cannot hold: on mesh ", mesh.ToString(), ", ",
+  return BadInput("pin ", QuoteList(texts), kCannotHold, ": on mesh ", mesh.ToString(), ", ",
                   subject, " has no such layout for ", Quote(tensor.name), " of shape ",
                   FormatShape(tensor.type.shape));
 }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "base/name_pattern.h"
 #include "costmodel/sharding.h"
 #include "graph/layout_text.h"
 #include "strategy/dialect.h"
@@ -49,7 +50,7 @@ class Pins {
  private:
   using Constraints = absl::flat_hash_map<int, std::vector<Constraint>>;
   const std::vector<Constraint>& Lookup(const Constraints& all, int key) const;
-  bool Attach(const Model& model, const std::string& glob);
+  void Attach(const Model& model, const NamePattern& named);
 
   std::vector<std::string> texts_;
   std::vector<LayoutPattern> patterns_;

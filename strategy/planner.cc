@@ -9,6 +9,7 @@
 #include "costmodel/routes.h"
 #include "strategy/conventional.h"
 #include "strategy/layout_check.h"
+#include "strategy/phrases.h"
 #include "strategy/verdict.h"
 
 namespace shardwright {
@@ -57,7 +58,7 @@ class Planner {
       return absl::CancelledError("the search was cancelled");
     }
     if (!found_.best) {
-      return first_refusal_.ok() ? BadInput("the pins and fixed choices cannot hold together")
+      return first_refusal_.ok() ? BadInput("the pins and fixed choices", kCannotHold, " together")
                                  : first_refusal_;
     }
     PlannerResult result = Conclude(found_, workload_, options_, search_.IsExact(simplest));
@@ -132,11 +133,12 @@ class Planner {
   absl::Status CheckPinRank(const Regime& regime) const {
     const int pinned = pins_.rank();
     if (options_.mesh && pinned != 0 && pinned != options_.mesh->rank()) {
-      return BadInput("a pin cannot hold: it has ", pinned, " placements, but mesh ",
+      return BadInput("a pin", kCannotHold, ": it has ", pinned, " placements, but mesh ",
                       options_.mesh->ToString(), " has ", options_.mesh->rank(), " axes");
     }
     if (!ListCandidates(regime).empty()) return absl::OkStatus();
-    return BadInput("a pin cannot hold: it has ", pinned, " placements, and no searched mesh of ",
+    return BadInput("a pin", kCannotHold, ": it has ", pinned,
+                    " placements, and no searched mesh of ",
                     workload_.job().cluster.devices() / regime.staging.pipeline.ranks,
                     " devices has that many axes; give one with --mesh");
   }
@@ -297,7 +299,9 @@ class Planner {
     solver::SolveOptions options = SolveOptions();
     options.branching_budget = branching_budget;
     options.prices = campaign.prices;
-    const double slack = search_.IsExact(campaign.regime) ? 1 : kStandInSlack;
+    const Runtime& runtime = workload_.job().cluster.runtime;
+    const bool plain = runtime.bucket_bytes == 0 && runtime.backward_overlap == 0;
+    const double slack = plain && search_.IsExact(campaign.regime) ? 1 : kStandInSlack;
     options.cutoff =
         std::min(campaign.objective, BestSeconds() * slack * (1 + campaign.regime.host_weight));
     std::vector<absl::StatusOr<MeshAttempt>> attempts(wave.size());

@@ -41,8 +41,10 @@ std::vector<int64_t> Counts(const Workload& workload, const Choices& fixed,
 }
 
 Pipeline SimplestPipeline(const Workload& workload, const Choices& fixed) {
-  Pipeline pipeline = fixed.OrDefaults().pipeline();
-  const std::vector<int64_t> depths = Divisors(workload.job().cluster.devices());
+  const LayoutSpec spec = fixed.OrDefaults();
+  Pipeline pipeline = spec.pipeline();
+  const std::vector<int64_t> depths =
+      Divisors(workload.job().cluster.devices() / (spec.dp * spec.tp * spec.cp));
   if (pipeline.chunks > 1 && !fixed.pp && depths.size() > 1) {
     pipeline.ranks = static_cast<int>(depths[1]);
   }

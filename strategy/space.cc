@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "strategy/phrases.h"
 
 namespace shardwright {
 namespace {
@@ -110,7 +111,7 @@ absl::StatusOr<std::vector<Strategy>> Space::Strategies(OpId op) const {
            !CanState(pins.dialect(), model, op, each, mesh);
   });
   if (strategies.empty()) {
-    return BadInput("--fix cannot hold: on mesh ", mesh.target.ToString(), ", operator ",
+    return BadInput("--fix", kCannotHold, ": on mesh ", mesh.target.ToString(), ", operator ",
                     Quote(model.graph.ops[op].name), " has no strategy with those degrees");
   }
   for (const Constraint& constraint : pins.OnOp(op)) {

@@ -15,7 +15,6 @@ using enum MemoryKind;
 constexpr double kWorkPerTracedOp = 2e4;
 constexpr double kWorkPerTracer = 1e7;
 constexpr double kWorkPerBlock = 1e3;
-constexpr double kWorkPerAction = 150;
 // A layout this much slower than the best may still lead the search to a better plan.
 constexpr double kSeedSlack = 1.04;
 constexpr double kRounding = 1e-9;
@@ -55,7 +54,7 @@ class SplitSweep {
     least.assign(vpps_.size(), LeastFromEarlier());
     if (std::ranges::none_of(variations.zeros, wanted)) return absl::OkStatus();
     cuts_.clear();
-    const std::vector<const BlockTrace*> traces = Repeat(*skeleton_, bare);
+    const std::vector<const BlockTrace*> traces = Repeat(skeleton_->stand_in, bare);
     for (size_t i = 0; i < vpps_.size(); ++i) {
       cuts_.push_back(EvenCuts(whole_, static_cast<int>(spec_.pp) * vpps_[i]));
       least[i] = TimelineOf(traces, i).LeastSeconds();
@@ -162,7 +161,7 @@ class SplitSweep {
       spec_.recompute = level;
       ChangeStorage(skeleton_->model, spec_, sharding_);
       SW_ASSIGN_OR_RETURN(const std::vector<BlockTrace> own, Trace());
-      const std::vector<const BlockTrace*> traces = Repeat(*skeleton_, own);
+      const std::vector<const BlockTrace*> traces = Repeat(skeleton_->stand_in, own);
       if (level == levels[0] && spec_.micro_batches > 1) {
         moving_[spec_.zero] = 0;
         for (const BlockTrace* trace : traces) {
@@ -196,7 +195,7 @@ class SplitSweep {
     peak = PeakOf(*job_, traces, spec_.pipeline(), cuts_[i]).bytes.total();
     PricedLayout priced{spec_, kInfinity, peak};
     if (peak <= limit) {
-      findings_.work += kWorkPerAction * timeline.work();
+      findings_.work += timeline.work();
       priced.seconds = timeline.Seconds();
     }
     const auto families = FamiliesOf(spec_, workload_);

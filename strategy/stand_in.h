@@ -2,7 +2,8 @@
 //
 // Time is one micro-batch through the whole model, times `weight`. Memory is that of an average
 // stage with as many micro-batches in flight as the first. With one stage, one micro-batch, and
-// neither recomputation nor overlap, both are exactly the evaluator's.
+// neither recomputation nor overlap, both are exactly the evaluator's, unless the runtime has
+// buckets or hides a part of the backward pass's collectives.
 #pragma once
 
 #include <vector>
@@ -15,7 +16,7 @@
 namespace shardwright {
 
 // The operators that read a value for some purpose: the first and the last, or none.
-struct Span {
+struct OpSpan {
   OpId first = kNone, last = kNone;
 
   void Add(OpId op) {
@@ -28,7 +29,7 @@ struct Span {
 // When some readers of a value need it. Time steps are the operators going forward, and then going
 // backward.
 struct Readers {
-  Span all, returning;  // The second: of a gradient for it.
+  OpSpan all, returning;  // The second: of a gradient for it.
   int gradients = 0;
   bool saves = false;
   bool inner = false;  // It is recomputed together with them.

@@ -36,14 +36,6 @@ std::string Sweep::Caveat() const {
                       "the best of its kind; `plan --full-sweep` prices them all");
 }
 
-std::vector<const BlockTrace*> Repeat(const Skeleton& skeleton,
-                                      const std::vector<BlockTrace>& traces) {
-  std::vector<const BlockTrace*> repeated;
-  repeated.reserve(skeleton.stand_in.size());
-  for (const int block : skeleton.stand_in) repeated.push_back(&traces[block]);
-  return repeated;
-}
-
 absl::StatusOr<Sweep> SweepLayouts(const Workload& workload, const SweepOptions& options,
                                    ThreadPool& pool) {
   std::vector<std::vector<LayoutSpec>> splits = ListSplits(workload, options.fixed, options.mesh);

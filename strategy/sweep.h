@@ -37,8 +37,4 @@ struct Sweep {
 absl::StatusOr<Sweep> SweepLayouts(const Workload& workload, const SweepOptions& options,
                                    ThreadPool& pool);
 
-// The traces of a skeleton's blocks, repeated for those of the whole model.
-std::vector<const BlockTrace*> Repeat(const Skeleton& skeleton,
-                                      const std::vector<BlockTrace>& traces);
-
 }  // namespace shardwright

@@ -6,6 +6,7 @@
 #include "costmodel/routes.h"
 #include "ops_info/work.h"
 #include "strategy/conventional.h"
+#include "strategy/phrases.h"
 
 namespace shardwright {
 namespace {
@@ -44,9 +45,9 @@ Warnings ListCaveats(const SearchState& found, const Workload& workload,
                      const PlannerOptions& options, bool closed) {
   Warnings warnings;
   if (options.OutOfTime()) {
-    const char* cause = "the time limit stopped the search";
-    if (options.hurried()) cause = "the search had no time to end";
-    if (options.cancelled()) cause = "the search was interrupted";
+    std::string_view cause = "the time limit stopped the search";
+    if (options.hurried()) cause = kHurried;
+    if (options.cancelled()) cause = kInterrupted;
     warnings.push_back(absl::StrCat(cause, "; this is the best plan so far"));
   }
   if (found.best->evaluation.fits) {

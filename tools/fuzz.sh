@@ -39,7 +39,7 @@ SHARDWRIGHT_FUZZ_ENV=$(env_prefix fuzz)
 export SHARDWRIGHT_FUZZ_ENV
 # bazel-bin goes on pointing at the ordinary build.
 config=(--experimental_convenience_symlinks=ignore)
-$quick || config+=(--config=fuzz)
+if $quick; then config+=(--config=fuzz_quick); else config+=(--config=fuzz); fi
 bazel build "${config[@]}" //tests/fuzz:fuzzer
 built=$(bazel info "${config[@]}" bazel-bin 2>/dev/null)/tests/fuzz/fuzzer
 

@@ -49,8 +49,8 @@ server:
   # The server sizes itself from the limits. Kubernetes takes them as the requests too.
   resources:
     limits: {cpu: 4, memory: 8Gi}
-  # Flags of `shardwright serve`: threads, maxMemory, maxCalls, maxQueue, cacheBytes and
-  # maxMessageBytes. Sizes are written as on the command line, such as 256MiB.
+  # Flags of `shardwright serve`: threads, maxMemory, maxCalls, maxQueue, maxCache and
+  # maxMessage. Sizes are written as on the command line, such as 256MiB.
   capacity: {}
   # labels, annotations, nodeSelector, tolerations, affinity, topologySpreadConstraints and
   # priorityClassName. By default the replicas are spread over the nodes.

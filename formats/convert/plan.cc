@@ -274,7 +274,7 @@ void AddSearch(const PlannerResult& result, v1::Plan& plan) {
     out.set_micro_batches(outcome.micro_batches);
     out.set_recomputed_blocks(outcome.recomputed_blocks);
     out.mutable_sizes()->Assign(outcome.mesh.sizes.begin(), outcome.mesh.sizes.end());
-    if (outcome.best_seconds < kInfinity) out.set_best_seconds(outcome.best_seconds);
+    if (outcome.best_seconds < kInfinity) out.set_objective_seconds(outcome.best_seconds);
     if (outcome.lower_bound_seconds < kInfinity) {
       out.set_lower_bound_seconds(outcome.lower_bound_seconds);
     }

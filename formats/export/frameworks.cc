@@ -29,7 +29,7 @@ struct Subject {
 };
 
 bool ReducesInF32(const v1::Plan& plan) {
-  return plan.runtime().reduction_bytes() >= sizeof(float);
+  return plan.runtime().reduction_bytes_per_element() >= sizeof(float);
 }
 
 absl::StatusOr<v1::Baseline> LayoutFor(const v1::Plan& plan, const std::string& framework) {
@@ -51,9 +51,8 @@ absl::StatusOr<v1::Baseline> LayoutFor(const v1::Plan& plan, const std::string& 
 
 // Both frameworks split heads and the sequence only evenly.
 absl::Status CheckAttention(const v1::Plan& plan, const LayoutSpec& spec) {
-  const bool ulysses = spec.cp_mode == ContextMode::kUlysses;
-  const int64_t ways = spec.tp * (ulysses ? spec.cp : 1);
-  const int64_t along = (spec.sp ? spec.tp : 1) * (spec.cp > 1 ? 2 * spec.cp : 1);
+  const int64_t ways = spec.head_ways();
+  const int64_t along = spec.sequence_parts();
   for (const v1::Operator& op : plan.operators()) {
     if (op.type() != "attention" || op.inputs_size() < 2 || op.inputs(1).shape_size() != 4) {
       continue;

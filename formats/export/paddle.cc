@@ -13,7 +13,7 @@ Annotations::Tensor Annotate(const StatedTensor& tensor, const Mesh& mesh) {
   Annotations::Tensor out;
   out.set_name(tensor.name);
   out.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
-  out.mutable_dims_mapping()->Resize(out.shape_size(), -1);
+  out.mutable_dims_mapping()->resize(out.shape_size(), -1);
   for (int axis = 0; axis < mesh.rank(); ++axis) {
     const Placement& p = tensor.layout[axis];
     if (p.split()) out.set_dims_mapping(p.part.dim, axis);

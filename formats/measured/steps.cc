@@ -109,6 +109,10 @@ class TableReader {
     SW_ASSIGN_OR_RETURN(const int64_t batch, Whole("batch"));
     SW_ASSIGN_OR_RETURN(const int64_t seq, Whole("seq"));
     SW_ASSIGN_OR_RETURN(const double nic_gbps, Number("nic_gbps"));
+    if (const std::string cell = Cell("nic_gbps");
+        cell.size() > 4 && cell[cell.size() - 4] == ',') {
+      return BadInput("nic_gbps is ", Quote(cell), "; write it without a comma");
+    }
     options.set_batch(batch);
     options.set_seq(seq);
     options.set_nic_gbps(nic_gbps);

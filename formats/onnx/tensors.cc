@@ -94,8 +94,7 @@ absl::StatusOr<v1::Tensor> FromOnnxType(const onnx::ValueInfoProto& info) {
     } else if (!name.empty() && name != "?" && name != "-1") {
       result.add_shape()->set_string_value(Printable(name));
     } else {
-      result.add_shape()->set_string_value(index == 0 ? "batch"
-                                                      : absl::StrCat(result.name(), "_dim", index));
+      result.add_shape()->set_string_value(index == 0 ? "batch" : SizeName(result.name(), index));
     }
   }
   return result;

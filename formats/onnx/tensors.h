@@ -15,7 +15,7 @@ absl::StatusOr<std::string> OnnxDType(int64_t element_type);
 // With its values, if it is small and they are in the file.
 absl::StatusOr<v1::Tensor> FromOnnxTensor(const std::string& name, const onnx::TensorProto& tensor);
 
-// A dimension with neither size nor name is called `batch` if it comes first, or else NAME_dimK.
+// A dimension with neither size nor name is called `batch` if it comes first, or else NAME_K.
 absl::StatusOr<v1::Tensor> FromOnnxType(const onnx::ValueInfoProto& info);
 
 }  // namespace shardwright

@@ -9,6 +9,7 @@
 #include "formats/report/sections.h"
 #include "formats/text/plan_terms.h"
 #include "formats/text/table.h"
+#include "graph/layout_text.h"
 
 namespace shardwright {
 namespace {
@@ -45,12 +46,10 @@ Markup Split(const v1::Plan& plan, const Message& tensor) {
                  {{"style", absl::StrCat("--n:", std::clamp<int64_t>(shards, 2, kMostStripes))}});
   }
   if (tensor.shape().empty()) boxes = Tag("i", "scalar");
-  int axis = plan.has_pipeline() ? 1 : 0;
-  int depth = 0;
-  for (const char c : tensor.layout()) {
-    depth += c == '(' ? 1 : c == ')' ? -1 : 0;
-    if (depth == 0 && c == ',') ++axis;
-    if (depth > 0 || c != 'P') continue;
+  int axis = plan.has_pipeline() ? 0 : -1;
+  for (const std::string& placement : SplitPlacements(tensor.layout())) {
+    ++axis;
+    if (placement != "P") continue;
     const std::string& name = plan.mesh().axes(axis).name();
     boxes += Tag("b." + AxisColour(plan.mesh(), name), "Σ" + Tag("sub", name));
   }

@@ -4,12 +4,12 @@
 
 #include "absl/strings/str_format.h"
 #include "base/text.h"
+#include "formats/text/plan_terms.h"
 #include "formats/text/table.h"
 
 namespace shardwright {
 namespace {
 
-std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }
 std::string Count(int64_t count) { return FormatCount(static_cast<double>(count)); }
 
 // The figures of other devices that steps ran on are fitted too, but are not part of the cluster.
@@ -46,7 +46,7 @@ std::string SummarizeCalibration(const v1::Cluster& cluster) {
   std::vector<TextRow> steps = {{"", "measured", "before", "fitted"}};
   for (const v1::Calibration::Step& step : calibration.steps()) {
     steps.push_back({Printable(step.name()), FormatSeconds(step.measured_seconds()),
-                     FormatSeconds(step.seconds_before()), FormatSeconds(step.seconds())});
+                     FormatSeconds(step.before_seconds()), FormatSeconds(step.seconds())});
   }
   return absl::StrCat("Calibration of ", Printable(cluster.name()), "\n",
                       FormatTable(sources, "lrr"),

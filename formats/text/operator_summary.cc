@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/text.h"
+#include "formats/text/plan_terms.h"
 #include "formats/text/table.h"
 
 namespace shardwright {
@@ -10,13 +11,6 @@ namespace {
 using Description = v1::OperatorDescription;
 
 constexpr int kMostRanksShown = 16;
-
-template <typename Numbers>
-std::string Brackets(const Numbers& numbers) {
-  return absl::StrCat("[", absl::StrJoin(numbers, ", "), "]");
-}
-
-std::string Bytes(int64_t bytes) { return FormatBytes(static_cast<double>(bytes)); }
 
 std::string Describe(const Description::Communication& call) {
   const auto& group = call.group();

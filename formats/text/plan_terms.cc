@@ -32,10 +32,6 @@ std::string Plain(std::string_view name) {
   return absl::StrReplaceAll(absl::AsciiStrToLower(name.substr(name.find('_') + 1)), {{"_", "-"}});
 }
 
-std::string Brackets(const google::protobuf::RepeatedField<int64_t>& shape) {
-  return absl::StrCat("[", absl::StrJoin(shape, ", "), "]");
-}
-
 std::string Bytes(int64_t bytes) { return FormatBytes(static_cast<double>(bytes)); }
 
 std::string Percent(double share) { return absl::StrFormat("%.1f%%", 100 * share); }

@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "shardwright/v1/plan.pb.h"
 
 namespace shardwright {
@@ -12,11 +14,15 @@ namespace shardwright {
 std::string Title(const v1::Plan& plan);       // "Plan for llama on 8xH100, batch 8"
 std::string FormatMesh(const v1::Mesh& mesh);  // "x=8, y=8"
 std::string Plain(std::string_view name);      // "KIND_ALL_REDUCE" as "all-reduce".
-std::string Brackets(const google::protobuf::RepeatedField<int64_t>& shape);
 std::string Bytes(int64_t bytes);
 std::string Percent(double share);                     // "4.2%"
 std::string Recomputation(const v1::Plan& plan);       // Empty if there is none.
 std::string UpkeepOf(const v1::Parameter& parameter);  // "optimizer S(0)", if that differs.
+
+template <typename Numbers>
+std::string Brackets(const Numbers& numbers) {
+  return absl::StrCat("[", absl::StrJoin(numbers, ", "), "]");
+}
 
 // In the order of MemoryKind.
 std::vector<std::pair<std::string, int64_t>> MemoryKinds(const v1::Memory& memory);

@@ -10,6 +10,7 @@ from shardwright._agreement import once_for_all_ranks
 from shardwright._connection import KEYWORDS as _SERVER
 from shardwright._connection import Connection
 from shardwright._errors import BadInputError, NoFitError
+from shardwright._flags import Cluster
 from shardwright._graph import Graph
 from shardwright._plan import Plan
 from shardwright._results import OnProgress, Verification
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
 Model = Union["torch.nn.Module", Graph, str, os.PathLike[str]]
 Inputs = Union[Mapping[str, Any], Sequence[Any], "torch.Tensor"]
-Cluster = str | os.PathLike[str] | Mapping[str, Any]
 
 _CAPTURE = ("batch_dim", "rules", "keep_outputs")
 _FIXED_BY_CAPTURE = ("batch", "seq", "dtype")
@@ -135,9 +135,16 @@ def evaluate(
     connection = Connection.take_from(options)
     if (layout is None) == (plan is None):
         raise BadInputError("give either layout or plan")
+    saved = None if plan is None else _as_plan(plan)
+    if saved and inputs is not None and "capture" in saved._fields:
+        call = saved._fields["capture"]
+        options.setdefault("batch", int(saved._fields["options"]["batch"]) or None)
+        options.setdefault("dtype", call["dtype"] or None)
+        for key in ("inference", "keep_outputs"):
+            options.setdefault(key, call[key])
     arguments = _model_arguments(model, inputs, {"cluster": cluster, "layout": layout, **options})
-    if plan is not None:
-        arguments += ["--plan", _binary.Content("the plan", _as_plan(plan)._text)]
+    if saved:
+        arguments += ["--plan", _binary.Content("the plan", saved._text)]
     return _make_plan("evaluate", arguments, connection)
 
 
@@ -145,7 +152,7 @@ def _series(
     verb: str, model: Model, inputs: Inputs | None, options: dict[str, Any], own: str
 ) -> dict[str, Any]:
     known = (*_flags.MODEL, *_flags.CLUSTER, *_flags.SEARCH, *_CAPTURE, *_SERVER, own)
-    _flags.check_keywords(verb, options, known)
+    _flags.check_keywords(verb, options, [k for k in known if (verb, k) != ("scaling", "mesh")])
     connection = Connection.take_from(options)
     arguments = _model_arguments(model, inputs, options)
     return dict(json.loads(_remote.result_of(verb, arguments, connection)))
@@ -194,9 +201,10 @@ def calibrate(
 
 def inspect(model: Model, inputs: Inputs | None = None, **options: Any) -> dict[str, Any]:
     """What `shardwright inspect --json` says of a model, such as its `unknown_ops`."""
-    _flags.check_keywords("inspect", options, (*_flags.MODEL, *_CAPTURE))
+    _flags.check_keywords("inspect", options, (*_flags.MODEL, *_CAPTURE, *_SERVER))
+    connection = Connection.take_from(options)
     arguments = _model_arguments(model, inputs, options)
-    return dict(json.loads(_binary.run(["inspect", *arguments, "--json"])))
+    return dict(json.loads(_remote.result_of("inspect", arguments, connection)))
 
 
 def verify(
@@ -206,15 +214,17 @@ def verify(
     *,
     tolerance: float | None = None,
     timeout: float = 600,
+    device: str = "cpu",
 ) -> Verification:
-    """Runs one step under the plan on local gloo processes, and compares it with `model` itself.
+    """Runs one step under the plan on local processes, and compares it with `model` itself.
 
     The model needs real weights, and is left as it was. Dropout is off on both sides.
     tolerance: By default 1e-6 in fp64, 1e-3 in fp32, and 0.1 in narrower types.
+    device: "cpu" runs the ranks on gloo. "cuda" runs them on NCCL, sharing GPUs if there are few.
     """
     from shardwright._runtime.verify import verify_plan
 
-    return verify_plan(model, inputs, _as_plan(plan), tolerance, timeout)
+    return verify_plan(model, inputs, _as_plan(plan), tolerance, timeout, str(device))
 
 
 def step(

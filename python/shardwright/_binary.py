@@ -5,6 +5,7 @@ import os
 import secrets
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -36,8 +37,13 @@ class Content:
 Argument = str | Content
 
 
-def run(arguments: Sequence[Argument], progress: OnProgress | None = None) -> bytes:
-    """Returns the standard output. That nothing fits is left for the caller to read there."""
+def run(
+    arguments: Sequence[Argument], progress: OnProgress | None = None, warn: bool = False
+) -> bytes:
+    """Returns the standard output. That nothing fits is left for the caller to read there.
+
+    warn: Raise the binary's warnings as Python's, since the output does not hold them.
+    """
     with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
         words, labels = [], {}
         for index, argument in enumerate(arguments):
@@ -49,10 +55,12 @@ def run(arguments: Sequence[Argument], progress: OnProgress | None = None) -> by
             if "\0" in argument:
                 raise BadInputError(f"{argument!r} holds a null character")
             words.append(argument)
-        return _run(words, labels, progress)
+        return _run(words, labels, progress, warn)
 
 
-def _run(words: list[str], labels: Mapping[str, str], progress: OnProgress | None) -> bytes:
+def _run(
+    words: list[str], labels: Mapping[str, str], progress: OnProgress | None, warn: bool
+) -> bytes:
     messages = []
     with tempfile.TemporaryFile() as output:
         with subprocess.Popen(
@@ -63,8 +71,10 @@ def _run(words: list[str], labels: Mapping[str, str], progress: OnProgress | Non
                     line = raw.decode(errors="replace")
                     if progress and line.startswith("{"):
                         progress(Progress._from_dict(json.loads(line)))
-                    elif not line.startswith("warning: "):  # Those are in the result too.
+                    elif not line.startswith("warning: "):
                         messages.append(line)
+                    elif warn:
+                        warnings.warn(line.removeprefix("warning: ").strip(), stacklevel=4)
             except BaseException:
                 process.kill()
                 raise

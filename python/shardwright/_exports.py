@@ -18,7 +18,7 @@ def _document(source: Exported, kind: str, key: str) -> Mapping[str, Any]:
     try:
         document: Any = source
         if isinstance(source, Plan):
-            document = json.loads(source.export(kind))
+            document = json.loads(source._export(kind))
         elif not isinstance(source, Mapping):
             document = json.loads(Path(source).read_bytes())
         entries = document["parameters"]

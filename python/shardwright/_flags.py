@@ -9,6 +9,8 @@ from typing import Any
 from shardwright._binary import Argument, Content, path_argument
 from shardwright._errors import BadInputError
 
+Cluster = str | os.PathLike[str] | Mapping[str, Any]
+
 MODEL = ("batch", "seq", "dim", "dtype", "optimizer", "inference")
 CLUSTER = ("cluster", "memory", "reserve", "nic_gbps", "no_overlap", "no_fusion", "runtime")
 SEARCH = ("fix", "mesh", "pin", "time_limit", "gap", "threads", "seed", "full_sweep", "framework")

@@ -25,6 +25,9 @@ _METHODS = {
     "frontier": ("Frontier", None),
     "scaling": ("Scaling", None),
     "explain": ("Explain", None),
+    "diff": ("Diff", None),
+    "report": ("Report", None),
+    "inspect": ("Inspect", None),
     "calibrate": ("Calibrate", "cluster"),
     "operator": ("DescribeOperator", "description"),
 }

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardwright import _flags, _remote
-from shardwright._api import Cluster
 from shardwright._connection import KEYWORDS, Connection
+from shardwright._flags import Cluster
 
 Input = Sequence[int] | tuple[Sequence[int], str] | str
 

@@ -4,6 +4,7 @@ import html
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -60,9 +61,12 @@ class Plan:
         return dict(json.loads(self._text))
 
     def export(self, format: str) -> str:
-        """What `shardwright export --format` prints."""
+        """What `shardwright export --format` prints. Its warnings are raised as Python's."""
+        return self._export(format, warn=True)
+
+    def _export(self, format: str, warn: bool = False) -> str:
         source = _binary.Content("the plan", self._text)
-        return _binary.run(["export", source, f"--format={format}"]).decode()
+        return _binary.run(["export", source, f"--format={format}"], warn=warn).decode()
 
     def export_onnx(self, model: str | os.PathLike[str], path: str | os.PathLike[str]) -> list[str]:
         """Writes the ONNX `model` to `path` with this plan as its device configuration.
@@ -80,18 +84,25 @@ class Plan:
         *,
         frontier: Front | None = None,
         scaling: Front | None = None,
+        **options: Any,
     ) -> str:
         """The page that `shardwright report` writes, which is also saved at `path`, if given.
 
         frontier, scaling: What the functions of those names returned, or their verbs saved.
+        options: `server`, and how to call it.
         """
+        _flags.check_keywords("report", options, KEYWORDS)
+        connection = Connection.take_from(options)
         arguments: list[_binary.Argument] = [_binary.Content("the plan", self._text)]
         for name, front in (("frontier", frontier), ("scaling", scaling)):
             if isinstance(front, Mapping):
                 arguments += [f"--{name}", _binary.Content(f"the {name}", json.dumps(dict(front)))]
             elif front is not None:
                 arguments += [f"--{name}", _binary.path_argument(front)]
-        page = _binary.run(["report", *arguments]).decode()
+        answer = json.loads(_remote.result_of("report", arguments, connection))
+        for text in answer["warnings"]:
+            warnings.warn(text, stacklevel=2)
+        page: str = answer["html"]
         if path is not None:
             _binary.write_atomically(path, page)
         return page
@@ -105,25 +116,34 @@ class Plan:
             "explain", options, ("alternatives", "time_limit", "threads", *KEYWORDS)
         )
         connection = Connection.take_from(options)
-        flags = _flags.to_flags({"op": op, **options})
-        if connection is None:
-            return self._ask("explain", *flags)
-        arguments = [_binary.Content("the plan", self._text), *flags]
-        answer = json.loads(_remote.result_of("explain", arguments, connection))
-        return Findings(answer["explanation"], answer["summary"])
+        return self._ask("explain", _flags.to_flags({"op": op, **options}), connection)
 
-    def diff(self, other: "Plan | str | os.PathLike[str] | Mapping[str, Any]") -> Findings:
-        """What changes from this plan to a Plan, a saved one, or a layout such as "dp=8,zero=3"."""
+    def diff(
+        self, other: "Plan | str | os.PathLike[str] | Mapping[str, Any]", **options: Any
+    ) -> Findings:
+        """What changes from this plan to a Plan, a saved one, or a layout such as "dp=8,zero=3".
+
+        options: `server`, and how to call it.
+        """
+        _flags.check_keywords("diff", options, KEYWORDS)
+        connection = Connection.take_from(options)
         if isinstance(other, Plan):
-            return self._ask("diff", _binary.Content("the other plan", other._text))
+            return self._ask("diff", [_binary.Content("the other plan", other._text)], connection)
         if isinstance(other, Mapping):
-            return self._ask("diff", *_flags.to_flags({"layout": other}))
-        return self._ask("diff", _binary.path_argument(other))
+            return self._ask("diff", _flags.to_flags({"layout": other}), connection)
+        return self._ask("diff", [_binary.path_argument(other)], connection)
 
-    def _ask(self, verb: str, *arguments: _binary.Argument) -> Findings:
+    def _ask(
+        self, verb: str, flags: list[_binary.Argument], connection: Connection | None
+    ) -> Findings:
+        arguments = [_binary.Content("the plan", self._text), *flags]
+        if connection:
+            answer = json.loads(_remote.result_of(verb, arguments, connection))
+            summary = answer.pop("summary")
+            return Findings(answer["difference" if verb == "diff" else "explanation"], summary)
         with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
-            path, source = Path(folder, "findings.json"), _binary.Content("the plan", self._text)
-            summary = _binary.run([verb, source, *arguments, f"--output={path}"]).decode()
+            path = Path(folder, "findings.json")
+            summary = _binary.run([verb, *arguments, f"--output={path}"]).decode()
             return Findings(json.loads(path.read_bytes()), summary)
 
     def _repr_html_(self) -> str:

@@ -13,11 +13,13 @@ cc_library(
     hdrs = ["batch.h"],
     implementation_deps = [
         "//formats:jobs",
+        "//formats:readers",
         "//formats:temporary_file",
         "//formats:text",
         "//protos:batch",
         "//service:flag_values",
         "//service:interrupt",
+        "//strategy",
         "@conda//:openssl",
     ],
     deps = ["//service:arguments"],

@@ -34,7 +34,7 @@ absl::Status ProtectInputs(const Arguments& arguments, const Settings& settings,
                            const ResultFolder& results, std::vector<JobLine>& jobs) {
   std::set<fs::path> written = {arguments.jobs};
   for (const JobLine& job : jobs) {
-    written.insert({ModelFile(job, settings.folder), settings.folder / job.cluster});
+    written.insert({ModelOf(job, settings.folder), settings.folder / job.cluster});
   }
   for (const Arguments::Text& file :
        {arguments.tls_ca, arguments.tls_cert, arguments.tls_key, arguments.token_file}) {

@@ -9,6 +9,7 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "formats/byte_stream.h"
+#include "formats/readers.h"
 #include "service/batch/child.h"
 
 namespace shardwright::batch {
@@ -36,20 +37,17 @@ absl::StatusOr<std::string> DigestOf(ByteStream stream) {
 
 std::string Digest(std::string_view bytes) { return DigestOf(StreamOf(bytes)).value(); }
 
-fs::path ModelFile(const JobLine& job, const fs::path& folder) {
-  std::error_code error;
-  const fs::path path = folder / job.model;
-  return fs::is_directory(path, error) ? path / "config.json" : path;
+fs::path ModelOf(const JobLine& job, const fs::path& folder) {
+  return ModelFile((folder / job.model).string());
 }
 
 absl::StatusOr<std::string> Fingerprints::Of(const JobLine& job) {
   SW_ASSIGN_OR_RETURN(const std::string program, At(kThisProgram, OfFile(kThisProgram)));
-  const fs::path model_file = ModelFile(job, folder_);
+  const fs::path model_file = ModelOf(job, folder_);
   SW_ASSIGN_OR_RETURN(const std::string model,
                       At(Printable(model_file.string()), OfFile(model_file)));
-  std::error_code error;
   const fs::path cluster_file = folder_ / job.cluster;
-  const bool is_file = fs::exists(cluster_file, error) && !fs::is_directory(cluster_file, error);
+  const bool is_file = IsClusterFile(cluster_file);
   SW_ASSIGN_OR_RETURN(
       const std::string cluster,
       is_file ? At(Printable(cluster_file.string()), OfFile(cluster_file)) : Digest(job.cluster));

@@ -18,7 +18,7 @@ namespace shardwright::batch {
 std::string Digest(std::string_view bytes);
 
 // The file that `plan` reads as the job's model, when it runs in `folder`.
-std::filesystem::path ModelFile(const JobLine& job, const std::filesystem::path& folder);
+std::filesystem::path ModelOf(const JobLine& job, const std::filesystem::path& folder);
 
 // Thread-safe. A file is read again only if it has been written to.
 class Fingerprints {

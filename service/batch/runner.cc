@@ -14,6 +14,7 @@
 #include "service/batch/child.h"
 #include "service/batch/fingerprint.h"
 #include "service/interrupt.h"
+#include "strategy/phrases.h"
 
 namespace shardwright::batch {
 namespace {
@@ -33,8 +34,7 @@ absl::StatusOr<Plan> ParsePlan(const std::string& json) {
 // By a signal, a server's drain or --timeout. The job's own time limit is a proper end.
 bool WasCutShort(const Plan& plan) {
   return std::ranges::any_of(plan.warnings(), [](const std::string& text) {
-    return text.starts_with("the search was interrupted") ||
-           text.starts_with("the search had no time to end");
+    return text.starts_with(kInterrupted) || text.starts_with(kHurried);
   });
 }
 

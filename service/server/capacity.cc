@@ -19,10 +19,10 @@ constexpr int64_t kLeastCallers = 2048;
 constexpr int64_t kMostCalls = 4096;
 constexpr int64_t kQueuePerCall = 8;
 
-// The server keeps four sixteenths: two for requests that arrive, one for the copy of such a
-// request, and one for what it holds.
+// The server keeps five sixteenths: two for requests that arrive, one for the copy of such a
+// request, one for what it holds, and one for whatever is sent as a health check.
 constexpr int64_t kShares = 16;
-constexpr int64_t kOwnShares = 4;
+constexpr int64_t kOwnShares = 5;
 
 std::string Size(int64_t bytes) { return FormatBytes(static_cast<double>(bytes)); }
 
@@ -30,7 +30,7 @@ std::string Size(int64_t bytes) { return FormatBytes(static_cast<double>(bytes))
 
 absl::StatusOr<Capacity> Capacity::Of(int cores, int64_t memory_bytes, const Wishes& wishes) {
   if (wishes.message_bytes > std::numeric_limits<int>::max()) {
-    return BadInput("--max-message-bytes must be below 2GiB, protobuf's own limit");
+    return BadInput("--max-message must be below 2GiB, protobuf's own limit");
   }
   if (wishes.calls > kMostCalls) return BadInput("--max-calls may be at most ", kMostCalls);
   const int64_t share = memory_bytes / kShares;
@@ -43,7 +43,7 @@ absl::StatusOr<Capacity> Capacity::Of(int cores, int64_t memory_bytes, const Wis
   if (capacity.call_bytes < kLeastCallBytes) {
     return BadInput("of ", Size(memory_bytes), ", a call would have less than ",
                     Size(kLeastCallBytes),
-                    "; raise --max-memory, or lower --max-calls or --cache-bytes");
+                    "; raise --max-memory, or lower --max-calls or --max-cache");
   }
   capacity.queue = wishes.queue.value_or(kQueuePerCall * capacity.calls);
   capacity.message_bytes =

@@ -161,12 +161,7 @@ class Exchange final : public RawReactor,
     Dispatcher::Call call{.method = std::string(wraps_plan() ? "Plan" : method_.name()),
                           .arrival = arrival_,
                           .deadline = deadline_};
-    call.request.reserve(request_.Length());
-    if (std::vector<grpc::Slice> slices; request_.Dump(&slices).ok()) {
-      for (const grpc::Slice& slice : slices) {
-        call.request.append(reinterpret_cast<const char*>(slice.begin()), slice.size());
-      }
-    }
+    call.request = BytesOf(request_);
     request_.Clear();
     if (wraps_plan() && !KeepField(v1::StreamPlanRequest::kRequestFieldNumber, call.request)) {
       OnEnd({.status = BadInput("the request is no StreamPlanRequest: it is damaged")});

@@ -1,8 +1,5 @@
-// One gRPC call, from its headers to its line in the log.
+// One call of the planner, from its headers to its line in the log.
 #pragma once
-
-#include <grpcpp/support/byte_buffer.h>
-#include <grpcpp/support/server_callback.h>
 
 #include <atomic>
 
@@ -10,6 +7,7 @@
 #include "service/server/guard.h"
 #include "service/server/intake.h"
 #include "service/server/metrics.h"
+#include "service/server/raw_service.h"
 
 namespace google::protobuf {
 class MethodDescriptor;
@@ -27,11 +25,7 @@ struct Desk {
   std::atomic<int64_t> callers = 0;
 };
 
-// Every method is served as a stream of bytes, which is the same on the wire. A request is then not
-// read until its token has been checked and there is room for it.
-using RawReactor = grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::ByteBuffer>;
-
-// It deletes itself once the call is done.
+// The request is not read until its token has been checked and there is room for it.
 RawReactor* StartExchange(Desk& desk, const google::protobuf::MethodDescriptor& method,
                           grpc::CallbackServerContext* context);
 

@@ -10,8 +10,12 @@ using Clock = std::chrono::steady_clock;
 
 }  // namespace
 
-Intake::Intake(int64_t turns, std::chrono::milliseconds patience)
-    : most_turns_(turns), patience_(patience), thread_(&Intake::Run, this) {}
+Intake::Intake(int64_t turns, std::chrono::milliseconds patience,
+               std::optional<NewestFirst> newest_first)
+    : most_turns_(turns),
+      patience_(patience),
+      newest_first_(newest_first),
+      thread_(&Intake::Run, this) {}
 
 void Intake::Finish() {
   {
@@ -26,6 +30,7 @@ void Intake::Enter(std::shared_ptr<Sender> sender) {
   std::unique_lock lock(mutex_);
   if (std::ssize(turns_) >= most_turns_) {
     waiting_.push_back({std::move(sender), Clock::now()});
+    if (newest_first_ && std::ssize(waiting_) > newest_first_->most_waiting) changed_.notify_one();
     return;
   }
   turns_.push_back({sender, Clock::now()});
@@ -41,8 +46,9 @@ void Intake::Exit(const Sender& sender) {
     return;
   }
   if (waiting_.empty()) return;
-  const std::shared_ptr<Sender> next = waiting_.front().sender;
-  waiting_.pop_front();
+  const auto first = newest_first_ ? waiting_.end() - 1 : waiting_.begin();
+  const std::shared_ptr<Sender> next = first->sender;
+  waiting_.erase(first);
   turns_.push_back({next, Clock::now()});
   lock.unlock();
   next->OnTurn();
@@ -54,8 +60,13 @@ void Intake::RunAside(std::function<void()> task) {
   changed_.notify_one();
 }
 
-const Intake::Turn& Intake::Oldest() const {
-  return turns_.front().start <= waiting_.front().start ? turns_.front() : waiting_.front();
+std::shared_ptr<Sender> Intake::Overdue() const {
+  if (waiting_.empty()) return nullptr;
+  const Turn& waiter = waiting_.front();
+  if (newest_first_ && std::ssize(waiting_) > newest_first_->most_waiting) return waiter.sender;
+  const Turn& oldest =
+      newest_first_ || turns_.front().start <= waiter.start ? turns_.front() : waiter;
+  return Clock::now() - oldest.start > patience_ ? oldest.sender : nullptr;
 }
 
 void Intake::Run() {
@@ -65,8 +76,8 @@ void Intake::Run() {
     if (!tasks_.empty()) {
       task = std::move(tasks_.front());
       tasks_.pop_front();
-    } else if (!waiting_.empty() && Clock::now() - Oldest().start > patience_) {
-      task = [this, slow = Oldest().sender] {
+    } else if (const std::shared_ptr<Sender> slow = Overdue()) {
+      task = [this, slow] {
         slow->OnTooSlow();
         Exit(*slow);
       };

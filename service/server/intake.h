@@ -8,6 +8,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 namespace shardwright {
@@ -24,7 +25,14 @@ class Sender {
 // Thread-safe.
 class Intake {
  public:
-  explicit Intake(int64_t turns, std::chrono::milliseconds patience = std::chrono::seconds(10));
+  // For calls that must be quick, however many have stalled before them. One who waits is then
+  // refused only once so many have come after it.
+  struct NewestFirst {
+    int64_t most_waiting;
+  };
+
+  explicit Intake(int64_t turns, std::chrono::milliseconds patience = std::chrono::seconds(10),
+                  std::optional<NewestFirst> newest_first = std::nullopt);
   ~Intake() { Finish(); }
 
   void Enter(std::shared_ptr<Sender> sender);
@@ -41,11 +49,12 @@ class Intake {
     std::chrono::steady_clock::time_point start;
   };
 
-  const Turn& Oldest() const;  // While some wait.
+  std::shared_ptr<Sender> Overdue() const;  // Or null.
   void Run();
 
   const int64_t most_turns_;
   const std::chrono::milliseconds patience_;
+  const std::optional<NewestFirst> newest_first_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Turn> turns_, waiting_;  // The oldest first.

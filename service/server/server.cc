@@ -1,13 +1,11 @@
 #include "service/server/server.h"
 
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
-#include <grpcpp/health_check_service_interface.h>
-#include <grpcpp/impl/server_callback_handlers.h>
 
 #include "base/status.h"
 #include "base/text.h"
 #include "service/server/exchange.h"
+#include "service/server/information.h"
 #include "shardwright/v1/planner_service.pb.h"
 
 namespace shardwright {
@@ -19,33 +17,10 @@ constexpr int kConnectionAgeMs = 300'000;  // Clients then look for new replicas
 constexpr int kKeepaliveMs = 60'000;
 constexpr int kLeastPingIntervalMs = 30'000;
 constexpr int kHandshakeMs = 20'000;
-constexpr int kHealthMessageBytes = 4096;
-constexpr int kReflectionThreads = 16;
 
 const google::protobuf::ServiceDescriptor& Planner() {
   return *v1::PlanRequest::descriptor()->file()->service(0);
 }
-
-class Service final : public grpc::Service {
- public:
-  explicit Service(Desk& desk) {
-    using grpc::internal::RpcServiceMethod;
-    for (int i = 0; i < Planner().method_count(); ++i) {
-      const auto* method = Planner().method(i);
-      paths_.push_back(absl::StrCat("/", Planner().full_name(), "/", method->name()));
-      AddMethod(
-          new RpcServiceMethod(paths_.back().c_str(), RpcServiceMethod::BIDI_STREAMING, nullptr));
-      MarkMethodRawCallback(
-          i, new grpc::internal::CallbackBidiHandler<grpc::ByteBuffer, grpc::ByteBuffer>(
-                 [&desk, method](grpc::CallbackServerContext* context) {
-                   return StartExchange(desk, *method, context);
-                 }));
-    }
-  }
-
- private:
-  std::deque<std::string> paths_;
-};
 
 absl::Status CannotListen(const std::string& address) {
   return BadInput("cannot listen on ", Quote(address),
@@ -56,9 +31,29 @@ void SetPort(std::string& address, int port) {
   address = absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
 }
 
-absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
-    std::string& address, std::shared_ptr<grpc::ServerCredentials> credentials,
-    const Capacity& capacity, grpc::Service* service) {
+struct Port {
+  // Without a desk, it answers only health checks and reflection.
+  Port(const Capacity& capacity, Desk* desk)
+      : information(Planner(), desk != nullptr, capacity.callers),
+        message_bytes(desk != nullptr ? capacity.message_bytes : kLargestInquiryBytes) {
+    information.AddTo(service);
+    for (int i = 0; desk != nullptr && i < Planner().method_count(); ++i) {
+      const auto* method = Planner().method(i);
+      service.Add(absl::StrCat("/", Planner().full_name(), "/", method->name()),
+                  [desk, method](grpc::CallbackServerContext* context) {
+                    return StartExchange(*desk, *method, context);
+                  });
+    }
+  }
+
+  Information information;
+  int64_t message_bytes;
+  RawService service;
+  std::unique_ptr<grpc::Server> server;
+};
+
+absl::Status Listen(std::string& address, std::shared_ptr<grpc::ServerCredentials> credentials,
+                    const Capacity& capacity, Port& port) {
   grpc::ServerBuilder builder;
   // By default a second server would silently share the port.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
@@ -72,21 +67,17 @@ absl::StatusOr<std::unique_ptr<grpc::Server>> Listen(
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_DEFLATE, false);
   builder.SetCompressionAlgorithmSupportStatus(GRPC_COMPRESS_GZIP, false);
-  // gRPC reads health checks and reflection by itself. Past this, it starts to drop calls.
+  // For its own buffers. Past this, gRPC starts to drop calls.
   grpc::ResourceQuota quota;
-  builder.SetResourceQuota(quota.Resize(4 * capacity.held_bytes).SetMaxThreads(kReflectionThreads));
-  builder.SetMaxReceiveMessageSize(service != nullptr ? static_cast<int>(capacity.message_bytes)
-                                                      : kHealthMessageBytes);
-  if (service != nullptr) builder.RegisterService(service);
-  int port = 0;
-  builder.AddListeningPort(address, std::move(credentials), &port);
-  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  if (!server) return CannotListen(address);
-  SetPort(address, port);
-  for (const std::string_view name : {Planner().full_name(), std::string_view("liveness")}) {
-    server->GetHealthCheckService()->SetServingStatus(std::string(name), true);
-  }
-  return server;
+  builder.SetResourceQuota(quota.Resize(4 * capacity.held_bytes));
+  builder.SetMaxReceiveMessageSize(static_cast<int>(port.message_bytes));
+  builder.RegisterService(&port.service);
+  int number = 0;
+  builder.AddListeningPort(address, std::move(credentials), &number);
+  port.server = builder.BuildAndStart();
+  if (!port.server) return CannotListen(address);
+  SetPort(address, number);
+  return absl::OkStatus();
 }
 
 class GrpcServer final : public Server {
@@ -104,41 +95,33 @@ class GrpcServer final : public Server {
     while (desk_.callers > 0 && std::chrono::steady_clock::now() < end) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
-    for (const auto& server : servers_) {
-      server->Shutdown(std::chrono::system_clock::now() + kLastBytesGrace);
+    for (const Port& port : ports_) {
+      if (port.server) port.server->Shutdown(std::chrono::system_clock::now() + kLastBytesGrace);
     }
-    servers_.clear();
+    ports_.clear();
     intake_.Finish();
   }
 
   absl::Status Open() {
     Worker::Prepare();
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     if (auto& address = options_.metrics_address) {
       const absl::StatusOr<int> port = metrics_.Listen(*address);
       if (!port.ok()) return CannotListen(*address);
       SetPort(*address, *port);
     }
-    SW_ASSIGN_OR_RETURN(servers_.emplace_back(), Listen(options_.address, guard_->Credentials(),
-                                                        options_.capacity, &service_));
-    if (auto& address = options_.health_address) {
-      SW_ASSIGN_OR_RETURN(
-          servers_.emplace_back(),
-          Listen(*address, grpc::InsecureServerCredentials(), options_.capacity, nullptr));
-    }
-    return absl::OkStatus();
+    const Capacity& capacity = options_.capacity;
+    SW_RETURN_IF_ERROR(Listen(options_.address, guard_->Credentials(), capacity,
+                              ports_.emplace_back(capacity, &desk_)));
+    if (!options_.health_address) return absl::OkStatus();
+    return Listen(*options_.health_address, grpc::InsecureServerCredentials(), capacity,
+                  ports_.emplace_back(capacity, nullptr));
   }
 
   const ServerOptions& options() const override { return options_; }
   void Refresh() override { guard_->Refresh(); }
 
   void Withdraw() override {
-    for (const auto& server : servers_) {
-      for (const std::string_view name : {Planner().full_name(), std::string_view()}) {
-        server->GetHealthCheckService()->SetServingStatus(std::string(name), false);
-      }
-    }
+    for (Port& port : ports_) port.information.Withdraw();
   }
 
  private:
@@ -148,8 +131,7 @@ class GrpcServer final : public Server {
   Metrics metrics_{dispatcher_};
   Intake intake_{options_.capacity.readers};
   Desk desk_{*guard_, options_.capacity.callers, dispatcher_, intake_, metrics_};
-  Service service_{desk_};
-  std::vector<std::unique_ptr<grpc::Server>> servers_;
+  std::deque<Port> ports_;
 };
 
 }  // namespace

@@ -27,7 +27,7 @@ struct SolveOptions {
   double gap = 0;  // Stop once (cost - bound) / cost is this small.
   // The cost of a solution known elsewhere. Stop once the bound is within the gap of it.
   double cutoff = kInfinity;
-  // In units of Elimination::work. Branching stops at the first, and all but the first pass at the
+  // In units of PricedResult::work. Branching stops at the first, and all but the first pass at the
   // second.
   double branching_budget = kInfinity;
   double work_budget = kInfinity;

@@ -35,8 +35,8 @@ def test_a_plain_server_plans_reports_and_drains(release, cli):
         "maxMemory": "4GiB",
         "maxCalls": 1,
         "maxQueue": 4,
-        "cacheBytes": 0,
-        "maxMessageBytes": 64 << 20,
+        "maxCache": 0,
+        "maxMessage": 64 << 20,
     }
     release.install(server__auth__allowUnauthenticated=True, server__capacity=capacity)
     pod, process = release.serve()

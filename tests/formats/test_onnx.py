@@ -76,6 +76,12 @@ def test_unbound_dimensions_are_all_listed(cli, data):
     assert "'batch', 'seq'" in cli.error("inspect", data / "onnx/gpt2_dynamo.onnx")
 
 
+def test_a_size_with_no_name_is_named_after_its_input(cli, write):
+    nodes = [helper.make_node("Relu", ["x.1"], ["y"])]
+    path = write(model(nodes, [tensor("x.1", [2, None])], [tensor("y", None)]))
+    assert cli.json("inspect", path, "--dim x_1_1=5")["outputs"][0]["shape"] == ["2", "5"]
+
+
 def test_every_elementwise_operator_is_known(cli, write):
     nodes = [
         helper.make_node(kind, ["x", "y", "x"][:count], [kind])

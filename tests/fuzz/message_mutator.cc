@@ -43,7 +43,7 @@ std::string Encode(const pb::Message& message) {
     pb::io::StringOutputStream sink(&bytes);
     pb::io::CodedOutputStream stream(&sink);
     stream.SetSerializationDeterministic(true);
-    message.SerializePartialToCodedStream(&stream);
+    std::ignore = message.SerializePartialToCodedStream(&stream);
   }
   return bytes;
 }

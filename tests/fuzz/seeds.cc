@@ -102,7 +102,7 @@ v1::Graph GraphOf(const v1::DescribeOperatorRequest& request, bool constant) {
       size.set_number_value(std::stoi(size.string_value()));
       elements *= SaturatingCast(size.number_value());
     }
-    if (constant) tensor.mutable_values()->Resize(static_cast<int>(elements), 1);
+    if (constant) tensor.mutable_values()->resize(static_cast<int>(elements), 1);
     const bool fed = op.inputs().empty() || tensor.dtype().starts_with('i');
     op.add_inputs(tensor.name());
     *(constant ? graph.add_constants()
@@ -198,7 +198,7 @@ absl::Status AddSearches() {
   explain.set_op("fc");
   SW_RETURN_IF_ERROR(AddCall("Explain", explain));
   plan.set_include_cost_graph(true);
-  plan.mutable_search()->mutable_mesh_sizes()->Resize(2, 2);
+  plan.mutable_search()->mutable_mesh_sizes()->resize(2, 2);
   plan.mutable_search()->add_pins("w*=S(1),*");
   plan.mutable_search()->set_framework("paddle");
   SW_RETURN_IF_ERROR(AddCall("Plan", plan));

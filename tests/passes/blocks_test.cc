@@ -1,5 +1,6 @@
 // Blocks, micro-batches and skeletons.
 #include "costmodel/tracer.h"
+#include "passes/fused_kernels.h"
 #include "passes/micro_batch.h"
 #include "passes/skeleton.h"
 #include "strategy/conventional.h"
@@ -67,8 +68,11 @@ TEST(MicroBatches, AreRefusedWhereSamplesMeet) {
 
 TEST(Skeletons, HaveTheTracesOfTheWholeModel) {
   const Cluster cluster = ShortCluster("4x8xH100");
-  for (const char* config : {kMixed, R"({"model_type": "gpt2", "n_layer": 7})"}) {
-    const Model whole = LanguageModel(config, 4, 256);
+  std::array models = {LanguageModel(kMixed, 4, 256), LanguageModel(kMixed, 4, 256),
+                       LanguageModel(R"({"model_type": "gpt2", "n_layer": 7})", 4, 256)};
+  FuseGates(models[1]);
+  FuseLoss(models[1]);
+  for (const Model& whole : models) {
     const Skeleton skeleton = SkeletonOf(whole);
     EXPECT_LT(skeleton.model.op_count(), whole.op_count());
     for (const Recompute level : {Recompute::kNone, Recompute::kSelective, Recompute::kFull}) {

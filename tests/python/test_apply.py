@@ -410,6 +410,23 @@ def test_a_plan_for_something_else_is_refused_by_name():
             plan.apply(model)
 
 
+def test_weights_that_only_some_ranks_have_are_refused():
+    plan = sw.evaluate(Gated(), torch.zeros(4, 6), cluster="2xH100", layout="dp=2")
+
+    def on_rank():
+        with pytest.raises(sw.PlanMismatchError, match="which weights are on the meta device"):
+            plan.apply(Gated().to("meta" if dist.get_rank() else "cpu"))
+
+    on_ranks(2, on_rank)
+
+
+def test_a_plan_is_priced_again_at_its_own_batch_and_type():
+    model, x = Gated(), torch.zeros(4, 6)
+    plan = sw.plan(model, x, cluster="2xH100", batch=64, dtype="bf16")
+    again = sw.evaluate(model, x, cluster="2xH100", plan=plan)
+    assert again.to_dict()["cost"] == plan.to_dict()["cost"]
+
+
 def test_ranks_with_different_plans_are_refused():
     model, x = Gated(), torch.zeros(4, 6)
     plans = [sw.evaluate(model, x, cluster="2xH100", layout=each) for each in ("dp=2", "zero=3")]

@@ -123,3 +123,27 @@ def test_python_has_the_fields_and_prints_the_summary(serve):
     assert len(plan.explain("w", alternatives=1)["alternatives"]) == 2
     with pytest.raises(sw.BadInputError, match="matches no parameter"):
         plan.explain("nothing")
+
+
+def test_a_plan_that_is_priced_differently_now_keeps_its_pins(cli, write):
+    plan = cli.json("plan", MLP, "--mesh 4 --pin act=S(0)")
+    plan["cost"]["step_seconds"] *= 2
+    others = cli.json("explain", write(plan), "--op w")["alternatives"][1:]
+    assert others
+    assert all("act=S(0)" in each["flags"] for each in others)
+
+
+def test_python_raises_the_warnings_that_its_result_cannot_hold():
+    fields = sw.plan("examples/mlp.json", cluster="2xH100").to_dict()
+    fields["cost"]["step_seconds"] *= 2
+    edited = sw.Plan.from_dict(fields)
+    for show in (edited.report, lambda: edited.export("dot")):
+        with pytest.warns(UserWarning, match="this release prices it at"):
+            show()
+
+
+def test_python_gets_the_same_from_a_server(serve):
+    plan, server = sw.plan("examples/mlp.json", cluster="2xH100"), serve()
+    assert plan.report(server=server) == plan.report()
+    assert plan.diff("tp=2", server=server) == plan.diff("tp=2")
+    assert sw.inspect("examples/mlp.json", server=server) == sw.inspect("examples/mlp.json")

@@ -91,6 +91,10 @@ def test_fronts_are_drawn_if_given(cli, tmp_path):
     assert "not a front" in wrong
     with pytest.raises(sw.BadInputError, match="a point on 2 devices, and the plan is for 4"):
         plan.report(frontier={"points": scaling["points"]})
+    with pytest.raises(sw.BadInputError, match="for the model 'other', and the plan for 'mlp'"):
+        plan.report(scaling=scaling | {"model_name": "other"})
+    assert frontier["model_name"] == scaling["model_name"] == "mlp"
+    assert "html" not in cli.json("report", tmp_path / "plan.json", "-o", tmp_path / "plan.html")
 
 
 def test_a_notebook_shows_the_same_page(hostile_plan):

@@ -433,7 +433,7 @@ def test_shards_share_a_folder_even_if_one_runs_twice(batch):
 def test_a_server_that_refuses_one_job_does_the_others(cli, batch, serve, write, example):
     write(example("mlp.json") | {"name": "n" * 2_000_000}, "large.json")
     batch.write(job("large", model="large.json"), job("a"))
-    address = serve("--max-message-bytes", "1MiB")
+    address = serve("--max-message", "1MiB")
     assert batch.states("--parallel 1 --server", address, code=1) == "failed done"
     assert batch.plan("a") == cli.json("plan examples/mlp.json --cluster 2xH100")
 

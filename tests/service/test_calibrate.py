@@ -382,7 +382,7 @@ def test_a_plan_is_priced_at_the_size_that_it_ran(cli, write, example):
     probe = {"topology": {"devices": 2}, "graphs": [example("mlp.json")], "steps": steps}
     cluster = cli.json("calibrate --cluster 32x8xH100", write(probe))
     (step,) = cluster["calibration"]["steps"]
-    assert step["seconds_before"] == pytest.approx(plan["cost"]["step_seconds"])
+    assert step["before_seconds"] == pytest.approx(plan["cost"]["step_seconds"])
     assert cluster["name"] == "32x8xH100"
 
 
@@ -447,3 +447,14 @@ def test_bad_input_is_named_and_loses_nothing(cli, write, text, message):
 def test_the_output_is_never_an_input(cli, write):
     given = write(log(), "a.log")
     assert "would overwrite an input" in cli.error("calibrate", given, "-o", given)
+
+
+def test_a_stated_network_speed_holds_at_every_level_above_the_node(cli, write):
+    flags = "--cluster examples/cluster.json --nic-gbps 80"
+    levels = cli.json("calibrate", write(log(), "a.log"), flags)["levels"]
+    assert [each["gigabytes_per_second"] for each in levels[1:]] == [10, 10]
+
+
+def test_a_network_speed_that_could_be_read_two_ways_is_refused(cli, write):
+    table = f'model,layout,nic_gbps,step_seconds\n{ROOT}/examples/mlp.json,dp=8,"1,600",1\n'
+    assert "without a comma" in cli.error("calibrate --cluster 8xH100", write(table, "steps.csv"))

@@ -148,6 +148,9 @@ def test_help(cli, verb):
         (f"evaluate {GPT2} --layout zero=4", "from 0 to 3"),
         (f"evaluate {GPT2} --layout xp=4", "unknown key 'xp'"),
         (f"strategies {GPT2} --op lm_haed", "did you mean 'lm_head'"),
+        (f"plan {GPT2} --timeout 5", "need --server; --time-limit ends a local search"),
+        ("ops --tls", "need --server"),
+        ("operator relu --input 4 --cluster 2xH100 --runtime x", "error: unknown runtime 'x'"),
         ("serve --listen nowhere", "HOST:PORT"),
     ],
 )

@@ -109,7 +109,7 @@ def test_mesh_axes():
 
 @pytest.mark.parametrize(
     ("flags", "size"),
-    [("--max-message-bytes 1MiB", 2**20), pytest.param("--max-memory 8GiB", 2**28, marks=slow)],
+    [("--max-message 1MiB", 2**20), pytest.param("--max-memory 8GiB", 2**28, marks=slow)],
 )
 def test_message_bytes(start_server, connect, flags, size):
     def request(total):

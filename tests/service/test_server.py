@@ -41,7 +41,7 @@ def test_calls_at_once_get_the_same_plan(cli, serve):
 def test_messages_may_pass_grpcs_default_limit_but_not_ours(cli, serve, write, example):
     model = write({**example("mlp.json"), "name": "n" * 5_000_000})
     assert len(cli.json("inspect", model, "--server", serve())["model_name"]) == 5_000_000
-    small = serve("--max-message-bytes", "1MiB")
+    small = serve("--max-message", "1MiB")
     assert "refused the call" in cli.error("inspect", model, "--server", small, code=4)
 
 

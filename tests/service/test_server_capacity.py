@@ -72,7 +72,7 @@ def test_our_clients_go_from_a_busy_replica_to_a_free_one(plan, start_server, oc
 
 @each_client
 def test_an_oversized_message_is_refused_once(plan, start_server, write, example):
-    server = start_server("--max-message-bytes 64KiB")
+    server = start_server("--max-message 64KiB")
     model = write({**example("mlp.json"), "name": "n" * 66_000})
     with pytest.raises(RefusedError, match="refused the call"):
         plan(model=model, cluster="8xH100", server=server.address)
@@ -81,7 +81,7 @@ def test_an_oversized_message_is_refused_once(plan, start_server, write, example
 
 
 def test_an_oversized_response_is_refused(start_server, connect):
-    call = connect(start_server("--max-message-bytes 1KiB").address).start("ListOps", b"")
+    call = connect(start_server("--max-message 1KiB").address).start("ListOps", b"")
     assert (call.code(), pushback_ms(call)) == (EXHAUSTED, None)
 
 
@@ -124,7 +124,7 @@ def test_the_cache_keeps_the_latest_results_within_its_bound(start_server, conne
         return server.metric("workers_total") - before
 
     bound = 40_000
-    server = start_server("--cache-bytes", bound)
+    server = start_server("--max-cache", bound)
     client = connect(server.address)
     assert searches_for(1, 1) == 1
     room = int(bound // server.metric("cache_bytes"))
@@ -135,7 +135,7 @@ def test_the_cache_keeps_the_latest_results_within_its_bound(start_server, conne
 
 
 def test_without_a_cache_every_call_searches(start_server, connect):
-    server = start_server("--cache-bytes 0")
+    server = start_server("--max-cache 0")
     client = connect(server.address)
     assert all(fits(client.start("Plan", plan_request()).result().plan) for _ in range(2))
     assert (server.metric("workers_total"), server.metric("cache_bytes")) == (2, 0)
@@ -168,7 +168,7 @@ def test_the_order_of_map_entries_does_not_make_another_call(start_server, conne
 
 def test_1024_ranks_share_one_search_even_if_the_first_leaves(start_server, connect, occupy):
     """There is no cache, so each of them must have joined the first one's call."""
-    server = start_server("--max-calls 1 --max-queue 1 --cache-bytes 0")
+    server = start_server("--max-calls 1 --max-queue 1 --max-cache 0")
     running, clients = occupy(server), [connect(server.address) for _ in range(16)]
     first = clients[0].start("Plan", plan_request())
     server.wait_for_metric("queued_calls", 1)

@@ -1,13 +1,17 @@
 """What an operator sees of the real server: health, reflection, metrics and the log."""
 
 import re
+import threading
+from pathlib import Path
 
 import grpc
 import pytest
-from bare_client import SERVICE, SERVING
+from bare_client import HEALTH_CHECK, NOT_SERVING, SERVICE, SERVING
 from callers import plan_request, stream_request
-from google.protobuf import descriptor_pb2, empty_pb2, unknown_fields
+from google.protobuf import descriptor_pb2, empty_pb2, unknown_fields, wrappers_pb2
 from served import PATIENCE_SECONDS, wait_for
+
+REFLECTION = "/grpc.reflection.{}.ServerReflection/ServerReflectionInfo"
 
 
 def fields(serialized, number):
@@ -28,6 +32,51 @@ def test_both_ports_answer_health_checks_while_every_core_is_taken(start_server,
     assert server.metric("queued_calls") == 1
 
 
+def test_a_watcher_is_told_when_the_server_stops_being_ready(start_server, connect):
+    server = start_server("--drain-delay 1")
+    watch = connect(server.address).channel.unary_stream("/grpc.health.v1.Health/Watch")
+    known, unknown = (watch(each, timeout=PATIENCE_SECONDS) for each in (b"", b"\x0a\x01x"))
+    assert (next(known), next(unknown)) == (SERVING, b"\x08\x03")
+    server.process.terminate()
+    assert next(known) == NOT_SERVING
+
+
+@pytest.mark.parametrize("port", ["address", "health_address"])
+def test_health_checks_pass_those_that_stall(start_server, connect, port):
+    client, never = connect(getattr(start_server(), port)), threading.Event()
+    check = client.channel.stream_unary(HEALTH_CHECK)
+    stalled = [check.future(iter(never.wait, True)) for _ in range(8)]
+    wait_for(lambda: any(each.done() for each in stalled), "one to be dropped")
+    assert client.health() == SERVING
+    assert {each.code().name for each in stalled if each.done()} == {"UNAVAILABLE"}
+    never.set()
+
+
+@pytest.mark.parametrize("path", [HEALTH_CHECK, REFLECTION.format("v1")])
+@pytest.mark.parametrize("port", ["address", "health_address"])
+def test_large_messages_with_no_token_stay_in_the_budget(start_server, connect, port, path):
+    server = start_server("--max-memory 512MiB")
+    status, large = Path(f"/proc/{server.process.pid}/status"), bytes(16 << 20)
+    clients = [connect(getattr(server, port)) for _ in range(16)]
+    assert clients[0].health() == SERVING
+
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) << 10
+
+    before = peak()
+    calls = [each.channel.unary_unary(path).future(large) for each in clients]
+    assert {each.code().name for each in calls} <= {"RESOURCE_EXHAUSTED", "UNAVAILABLE"}
+    assert peak() - before < 5 * len(large)
+    assert clients[0].health() == SERVING
+
+
+@pytest.mark.parametrize(("size", "code"), [(4096, "NOT_FOUND"), (4097, "RESOURCE_EXHAUSTED")])
+def test_a_health_check_may_have_4_kib(start_server, connect, size, code):
+    request = wrappers_pb2.StringValue(value="x" * (size - 3)).SerializeToString()
+    check = connect(start_server().address).channel.unary_unary(HEALTH_CHECK)
+    assert (len(request), check.future(request).code().name) == (size, code)
+
+
 def test_the_health_port_plans_nothing(start_server, connect):
     client = connect(start_server().health_address)
     assert client.start("Plan", plan_request()).code() == grpc.StatusCode.UNIMPLEMENTED
@@ -35,10 +84,11 @@ def test_the_health_port_plans_nothing(start_server, connect):
 
 @pytest.mark.parametrize("version", ["v1", "v1alpha"])
 def test_reflection_lists_the_service_and_gives_its_protos(start_server, connect, version):
-    path = f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
-    ask = connect(start_server().address).channel.stream_stream(path)
+    ask = connect(start_server().address).channel.stream_stream(REFLECTION.format(version))
     list_services, file_with_symbol = b"\x3a\x00", bytes([0x22, len(SERVICE)]) + SERVICE.encode()
-    listing, files = ask(iter([list_services, file_with_symbol]), timeout=PATIENCE_SECONDS)
+    questions = [list_services, file_with_symbol, b"\x22\x01x"]
+    listing, files, unknown = ask(iter(questions), timeout=PATIENCE_SECONDS)
+    assert fields(fields(unknown, 7)[0], 1) == [grpc.StatusCode.NOT_FOUND.value[0]]
     names = {fields(each, 1)[0].decode() for each in fields(fields(listing, 6)[0], 1)}
     assert {SERVICE, "grpc.health.v1.Health"} <= names
     file = descriptor_pb2.FileDescriptorProto.FromString(fields(fields(files, 4)[0], 1)[0])

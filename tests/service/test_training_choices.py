@@ -225,3 +225,18 @@ def test_an_exporters_mask_does_not_prevent_micro_batches(cli, data, name):
         return [(each["name"], each["outputs"][0]["local_shape"]) for each in listed]
 
     assert operators(12, "micro=2") == operators(4, "dp=2")
+
+
+def test_a_fixed_vpp_takes_a_pipeline_that_the_other_degrees_leave_room_for(cli):
+    job = "examples/gpt2.json --cluster 3x4xH100 --batch 12 --seq 64 --fix tp=4,vpp=2"
+    assert cli.json("plan", job)["mesh"]["axes"][0]["size"] == "3"
+    assert peak(cli.json("plan", job, "--memory 1MiB", code=3)) > 1 << 20
+
+
+def test_an_axis_of_one_device_takes_no_baseline_from_a_framework(cli):
+    job = "plan examples/mlp.json --cluster 8xH100 --framework paddle --mesh"
+    plain, padded = (cli.json(job, mesh) for mesh in ("8", "1x8"))
+    assert padded["cost"]["step_seconds"] == pytest.approx(plain["cost"]["step_seconds"])
+    assert [each["name"] for each in padded["baselines"]] == [
+        each["name"] for each in plain["baselines"]
+    ]

@@ -20,10 +20,8 @@ class Input(NamedTuple):
     dtype: torch.dtype
     batch_dim: int | None
 
-    def to_dict(self, name: str, symbolic: bool = True) -> dict[str, Any]:
-        shape = [
-            "batch" if symbolic and d == self.batch_dim else n for d, n in enumerate(self.shape)
-        ]
+    def to_dict(self, name: str) -> dict[str, Any]:
+        shape = ["batch" if d == self.batch_dim else n for d, n in enumerate(self.shape)]
         return {"name": name, "shape": shape, "dtype": dtype_name(self.dtype, f"input {name!r}")}
 
 

@@ -40,7 +40,7 @@ def apply_checked(
     dropout: bool = True,
 ) -> None:
     rank = world.join(plan, model, device)
-    seed = world.agree_on_seed(plan, rank.device)
+    seed = world.agree_on_seed(plan, model, rank.device)
     source = sharding.Source(model, init, seed, rank.device)
     inference = captured.call.inference
     texts = {each["name"]: each["layout"] for each in schedule["values"]}

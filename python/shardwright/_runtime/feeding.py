@@ -12,7 +12,7 @@ from shardwright._errors import PlanMismatchError
 from shardwright._layout import Layout
 from shardwright._runtime import steps
 from shardwright._runtime.groups import Group, Rank
-from shardwright._runtime.sharding import placements
+from shardwright._runtime.sharding import as_dtensor, placements
 
 # How a rank feeds the batch.
 WAYS = WHOLE, OWN_ROWS, DISTRIBUTED = "the global batch", "its own rows", "a DTensor"
@@ -126,10 +126,7 @@ class Output:
             return x
         if way == WHOLE or not self._plain:
             return self._gather(x)
-        shape = torch.Size(self._ending.shape)
-        stride = torch.empty(shape, device="meta").stride()
-        mesh = self._rank.device_mesh
-        return DTensor.from_local(x, mesh, placements(self._ending), shape=shape, stride=stride)
+        return as_dtensor(x, self._ending, self._rank.device_mesh)
 
     def _weigh(self, gradient: Tensor) -> Tensor:
         own = gradient * self.share if self.share else torch.zeros_like(gradient)

@@ -38,6 +38,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     own = {n: held.get() for n, held in state.held_tensors(model).items() if held.is_parameter}
     total = torch.zeros((), dtype=torch.float64, device=next(iter(own.values())).device)
     shards = []
+    norms: dict[int, list[Tensor]] = {}  # By how many ranks have the same shard.
     for name, gradient in ((name, parameter.grad) for name, parameter in own.items()):
         if not isinstance(gradient, DTensor):
             continue
@@ -45,11 +46,14 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         copies = len(holders[name]) * math.prod(n for n, p in sizes if isinstance(p, Replicate))
         shards.append(gradient.to_local().detach())
         wide = torch.promote_types(gradient.dtype, torch.float32)
-        total += torch.linalg.vector_norm(shards[-1], dtype=wide).double().square() / copies
+        norms.setdefault(copies, []).append(torch.linalg.vector_norm(shards[-1], dtype=wide))
+    for copies, each in norms.items():
+        total += torch.stack(each).double().square().sum() / copies
     dist.all_reduce(total)
     norm = total.sqrt()
+    scale = (max_norm / (norm + 1e-6)).clamp(max=1)
     for shard in shards:
-        shard.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+        shard.mul_(scale)
     return norm
 
 

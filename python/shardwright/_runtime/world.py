@@ -3,12 +3,14 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from shardwright._capture import state
 from shardwright._errors import PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._runtime.groups import Rank
@@ -25,12 +27,13 @@ def check_size(plan: Plan) -> None:
         )
 
 
-def _choose_device(model: nn.Module, given: torch.device | str | None) -> torch.device:
+def choose_device(given: torch.device | str | None, placed: Iterable[Tensor] = ()) -> torch.device:
+    """Unless it is given: the kind that `placed` tensors are on, or else the group's own kind."""
     if given is None:
-        placed = (p.device for p in model.parameters() if p.device.type not in ("cpu", "meta"))
+        kinds = (x.device.type for x in placed if x.device.type not in ("cpu", "meta"))
         accelerator = torch.accelerator.current_accelerator(check_available=True)
-        on_cpu = accelerator is None or (dist.is_initialized() and dist.get_backend() == "gloo")
-        given = next(placed, None) or ("cpu" if on_cpu or not accelerator else accelerator.type)
+        on_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+        given = next(kinds, None) or (accelerator.type if accelerator and not on_gloo else "cpu")
     device = torch.device(given)
     if device.type in ("cpu", "meta"):
         return device
@@ -43,7 +46,7 @@ def _choose_device(model: nn.Module, given: torch.device | str | None) -> torch.
 
 
 def join(plan: Plan, model: nn.Module, given: torch.device | str | None) -> Rank:
-    device = _choose_device(model, given)
+    device = choose_device(given, model.parameters())
     kind = "cpu" if device.type == "meta" else device.type
     if not dist.is_initialized():
         backend = dist.get_default_backend_for_device(kind)
@@ -58,19 +61,29 @@ def join(plan: Plan, model: nn.Module, given: torch.device | str | None) -> Rank
     return rank
 
 
-def agree_on_seed(plan: Plan, device: torch.device) -> int:
-    """Returns a seed from rank 0's generator, once it is sure that all ranks have this plan."""
+def _digest(content: object) -> int:
+    text = json.dumps(content, sort_keys=True)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
+
+
+def agree_on_seed(plan: Plan, model: nn.Module, device: torch.device) -> int:
+    """Returns a seed from rank 0's generator, once it is sure that all ranks start alike."""
     seed = int(torch.randint(1 << 62, (), device="cpu"))
     if device.type == "meta" or dist.get_backend() == "fake":
         return seed
     keys = ("mesh", "parameters", "buffers", "operators", "shared_tensors", "outputs", "cluster")
     more = ("blocks", "micro_batches", "direct_routes")
     fields = [plan._fields[key] for key in (*keys, *more)]
-    text = json.dumps([fields, plan._fields["options"]["no_overlap"]], sort_keys=True)
-    digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
-    own = torch.tensor([digest, -digest, 0 if dist.get_rank() else seed], device=device)
+    ours = _digest([fields, plan._fields["options"]["no_overlap"]])
+    meta = _digest([held.get().is_meta for held in state.held_tensors(model).values()])
+    own = torch.tensor([ours, -ours, meta, -meta, 0 if dist.get_rank() else seed], device=device)
     dist.all_reduce(own, dist.ReduceOp.MAX)
-    highest, lowest, seed = own.tolist()
-    if highest != -lowest:
+    most = own.tolist()
+    if most[0] != -most[1]:
         raise PlanMismatchError("the ranks have different plans; give all of them the same one")
-    return int(seed)
+    if most[2] != -most[3]:
+        raise PlanMismatchError(
+            "the ranks differ in which weights are on the meta device; build the model alike on "
+            "all of them, and give the values of a meta model as `init`"
+        )
+    return int(most[4])

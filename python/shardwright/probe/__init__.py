@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright._errors import BadInputError
+from shardwright._runtime.world import choose_device
 from shardwright.probe import _collectives, _kernels, _steps
 from shardwright.probe._clock import Clock
 
@@ -56,9 +57,7 @@ def measure(device: torch.device | str | None = None, longest: float = 0.02) -> 
         raise BadInputError("the probe needs a process group; run it under torchrun")
     if not longest > 0:
         raise BadInputError(f"longest is {longest!r}; give a positive number of seconds")
-    clock = Clock(
-        torch.device(device or torch.accelerator.current_accelerator(True) or "cpu"), longest
-    )
+    clock = Clock(choose_device(device), longest)
     nodes = _nodes()
     kernels, peaks = _kernels.measure(clock)
     collectives = _collectives.measure(clock, nodes)

@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 
 from shardwright import Error, _binary
+from shardwright._runtime.world import choose_device
 from shardwright.probe import measure
 
 
@@ -31,11 +31,7 @@ def main() -> None:
         parser.error("run this under torchrun, with one rank for each device")
     if os.environ["RANK"] == "0" and not options.output.absolute().parent.is_dir():
         parser.error(f"the folder of {str(options.output)!r} does not exist")
-    accelerator = None if options.cpu else torch.accelerator.current_accelerator(True)
-    device = torch.device("cpu")
-    if accelerator:
-        device = torch.device(accelerator.type, int(os.environ["LOCAL_RANK"]))
-        torch.accelerator.set_device_index(device)
+    device = choose_device("cpu" if options.cpu else None)
     dist.init_process_group(dist.get_default_backend_for_device(device))
     try:
         measurements = measure(device, options.longest)

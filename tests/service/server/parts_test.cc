@@ -67,7 +67,7 @@ TEST(ResultCache, DropsWhatWasUsedLongestAgo) {
 TEST(Capacity, IsBoundByCoresOrByMemory) {
   const Capacity roomy = *Capacity::Of(4, 16'384 * kMiB, {});
   EXPECT_EQ(roomy.calls, 4);
-  EXPECT_EQ(roomy.call_bytes, (16'384 - 4096 - 256 - 64) / 4 * kMiB);
+  EXPECT_EQ(roomy.call_bytes, (16'384 - 5120 - 256 - 64) / 4 * kMiB);
   EXPECT_EQ(roomy.message_bytes, 256 * kMiB);
   const Capacity tight = *Capacity::Of(64, 2048 * kMiB, {});
   EXPECT_EQ(tight.calls, 1);
@@ -121,6 +121,20 @@ TEST(Intake, RefusesThoseWhoWaitBehindManyThatStall) {
     return turn.wait_for(std::chrono::milliseconds(1)) == std::future_status::ready;
   };
   while (!senders[2]->slow) ASSERT_FALSE(has_turn());
+}
+
+TEST(Intake, CanServeTheNewestFirstAndDropTheOldest) {
+  const std::array senders = {std::make_shared<FakeSender>(), std::make_shared<FakeSender>(),
+                              std::make_shared<FakeSender>(), std::make_shared<FakeSender>()};
+  Intake intake(1, std::chrono::hours(1), Intake::NewestFirst{2});
+  const std::future<void> third = senders[2]->turn.get_future();
+  const std::future<void> fourth = senders[3]->turn.get_future();
+  for (const auto& sender : senders) intake.Enter(sender);
+  while (!senders[1]->slow) std::this_thread::yield();
+  intake.Exit(*senders[0]);
+  EXPECT_EQ(fourth.wait_for(std::chrono::seconds(0)), std::future_status::ready);
+  EXPECT_EQ(third.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
+  EXPECT_FALSE(senders[2]->slow);
 }
 
 }  // namespace

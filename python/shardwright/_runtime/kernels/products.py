@@ -59,8 +59,9 @@ def _by_expert(x: Tensor, experts: int, choice: Tensor) -> Iterator[tuple[int, T
     """For each expert, its rows of the result and the rows of x that they come from."""
     rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(x.shape[:-1])
     sources = rows.expand(choice.shape).reshape(-1)
-    counts = torch.bincount(choice.reshape(-1), minlength=experts).tolist()
-    for expert, own in enumerate(choice.reshape(-1).argsort(stable=True).split(counts)):
+    flat = choice.reshape(-1)
+    counts = flat.new_zeros(experts).index_add_(0, flat, torch.ones_like(flat)).tolist()
+    for expert, own in enumerate(flat.argsort(stable=True).split(counts)):
         yield expert, own, sources[own]
 
 

@@ -1,0 +1,47 @@
+// The calls that need no token: health checks and reflection. gRPC's own handlers for them read any
+// number of messages of the largest size at once, so these read one at a time.
+#pragma once
+
+#include <google/protobuf/descriptor.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "foreign/grpc/health.pb.h"
+#include "service/server/intake.h"
+#include "service/server/raw_service.h"
+
+namespace shardwright {
+
+inline constexpr int kLargestInquiryBytes = 4096;
+
+// Of one port. It must outlive that port's calls. Thread-safe.
+class Information {
+ public:
+  // `planner` is the service whose health is asked for. Reflection lists it only if it is `served`.
+  Information(const google::protobuf::ServiceDescriptor& planner, bool served,
+              int64_t most_callers);
+
+  void AddTo(RawService& service);
+
+  // From now on the server is alive, but not ready.
+  void Withdraw();
+
+ private:
+  class Inquiry;
+
+  grpc::health::v1::HealthCheckResponse::ServingStatus StatusOf(std::string_view name) const;
+
+  const std::string_view planner_;
+  const int64_t most_watchers_;
+  std::vector<const google::protobuf::ServiceDescriptor*> services_;
+  std::atomic<bool> ready_ = true;
+  std::mutex mutex_;
+  std::set<std::shared_ptr<Inquiry>> watchers_;
+  Intake intake_;
+};
+
+}  // namespace shardwright
