@@ -20,6 +20,7 @@ constexpr double kTypicalNetworkRate = 10;
 
 constexpr std::array kLevelNames = {"node", "network"};
 constexpr std::string_view kBandwidth = "gigabytes_per_second";
+constexpr std::string_view kOnPcie = "the node is on PCIe";
 
 int64_t DevicesOf(const v1::Cluster& cluster) {
   int64_t devices = 1;
@@ -195,10 +196,10 @@ absl::Status FollowNodeLinks(const v1::Topology& topology, bool timed, StartingC
     SetBandwidth(0, usual, pcie, start);
     start.cluster.mutable_levels(0)->set_switch_reduction_efficiency(0);
     if (!timed) {
-      warnings.push_back(absl::StrFormat(
-          "the node is on PCIe, so its bandwidth goes from %g to an assumed peak of %g GB/s; real "
-          "nodes often reach far less, and an nccl-tests log from one node measures it",
-          usual, pcie));
+      start.cluster.add_warnings(absl::StrFormat(
+          "%s, so its bandwidth goes from %g to an assumed peak of %g GB/s; real nodes often reach "
+          "far less, and an nccl-tests log from one node measures it",
+          kOnPcie, usual, pcie));
     }
     return absl::OkStatus();
   }
@@ -250,6 +251,12 @@ absl::StatusOr<StartingCluster> StartingCluster::From(const v1::CalibrateRequest
   }
   FindStatedBandwidths(request, start);
   const std::array<bool, 2> timed = TimedLevels(request, cluster);
+  if (timed[0] || start.stated_bandwidth[0]) {
+    cluster.clear_warnings();
+    for (const std::string& text : request.cluster().warnings()) {
+      if (!text.starts_with(kOnPcie)) cluster.add_warnings(text);
+    }
+  }
   for (const int i : {0, 1}) {
     if (timed[i] && !HasBandwidth(cluster.levels(i)) && !FindDevice(cluster.device().name()).ok()) {
       SetBandwidth(i, 0, i == 0 ? kTypicalNodeRate : kTypicalNetworkRate, start);

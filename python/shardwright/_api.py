@@ -214,17 +214,15 @@ def verify(
     *,
     tolerance: float | None = None,
     timeout: float = 600,
-    device: str = "cpu",
 ) -> Verification:
-    """Runs one step under the plan on local processes, and compares it with `model` itself.
+    """Runs one step under the plan on local gloo processes, and compares it with `model` itself.
 
     The model needs real weights, and is left as it was. Dropout is off on both sides.
     tolerance: By default 1e-6 in fp64, 1e-3 in fp32, and 0.1 in narrower types.
-    device: "cpu" runs the ranks on gloo. "cuda" runs them on NCCL, sharing GPUs if there are few.
     """
     from shardwright._runtime.verify import verify_plan
 
-    return verify_plan(model, inputs, _as_plan(plan), tolerance, timeout, str(device))
+    return verify_plan(model, inputs, _as_plan(plan), tolerance, timeout)
 
 
 def step(

@@ -259,6 +259,15 @@ def test_a_device_has_no_more_nvlinks_than_its_own(cli, write, device, rate):
     assert warned(cluster, "shows 18 NVLinks") == (rate == 150)
 
 
+def test_plans_call_pcie_assumed_until_it_is_timed(cli, write):
+    matrix = write(topology(lambda i, j: "PHB"), "a.txt")
+    assumed = write(cli.json("calibrate --cluster 8xH100", matrix), "assumed.json")
+    timed = write(cli.json("calibrate --cluster", assumed, write(log(nodes=1), "a.log")), "t.json")
+    for cluster in (assumed, timed):
+        warnings = cli.run("evaluate examples/mlp.json --layout dp=8 --cluster", cluster).stderr
+        assert ("on PCIe" in warnings) == (cluster == assumed)
+
+
 def test_pcie_is_called_assumed(cli, write):
     matrix = write(topology(lambda i, j: "PHB"), "a.txt")
     assert warned(

@@ -1,4 +1,4 @@
-"""Runs a function on each rank of a group of local processes, on loopback."""
+"""Runs a function on each rank of a gloo group of local processes, on loopback."""
 
 import datetime
 import multiprocessing
@@ -27,18 +27,7 @@ class RankFailedError(Exception):
     """A rank raised an exception, died, or did not finish in time."""
 
 
-def _take_gpu(rank: int, size: int) -> None:
-    count = torch.cuda.device_count()
-    torch.cuda.set_device(rank % count)
-    os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    if size > count:
-        # NCCL refuses two ranks of a host on one GPU, so each is a host of its own.
-        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket")
-
-
-def _rank_main(
-    job: Any, rank: int, size: int, device: str, folder: str, timeout: float, pipe: Any
-) -> None:
+def _rank_main(job: Any, rank: int, size: int, folder: str, timeout: float, pipe: Any) -> None:
     try:
         torch.set_num_threads(1)
         for name in _LAUNCHER_VARIABLES:
@@ -48,11 +37,9 @@ def _rank_main(
         # A fork inherits DTensor's cached results, whose meshes hold an earlier group's ranks.
         debug._clear_python_sharding_prop_cache()
         debug._clear_fast_path_sharding_prop_cache()
-        if device == "cuda":
-            _take_gpu(rank, size)
         job = pickle.loads(job) if isinstance(job, bytes) else job
         dist.init_process_group(
-            dist.get_default_backend_for_device(device),
+            "gloo",
             store=dist.FileStore(str(Path(folder, "store")), size),
             rank=rank,
             world_size=size,
@@ -65,7 +52,7 @@ def _rank_main(
     multiprocessing.connection.wait([pipe], timeout)
 
 
-def run(job: Callable[[], Result], size: int, timeout: float, device: str = "cpu") -> list[Result]:
+def run(job: Callable[[], Result], size: int, timeout: float) -> list[Result]:
     """Forks where that is safe, which needs neither pickling nor a guarded __main__."""
     forks = not dist.is_initialized() and not torch.accelerator.is_available()
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
@@ -82,7 +69,7 @@ def run(job: Callable[[], Result], size: int, timeout: float, device: str = "cpu
         try:
             for rank in range(size):
                 here, there = context.Pipe()
-                arguments = (sent, rank, size, device, folder, timeout, there)
+                arguments = (sent, rank, size, folder, timeout, there)
                 process = context.Process(target=_rank_main, args=arguments)
                 process.start()
                 processes.append(process)

@@ -1,4 +1,4 @@
-"""Compares one step under a plan, on local processes, with the unsharded model's."""
+"""Compares one step under a plan, on local gloo processes, with the unsharded model's."""
 
 import copy
 import math
@@ -61,7 +61,7 @@ def _take_step(
         terms = [x.double() for x in named[:1] or [x for _, x in found]]
         if len(terms) > 1 or terms[0].numel() > 1:
             draw = torch.Generator().manual_seed(0)
-            terms = [x * torch.randn(x.shape, generator=draw, dtype=x.dtype).to(x) for x in terms]
+            terms = [x * torch.randn(x.shape, generator=draw, dtype=x.dtype) for x in terms]
         loss = torch.stack([x.sum() for x in terms]).sum()
     if loss.requires_grad:
         loss.backward()
@@ -89,7 +89,7 @@ def _error(found: Tensor | None, wanted: Tensor | None, floor: float) -> float:
         found = found.to_local()
     if found is None or wanted is None:
         return _largest(wanted if found is None else found) / scale
-    difference = torch.where(found.cpu() == wanted, 0, found.cpu().double() - wanted.double())
+    difference = torch.where(found == wanted, 0, found.double() - wanted.double())
     return _largest(difference) / (scale if math.isfinite(scale) else 1)
 
 
@@ -109,7 +109,6 @@ class _Job:
     reference: _Step
     schedule: dict[str, Any]
     precision: float
-    device: str
     captured: Captured | None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -118,9 +117,7 @@ class _Job:
     def __call__(self) -> dict[str, dict[str, float]]:
         """On one rank: its errors, by kind and name."""
         captured = self.captured or matching.capture_for(self.plan, self.model)
-        apply_checked(self.plan, self.model, captured, self.schedule, self.device, dropout=False)
-        # TF32 would round fp32 convolutions past the tolerance.
-        torch.backends.cudnn.allow_tf32 = False
+        apply_checked(self.plan, self.model, captured, self.schedule, "cpu", dropout=False)
         training = not self.plan._fields["options"]["inference"]
         own, wanted = _take_step(self.model, captured.call, self.tensors, training), self.reference
         # A gradient that is zero but for rounding has no size of its own to be compared with.
@@ -176,12 +173,8 @@ def _copy_to_cpu(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
 
 
 def verify_plan(
-    model: nn.Module, inputs: Any, plan: Plan, tolerance: float | None, timeout: float, device: str
+    model: nn.Module, inputs: Any, plan: Plan, tolerance: float | None, timeout: float
 ) -> Verification:
-    if device not in ("cpu", "cuda"):
-        raise BadInputError(f"device is {device!r}; give 'cpu' or 'cuda'")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise BadInputError("device is 'cuda', but PyTorch finds no GPU here")
     if plan.world_size > _MOST_RANKS:
         raise BadInputError(
             f"the plan is for {plan.world_size} ranks, and verify starts at most {_MOST_RANKS}; "
@@ -208,10 +201,11 @@ def verify_plan(
         if not math.isfinite(reference.loss):
             raise BadInputError(f"the unsharded model's loss is {reference.loss} on these inputs")
         precision = torch.finfo(narrowest).eps
-        sharded = _copy_to_cpu(model, call.dtype)
-        job = _Job(plan, sharded, tensors, reference, schedule, precision, device, captured)
+        job = _Job(
+            plan, _copy_to_cpu(model, call.dtype), tensors, reference, schedule, precision, captured
+        )
         try:
-            reports = processes.run(job, plan.world_size, timeout, device)
+            reports = processes.run(job, plan.world_size, timeout)
         except processes.RankFailedError as error:
             return Verification(False, math.inf, math.inf, math.inf, tolerance, str(error))
     worst = {

@@ -99,31 +99,10 @@ def _optional(inputs: tuple[fx.Node, ...], present: tuple[bool, ...]) -> list[fx
     return [next(rest) if there else None for there in present]
 
 
-def _fused_rms_norm(x: Tensor, weight: Tensor | None, *, norm: _Norm) -> Any:
-    if x.numel() == 0:
-        return _normalize(x, weight, None, norm=norm)
-    return torch.rms_norm(x, x.shape[min(norm.rows.dims) :], weight, norm.eps)
-
-
-def _fuses(site: Site, norm: _Norm) -> bool:
-    """Whether a GPU's one kernel computes this norm, but for rounding in the result's own type."""
-    shape, dims = site.inputs[0].shape, sorted(norm.rows.dims)
-    return (
-        site.rank.device.type == "cuda"
-        and norm.rows.group is None
-        and dims == list(range(len(shape) - len(dims), len(shape)))
-        and all(tuple(each.shape) == tuple(shape[dims[0] :]) for each in site.inputs[1:])
-        and norm.result.itemsize <= 4
-        and set(site.input_dtypes) == {norm.result}
-    )
-
-
 def rms_norm(dims: tuple[int, ...], eps: float, precision: Precision) -> Kernel:
     def kernel(site: Site, x: fx.Node, weight: fx.Node | None = None) -> fx.Node:
         rows, result = Rows.at(site, dims), site.output_dtypes[0]
         norm = _Norm(rows, site.count(dims), eps, False, precision, result)
-        if _fuses(site, norm):
-            return site.call(_fused_rms_norm, x, weight, norm=norm)
         return site.call(_normalize, x, weight, None, norm=norm)
 
     return kernel
