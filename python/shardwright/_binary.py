@@ -74,7 +74,7 @@ def _run(
                     elif not line.startswith("warning: "):
                         messages.append(line)
                     elif warn:
-                        warnings.warn(line.removeprefix("warning: ").strip(), stacklevel=4)
+                        warnings.warn(line.removeprefix("warning: ").strip(), stacklevel=5)
             except BaseException:
                 process.kill()
                 raise

@@ -15,6 +15,8 @@ using grpc::reflection::v1::ServerReflectionRequest;
 
 // Well within the second that a probe of Kubernetes waits.
 constexpr std::chrono::milliseconds kPatience(250);
+// Each may hold an answer that its caller does not take.
+constexpr int kMostReflections = 64;
 
 enum class Method : uint8_t { kCheck, kWatch, kReflect };
 
@@ -28,6 +30,10 @@ class Information::Inquiry final : public RawReactor,
 
   void Start() {
     self_ = shared_from_this();
+    if (method_ == Method::kReflect && ++owner_.reflections_ > kMostReflections) {
+      End({grpc::StatusCode::RESOURCE_EXHAUSTED, "too many reflection streams are open"});
+      return;
+    }
     owner_.intake_.Enter(shared_from_this());
   }
 
@@ -86,6 +92,7 @@ class Information::Inquiry final : public RawReactor,
   void OnDone() override {
     const std::shared_ptr<Inquiry> self = std::move(self_);
     owner_.intake_.Exit(*this);
+    if (method_ == Method::kReflect) --owner_.reflections_;
     if (method_ != Method::kWatch) return;
     const std::scoped_lock lock(owner_.mutex_);
     owner_.watchers_.erase(self);

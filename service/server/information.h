@@ -39,6 +39,7 @@ class Information {
   const int64_t most_watchers_;
   std::vector<const google::protobuf::ServiceDescriptor*> services_;
   std::atomic<bool> ready_ = true;
+  std::atomic<int> reflections_ = 0;  // Open streams.
   std::mutex mutex_;
   std::set<std::shared_ptr<Inquiry>> watchers_;
   Intake intake_;

@@ -8,6 +8,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr int kShortTurnsInPatience = 50;
+
 }  // namespace
 
 Intake::Intake(int64_t turns, std::chrono::milliseconds patience,
@@ -64,9 +66,11 @@ std::shared_ptr<Sender> Intake::Overdue() const {
   if (waiting_.empty()) return nullptr;
   const Turn& waiter = waiting_.front();
   if (newest_first_ && std::ssize(waiting_) > newest_first_->most_waiting) return waiter.sender;
-  const Turn& oldest =
-      newest_first_ || turns_.front().start <= waiter.start ? turns_.front() : waiter;
-  return Clock::now() - oldest.start > patience_ ? oldest.sender : nullptr;
+  const Turn& holder = turns_.front();
+  const Clock::time_point now = Clock::now();
+  if (now - std::min(holder.start, waiter.start) <= patience_) return nullptr;
+  if (!newest_first_) return (holder.start <= waiter.start ? holder : waiter).sender;
+  return now - holder.start > patience_ / kShortTurnsInPatience ? holder.sender : nullptr;
 }
 
 void Intake::Run() {
@@ -82,7 +86,8 @@ void Intake::Run() {
         Exit(*slow);
       };
     } else {
-      changed_.wait_for(lock, patience_ / 10);
+      const bool hurried = newest_first_ && !waiting_.empty();
+      changed_.wait_for(lock, patience_ / (hurried ? kShortTurnsInPatience : 10));
       continue;
     }
     lock.unlock();

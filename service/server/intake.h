@@ -26,7 +26,8 @@ class Sender {
 class Intake {
  public:
   // For calls that must be quick, however many have stalled before them. One who waits is then
-  // refused only once so many have come after it.
+  // refused only once so many have come after it. Once one has waited out the patience, turns are
+  // cut short until none has.
   struct NewestFirst {
     int64_t most_waiting;
   };

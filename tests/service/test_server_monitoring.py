@@ -77,6 +77,29 @@ def test_a_health_check_may_have_4_kib(start_server, connect, size, code):
     assert (len(request), check.future(request).code().name) == (size, code)
 
 
+def test_watchers_are_limited(start_server, connect):
+    channel = connect(start_server("--max-memory 1GiB").address).channel
+    watch = channel.unary_stream("/grpc.health.v1.Health/Watch")
+    watchers = []
+    for _ in range(2048):
+        watchers.append(watch(b""))
+        assert next(watchers[-1]) == SERVING
+    with pytest.raises(grpc.RpcError, match="too many watch"):
+        next(watch(b""))
+
+
+def test_reflection_streams_are_limited(start_server, connect):
+    ask = connect(start_server().address).channel.stream_stream(REFLECTION.format("v1"))
+    # Their answers are never taken, so each stream stays open.
+    question = bytes([0x22, len(SERVICE)]) + SERVICE.encode()
+    streams = []
+    for _ in range(64):
+        streams.append(ask(iter([question] * 10_000)))
+        assert fields(next(streams[-1]), 4)
+    with pytest.raises(grpc.RpcError, match="too many reflection streams"):
+        next(ask(iter([question])))
+
+
 def test_the_health_port_plans_nothing(start_server, connect):
     client = connect(start_server().health_address)
     assert client.start("Plan", plan_request()).code() == grpc.StatusCode.UNIMPLEMENTED

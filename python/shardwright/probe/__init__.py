@@ -50,7 +50,7 @@ def _facts(device: torch.device, ranks_here: int) -> dict[str, Any]:
 def measure(device: torch.device | str | None = None, longest: float = 0.02) -> dict[str, Any]:
     """Returns measurements for `shardwright.calibrate`. Every rank must call this, and gets them.
 
-    device: Where this rank computes. By default, its accelerator if it has one.
+    device: Where this rank computes. By default, its accelerator, unless the group is gloo's.
     longest: Kernels and collectives grow until one takes so many seconds.
     """
     if not dist.is_initialized():

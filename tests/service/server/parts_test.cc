@@ -123,6 +123,20 @@ TEST(Intake, RefusesThoseWhoWaitBehindManyThatStall) {
   while (!senders[2]->slow) ASSERT_FALSE(has_turn());
 }
 
+TEST(Intake, ReachesOneWhoIsBuriedUnderStalledSendersThatKeepComing) {
+  Intake intake(1, std::chrono::milliseconds(100), Intake::NewestFirst{1 << 20});
+  const auto buried = std::make_shared<FakeSender>();
+  const std::future<void> turn = buried->turn.get_future();
+  intake.Enter(std::make_shared<FakeSender>());
+  intake.Enter(buried);
+  int later = 0;
+  for (; later < 400; ++later) {
+    intake.Enter(std::make_shared<FakeSender>());
+    if (turn.wait_for(std::chrono::milliseconds(25)) == std::future_status::ready) break;
+  }
+  EXPECT_LT(later, 400);
+}
+
 TEST(Intake, CanServeTheNewestFirstAndDropTheOldest) {
   const std::array senders = {std::make_shared<FakeSender>(), std::make_shared<FakeSender>(),
                               std::make_shared<FakeSender>(), std::make_shared<FakeSender>()};
