@@ -1,4 +1,14 @@
-exports_files(["sanitizer_prelude.h"])
+exports_files([
+    "common_headers.h",
+    "parser_sanitizers.flags",
+    "sanitizer_prelude.h",
+])
+
+config_setting(
+    name = "with_precompiled",
+    define_values = {"prelude": "precompiled"},
+    visibility = ["//visibility:public"],
+)
 
 config_setting(
     name = "with_prelude",

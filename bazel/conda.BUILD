@@ -1,3 +1,4 @@
+load("@shardwright//bazel:precompiled.bzl", "precompiled_headers")
 load("@shardwright//bazel:toolchain.bzl", "conda_toolchain")
 
 package(default_visibility = ["//visibility:public"])
@@ -14,6 +15,11 @@ filegroup(
     srcs = glob(["include/google/protobuf/*.proto"]),
 )
 
+precompiled_headers(
+    name = "precompiled",
+    prefix = PREFIX,
+)
+
 conda_toolchain(
     name = "toolchain",
     compiler = "gcc",
@@ -25,6 +31,7 @@ conda_toolchain(
 cc_library(
     name = "absl",
     linkopts = "%{absl}".split(" "),
+    deps = [":precompiled"],
 )
 
 cc_library(name = "boost")

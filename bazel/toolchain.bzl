@@ -21,7 +21,10 @@ def conda_toolchain(name, prefix, compiler, flags = [], driver = None, driver_fl
         abi_libc_version = "local",
         abi_version = "local",
         # The prebuilt Abseil is an NDEBUG build, and its headers must agree with it.
-        compile_flags = driver_flags + ["-isystem", prefix + "/include", "-Wall", "-Wno-sign-compare"] + flags + ["-DNDEBUG"],
+        compile_flags = driver_flags + ["-isystem", prefix + "/include", "-Wall", "-Wno-sign-compare"] + flags + ["-DNDEBUG"] + select({
+            Label(":with_precompiled"): ["-include", "precompiled.h"],
+            "//conditions:default": [],
+        }),
         compiler = compiler,
         cpu = "k8",
         cxx_builtin_include_directories = [prefix] + includes,

@@ -161,6 +161,7 @@ cc_library(
     name = "interrupt",
     srcs = ["interrupt.cc"],
     hdrs = ["interrupt.h"],
+    deps = ["@conda//:precompiled"],
 )
 
 cc_library(

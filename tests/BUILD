@@ -16,6 +16,7 @@ cc_library(
     cc_test(
         name = folder.replace("/", "_"),
         srcs = glob([folder + "/*_test.cc"]),
+        copts = ["-O1"],
         data = ["//:examples"],
         deps = [":support"],
     )
@@ -34,6 +35,7 @@ cc_library(
 cc_test(
     name = "service_server",
     srcs = glob(["service/server/*_test.cc"]),
+    copts = ["-O1"],
     deps = [
         "//service/server:core",
         "@conda//:gtest_main",

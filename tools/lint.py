@@ -55,8 +55,9 @@ def main() -> int:
         ]
     failed = [" ".join(c[:2]) for c in commands if subprocess.run(c).returncode != 0]
     if sys.argv[1] == "check":
-        changed = recently_changed() if "--recent" in sys.argv else set(cpp)
-        if not tidy.check([name for name in cpp if name in changed]):
+        recent = "--recent" in sys.argv
+        changed = recently_changed() if recent else set(cpp)
+        if not tidy.check([name for name in cpp if name in changed], quickly=recent):
             failed.append("clang-tidy")
     if failed:
         print("failed:", ", ".join(failed), file=sys.stderr)

@@ -5,12 +5,14 @@ import json
 import os
 import re
 import subprocess
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
 PASSED = Path(os.environ["SHARDWRIGHT_CACHE"]) / "tidy"
+COMMON_HEADERS = "bazel/common_headers.h"
 # The flags that say what the code means; the rest are GCC's own.
 WITH_VALUE = ("-isystem", "-iquote")
 JOINED = ("-D", "-I", "-std=")
@@ -61,6 +63,7 @@ def closure(name: str) -> list[str]:
 
 def check_one(name: str, flags: list[str]) -> bool:
     inputs = [*closure(name), ".clang-tidy", "tools/envs/lint.yml", "tools/envs/build.yml"]
+    inputs += [COMMON_HEADERS] if "-include-pch" in flags else []
     stamp = PASSED / hashlib.sha256(b"\0".join(Path(f).read_bytes() for f in inputs)).hexdigest()
     if stamp.exists():
         return True
@@ -74,13 +77,28 @@ def check_one(name: str, flags: list[str]) -> bool:
     return True
 
 
-def check(names: list[str]) -> bool:
-    """Checks the sources among `names`, and each header through a source that includes it."""
+def precompile(flags: list[str], path: Path) -> list[str]:
+    """Returns the flags that read the common headers from `path`."""
+    command = ["clang", "--no-default-config", "--driver-mode=g++", "-fpch-instantiate-templates"]
+    shared = [flag for flag in flags if not flag.startswith("-D") or flag == "-DNDEBUG"]
+    subprocess.run([*command, *shared, "-xc++-header", COMMON_HEADERS, "-o", path], check=True)
+    return ["-include-pch", str(path)]
+
+
+def check(names: list[str], quickly: bool) -> bool:
+    """Checks the sources among `names`, and each header through a source that includes it.
+
+    quickly: Saves a third of the time, but does not notice a missing common header.
+    """
     flags = {name: own for name, own in compile_flags().items() if not name.startswith("bazel-")}
     sources = [name for name in names if name in flags]
     for header in set(names) - set(sources):
         if not any(header in closure(source) for source in sources):
             sources.extend([source for source in sorted(flags) if header in closure(source)][:1])
     PASSED.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return all(list(pool.map(lambda name: check_one(name, flags[name]), sources)))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+    ):
+        more = precompile(flags[sources[0]], Path(folder, "pch")) if quickly and sources else []
+        return all(list(pool.map(lambda name: check_one(name, flags[name] + more), sources)))

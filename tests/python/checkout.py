@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-slow = pytest.mark.skipif(
-    os.environ.get("SHARDWRIGHT_SLOW_TESTS") != "1", reason="SHARDWRIGHT_SLOW_TESTS is not 1"
-)
+THOROUGH = os.environ.get("SHARDWRIGHT_SLOW_TESTS") == "1"
+slow = pytest.mark.skipif(not THOROUGH, reason="SHARDWRIGHT_SLOW_TESTS is not 1")
+DRAWS = 3 if THOROUGH else 1  # Of random plans, for each case that starts real processes.
 
 
 def in_turn(firsts, seconds):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers as hf
-from checkout import slow
+from checkout import DRAWS, slow
 from random_plans import RandomPlans
 from ranks import Collectives, LiveBytes, as_fake_rank, close, on_ranks, planned_collectives, whole
 from torch import nn
@@ -87,7 +87,7 @@ def test_random_plans_verify(name, mesh, fixed):
     model, inputs, graph = prepared(name)
     part = sw.capture(model, inputs, batch=12 // fixed["micro_batches"])
     plans = RandomPlans(graph, mesh, part, **fixed)
-    for plan in (plans.searched, *(plans.draw(seed, staging=True) for seed in range(3))):
+    for plan in (plans.searched, *(plans.draw(seed, staging=True) for seed in range(DRAWS))):
         check(model, inputs, plan)
 
 

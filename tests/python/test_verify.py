@@ -7,7 +7,7 @@ import json
 import models
 import pytest
 import torch
-from checkout import in_turn
+from checkout import DRAWS, in_turn
 from random_plans import RandomPlans
 from ranks import Collectives, as_fake_rank, call, on_ranks, planned_collectives
 from torch import nn
@@ -39,7 +39,7 @@ def check(name, plan):
 @pytest.mark.parametrize(("name", "mesh"), in_turn(models.BUILDERS, MESHES))
 def test_a_model_verifies_under_its_searched_plan_and_random_ones(name, mesh):
     assert sw.inspect(prepared(name)[2])["unknown_ops"] == []
-    for plan in (plans(name, mesh).searched, *map(plans(name, mesh).draw, range(2))):
+    for plan in (plans(name, mesh).searched, *map(plans(name, mesh).draw, range(DRAWS))):
         check(name, plan)
 
 

@@ -88,16 +88,18 @@ def test_watchers_are_limited(start_server, connect):
         next(watch(b""))
 
 
-def test_reflection_streams_are_limited(start_server, connect):
-    ask = connect(start_server().address).channel.stream_stream(REFLECTION.format("v1"))
-    # Their answers are never taken, so each stream stays open.
+def test_reflection_streams_are_limited(start_server):
+    # With so small a window, an answer that is not taken keeps its stream open.
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     question = bytes([0x22, len(SERVICE)]) + SERVICE.encode()
-    streams = []
-    for _ in range(64):
-        streams.append(ask(iter([question] * 10_000)))
-        assert fields(next(streams[-1]), 4)
-    with pytest.raises(grpc.RpcError, match="too many reflection streams"):
-        next(ask(iter([question])))
+    with grpc.insecure_channel(start_server().address, options) as channel:
+        ask = channel.stream_stream(REFLECTION.format("v1"))
+        streams = []
+        for _ in range(64):
+            streams.append(ask(iter([question] * 100)))
+            assert fields(next(streams[-1]), 4)
+        with pytest.raises(grpc.RpcError, match="too many reflection streams"):
+            next(ask(iter([question])))
 
 
 def test_the_health_port_plans_nothing(start_server, connect):
