@@ -145,7 +145,7 @@ Shape LocalShape(const Layout& layout, const Shape& shape, const Mesh& mesh) {
 
 double LocalBytes(const Layout& layout, const TensorType& type, const Mesh& mesh) {
   return static_cast<double>(Elements(LocalShape(layout, type.shape, mesh))) *
-         DTypeBytes(type.dtype);
+         StoredBytes(type.dtype);
 }
 
 }  // namespace shardwright

@@ -13,33 +13,40 @@ namespace {
 
 struct DTypeInfo {
   std::string_view name;
-  int bytes;
+  int bits;
   std::array<std::string_view, 3> synonyms;
 };
 
 // In the order of the enum.
-constexpr std::array<DTypeInfo, 14> kDTypes = {{
-    {"f64", 8, {"float64", "fp64", "double"}},
-    {"f32", 4, {"float32", "fp32", "float"}},
-    {"f16", 2, {"float16", "fp16", "half"}},
-    {"bf16", 2, {"bfloat16"}},
-    {"f8", 1, {"fp8", "float8e4m3fn", "float8e5m2"}},
-    {"i64", 8, {"int64", "long", "s64"}},
-    {"i32", 4, {"int32", "int", "s32"}},
-    {"i16", 2, {"int16"}},
-    {"i8", 1, {"int8"}},
-    {"u64", 8, {"uint64"}},
-    {"u32", 4, {"uint32"}},
-    {"u16", 2, {"uint16"}},
-    {"u8", 1, {"uint8"}},
-    {"bool", 1, {"boolean"}},
+constexpr std::array<DTypeInfo, 19> kDTypes = {{
+    {"f64", 64, {"float64", "fp64", "double"}},
+    {"f32", 32, {"float32", "fp32", "float"}},
+    {"f16", 16, {"float16", "fp16", "half"}},
+    {"bf16", 16, {"bfloat16"}},
+    {"f8", 8, {"fp8", "float8e4m3fn", "float8e5m2"}},
+    {"i64", 64, {"int64", "long", "s64"}},
+    {"i32", 32, {"int32", "int", "s32"}},
+    {"i16", 16, {"int16"}},
+    {"i8", 8, {"int8"}},
+    {"u64", 64, {"uint64"}},
+    {"u32", 32, {"uint32"}},
+    {"u16", 16, {"uint16"}},
+    {"u8", 8, {"uint8"}},
+    {"bool", 8, {"boolean"}},
+    {"f4", 4, {"fp4", "float4e2m1"}},
+    {"i4", 4, {"int4"}},
+    {"u4", 4, {"uint4"}},
+    {"i2", 2, {"int2"}},
+    {"u2", 2, {"uint2"}},
 }};
 
 }  // namespace
 
 std::string_view DTypeName(DType dtype) { return kDTypes[static_cast<int>(dtype)].name; }
 
-int DTypeBytes(DType dtype) { return kDTypes[static_cast<int>(dtype)].bytes; }
+int DTypeBytes(DType dtype) { return (kDTypes[static_cast<int>(dtype)].bits + 7) / 8; }
+
+double StoredBytes(DType dtype) { return kDTypes[static_cast<int>(dtype)].bits / 8.0; }
 
 absl::StatusOr<DType> ParseDType(std::string_view text) {
   const std::string keyword = Keyword(text);

@@ -25,10 +25,17 @@ enum class DType : uint8_t {
   kU16,
   kU8,
   kBool,
+  // Packed several to a byte. They only store quantized values, so none counts as a float.
+  kF4,
+  kI4,
+  kU4,
+  kI2,
+  kU2,
 };
 
 std::string_view DTypeName(DType dtype);
-int DTypeBytes(DType dtype);
+int DTypeBytes(DType dtype);      // Of an element on its own: at least 1.
+double StoredBytes(DType dtype);  // Of an element in a tensor.
 inline bool IsFloat(DType dtype) { return dtype <= DType::kF8; }
 
 // Reads our names ("bf16") and the usual long ones ("bfloat16", "torch.float32"), in any case.
@@ -51,7 +58,7 @@ struct TensorType {
   Shape shape;
   DType dtype = DType::kF32;
 
-  double bytes() const { return static_cast<double>(Elements(shape)) * DTypeBytes(dtype); }
+  double bytes() const { return static_cast<double>(Elements(shape)) * StoredBytes(dtype); }
   bool operator==(const TensorType&) const = default;
   template <typename H>
   friend H AbslHashValue(H h, const TensorType& t) {

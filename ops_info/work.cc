@@ -93,7 +93,7 @@ Traffic CountTraffic(const Rule& rule, const Strategy& strategy, const Mesh& mes
       traffic.backward += bytes[i];
       reduces_gradient |= i < rule.input_count;
     }
-    const int width = DTypeBytes(operand.type.dtype);
+    const double width = StoredBytes(operand.type.dtype);
     traffic.largest_elements = std::max(traffic.largest_elements, read / width);
     const int basis = rule.traits.follower == Follower::kNone ? 0 : rule.input_count;
     if (i == basis) traffic.first_elements = bytes[i] / width;

@@ -39,6 +39,9 @@ absl::Status Check(const v1::CollectiveTiming& given, int64_t devices) {
     return BadInput("it has ", devices, " devices on ", given.nodes(),
                     " nodes; a group has from 2 to ", kMaxDevices);
   }
+  if (given.groups() < 0 || given.groups() > kMaxDevices) {
+    return BadInput("groups is ", given.groups(), "; give from 0 to ", kMaxDevices);
+  }
   return CheckSeconds(given.seconds());
 }
 
@@ -94,7 +97,9 @@ absl::Status AddCollectiveTimings(const v1::Measurements& given, const Cluster& 
     }
     Transfer transfer{static_cast<CollectiveKind>(own.kind() - 1), devices, nodes,
                       static_cast<double>(own.bytes())};
-    transfer.groups = std::max<int64_t>(at_work / transfer.devices_in_a_node(), 1);
+    transfer.groups = own.groups() > 0
+                          ? own.groups()
+                          : std::max<int64_t>(at_work / transfer.devices_in_a_node(), 1);
     timings.push_back(
         CollectiveTiming(transfer, own.seconds(), {cluster.device, cluster.levels}, cards));
   }

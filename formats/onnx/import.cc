@@ -35,7 +35,7 @@ std::string TypeOf(const NodeProto& node) {
 }
 
 bool IsFloat(const v1::Tensor& tensor) {
-  return tensor.dtype()[0] == 'f' || tensor.dtype() == "bf16";
+  return shardwright::IsFloat(ParseDType(tensor.dtype()).value_or(DType::kBool));
 }
 
 // Its rank is at least 1, and it is not a lone number in brackets.

@@ -56,8 +56,7 @@ absl::StatusOr<std::string> OnnxDType(int64_t element_type) {
                      TensorProto::DataType_IsValid(static_cast<int>(element_type));
   const std::string name = valid ? TensorProto::DataType_Name(static_cast<int>(element_type))
                                  : absl::StrCat(element_type);
-  if (name.starts_with("FLOAT8") || name.starts_with("FLOAT4")) return "f8";
-  if (name.ends_with("INT4") || name.ends_with("INT2")) return "i8";
+  if (name.starts_with("FLOAT8")) return "f8";
   const absl::StatusOr<DType> dtype = ParseDType(name);
   if (!dtype.ok()) {
     return BadInput("the element type ", name, " cannot be planned; use floats, integers or bool");
