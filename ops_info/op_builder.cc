@@ -102,6 +102,14 @@ constexpr std::string_view kHarmless[] = {"alpha",
                                           "trainingmode",
                                           "value"};
 
+// A size depends on the last digit: 10 times 0.7 is 7 in f32, and less in f64. A narrower float is
+// rounded as f32, since it is the job's type that has narrowed it, and that changes no shape.
+double RoundedTo(DType dtype, double value) {
+  if (dtype == DType::kBool) return value != 0 ? 1 : 0;
+  if (!IsFloat(dtype)) return std::trunc(value);
+  return dtype == DType::kF64 ? value : static_cast<float>(value);
+}
+
 }  // namespace
 
 Dim Join(Dim outer, const Dim& inner) {
@@ -315,8 +323,16 @@ void OpBuilder::Output(const Dims& dims, DType dtype) {
 }
 
 void OpBuilder::Fold(std::function<double(const Index&)> element, bool from_shapes) {
-  element_ = std::move(element);
+  element_ = nullptr;
+  if (element) {
+    element_ = [own = std::move(element)](int /*result*/, const Index& at) { return own(at); };
+  }
   from_shapes_ = from_shapes;
+}
+
+void OpBuilder::FoldEach(std::function<double(int result, const Index&)> element) {
+  element_ = std::move(element);
+  folds_each_ = true;
 }
 
 double OpBuilder::At(int input, const Index& index) {
@@ -332,17 +348,13 @@ double OpBuilder::At(int input, const Index& index) {
   return Values(input)[Offset(own, shape(input))];
 }
 
-std::vector<double> OpBuilder::Evaluate(const Shape& shape) {
+std::vector<double> OpBuilder::Evaluate(int result) {
+  const auto& [shape, dtype] = rule_.output(result).type;
   std::vector<double> values;
   if (Elements(shape) == 0) return values;
   Index index(shape.size());
   do {
-    double value = element_(index);
-    if (!IsFloat(output_dtypes_[0])) {
-      value =
-          output_dtypes_[0] == DType::kBool ? static_cast<double>(value != 0) : std::trunc(value);
-    }
-    values.push_back(value);
+    values.push_back(RoundedTo(dtype, element_(result, index)));
   } while (Advance(index, shape));
   return values;
 }
@@ -414,11 +426,17 @@ absl::StatusOr<OpBuilder::Result> OpBuilder::Finish() && {
   if (rule_.traits.addend >= input_count()) rule_.traits.addend = -1;
 
   Result result;
-  const Shape& shape = rule_.output(0).type.shape;
   const auto known = [](const Tensor* input) { return input->values.has_value(); };
-  if (element_ && output_count() == 1 && Elements(shape) <= kMaxFoldedElements &&
+  const auto small = [](const Operand& own) {
+    return Elements(own.type.shape) <= kMaxFoldedElements;
+  };
+  if (element_ && (output_count() == 1 || folds_each_) &&
+      std::all_of(rule_.operands.begin() + input_count(), rule_.operands.end(), small) &&
       (from_shapes_ || std::ranges::all_of(inputs_, known))) {
-    result.values = Evaluate(shape);
+    if (output_count() == 1) result.values = Evaluate(0);
+    for (int i = 0; i < output_count() && !result.values; ++i) {
+      result.values_of_each.push_back(Evaluate(i));
+    }
     SW_RETURN_IF_ERROR(error_);
   }
   for (const auto& [name, value] : attrs_) {

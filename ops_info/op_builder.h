@@ -87,13 +87,17 @@ class OpBuilder {
   // Gives the first result's elements, for shape arithmetic. `element` may read inputs with At().
   // It is called only if the result is small and, unless `from_shapes`, all inputs have values.
   void Fold(std::function<double(const Index&)> element, bool from_shapes = false);
+  // The same for every result, of an operator that has several.
+  void FoldEach(std::function<double(int result, const Index&)> element);
+  bool HasValues(int input) const { return inputs_[input]->values.has_value(); }
   // An input's element, with broadcasting. An index out of range fails Finish().
   double At(int input, const Index& index);
   const std::vector<double>& Values(int input) const { return *inputs_[input]->values; }
 
   struct Result {
     Rule rule;
-    std::optional<std::vector<double>> values;
+    std::optional<std::vector<double>> values;        // Of a sole result that was folded.
+    std::vector<std::vector<double>> values_of_each;  // Of several that were.
     std::vector<std::string> unread_attributes;
   };
   absl::StatusOr<Result> Finish() &&;
@@ -102,7 +106,7 @@ class OpBuilder {
   const Attribute* Find(std::string_view name);
   absl::Status Mismatch(int input, const Dims& dims) const;
   void PlaceFactors();
-  std::vector<double> Evaluate(const Shape& shape);
+  std::vector<double> Evaluate(int result);
 
   const Attributes& attrs_;
   std::vector<const Tensor*> inputs_;
@@ -114,8 +118,9 @@ class OpBuilder {
   std::vector<Dims> operand_dims_;
   std::vector<DType> output_dtypes_;
   std::vector<bool> differentiable_;
-  std::function<double(const Index&)> element_;
+  std::function<double(int result, const Index&)> element_;
   bool from_shapes_ = false;
+  bool folds_each_ = false;
 };
 
 // Counts a negative axis from the end.
