@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import measured_current
 import measured_steps
 from measured_kernels import calibrate_devices
 from measured_steps import SOURCES, Step
@@ -78,10 +79,21 @@ def _plot(steps: list[Step], path: Path) -> None:
     figure.savefig(path, dpi=100)
 
 
+def stated_errors(title: str, steps: list[Step]) -> None:
+    """The error that plans state, beside the error that they make."""
+    groups = defaultdict(list)
+    for step in steps:
+        groups[step.row["source"]].append(step)
+    for source, own in (*groups.items(), (title, steps)):
+        stated, made = _mean(step.stated for step in own), _mean(step.error for step in own)
+        print(f"{source}: states {stated}; makes {made}")
+
+
 def steps(options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         every = measured_steps.load(options.data, Path(folder))
-        measured_steps.replay(every)
+        current = measured_current.load(options.data, Path(folder))
+        measured_steps.replay(every + current)
     ran = [step for step in every if step.ran]
     for source in SOURCES:
         own = [step for step in ran if step.row["source"] == source]
@@ -106,6 +118,8 @@ def steps(options: argparse.Namespace) -> None:
         end=" ",
     )
     print(f"{sum(not step.fits for step in failed)} of the {len(failed)} that ran out of memory")
+    stated_errors("all that were not fitted", [step for step in ran if not step.fitted])
+    stated_errors("all of 2024 to 2026", current)
     _plot(ran, options.plots / "accuracy.png")
 
 

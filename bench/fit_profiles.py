@@ -61,6 +61,28 @@ def fit_steps(steps: list[Step], folder: Path) -> list[str]:
     return figure_rows("A100", calibrate(folder / "steps.csv", "--cluster", "8xA100-80GB"))
 
 
+def _pair(step: Step) -> tuple[str, str]:
+    return step.runtime, step.row["gpu"].split("-")[0]
+
+
+def ranges(steps: list[Step], pair: tuple[str, str]) -> str:
+    """What the replayed runs of a runtime on a device span."""
+    own = [measured_steps.quantities(step) for step in steps if _pair(step) == pair]
+    spans = {name: [each[name] for each in own] for name in (own[0] if own else ())}
+    listed = (f'\n  {{"{name}", {min(x):.4g}, {max(x):.4g}}}' for name, x in spans.items())
+    return "{" + ",".join(listed) + "}"
+
+
+def error_rows(steps: list[Step], unmeasured: tuple[int, float]) -> list[str]:
+    found = {("", ""): unmeasured} | errors(steps)
+    stated = [step for step in steps if step.ran and not step.guessed]
+    measured_steps.replay([step for step in stated if step.fitted])
+    return [
+        f'"{pair[0]}", "{pair[1]}", {count}, {error:.3f}, {ranges(stated, pair)}'
+        for pair, (count, error) in found.items()
+    ]
+
+
 def errors(steps: list[Step]) -> dict[tuple[str, str], tuple[int, float]]:
     """By runtime and device: the steps that were scored, and their error, as a mean over sources.
 
@@ -70,7 +92,7 @@ def errors(steps: list[Step]) -> dict[tuple[str, str], tuple[int, float]]:
     measured_steps.replay(scored)
     found: dict[tuple[str, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for step in scored:
-        found[step.runtime, step.row["gpu"].split("-")[0]][step.row["source"]].append(step.error)
+        found[_pair(step)][step.row["source"]].append(step.error)
     return {
         key: (
             sum(map(len, sources.values())),
@@ -99,15 +121,9 @@ def main() -> None:
             rows += figure_rows(profile, calibration)
         build_with("fitted_figures.inc", rows)
         steps = measured_steps.load(data, folder)
-        unmeasured = {("", ""): unmeasured_error(steps)}
+        unmeasured = unmeasured_error(steps)
         build_with("fitted_figures.inc", rows + fit_steps(steps, folder))
-        build_with(
-            "measured_errors.inc",
-            [
-                f'"{runtime}", "{profile}", {count}, {error:.3f}'
-                for (runtime, profile), (count, error) in (unmeasured | errors(steps)).items()
-            ],
-        )
+        build_with("measured_errors.inc", error_rows(steps, unmeasured))
 
 
 if __name__ == "__main__":

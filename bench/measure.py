@@ -17,6 +17,7 @@ class Run:
     seconds: float
     megabytes: float
     output: str
+    processor_seconds: float
 
 
 def measure(*command: object) -> Run:
@@ -30,4 +31,5 @@ def measure(*command: object) -> Run:
         if status != 0:
             raise SystemExit(f"failed: {' '.join(map(str, command))}")
         output.seek(0)
-        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, output.read())
+        processor_seconds = usage.ru_utime + usage.ru_stime
+        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, output.read(), processor_seconds)

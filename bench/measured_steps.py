@@ -1,11 +1,12 @@
 """The public training steps, as jobs for `shardwright evaluate`."""
 
+import functools
 import json
 import re
 import subprocess
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ class Step:
     predicted: float = 0
     peak_gib: float = 0
     fits: bool = True
+    stated: float = 0  # The error that the plan says to expect.
+    device: dict[str, Any] = field(default_factory=dict)
 
     @property
     def ran(self) -> bool:
@@ -164,7 +167,34 @@ def _evaluate(step: Step) -> str:
     step.predicted = plan["cost"]["step_seconds"]
     step.peak_gib = int(plan["cost"]["peak_memory_bytes"]) / 2**30
     step.fits = plan["status"] != "STATUS_INFEASIBLE"
+    step.stated = plan["accuracy"]["expected_error"]
+    step.device = plan["cluster"]["device"]
     return ""
+
+
+@functools.cache
+def _inspect(model: str, seq: str) -> tuple[int, float]:
+    """The parameters, and the forward FLOPs of one sample."""
+    command = [str(SHARDWRIGHT), "inspect", model, "--batch=1", f"--seq={seq}", "--json"]
+    found = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return int(found["parameter_count"]), float(found["forward_matmul_flops"])
+
+
+def quantities(step: Step) -> dict[str, float]:
+    """Of a step that was replayed, as costmodel/quantities.cc defines them."""
+    parameters, flops = _inspect(step.job["model"], step.job["seq"])
+    wide, devices = step.job["dtype"] == "f32", int(step.row["n_gpus"])
+    peak = 1e12 * step.device["f32_teraflops" if wide else "f16_teraflops"]
+    return {
+        "parameters": parameters,
+        "sequence length": int(step.job["seq"]),
+        "experts": _config(step.row).get("n_routed_experts", 1),
+        "bytes of an element": 4 if wide else 2,
+        "devices": devices,
+        "utilisation": 3 * flops * int(step.job["batch"]) / (step.measured * devices * peak),
+        "peak rate": 1e12 * step.device["f16_teraflops"],
+        "memory bandwidth": 1e9 * step.device["memory_gigabytes_per_second"],
+    }
 
 
 def replay(steps: list[Step]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from accuracy import kernels, steps
 from contest import chain, contest, contest_highs
+from deep_chain import deep_chain
 from measure import BIN, ROOT, SHARDWRIGHT, Run, measure
 from report_page import report
 from training import evaluate, sweep, training
@@ -28,7 +29,7 @@ def plan(label: str, model: Path, flags: str) -> Run:
     run = sorted((measure(*command) for _ in range(REPEATS)), key=lambda r: r.seconds)[REPEATS // 2]
     result: dict[str, Any] = json.loads(run.output)
     step = result["cost"]["step_seconds"]
-    gap = 1 - result["search"]["lower_bound_seconds"] / result["search"]["objective_seconds"]
+    gap = result["search"]["proved_gap"]
     fitting = [b["step_seconds"] for b in result["baselines"] if b["fits"]]
     mesh = "x".join(axis["size"] for axis in result["mesh"]["axes"])
     print(
@@ -128,6 +129,10 @@ def fsdp(_: argparse.Namespace) -> None:
     _with_pytorch("versus_fsdp.py", *TWO_RANKS.split())
 
 
+def guards(_: argparse.Namespace) -> None:
+    _with_pytorch("guard_cost.py", *TWO_RANKS.split())
+
+
 def closed_loop(_: argparse.Namespace) -> None:
     _with_pytorch("closed_loop.py", *TWO_RANKS.split())
 
@@ -141,12 +146,13 @@ def overload(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    planning = (training, sweep, evaluate, models, layers, report)
+    planning = (training, sweep, evaluate, models, layers, deep_chain, report)
     serving = (service, overload)
+    running = (capture, fsdp, guards, closed_loop)
     need_data = (steps, kernels, wide, paddle, contest, contest_highs, chain)
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
         each.__name__: each
-        for each in (*planning, kernel, highs, capture, fsdp, closed_loop, *serving, *need_data)
+        for each in (*planning, kernel, highs, *running, *serving, *need_data)
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}; by default all")

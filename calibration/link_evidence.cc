@@ -57,7 +57,8 @@ double WireSeconds(const Timing& timing) {
       .bytes_per_second = real.bytes_per_second,
       .efficiency = 1,
       .switch_reduction_efficiency = real.switch_reduction_efficiency > 0 ? 1.0 : 0.0,
-      .fill_share = 0};
+      .fill_share = 0,
+      .peers = real.peers};
   return timing.price(ideal);
 }
 

@@ -66,7 +66,7 @@ double SendSeconds(const Cluster& cluster, int ranks, int from, int to, double b
     const Link& link = level.link;
     latency += link.start_seconds + link.latency_seconds;
     const double share = link.efficiency * WithinWire(link, link.send_factor);
-    wire = std::max(wire, bytes / (link.bytes_per_second * share));
+    wire = std::max(wire, bytes / (link.BytesPerSecondAmong(2) * share));
   }
   // A send has no ring to fill.
   return cluster.runtime.communication_factor * (latency + LaunchSeconds(cluster) + wire);
@@ -89,7 +89,7 @@ Fabric::Group Fabric::Measure(const Cluster& cluster, AxisSet axes) const {
     const auto within = static_cast<double>(MembersTogether(mesh_, axes, block));
     if (within <= below) continue;
     const Link& link = level.link;
-    const double rate = link.bytes_per_second * link.efficiency *
+    const double rate = link.BytesPerSecondAmong(within / below) * link.efficiency *
                         (1 - (1 - link.pair_factor) * std::pow(2 / size, link.pair_decay));
     group.leaves_nodes = &level != &cluster.levels.front();
     group.fill_share = std::max(group.fill_share, link.fill_share);

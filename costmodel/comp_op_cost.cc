@@ -23,14 +23,25 @@ CompOpCost::CompOpCost(const Rule& rule, const Strategy& strategy, const Fabric&
          exchange.axes, exchange.bytes});
     pass.communication_seconds += fabric.Seconds(pass.collectives.back());
   }
+  const auto local_bytes = [&](int operand) {
+    return LocalBytes(FactorLayout(rule, strategy, operand), rule.operands[operand].type,
+                      fabric.mesh());
+  };
   for (int i = 0; i < rule.operands.size(); ++i) {
-    const double bytes =
-        LocalBytes(FactorLayout(rule, strategy, i), rule.operands[i].type, fabric.mesh());
+    const double bytes = local_bytes(i);
     if (i >= rule.input_count) result_bytes += bytes;
     if (rule.operands[i].saved) saved_operand_bytes += bytes;
   }
   extra_saved_bytes = std::ceil(work.extra_saved_bytes);
   scratch_bytes = std::ceil(work.scratch_bytes);
+  if (fabric.runtime().attends_in_blocks && NeedsBlocks(rule, strategy)) {
+    // Going backward, a block's gradients of keys and values are padded to the whole and summed.
+    scratch_bytes += result_bytes;
+    if (rule.has_backward()) {
+      extra_saved_bytes += local_bytes(0) + result_bytes;
+      scratch_bytes += local_bytes(1) + local_bytes(2);
+    }
+  }
 }
 
 }  // namespace shardwright

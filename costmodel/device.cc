@@ -19,24 +19,25 @@ struct Sheet {
   double gib, memory_gbps, f32_tflops, f16_tflops, f8_tflops, processors;
   double link_gbps, nic_gbit, nvlink_gbps, pcie_gbps;
   bool switch_sums;
+  double peers;
 };
 
-// A TPU's link is one ring of its torus, both ways round. The fp32 rates of the last three, and the
-// Ascend's links, are assumed.
+// A TPU's link is one ring of its torus, both ways round. An MI300X or an Ascend has a link to each
+// of seven others. The fp32 rates of the last three, and the Ascend's links, are assumed.
 // clang-format off
 constexpr Sheet kSheets[] = {
-  // name         profile GiB  GB/s  f32    f16    f8     SMs  link NIC   NVLink PCIe switch
-  {"V100-16GB",   "V100", 16,  900,  15.7,  125,   125,   80,  150, 12.5, 25,    16,  false},
-  {"V100-32GB",   "V100", 32,  900,  15.7,  125,   125,   80,  150, 12.5, 25,    16,  false},
-  {"A100-40GB",   "A100", 40,  1555, 19.5,  312,   312,   108, 300, 50,   25,    32,  false},
-  {"A100-80GB",   "A100", 80,  2039, 19.5,  312,   312,   108, 300, 200,  25,    32,  false},
-  {"H100",        "H100", 80,  3350, 67,    989,   1979,  132, 450, 400,  25,    64,  true},
-  {"H200",        "H200", 141, 4800, 67,    989,   1979,  132, 450, 400,  25,    64,  true},
-  {"B200",        "B200", 180, 7700, 80,    2250,  4500,  148, 900, 400,  50,    64,  true},
-  {"MI300X",      "",     192, 5300, 163.4, 1307,  2610,  304, 448, 400,  0,     64,  false},
-  {"TPU-v4",      "",     32,  1200, 46,    275,   275,   8,   90,  720,  0,     16,  false},
-  {"TPU-v5p",     "",     95,  2760, 76,    459,   459,   8,   180, 1440, 0,     32,  false},
-  {"Ascend-910B", "",     64,  1600, 88,    353.9, 353.9, 24,  196, 200,  0,     64,  false},
+  // name         profile GiB  GB/s  f32    f16    f8     SMs  link NIC   NVLink PCIe switch peers
+  {"V100-16GB",   "V100", 16,  900,  15.7,  125,   125,   80,  150, 12.5, 25,    16,  false, 0},
+  {"V100-32GB",   "V100", 32,  900,  15.7,  125,   125,   80,  150, 12.5, 25,    16,  false, 0},
+  {"A100-40GB",   "A100", 40,  1555, 19.5,  312,   312,   108, 300, 50,   25,    32,  false, 0},
+  {"A100-80GB",   "A100", 80,  2039, 19.5,  312,   312,   108, 300, 200,  25,    32,  false, 0},
+  {"H100",        "H100", 80,  3350, 67,    989,   1979,  132, 450, 400,  25,    64,  true,  0},
+  {"H200",        "H200", 141, 4800, 67,    989,   1979,  132, 450, 400,  25,    64,  true,  0},
+  {"B200",        "B200", 180, 7700, 80,    2250,  4500,  148, 900, 400,  50,    64,  true,  0},
+  {"MI300X",      "",     192, 5300, 163.4, 1307,  2610,  304, 448, 400,  0,     64,  false, 7},
+  {"TPU-v4",      "",     32,  1200, 46,    275,   275,   8,   90,  720,  0,     16,  false, 2},
+  {"TPU-v5p",     "",     95,  2760, 76,    459,   459,   8,   180, 1440, 0,     32,  false, 2},
+  {"Ascend-910B", "",     64,  1600, 88,    353.9, 353.9, 24,  196, 200,  0,     64,  false, 7},
 };
 // clang-format on
 
@@ -59,6 +60,8 @@ KnownDevice FromSheet(const Sheet& sheet) {
   }
   known.node.bytes_per_second = sheet.link_gbps * 1e9;
   known.node.switch_reduction_efficiency = sheet.switch_sums ? known.node.efficiency * 0.8 : 0;
+  known.node.peers = sheet.peers;
+  if (sheet.peers > 0) known.node.pair_factor = 1;  // Two devices can fill their one link.
   known.network.bytes_per_second = sheet.nic_gbit * 1e9 / 8;
   known.nvlink_bytes_per_second = sheet.nvlink_gbps * 1e9;
   known.pcie_bytes_per_second = sheet.pcie_gbps * 1e9;
@@ -88,6 +91,10 @@ KnownDevice UnknownDevice(std::string name) {
   return {.device = {.name = name, .profile = std::move(name)},
           .node = {.latency_seconds = 3e-6, .pair_factor = 0.75, .start_seconds = 2e-6},
           .network = {.latency_seconds = 15e-6, .efficiency = 0.95, .start_seconds = 5e-6}};
+}
+
+double Link::BytesPerSecondAmong(double members) const {
+  return bytes_per_second * (peers > 0 ? std::min((members - 1) / peers, 1.0) : 1);
 }
 
 double Device::PeakFlops(DType dtype) const {

@@ -61,6 +61,10 @@ struct Link {
   double pair_decay = 2;
   double start_seconds = 0;
   double all_reduce_factor = 1, all_to_all_factor = 1, send_factor = 1;
+  double peers = 0;
+
+  // For one device, in a group that has so many members at this level.
+  double BytesPerSecondAmong(double members) const;
 };
 
 struct KnownDevice {

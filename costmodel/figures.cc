@@ -48,6 +48,7 @@ absl::Span<const Figure<Link>> FiguresOf() {
       {"send_factor", &Link::send_factor, 1, 1e-3, 10, kCollectives, 0.2},
       {"pair_factor", &Link::pair_factor, 1, 1e-3, 1, kCollectives, 0.2},
       {"pair_decay", &Link::pair_decay, 1, 0.1, 10, kCollectives, 0.2},
+      {"peers", &Link::peers, 1, 0, 1e6},
   };
   return kFigures;
 }
@@ -91,7 +92,9 @@ absl::Span<const Fact<Runtime>> FactsOf() {
                                              {"scatters_sends", &Runtime::scatters_sends},
                                              {"fuses_accumulation", &Runtime::fuses_accumulation},
                                              {"fuses_gates", &Runtime::fuses_gates},
-                                             {"fuses_loss", &Runtime::fuses_loss}};
+                                             {"fuses_loss", &Runtime::fuses_loss},
+                                             {"widens_sums", &Runtime::widens_sums},
+{"attends_in_blocks", &Runtime::attends_in_blocks}};
   return kFacts;
 }
 

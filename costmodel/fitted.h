@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "costmodel/figures.h"
+#include "costmodel/quantities.h"
 
 namespace shardwright {
 
@@ -19,6 +20,7 @@ struct MeasuredError {
   std::string_view runtime, profile;
   int steps;
   double error;
+  std::vector<Range> ranges;  // Of those, and of the fitted ones.
 };
 
 const std::vector<FittedFigure>& FittedFigures();

@@ -15,4 +15,9 @@ OptimizerCost::OptimizerCost(const Job& job, DType dtype, double elements) {
   seconds = job.cluster.runtime.update_factor * job.cluster.device.MemorySeconds(traffic);
 }
 
+double SumWidening(const Job& job, DType dtype) {
+  if (!job.cluster.runtime.widens_sums || job.model.micro_batches == 1) return 1;
+  return std::max(1.0 * DTypeBytes(DType::kF32) / DTypeBytes(dtype), 1.0);
+}
+
 }  // namespace shardwright

@@ -30,4 +30,9 @@ struct OptimizerCost {
   double seconds;
 };
 
+// For weights that stay gathered through a step: the bytes of their gradients' sum over the
+// micro-batches, for each byte of one gradient. Any other sum is the gradient of the master
+// weights.
+double SumWidening(const Job& job, DType dtype);
+
 }  // namespace shardwright

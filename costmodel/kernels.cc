@@ -85,8 +85,8 @@ double CopySeconds(const Device& device, double bytes) {
   return device.launch_seconds + device.MemorySeconds(bytes);
 }
 
-double AccumulationSeconds(const Device& device, int count, double bytes) {
-  return std::max(count - 1, 0) * CopySeconds(device, 3 * bytes);
+double AccumulationSeconds(const Device& device, int count, double bytes, double widening) {
+  return std::max(count - 1, 0) * CopySeconds(device, (1 + 2 * widening) * bytes);
 }
 
 }  // namespace shardwright

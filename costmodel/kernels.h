@@ -15,7 +15,8 @@ double KernelSeconds(const Device& device, const Runtime& runtime, const Rule& r
 // A kernel that only reads and writes `bytes` in all.
 double CopySeconds(const Device& device, double bytes);
 
-// Adding up the `count` gradients, of `bytes` each, that come back to one tensor.
-double AccumulationSeconds(const Device& device, int count, double bytes);
+// Adding up the `count` gradients, of `bytes` each, that come back to one tensor. Their sum is
+// `widening` times as large.
+double AccumulationSeconds(const Device& device, int count, double bytes, double widening = 1);
 
 }  // namespace shardwright

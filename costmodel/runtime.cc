@@ -70,8 +70,11 @@ Runtime Runtime::ForInference() const {
 
 const std::vector<Runtime>& KnownRuntimes() {
   static const absl::NoDestructor<std::vector<Runtime>> kRuntimes([] {
-    std::vector<Runtime> runtimes = {
-        {.name = std::string(kDefaultRuntime), .host_seconds = kOwnHostSeconds, .sustained = true}};
+    std::vector<Runtime> runtimes = {{.name = std::string(kDefaultRuntime),
+                                      .host_seconds = kOwnHostSeconds,
+                                      .widens_sums = true,
+.attends_in_blocks = true,
+                                      .sustained = true}};
     for (Runtime& runtime : Frameworks()) {
       runtime.host_seconds = kTypicalHostSeconds;
       runtime.pass_seconds = kTypicalPassSeconds;

@@ -22,6 +22,7 @@ struct Runtime {
   double gradient_bytes = 2, zero_gradient_bytes = 2, reduction_bytes = 2;
   bool overlaps = true, scatters_sends = false;
   bool fuses_accumulation = false, fuses_gates = false, fuses_loss = false;
+  bool widens_sums = false, attends_in_blocks = false;
   bool sustained = false;  // The device's `sustained_factor` applies.
 
   // Without all that was fitted to training steps, but for the host's launches and the ceiling on

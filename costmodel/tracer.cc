@@ -307,13 +307,17 @@ class Tracer::Player {
   void Deposit(int h) {
     const Holding& holding = wiring_.holdings[h];
     const ValueSharding& own = sharding_.values[holding.value];
+    const TensorType& type = model_.tensor(ValueOf(h)).type;
     double bytes = holding.bytes;
+    double widening = 1;
     if (own.gradient_with_optimizer) {
       Reduce(h, *wiring_.to_stored[holding.value], true, bytes, std::move(states_[h].gradient));
-      bytes = LocalBytes(own.optimizer, model_.tensor(ValueOf(h)).type, sharding_.mesh);
+      bytes = LocalBytes(own.optimizer, type, sharding_.mesh);
+    } else if (wiring_.to_stored[holding.value]->copies()) {
+      widening = SumWidening(job_, type.dtype);
     }
     if (model_.micro_batches > 1 && !fabric_.runtime().fuses_accumulation) {
-      Compute(AccumulationSeconds(fabric_.device(), 2, bytes), true);
+      Compute(AccumulationSeconds(fabric_.device(), 2, bytes, widening), true);
     }
   }
 

@@ -86,12 +86,12 @@ class UpkeepWriter {
     upkeep.update_seconds = optimizer.seconds;
     upkeep.resident[kOptimizerState] = optimizer.state_bytes;
     upkeep.resident[kGradients] = own.gradient_with_optimizer ? share : wiring_.holdings[v].bytes;
-    if (dtype == DType::kBF16) {
-      const Runtime& runtime = fabric_.runtime();
-      const bool sharded = share < wiring_.holdings[v].bytes;
-      upkeep.resident[kGradients] *=
-          (sharded ? runtime.zero_gradient_bytes : runtime.gradient_bytes) / DTypeBytes(dtype);
-    }
+    const Runtime& runtime = fabric_.runtime();
+    const bool sharded = share < wiring_.holdings[v].bytes;
+    const double kept = sharded ? runtime.zero_gradient_bytes : runtime.gradient_bytes;
+    const bool gathered = wiring_.to_stored[v]->copies() && !own.gradient_with_optimizer;
+    upkeep.resident[kGradients] *= std::max(dtype == DType::kBF16 ? kept / DTypeBytes(dtype) : 1,
+                                            gathered ? SumWidening(job_, dtype) : 1);
     if (model_.graph.plain_parameters && wiring_.to_stored[v]->copies()) {
       // The module's own parameter and gradient are apart from the copies that the step works on.
       upkeep.resident[kGatheredWeights] = own.gradient_with_optimizer ? share : 2 * share;

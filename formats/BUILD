@@ -14,6 +14,7 @@ cc_library(
         "csv.cc",
         "file.cc",
         "json.cc",
+        "json_writer.cc",
     ],
     hdrs = [
         "byte_stream.h",

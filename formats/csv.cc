@@ -12,8 +12,13 @@
 namespace shardwright {
 
 std::optional<CsvHeader> FindCsvHeader(std::string_view text, std::string_view column) {
+  return FindCsvHeader(
+      text, [key = Keyword(column)](std::string_view cell) { return Keyword(cell) == key; });
+}
+
+std::optional<CsvHeader> FindCsvHeader(std::string_view text,
+                                       const std::function<bool(std::string_view)>& is_column) {
   constexpr std::string_view kNamesSeparator = "sep=";
-  const std::string key = Keyword(column);
   std::optional<CsvHeader> header;
   std::optional<char> named;
   size_t most_cells = 0;
@@ -33,9 +38,6 @@ std::optional<CsvHeader> FindCsvHeader(std::string_view text, std::string_view c
         {',', ';', '\t'}, {}, [&](char c) { return std::ranges::count(plain, c); }));
     const std::vector<std::string_view> cells =
         absl::StrSplit(plain, separator, absl::SkipWhitespace());
-    const auto is_column = [&](std::string_view cell) {
-      return Keyword(absl::StripAsciiWhitespace(cell)) == key;
-    };
     if (cells.size() > most_cells && std::ranges::any_of(cells, is_column)) {
       most_cells = cells.size();
       header = {start, static_cast<int>(line), separator, titles};

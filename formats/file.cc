@@ -26,6 +26,21 @@ absl::Status Copy(ByteStream& contents, absl::FunctionRef<absl::Status(std::stri
   }
 }
 
+namespace fs = std::filesystem;
+
+// A device or a pipe cannot be replaced.
+bool IsWrittenInPlace(const std::string& path) {
+  std::error_code error;
+  return fs::exists(path, error) && !fs::is_regular_file(path, error);
+}
+
+// A link stays a link.
+fs::path Resolved(const std::string& path) {
+  std::error_code error;
+  fs::path target = fs::weakly_canonical(path, error);
+  return error ? fs::path(path) : target;
+}
+
 }  // namespace
 
 absl::Status GitLfsPointerError() {
@@ -58,21 +73,30 @@ absl::Status WriteFileAtomically(const std::string& path, std::string_view conte
 }
 
 absl::Status WriteFileAtomically(const std::string& path, ByteStream contents) {
-  namespace fs = std::filesystem;
-  std::error_code error;
-  // A device or a pipe cannot be replaced; a link stays a link.
-  if (fs::exists(path, error) && !fs::is_regular_file(path, error)) {
+  if (IsWrittenInPlace(path)) {
     const int file = open(path.c_str(), O_WRONLY | O_CLOEXEC);
     if (file < 0) return CannotWrite(errno);
     const absl::Cleanup closer = [file] { close(file); };
     return Copy(contents, [file](std::string_view block) { return WriteAll(file, block); });
   }
-  fs::path target = fs::weakly_canonical(path, error);
-  if (error) target = path;
-  TemporaryFile file(target);
+  TemporaryFile file(Resolved(path));
   SW_RETURN_IF_ERROR(file.Open());
   SW_RETURN_IF_ERROR(Copy(contents, [&](std::string_view block) { return file.Write(block); }));
   return file.Commit();
+}
+
+absl::Status CheckWritable(const std::string& path) {
+  if (path.empty()) return BadInput("cannot write: the name is empty");
+  if (std::error_code error; fs::is_directory(path, error)) return CannotWrite(EISDIR);
+  if (access(path.c_str(), W_OK) != 0 && errno != ENOENT) return CannotWrite(errno);
+  if (IsWrittenInPlace(path)) return absl::OkStatus();
+  TemporaryFile trial(Resolved(path));
+  SW_RETURN_IF_ERROR(trial.Open());
+  return trial.Write("\n");
+}
+
+absl::Status WriteStandardOutput(std::string_view text) {
+  return At("standard output", WriteAll(STDOUT_FILENO, text));
 }
 
 std::string DecodeText(std::string_view bytes) {

@@ -20,6 +20,11 @@ absl::StatusOr<std::string> ReadFile(const std::string& path);
 absl::Status WriteFileAtomically(const std::string& path, std::string_view contents);
 absl::Status WriteFileAtomically(const std::string& path, ByteStream contents);
 
+// Whether that could be done now. It changes nothing.
+absl::Status CheckWritable(const std::string& path);
+
+absl::Status WriteStandardOutput(std::string_view text);
+
 // Text as UTF-8 without a byte-order mark, given UTF-8 or UTF-16.
 std::string DecodeText(std::string_view bytes);
 

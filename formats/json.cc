@@ -1,9 +1,10 @@
 #include "formats/json.h"
 
-#include <google/protobuf/json/json.h>
 #include <google/protobuf/struct.pb.h>
 #include <simdjson.h>
 
+#include <algorithm>
+#include <array>
 #include <boost/property_tree/json_parser.hpp>
 #include <cmath>
 #include <sstream>
@@ -242,6 +243,43 @@ bool NestsTooDeep(std::string_view text) {
   return depth > kMaxNesting;
 }
 
+// What JavaScript, Python and Markdown allow and JSON does not: its start, its name, and the fix.
+constexpr std::array<std::string_view, 3> kExtensions[] = {
+    {"//", "// comment", "remove it"},
+    {"/*", "/* comment", "remove it"},
+    {"#", "# comment", "remove it"},
+    {"```", "``` fence", "remove it"},
+    {"'", "single quotation marks", "use double ones"},
+    {"True", "True", "write true"},
+    {"False", "False", "write false"},
+    {"None", "None", "write null"},
+    {"NaN", "NaN", "give a number"},
+    {"Infinity", "Infinity", "give a number"}};
+
+absl::Status CheckNoExtensions(std::string_view text) {
+  const auto found = [&](size_t at, std::string_view what, std::string_view fix) {
+    return BadInput("invalid JSON, at line ", 1 + std::ranges::count(text.substr(0, at), '\n'),
+                    ": JSON allows no ", what, "; ", fix);
+  };
+  bool quoted = false;
+  size_t last = 0;  // Of the characters before that are not white space.
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (quoted && c == '\n') break;  // A quotation mark is missing.
+    if (quoted || absl::ascii_isspace(c)) continue;
+    for (const auto& [mark, what, fix] : kExtensions) {
+      if (c == mark[0] && text.substr(i).starts_with(mark)) return found(i, what, fix);
+    }
+    if ((c == '}' || c == ']') && text[last] == ',') {
+      return found(last, "comma after a last item", "remove it");
+    }
+    last = i;
+  }
+  return absl::OkStatus();
+}
+
 // simdjson does not say where an error is, so a file that has one goes to Boost's slower parser.
 absl::Status SyntaxError(const std::string& text, simdjson::error_code code) {
   constexpr size_t kLargestReparsed = 32 << 20;
@@ -253,6 +291,7 @@ absl::Status SyntaxError(const std::string& text, simdjson::error_code code) {
   if (code == simdjson::UTF8_ERROR) {
     return BadInput("the JSON is neither UTF-8 nor marked as UTF-16");
   }
+  SW_RETURN_IF_ERROR(CheckNoExtensions(text));
   const std::string_view plain = absl::StripAsciiWhitespace(text);
   const std::string_view lead = plain.starts_with('{') && !plain.ends_with('}')
                                     ? "invalid JSON, which seems to be cut off"
@@ -273,7 +312,8 @@ bool LooksLikeJson(std::string_view bytes) {
   constexpr size_t kEnoughBytes = 4096;
   const std::string start = DecodeText(bytes.substr(0, kEnoughBytes));
   const std::string_view text = absl::StripLeadingAsciiWhitespace(start);
-  return text.starts_with('{') || text.starts_with('[');
+  return text.starts_with('{') || text.starts_with('[') || text.starts_with("//") ||
+         text.starts_with("/*") || text.starts_with("```");
 }
 
 struct JsonDocument::Impl {
@@ -319,18 +359,6 @@ absl::Status JsonDocument::ReadInto(pb::Message& message) const {
   const absl::Status status = ReadMessage(impl_->document.root(), message);
   if (status.ok()) return status;
   return BadInput(status.message().substr(status.message().find_first_not_of(".: ")));
-}
-
-absl::StatusOr<std::string> ToJson(const pb::Message& message) {
-  pb::json::PrintOptions options;
-  options.add_whitespace = true;
-  options.always_print_fields_with_no_presence = true;
-  options.preserve_proto_field_names = true;
-  std::string json;
-  if (absl::Status status = pb::json::MessageToJsonString(message, &json, options); !status.ok()) {
-    return absl::InternalError(status.message());
-  }
-  return json;
 }
 
 }  // namespace shardwright

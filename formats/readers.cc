@@ -75,7 +75,7 @@ absl::StatusOr<v1::Graph> ModelFromFile(const std::string& path) {
     SW_ASSIGN_OR_RETURN(PaddleProgram program, ReadProgramDesc(bytes));
     return ImportPaddle(std::move(program));
   }
-  if (LooksLikeJson(bytes)) {
+  if (LooksLikeJson(bytes) || bytes.starts_with('#')) {  // For a message that names the comment.
     const absl::StatusOr<JsonDocument> json = JsonDocument::Parse(bytes);
     if (json.ok()) return ModelFromJson(*json);
     failure = json.status();  // Unless it is binary, and starts so by chance.

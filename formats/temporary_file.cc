@@ -50,6 +50,9 @@ absl::Status TemporaryFile::Open() {
   path_ = target_.parent_path() / absl::StrFormat("%s%08x%08x", kPrefix, random(), random());
   file_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (file_ < 0) return CannotWrite(errno);
+  if (struct stat old = {}; stat(target_.c_str(), &old) == 0 && S_ISREG(old.st_mode)) {
+    fchmod(file_, old.st_mode & ACCESSPERMS);  // A private file stays private.
+  }
   flock(file_, LOCK_EX);  // Where there are no locks, no file counts as abandoned.
   return absl::OkStatus();
 }

@@ -230,6 +230,12 @@ bool BalancesQueries(const Rule& rule, const Strategy& strategy, const Mesh& mes
          static_cast<int64_t>(whole.rows) % (2 * ways) == 0;
 }
 
+bool NeedsBlocks(const Rule& rule, const Strategy& strategy) {
+  const Traits& traits = rule.traits;
+  return traits.kernel == Kernel::kAttention && traits.causal && !traits.unfused &&
+         !rule.is_gradient() && (traits.window > 0 || QueryAxes(rule, strategy) != 0);
+}
+
 Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
   if (rule.is_gradient()) return GradientWork(rule, strategy, mesh);
   const Traits& traits = rule.traits;

@@ -41,6 +41,10 @@ Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh);
 // second half of its queries, and of its results, with the rank as far from the other end.
 bool BalancesQueries(const Rule& rule, const Strategy& strategy, const Mesh& mesh);
 
+// Whether it is causal attention that one fused kernel cannot do without a mask of queries times
+// keys: it has a window, or its queries are split.
+bool NeedsBlocks(const Rule& rule, const Strategy& strategy);
+
 // Two for each multiply-add of the unsharded matmul, convolution or attention, with causal
 // attention counting half. Zero for other operators.
 double MatmulFlops(const Rule& rule);

@@ -167,6 +167,11 @@ class Inferrer {
       graph_.tensors[op.outputs[i]].type = result.rule.output(i).type;
       graph_.tensors[op.outputs[i]].typed = true;
     }
+    for (size_t i = 0; i < result.values_of_each.size(); ++i) {
+      graph_.tensors[op.outputs[i]].role = Role::kConstant;
+      graph_.tensors[op.outputs[i]].values = std::move(result.values_of_each[i]);
+    }
+    if (!result.values_of_each.empty()) return std::nullopt;
     if (!result.values) return std::move(result.rule);
     graph_.tensors[op.outputs[0]].role = Role::kConstant;
     graph_.tensors[op.outputs[0]].values = std::move(result.values);

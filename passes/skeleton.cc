@@ -40,17 +40,41 @@ bool CanLeaveOut(const Model& model, int b) {
   return true;
 }
 
+// Gives the skeleton the tensors that are `kept`, and numbers them anew.
+void TakeTensors(const Model& whole, const std::vector<bool>& kept, Model& skeleton) {
+  Graph& graph = skeleton.graph;
+  std::vector<TensorId> ids(kept.size(), kNone);
+  for (TensorId t = 0; t < kept.size(); ++t) {
+    if (!kept[t]) continue;
+    ids[t] = static_cast<TensorId>(graph.tensors.size());
+    graph.tensors.push_back(whole.graph.tensors[t]);
+    skeleton.parts.push_back(whole.parts[t]);
+  }
+  for (Tensor& tensor : graph.tensors) {
+    if (tensor.updated_by != kNone) tensor.updated_by = ids[tensor.updated_by];
+  }
+  for (Op& op : graph.ops) {
+    for (TensorId& t : op.inputs) t = ids[t];
+    for (TensorId& t : op.outputs) t = ids[t];
+  }
+  for (TensorId& t : graph.outputs) t = ids[t];
+}
+
 }  // namespace
 
 Skeleton SkeletonOf(const Model& model) {
-  Skeleton skeleton{.model = {.graph = model.graph, .training = model.training}};
+  const Graph& whole = model.graph;
+  Skeleton skeleton{.model = {.graph = {.name = whole.name,
+                                        .outputs = whole.outputs,
+                                        .holds_backward = whole.holds_backward,
+                                        .plain_parameters = whole.plain_parameters,
+                                        .outputs_like_inputs = whole.outputs_like_inputs},
+                              .training = model.training}};
   Graph& graph = skeleton.model.graph;
-  graph.ops.clear();
-  skeleton.model.parts = model.parts;
   skeleton.model.micro_batches = model.micro_batches;
-  std::vector<TensorId> renamed(graph.tensors.size());
+  std::vector<TensorId> renamed(whole.tensors.size());
   std::iota(renamed.begin(), renamed.end(), 0);
-  std::vector<bool> kept(graph.tensors.size());
+  std::vector<bool> kept(whole.tensors.size());
   std::map<std::vector<int>, int> kinds;
   std::vector<Rule> rules;
   std::vector<Block> blocks;
@@ -78,16 +102,17 @@ Skeleton SkeletonOf(const Model& model) {
         input = renamed[input];
         kept[input] = true;
       }
+      for (const TensorId output : whole.ops[id].outputs) kept[output] = true;
       rules.push_back(model.rule(id));
     }
   }
-  for (const Value& value : model.values) {
-    const bool read_here = !value.uses.empty() && value.uses.back().op < model.op_count();
-    Tensor& tensor = graph.tensors[value.tensor];
-    if (tensor.role == Role::kParameter && read_here && !kept[value.tensor]) {
-      tensor = {.type = tensor.type};
-    }
+  for (const TensorId output : whole.outputs) kept[output] = true;
+  for (TensorId t = 0; t < kept.size(); ++t) {
+    const Tensor& tensor = whole.tensors[t];
+    const bool unread = tensor.role == Role::kParameter && model.value(t).uses.empty();
+    if (unread || tensor.role == Role::kInput) kept[t] = true;
   }
+  TakeTensors(model, kept, skeleton.model);
   TraceDataflow(skeleton.model, std::move(rules));
   SetBlocks(skeleton.model, std::move(blocks));
   if (model.fused_gates) FuseGates(skeleton.model);

@@ -19,6 +19,7 @@ cc_library(
         "report.cc",
         "saved_plan.cc",
         "search.cc",
+        "search_thread.cc",
         "series.cc",
         "solve.cc",
         "starting_cluster.cc",
@@ -40,6 +41,7 @@ cc_library(
         "report.h",
         "saved_plan.h",
         "search.h",
+        "search_thread.h",
         "series.h",
         "solve.h",
         "starting_cluster.h",
@@ -70,6 +72,7 @@ cc_library(
     deps = [
         ":address",
         ":api",
+        ":digest",
         ":flag_values",
         ":secrets",
         "//protos:service",
@@ -80,6 +83,23 @@ cc_library(
     name = "address",
     srcs = ["address.cc"],
     hdrs = ["address.h"],
+    deps = ["//base"],
+)
+
+cc_library(
+    name = "digest",
+    srcs = ["digest.cc"],
+    hdrs = ["digest.h"],
+    deps = [
+        "//formats:readers",
+        "@conda//:openssl",
+    ],
+)
+
+cc_library(
+    name = "memory_cap",
+    srcs = ["memory_cap.cc"],
+    hdrs = ["memory_cap.h"],
     deps = ["//base"],
 )
 
@@ -135,6 +155,8 @@ cc_binary(
         "main.cc",
         "serve.cc",
         "serve.h",
+        "time_limit.cc",
+        "time_limit.h",
         "verbs.cc",
         "verbs.h",
     ],
@@ -143,6 +165,7 @@ cc_binary(
         ":arguments",
         ":client",
         ":interrupt",
+        ":memory_cap",
         ":protoset",
         ":requests",
         "//formats:readers",

@@ -19,7 +19,8 @@ std::string_view HostOf(std::string_view address) { return address.substr(0, add
 absl::Status CheckAddress(std::string_view flag, const std::string& address) {
   const std::string_view host = HostOf(address);
   int port = 0;
-  if (!host.empty() && host != address &&
+  const bool is_url = absl::StrContains(host, '/');
+  if (!host.empty() && host != address && !is_url &&
       absl::SimpleAtoi(address.substr(host.size() + 1), &port) && std::in_range<uint16_t>(port)) {
     return absl::OkStatus();
   }

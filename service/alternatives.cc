@@ -197,7 +197,7 @@ absl::Status AddAlternatives(const v1::Plan& plan, const v1::PlanRequest& reques
   v1::Explanation::Alternative& own = *out.add_alternatives();
   own.set_layout(chosen.layout);
   own.set_chosen(true);
-  own.set_status(plan.status());
+  own.set_status(ProvedStatus(plan));
   *own.mutable_cost() = plan.cost();
 
   Ranking ranking(request, subject, limits, out);

@@ -171,7 +171,8 @@ void AddSearch(Verb& verb, Arguments& a, bool mesh) {
            "Search only the plans that paddle, mindspore or onnx can express");
   verb.Add("--time-limit", a.time_limit, "SECONDS",
            "Then return the best plan so far. Default: 60");
-  verb.Add("--gap", a.gap, "SHARE", "Stop this close to the lower bound. Default: 0.005");
+  verb.Add("--gap", a.gap, "SHARE",
+           "A plan this close to the lower bound is optimal. Default: 0.005");
   verb.AddThreads();
   verb.Add("--seed", a.seed, "N",
            "Varies the search of graphs too wide to solve exactly. Default: 0");
@@ -391,6 +392,8 @@ void AddBatch(CLI::App& app, Arguments& a) {
   verb.Add("--shard", a.shard, "I/N", "Take only share I of N, counted from 0");
   verb.Add("--parallel", a.parallel, "N", "Jobs at once. Default: one for each thread");
   verb.AddThreads();
+  verb.Add("--max-memory", a.max_memory, "SIZE",
+           "For the batch and its jobs together. Default: the cgroup's limit, or the machine's");
   verb.Group("Output");
   verb.Add("--summary", a.summary, "FILE", "Also write the summary table as CSV");
   verb.AddFlag("--json", a.json, "Print one JSON document in place of the summary");

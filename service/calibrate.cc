@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "calibration/fit.h"
 #include "calibration/link_evidence.h"
+#include "formats/convert/accuracy.h"
 #include "formats/convert/cluster.h"
 #include "formats/convert/sharding.h"
 #include "formats/convert/timings.h"
@@ -21,8 +22,30 @@ namespace {
 
 constexpr double kPoorFit = 0.25;
 
+// A fit would bend any figure to meet a time in the wrong unit. Real steps beat their prediction by
+// little; a short one may take far longer, since the host's overheads count most there.
+absl::Status CheckPlausible(const Timing& step) {
+  constexpr double kMostSpeedup = 10;
+  constexpr double kMostSlowdown = 20;
+  constexpr double kMostSlowdownOfShortStep = 100;
+  constexpr double kShortStepSeconds = 1;
+  const double predicted = step.price(*step.cluster);
+  const double ratio = step.seconds / predicted;
+  const bool fast = ratio * kMostSpeedup < 1;
+  if (!fast &&
+      ratio <= (step.seconds > kShortStepSeconds ? kMostSlowdown : kMostSlowdownOfShortStep)) {
+    return absl::OkStatus();
+  }
+  return BadInput(absl::StrFormat(
+      "the step took %g seconds, which is %.0f times %s than the %s predicted for it. If its time "
+      "is in %s, say so, as in '%g %s'; otherwise check that it is the time of one whole step, and "
+      "that the model, batch, seq and cluster are those that ran",
+      step.seconds, fast ? 1 / ratio : ratio, fast ? "less" : "more", FormatSeconds(predicted),
+      fast ? "minutes" : "milliseconds", step.seconds, fast ? "min" : "ms"));
+}
+
 absl::StatusOr<Timing> TimingOf(const v1::StepTiming& step, const v1::Measurements& source,
-                                const v1::Cluster& calibrated) {
+                                const v1::Cluster& calibrated, std::vector<Range>& quantities) {
   SW_RETURN_IF_ERROR(CheckSeconds(step.seconds()));
   if (step.graph() < 0 || step.graph() >= source.graphs_size()) {
     return BadInput("there is no graph ", step.graph());
@@ -35,6 +58,7 @@ absl::StatusOr<Timing> TimingOf(const v1::StepTiming& step, const v1::Measuremen
                       PreparedJob::From(source.graphs(step.graph()),
                                         ClusterOfStep(step, source, calibrated), options));
   if (options.inference()) return BadInput("only training steps can be fitted");
+  quantities = QuantitiesOf(prepared.model, prepared.cluster, step.seconds());
   if (step.has_plan()) {
     SW_ASSIGN_OR_RETURN(SavedSharding saved,
                         ShardingFromProto(prepared.model, step.plan(), prepared.cluster.devices()));
@@ -100,14 +124,18 @@ class Calibrator {
 
   absl::Status AddSteps(const v1::Measurements& source, std::vector<Timing>& timings) {
     std::vector<absl::StatusOr<Timing>> found(source.steps_size());
+    quantities_.resize(timings.size() + found.size());
     pool_.ParallelFor(source.steps_size(), [&](int i) {
-      found[i] = Stopped() ? absl::CancelledError("the calibration was cancelled")
-                           : TimingOf(source.steps(i), source, cluster_);
+      found[i] = Stopped()
+                     ? absl::CancelledError("the calibration was cancelled")
+                     : TimingOf(source.steps(i), source, cluster_, quantities_[timings.size() + i]);
     });
     for (int i = 0; i < source.steps_size(); ++i) {
       const std::string& given = source.steps(i).name();
       const std::string name = given.empty() ? absl::StrCat("steps[", i, "]") : given;
       SW_ASSIGN_OR_RETURN(timings.emplace_back(), At(name, std::move(found[i])));
+      // A probe, which also describes its node, has timed its own steps.
+      if (!source.has_topology()) SW_RETURN_IF_ERROR(At(name, CheckPlausible(timings.back())));
       report_.add_steps()->set_name(name);
     }
     return absl::OkStatus();
@@ -158,8 +186,11 @@ class Calibrator {
       SetFigure(change.field, change.after, RuntimeNamed(change.name));
     } else if (change.owner != Owner::kDevice) {
       owner = change.owner == Owner::kNode ? "node" : "network";
-      SetFigure(change.field, change.after,
-                *cluster_.mutable_levels(change.owner == Owner::kNode ? 0 : 1));
+      const int index = change.owner == Owner::kNode ? 0 : 1;
+      v1::Level& level = *cluster_.mutable_levels(index);
+      SetFigure(change.field, change.after, level);
+      // Or a low bandwidth would be read as that of fewer links than it was fitted for.
+      if (const double peers = cluster.levels[index].link.peers; peers > 0) level.set_peers(peers);
     } else if (change.name == cluster.device.profile) {
       owner = "device";
       SetFigure(change.field, change.after, *cluster_.mutable_device());
@@ -207,6 +238,9 @@ class Calibrator {
       fit.set_error_before(errors.before);
       fit.set_error(errors.after);
       fit.set_expected_error(errors.left_out);
+      for (const int step : members) {
+        if (steps) Cover(quantities_[step], fit);
+      }
       if (errors.count < std::ssize(members)) {
         warnings_.push_back(
             absl::StrFormat("repeats of a job count once, so the %d %s under %s count as %d",
@@ -246,6 +280,7 @@ class Calibrator {
   StartingCluster start_;
   v1::Cluster cluster_;
   v1::Calibration report_;
+  std::vector<std::vector<Range>> quantities_;  // By step.
   Warnings warnings_;
 };
 

@@ -30,6 +30,12 @@ struct CallLimits {
   std::function<bool()> cancelled = [] { return false; };
   // Called from any thread. As if the deadline had come.
   std::function<bool()> hurried = [] { return false; };
+  // Called on the calling thread, once a search that is cancelled would have something to return.
+  std::function<void()> on_answer = [] {};
+  bool writes_json = false;  // The caller has yet to write the answer so, which takes time.
 };
+
+// Any number of seconds that is not negative will do.
+CallLimits::Clock::time_point SecondsAfter(CallLimits::Clock::time_point start, double seconds);
 
 }  // namespace shardwright

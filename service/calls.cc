@@ -15,10 +15,17 @@ using Update = absl::FunctionRef<void(Frame, const std::string&)>;
 template <typename Request>
 absl::StatusOr<Request> Parse(std::string& bytes) {
   Request request;
-  if (request.ParseFromString(std::exchange(bytes, {}))) return request;
-  return BadInput("the request is no ", Request::descriptor()->name(),
-                  ": it is damaged, holds text that is not UTF-8, or nests deeper than ",
-                  kMaxNesting);
+  if (!request.ParseFromString(std::exchange(bytes, {}))) {
+    return BadInput("the request is no ", Request::descriptor()->name(),
+                    ": it is damaged, holds text that is not UTF-8, or nests deeper than ",
+                    kMaxNesting);
+  }
+  // To pass over an option of a newer client would be to answer another question than it asked.
+  const size_t size = request.ByteSizeLong();
+  request.DiscardUnknownFields();
+  if (request.ByteSizeLong() == size) return request;
+  return BadInput("the ", Request::descriptor()->name(),
+                  " has fields that this server does not know; upgrade it to the client's release");
 }
 
 template <typename Request, typename Response>

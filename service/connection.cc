@@ -9,6 +9,7 @@
 
 #include "absl/random/random.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/status.h"
@@ -22,14 +23,24 @@ namespace {
 
 using Clock = std::chrono::system_clock;
 
-// Beyond any search: for waiting, sending, preparing and writing out the largest graph.
-constexpr double kPatienceSeconds = 300;
 constexpr double kLongestSeconds = 1e7;
 constexpr double kFirstBackoffSeconds = 0.25;
 constexpr double kLongestBackoffSeconds = 8;
 constexpr int kKeepaliveMs = 60'000;
 constexpr int kConnectMs = 5'000;
 constexpr std::chrono::milliseconds kPollPeriod(20);
+constexpr char kUnreachable[] = " could not be reached: ";
+
+// A new round_robin channel gives its first call to the address that connects first, which is
+// always the nearest. So a call starts at a random address, and its retries take the addresses in
+// turn, on a channel that has connected to them during the pause.
+constexpr char kAtRandom[] =
+    R"({"loadBalancingConfig": [{"pick_first": {"shuffleAddressList": true}}]})";
+constexpr char kInTurn[] = R"({"loadBalancingConfig": [{"round_robin": {}}]})";
+
+bool IsReady(const std::shared_ptr<grpc::Channel>& channel) {
+  return channel && channel->GetState(/*try_to_connect=*/false) == GRPC_CHANNEL_READY;
+}
 
 Clock::time_point After(double seconds) {
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(
@@ -76,12 +87,14 @@ absl::Status Failure(const grpc::Status& status, const std::string& address) {
   const std::string message = Printable(status.error_message());
   if (status.error_code() == grpc::INVALID_ARGUMENT) return BadInput(message);
   if (status.error_code() == grpc::INTERNAL) return absl::InternalError(message);
-  const char* what = IsLost(status) ? " could not be reached: " : " refused the call: ";
+  const char* what = IsLost(status) ? kUnreachable : " refused the call: ";
   if (status.error_code() == grpc::DEADLINE_EXCEEDED) what = " gave no answer in time: ";
   return absl::UnavailableError(absl::StrCat("the server at ", Printable(address), what, message));
 }
 
 }  // namespace
+
+bool SaysUnreachable(std::string_view message) { return absl::StrContains(message, kUnreachable); }
 
 absl::StatusOr<Connection> Connection::From(const Arguments& arguments,
                                             std::function<bool()> cancelled) {
@@ -116,10 +129,11 @@ absl::StatusOr<Connection> Connection::From(const Arguments& arguments,
 }
 
 // A new channel looks the name up again, and does not wait out an old one's backoff.
-std::shared_ptr<grpc::Channel> Connection::Dial(const std::string& address) const {
+std::shared_ptr<grpc::Channel> Connection::Dial(const std::string& address,
+                                                const char* service_config) const {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(std::numeric_limits<int>::max());  // The server has the limit.
-  arguments.SetLoadBalancingPolicyName("round_robin");
+  arguments.SetServiceConfigJSON(service_config);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_SERVICE_CONFIG_DISABLE_RESOLUTION, 1);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepaliveMs);
@@ -132,14 +146,16 @@ std::shared_ptr<grpc::Channel> Connection::Dial(const std::string& address) cons
 
 absl::Status Connection::Call(double search_seconds, Attempt attempt) const {
   const Clock::time_point deadline =
-      After(timeout_seconds_.value_or(kPatienceSeconds + std::max(search_seconds, 0.0)));
+      After(timeout_seconds_.value_or(kCallPatienceSeconds + std::max(search_seconds, 0.0)));
   absl::BitGen random;
   const size_t first = absl::Uniform<size_t>(random, 0, addresses_.size());
+  std::vector<std::shared_ptr<grpc::Channel>> in_turn(addresses_.size());
   for (int64_t losses = 0;;) {
     absl::Status failure;
     std::optional<double> pause;
     for (size_t i = 0; i < addresses_.size(); ++i) {
-      const std::string& address = addresses_[(first + i) % addresses_.size()];
+      const size_t index = (first + i) % addresses_.size();
+      const std::string& address = addresses_[index];
       grpc::ClientContext context;
       context.set_deadline(deadline);
       if (token_) context.AddMetadata("authorization", "Bearer " + *token_);
@@ -151,7 +167,8 @@ absl::Status Connection::Call(double search_seconds, Attempt attempt) const {
         }
         if (cancelled_()) context.TryCancel();
       });
-      const grpc::Status status = attempt(Dial(address), context);
+      const grpc::Status status =
+          attempt(IsReady(in_turn[index]) ? in_turn[index] : Dial(address, kAtRandom), context);
       if (status.ok()) return absl::OkStatus();
       const std::optional<double> pushback = PushbackSeconds(status, context);
       if (cancelled_() || (!pushback && !IsLost(status))) return Failure(status, address);
@@ -164,6 +181,11 @@ absl::Status Connection::Call(double search_seconds, Attempt attempt) const {
     }
     const Clock::time_point again = After(*pause * absl::Uniform(random, 1.0, 2.0));
     if (again >= deadline) return failure;
+    for (size_t i = 0; i < addresses_.size(); ++i) {
+      if (IsReady(in_turn[i])) continue;
+      in_turn[i] = Dial(addresses_[i], kInTurn);
+      in_turn[i]->GetState(/*try_to_connect=*/true);
+    }
     while (Clock::now() < again && !cancelled_()) std::this_thread::sleep_for(kPollPeriod);
     if (cancelled_()) return failure;
   }

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -19,6 +20,13 @@ class Status;
 }  // namespace grpc
 
 namespace shardwright {
+
+// A call's default timeout beyond its searches: for waiting, sending, preparing and writing out the
+// largest graph.
+inline constexpr double kCallPatienceSeconds = 300;
+
+// Whether a call failed, by its message, because no server was there rather than by a refusal.
+bool SaysUnreachable(std::string_view message);
 
 class Connection {
  public:
@@ -36,7 +44,7 @@ class Connection {
   bool cancelled() const { return cancelled_(); }
 
  private:
-  std::shared_ptr<grpc::Channel> Dial(const std::string& address) const;
+  std::shared_ptr<grpc::Channel> Dial(const std::string& address, const char* service_config) const;
 
   std::vector<std::string> addresses_;
   std::shared_ptr<grpc::ChannelCredentials> credentials_;

@@ -1,6 +1,7 @@
 #include "service/evaluate.h"
 
 #include "base/status.h"
+#include "formats/convert/graph.h"
 #include "formats/convert/plan.h"
 #include "service/saved_plan.h"
 #include "strategy/conventional.h"
@@ -29,11 +30,14 @@ absl::StatusOr<v1::EvaluateResponse> EvaluateSubject(const v1::EvaluateRequest& 
   if (!request.has_plan() && !request.has_layout()) {
     return BadInput("give a plan or a layout to evaluate");
   }
-  SW_ASSIGN_OR_RETURN(const v1::JobOptions options,
+  SW_ASSIGN_OR_RETURN(v1::JobOptions options,
                       WithRuntimeOf(request.layout(), "layout " + Quote(request.layout()),
                                     WithDefaultsOf(request.plan(), request.options())));
+  Warnings upgrades;
+  if (request.options().dtype().empty()) ReplaceFp8(options, upgrades);
   SW_ASSIGN_OR_RETURN(PreparedJob prepared,
                       PreparedJob::From(request.graph(), request.cluster(), options));
+  prepared.warnings.insert(prepared.warnings.end(), upgrades.begin(), upgrades.end());
   const Job job = prepared.job();
   SW_ASSIGN_OR_RETURN(const PricedSharding priced,
                       request.has_plan() ? At("plan", PriceSaved(job, request.plan()))
@@ -44,7 +48,7 @@ absl::StatusOr<v1::EvaluateResponse> EvaluateSubject(const v1::EvaluateRequest& 
     const Workload workload(job);
     const auto stop = [&] { return limits.OutOfTime(); };
     SW_ASSIGN_OR_RETURN(const Sweep sweep, SweepLayouts(workload, {.should_stop = stop}, pool));
-    SW_ASSIGN_OR_RETURN(baselines, PriceBaselines(workload, sweep, std::nullopt, pool));
+    SW_ASSIGN_OR_RETURN(baselines, PriceBaselines(workload, sweep, std::nullopt, pool, stop));
     if (sweep.unreached > 0) prepared.warnings.push_back(sweep.Caveat());
   }
   v1::EvaluateResponse response;

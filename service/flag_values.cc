@@ -22,9 +22,17 @@ absl::StatusOr<double> Number(std::string_view flag, const std::string& text) {
   return BadInput(flag, " is ", Quote(text), "; give a number that is not negative");
 }
 
+absl::StatusOr<int64_t> Size(std::string_view flag, const std::string& text, double least_bare) {
+  if (double bare = 0; absl::SimpleAtod(text, &bare) && bare > 0 && bare < least_bare) {
+    return BadInput(flag, " is ", Quote(text), ", and a bare number is bytes; did you mean ", bare,
+                    bare < 1024 ? "GiB" : "MiB", "? For bytes, write ", bare, "B");
+  }
+  return At(flag, ParseBytes(text));
+}
+
 absl::StatusOr<int64_t> SizeOrZero(std::string_view flag, const std::string& text) {
   if (double number = 1; absl::SimpleAtod(text, &number) && number == 0) return 0;
-  return At(flag, ParseBytes(text));
+  return Size(flag, text);
 }
 
 absl::StatusOr<int> ThreadCount(const Arguments& arguments) {

@@ -14,7 +14,11 @@ absl::StatusOr<int64_t> Whole(std::string_view flag, const Arguments::Text& text
 // Finite, and not negative.
 absl::StatusOr<double> Number(std::string_view flag, const std::string& text);
 
-// In bytes, which may be 0.
+// In bytes. A bare number below `least_bare` is taken to lack its unit, and is an error.
+absl::StatusOr<int64_t> Size(std::string_view flag, const std::string& text,
+                             double least_bare = 1024);
+
+// The same, but it may be 0.
 absl::StatusOr<int64_t> SizeOrZero(std::string_view flag, const std::string& text);
 
 // --threads, within the permitted cores.

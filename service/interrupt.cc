@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kNanosecondsPerSecond = 1'000'000'000;
 
+std::atomic<bool> catching = false;
 std::atomic<int64_t> first_signal_nanoseconds = -1;
 
 // Tools such as `timeout` send one signal twice, to the process and to its group.
@@ -29,11 +30,14 @@ void OnSignal(int number) {
 }  // namespace
 
 void CatchInterrupts() {
+  catching = true;
   struct sigaction action = {};
   action.sa_handler = OnSignal;
   action.sa_flags = SA_RESTART;
   for (const int number : {SIGINT, SIGTERM}) sigaction(number, &action, nullptr);
 }
+
+bool CatchingInterrupts() { return catching; }
 
 bool Interrupted() { return first_signal_nanoseconds >= 0; }
 

@@ -7,7 +7,8 @@ namespace shardwright {
 // process as usual.
 void CatchInterrupts();
 
-// Thread-safe.
+// These are thread-safe.
+bool CatchingInterrupts();
 bool Interrupted();
 
 }  // namespace shardwright

@@ -1,13 +1,18 @@
 #include <glog/logging.h>
 #include <malloc.h>
+#include <unistd.h>
 
+#include <cstdio>
 #include <exception>
 #include <iostream>
+#include <new>
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "service/arguments.h"
+#include "service/search_thread.h"
 #include "service/server/worker.h"
+#include "service/time_limit.h"
 #include "service/verbs.h"
 
 namespace shardwright {
@@ -25,6 +30,12 @@ void SetUp(bool verbose) {
   // process saves faulting it in each time.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
+
+  // In whichever thread or library it happens. `batch` knows its jobs' failures by these words.
+  std::set_new_handler([] {
+    std::fputs("error: out of memory\n", stderr);
+    _exit(kExitInternal);
+  });
 }
 
 }  // namespace
@@ -39,7 +50,10 @@ int main(int argc, char** argv) try {
   if (const auto* code = std::get_if<shardwright::ExitCode>(&parsed)) return *code;
   const auto& arguments = std::get<shardwright::Arguments>(parsed);
   shardwright::SetUp(arguments.verbose);
-  return shardwright::RunVerb(arguments);
+  shardwright::EndIfLateWithoutAnswer(arguments);
+  const shardwright::ExitCode code = shardwright::RunVerb(arguments);
+  if (shardwright::SearchIsLeftRunning()) _exit(code);  // No static is destroyed under it.
+  return code;
 } catch (const std::exception& error) {
   std::cerr << "internal error: " << error.what() << "\n";
   return shardwright::kExitInternal;

@@ -44,7 +44,8 @@ v1::JobOptions WithDefaultsOf(const v1::Plan& plan, const v1::JobOptions& given)
 }
 
 absl::StatusOr<PreparedJob> PreparedJob::From(const v1::Graph& graph, const v1::Cluster& cluster,
-                                              const v1::JobOptions& options) {
+                                              const v1::JobOptions& options,
+                                              const PreparedJob* like) {
   if (options.memory_limit_bytes() < 0) return BadInput("memory_limit_bytes must be positive");
   if (!v1::Optimizer_IsValid(options.optimizer())) {
     return BadInput("the optimizer must be AdamW or SGD");
@@ -53,16 +54,16 @@ absl::StatusOr<PreparedJob> PreparedJob::From(const v1::Graph& graph, const v1::
   PreparedJob job;
   SW_ASSIGN_OR_RETURN(
       job.cluster, At("cluster", ClusterFromProto(cluster, options.nic_gbps(), options.runtime())));
-  SW_ASSIGN_OR_RETURN(job.model, PrepareModel(graph, options, false));
   Runtime& runtime = job.cluster.runtime;
   if (options.inference()) runtime = runtime.ForInference();
-  if (runtime.fuses_gates) FuseGates(job.model);
-  if (runtime.fuses_loss) FuseLoss(job.model);
-  job.accuracy = AccuracyOf(job.cluster, cluster.calibration());
-  if (options.inference()) {
-    job.accuracy.set_measured(false);
-    job.accuracy.set_basis("that of training, since no inference was measured");
+  if (like != nullptr) {
+    job.model = like->model;
+  } else {
+    SW_ASSIGN_OR_RETURN(job.model, PrepareModel(graph, options, false));
+    if (runtime.fuses_gates) FuseGates(job.model);
+    if (runtime.fuses_loss) FuseLoss(job.model);
   }
+  job.calibration = cluster.calibration();
   const Device& device = job.cluster.device;
   job.optimizer = options.optimizer() == v1::OPTIMIZER_SGD ? Optimizer::kSgd : Optimizer::kAdamW;
   job.memory_limit_bytes = options.memory_limit_bytes() > 0
@@ -101,15 +102,10 @@ void PreparedJob::Describe(const v1::Graph& graph, const v1::JobOptions& options
   } else {
     plan.add_warnings(At("the plan cannot hold its graph", packed.status()).message());
   }
-  *plan.mutable_accuracy() = accuracy;
+  *plan.mutable_accuracy() = AccuracyOf(model, cluster, calibration, plan.cost().step_seconds());
   plan.mutable_warnings()->Add(warnings.begin(), warnings.end());
   if (!graph.has_capture()) return;
   *plan.mutable_capture() = graph.capture();
-  if (plan.has_pipeline() && model.training) {
-    plan.add_warnings(
-        "in a pipeline a rank has only its own stages' gradients; clip them with shardwright.step "
-        "or shardwright.clip_grad_norm_, and not with PyTorch's own function");
-  }
   const bool staged = plan.micro_batches() > 1 || plan.has_pipeline();
   if (staged && RunsForwardTwice(model, {.ranks = 2})) {
     plan.add_warnings(

@@ -19,8 +19,10 @@ absl::StatusOr<v1::JobOptions> WithRuntimeOf(std::string_view list, const std::s
 v1::JobOptions WithDefaultsOf(const v1::Plan& plan, const v1::JobOptions& given);
 
 struct PreparedJob {
+  // `like` spares preparing the model again. Only its memory and its cluster's size may differ.
   static absl::StatusOr<PreparedJob> From(const v1::Graph& graph, const v1::Cluster& cluster,
-                                          const v1::JobOptions& options);
+                                          const v1::JobOptions& options,
+                                          const PreparedJob* like = nullptr);
 
   // Valid while this object stays where it is.
   Job job() const { return {model, cluster, optimizer, memory_limit_bytes, overlap}; }
@@ -33,7 +35,7 @@ struct PreparedJob {
   Optimizer optimizer;
   double memory_limit_bytes;
   bool overlap;
-  v1::Accuracy accuracy;
+  v1::Calibration calibration;
   Warnings warnings;  // The model's and the cluster's too.
 };
 

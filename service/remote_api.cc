@@ -7,6 +7,7 @@
 
 #include "base/status.h"
 #include "base/text.h"
+#include "service/digest.h"
 #include "shardwright/v1/planner_service.grpc.pb.h"
 
 namespace shardwright {
@@ -135,6 +136,20 @@ class RemoteApi : public Api {
 
 std::unique_ptr<Api> RemoteApiOver(Connection connection) {
   return std::make_unique<RemoteApi>(std::move(connection));
+}
+
+absl::StatusOr<std::string> ProgramOfServer(const Connection& connection) {
+  std::string program;
+  SW_RETURN_IF_ERROR(connection.Call(0, [&](const auto& channel, grpc::ClientContext& context) {
+    v1::ListOpsResponse unused;
+    const grpc::Status status = Stub(channel).ListOps(&context, {}, &unused);
+    const auto& headers = context.GetServerInitialMetadata();
+    if (const auto found = headers.find(kProgramHeader); found != headers.end()) {
+      program.assign(found->second.data(), found->second.size());
+    }
+    return status;
+  }));
+  return program;
 }
 
 }  // namespace shardwright

@@ -40,6 +40,19 @@ absl::Status FollowCapture(const Arguments& arguments, const v1::Graph& graph,
   return absl::OkStatus();
 }
 
+// A bare count of MiB, as nvidia-smi prints it, could be the bytes that a small model takes.
+absl::Status CheckMemoryHasUnit(const std::string& text, const v1::Graph& graph) {
+  constexpr double kMostMebibytes = 1 << 20;
+  constexpr double kFarTooLittle = 1e-3;  // Bytes for each parameter.
+  double parameters = 0;
+  for (const v1::Tensor& tensor : graph.parameters()) {
+    double elements = 1;
+    for (const auto& size : tensor.shape()) elements *= std::max(size.number_value(), 1.0);
+    parameters += elements;
+  }
+  return Size("--memory", text, std::min(kFarTooLittle * parameters, kMostMebibytes)).status();
+}
+
 template <typename Request>
 absl::Status AddModel(const Arguments& arguments, Request& request) {
   SW_ASSIGN_OR_RETURN(*request.mutable_options(), MakeJobOptions(arguments));
@@ -47,6 +60,7 @@ absl::Status AddModel(const Arguments& arguments, Request& request) {
     SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
   }
   SW_ASSIGN_OR_RETURN(*request.mutable_graph(), ReadModel(arguments.model));
+  if (arguments.memory) SW_RETURN_IF_ERROR(CheckMemoryHasUnit(*arguments.memory, request.graph()));
   if (!request.graph().has_capture()) return absl::OkStatus();
   return FollowCapture(arguments, request.graph(), *request.mutable_options());
 }
@@ -123,7 +137,7 @@ absl::StatusOr<v1::JobOptions> MakeJobOptions(const Arguments& arguments) {
     options.set_optimizer(name == "sgd" ? v1::OPTIMIZER_SGD : v1::OPTIMIZER_ADAMW);
   }
   if (arguments.memory) {
-    SW_ASSIGN_OR_RETURN(const int64_t bytes, At("--memory", ParseBytes(*arguments.memory)));
+    SW_ASSIGN_OR_RETURN(const int64_t bytes, Size("--memory", *arguments.memory));
     options.set_memory_limit_bytes(bytes);
   }
   if (arguments.reserve) {

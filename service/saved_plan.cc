@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "base/status.h"
+#include "formats/convert/accuracy.h"
+#include "formats/convert/graph.h"
 #include "formats/convert/plan.h"
 #include "formats/convert/sharding.h"
 #include "formats/packed_graph.h"
@@ -61,16 +63,21 @@ absl::StatusOr<std::unique_ptr<const SavedPlan>> SavedPlan::Open(const v1::Plan&
   SW_RETURN_IF_ERROR(CheckIsPlan(saved));
   auto own = std::make_unique<SavedPlan>();
   SW_ASSIGN_OR_RETURN(own->request, RequestOf(saved, graph));
+  ReplaceFp8(*own->request.mutable_options(), own->warnings);
+  const v1::JobOptions& options = own->request.options();
   const std::string_view blame = graph != nullptr ? "it does not suit the model" : "it is damaged";
-  SW_ASSIGN_OR_RETURN(
-      own->prepared,
-      At(blame, PreparedJob::From(own->request.graph(), own->request.cluster(), saved.options())));
+  SW_ASSIGN_OR_RETURN(own->prepared, At(blame, PreparedJob::From(own->request.graph(),
+                                                                 own->request.cluster(), options)));
   SW_ASSIGN_OR_RETURN(own->priced, At(blame, PriceSaved(own->prepared.job(), saved)));
   v1::Plan& plan = own->plan = PlanToProto(own->prepared.job(), own->priced, {});
   plan.set_layout(saved.layout());
-  *plan.mutable_options() = saved.options();
-  *plan.mutable_accuracy() = saved.has_accuracy() ? saved.accuracy() : own->prepared.accuracy;
+  *plan.mutable_options() = options;
+  *plan.mutable_accuracy() =
+      saved.has_accuracy()
+          ? saved.accuracy()
+          : AccuracyOf(own->prepared.model, own->prepared.cluster, {}, plan.cost().step_seconds());
   *plan.mutable_warnings() = saved.warnings();
+  plan.mutable_warnings()->Add(own->warnings.begin(), own->warnings.end());
   const auto bytes = [](const v1::Plan& of) {
     return static_cast<double>(of.cost().peak_memory_bytes());
   };

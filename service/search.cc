@@ -3,8 +3,8 @@
 #include "base/status.h"
 #include "formats/convert/plan.h"
 #include "formats/iopddl/write.h"
-#include "service/prepared_job.h"
-#include "strategy/planner.h"
+#include "service/search_thread.h"
+#include "strategy/phrases.h"
 #include "strategy/solver/lowering.h"
 
 namespace shardwright {
@@ -14,6 +14,10 @@ using Clock = std::chrono::steady_clock;
 
 // After writing out a plan so far, the search goes on for this many times as long as that took.
 constexpr int kSearchingPerReport = 30;
+// Writing a plan out takes about this many times as long as preparing its model. The search of a
+// large one ends early, so that no more than kLateWriting of that falls after the time limit.
+constexpr int kWritingPerPreparing = 1, kJsonPerPreparing = 2;
+constexpr std::chrono::milliseconds kLateWriting{300};
 
 // The devices that a mesh should have: with a pipeline, it may leave out that axis.
 int64_t StageOrAll(const std::vector<int64_t>& sizes, int64_t devices, int64_t pp) {
@@ -22,13 +26,11 @@ int64_t StageOrAll(const std::vector<int64_t>& sizes, int64_t devices, int64_t p
   return SaturatingProduct(product, pp) == devices ? product : devices;
 }
 
-absl::StatusOr<PlannerOptions> PlannerOptionsFor(const v1::PlanRequest& request, int64_t devices,
+absl::StatusOr<PlannerOptions> PlannerOptionsFor(const v1::SearchOptions& given, int64_t devices,
                                                  const CallLimits& limits) {
-  const v1::SearchOptions& given = request.search();
   PlannerOptions options{.pins = {given.pins().begin(), given.pins().end()},
                          .threads = limits.threads,
                          .seed = given.seed(),
-                         .keep_cost_graph = request.include_cost_graph(),
                          .deadline = limits.deadline,
                          .cancelled = limits.cancelled,
                          .hurried = limits.hurried};
@@ -45,20 +47,29 @@ absl::StatusOr<PlannerOptions> PlannerOptionsFor(const v1::PlanRequest& request,
   return options;
 }
 
-absl::StatusOr<std::string> ExportCostGraph(const PlannerResult& result, const Model& model) {
+absl::StatusOr<std::string> ExportCostGraph(const CostGraph& graph, const std::string& model_name) {
   constexpr double kPicosecondsPerSecond = 1e12;
   constexpr double kLongestEntryBytes = 21;
-  if (!result.cost_graph) return BadInput("no mesh was searched");
-  absl::StatusOr<solver::IntegerProblem> problem =
-      solver::Lower(result.cost_graph->problem, kPicosecondsPerSecond * result.cost_graph->weight,
-                    kMaxProblemBytes / kLongestEntryBytes);
-  const std::string mesh = result.cost_graph->mesh.ToString();
+  absl::StatusOr<solver::IntegerProblem> problem = solver::Lower(
+      graph.problem, kPicosecondsPerSecond * graph.weight, kMaxProblemBytes / kLongestEntryBytes);
+  const std::string mesh = graph.mesh.ToString();
   if (!problem.ok()) {
     return BadInput("on the mesh ", mesh,
                     " it is over the limit of 4 GiB; give a --mesh of fewer axes");
   }
-  problem->name = absl::StrCat(model.graph.name, " on the mesh ", mesh);
+  problem->name = absl::StrCat(model_name, " on the mesh ", mesh);
   return Gzip(WriteIopddl(*problem));
+}
+
+absl::StatusOr<std::string> ExportOnTime(std::optional<CostGraph> graph, const Model& model,
+                                         const CallLimits& limits) {
+  const auto out_of_time = [&] { return limits.OutOfTime(); };
+  const absl::Status late = BadInput("the time ran out first; raise --time-limit");
+  if (!graph) return out_of_time() ? late : BadInput("no mesh was searched");
+  return WriteOnTime([graph = *std::move(graph),
+                      name = model.graph.name] { return ExportCostGraph(graph, name); },
+                     out_of_time)
+      .value_or(late);
 }
 
 }  // namespace
@@ -71,11 +82,16 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
   const std::string& fixed = request.search().fixed();
   SW_ASSIGN_OR_RETURN(const v1::JobOptions job_options,
                       WithRuntimeOf(fixed, "--fix " + Quote(fixed), request.options()));
-  SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
-                      PreparedJob::From(request.graph(), request.cluster(), job_options));
-  SW_ASSIGN_OR_RETURN(const CallLimits own, limits.Within(request.search(), start));
+  const auto shared = std::make_shared<PreparedJob>();
+  SW_ASSIGN_OR_RETURN(*shared, PreparedJob::From(request.graph(), request.cluster(), job_options));
+  const PreparedJob& prepared = *shared;
+  const Clock::duration preparing = Clock::now() - start;
+  SW_ASSIGN_OR_RETURN(CallLimits own, limits.Within(request.search(), start));
+  const int writing = kWritingPerPreparing + (limits.writes_json ? kJsonPerPreparing : 0);
+  own.deadline -= std::max<Clock::duration>(preparing * writing - kLateWriting, {});
   SW_ASSIGN_OR_RETURN(PlannerOptions options,
-                      PlannerOptionsFor(request, prepared.cluster.devices(), own));
+                      PlannerOptionsFor(request.search(), prepared.cluster.devices(), own));
+  options.keep_cost_graph = request.include_cost_graph();
   const auto write = [&](const PlannerResult& result) {
     v1::Plan plan = PlanToProto(prepared.job(), result.plan, result.baselines);
     AddSearch(result, plan);
@@ -96,9 +112,12 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
   double reported_seconds = kInfinity;
   Clock::time_point next_report = start;
   options.on_progress = [&](const Progress& reached) {
+    limits.on_answer();
     const Clock::time_point now = Clock::now();
     if (on_best && reached.best_seconds < reported_seconds && now >= next_report) {
-      on_best(write(reached.best()));
+      PlannerResult best = reached.best();
+      best.warnings.insert(best.warnings.begin(), absl::StrCat(kHurried, kBestSoFar));
+      on_best(write(best));
       reported_seconds = reached.best_seconds;
       next_report = now + (Clock::now() - now) * kSearchingPerReport;
     }
@@ -108,17 +127,29 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
     if (reached.best_seconds < kInfinity) progress.set_best_step_seconds(reached.best_seconds);
     observer(progress);
   };
-  SW_ASSIGN_OR_RETURN(const PlannerResult result, FindPlan(prepared.job(), options));
+  SW_ASSIGN_OR_RETURN(PlannerResult result, FindPlanOnTime(shared, options));
 
   v1::PlanResponse response;
   v1::Plan& plan = *response.mutable_plan() = write(result);
   if (!request.include_cost_graph()) return response;
-  if (absl::StatusOr<std::string> text = ExportCostGraph(result, prepared.model); text.ok()) {
+  absl::StatusOr<std::string> text =
+      ExportOnTime(std::move(result.cost_graph), prepared.model, own);
+  if (text.ok()) {
     response.set_cost_graph(*std::move(text));
   } else {
     plan.add_warnings(At("there is no cost graph to write", text.status()).message());
   }
   return response;
+}
+
+absl::StatusOr<PlannerResult> SearchPrepared(std::shared_ptr<const PreparedJob> job,
+                                             const v1::SearchOptions& options,
+                                             const CallLimits& limits) {
+  SW_ASSIGN_OR_RETURN(const CallLimits own, limits.Within(options, Clock::now()));
+  SW_ASSIGN_OR_RETURN(PlannerOptions planner,
+                      PlannerOptionsFor(options, job->cluster.devices(), own));
+  planner.on_progress = [&](const Progress&) { limits.on_answer(); };
+  return FindPlanOnTime(std::move(job), planner);
 }
 
 }  // namespace shardwright

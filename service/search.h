@@ -1,8 +1,12 @@
 // One search, from its request to its plan.
 #pragma once
 
+#include <memory>
+
 #include "service/api.h"
 #include "service/call_limits.h"
+#include "service/prepared_job.h"
+#include "strategy/planner.h"
 
 namespace shardwright {
 
@@ -13,5 +17,10 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
                                             const CallLimits& limits,
                                             const Api::ProgressObserver& observer,
                                             const PlanObserver& on_best = nullptr);
+
+// The search alone, with the time limit of `options` from now on. The result points into `job`.
+absl::StatusOr<PlannerResult> SearchPrepared(std::shared_ptr<const PreparedJob> job,
+                                             const v1::SearchOptions& options,
+                                             const CallLimits& limits);
 
 }  // namespace shardwright

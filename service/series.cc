@@ -5,7 +5,7 @@
 #include <map>
 
 #include "base/status.h"
-#include "formats/text/plan_terms.h"
+#include "formats/convert/plan.h"
 #include "service/prepared_job.h"
 #include "service/search.h"
 #include "strategy/workload.h"
@@ -19,14 +19,25 @@ constexpr int64_t kMostScanned = 16;
 class Series {
  public:
   Series(const v1::PlanRequest& request, const CallLimits& limits)
-      : request_(request), limits_(limits) {
-    request_.set_include_cost_graph(false);
+      : request_(request), limits_(limits) {}
+
+  // The request's own job.
+  absl::StatusOr<const PreparedJob*> Prepare() {
+    const std::string& fixed = request_.search().fixed();
+    SW_ASSIGN_OR_RETURN(options_,
+                        WithRuntimeOf(fixed, "--fix " + Quote(fixed), request_.options()));
+    SW_ASSIGN_OR_RETURN(own_, PreparedJob::From(request_.graph(), request_.cluster(), options_));
+    return &own_;
   }
 
-  v1::PlanRequest& request() { return request_; }
+  void LimitMemory(int64_t bytes) {
+    options_.clear_reserve_bytes();
+    options_.set_memory_limit_bytes(std::max<int64_t>(bytes, 1));
+  }
+
   template <typename Response>
   void Describe(Response& response) const {
-    response.set_model_name(model_name_);
+    response.set_model_name(own_.model.graph.name);
     response.mutable_warnings()->Add(warnings_.begin(), warnings_.end());
   }
   void Warn(const std::string& warning) {
@@ -39,33 +50,35 @@ class Series {
     return stopped;
   }
 
-  absl::StatusOr<v1::PlanPoint> Search() {
-    SW_ASSIGN_OR_RETURN(const v1::PlanResponse response,
-                        SearchPlan(request_, limits_, [](const v1::PlanProgress&) {}));
-    const v1::Plan& plan = response.plan();
-    for (const std::string& warning : plan.warnings()) Warn(warning);
-    model_name_ = plan.model_name();
+  // Nothing if it was cancelled before it had a plan.
+  absl::StatusOr<std::optional<v1::PlanPoint>> Search(const v1::Cluster& cluster) {
+    const auto job = std::make_shared<PreparedJob>();
+    SW_ASSIGN_OR_RETURN(*job, PreparedJob::From(request_.graph(), cluster, options_, &own_));
+    const absl::StatusOr<PlannerResult> result = SearchPrepared(job, request_.search(), limits_);
+    if (Stopped() && absl::IsCancelled(result.status())) return std::nullopt;
+    SW_RETURN_IF_ERROR(result.status());
+    for (const std::string& warning : job->warnings) Warn(warning);
+    for (const std::string& warning : result->warnings) Warn(warning);
+    const PricedSharding& plan = result->plan;
+    const Staging& staging = plan.sharding.staging;
     v1::PlanPoint point;
-    int64_t devices = 1;
-    for (const v1::Level& level : plan.cluster().levels()) devices *= level.size();
-    point.set_devices(devices);
-    point.set_nodes(devices / plan.cluster().levels(0).size());
-    point.set_fits(Fits(plan.cost()));
-    *point.mutable_cost() = plan.cost();
-    *point.mutable_mesh() = plan.mesh();
-    point.set_pp(static_cast<int32_t>(Ranks(plan)));
-    point.set_vpp(std::max(plan.pipeline().stages_size() / point.pp(), 1));
-    point.set_micro_batches(plan.micro_batches());
-    point.set_recomputed_blocks(static_cast<int32_t>(
-        plan.blocks_size() -
-        std::ranges::count(plan.blocks(), v1::Block::RECOMPUTE_NONE, &v1::Block::recompute)));
+    point.set_devices(job->cluster.devices());
+    point.set_nodes(job->cluster.devices() / job->cluster.levels[0].size);
+    point.set_fits(plan.evaluation.fits);
+    *point.mutable_cost() = CostToProto(job->job(), plan);
+    *point.mutable_mesh() = WholeMeshToProto(plan.sharding);
+    point.set_pp(staging.pipeline.ranks);
+    point.set_vpp(staging.pipeline.chunks);
+    point.set_micro_batches(plan.model->micro_batches);
+    point.set_recomputed_blocks(staging.RecomputedBlocks());
     return point;
   }
 
  private:
-  v1::PlanRequest request_;
+  const v1::PlanRequest& request_;
   const CallLimits& limits_;
-  std::string model_name_;
+  v1::JobOptions options_;
+  PreparedJob own_;
   Warnings warnings_;
 };
 
@@ -85,17 +98,15 @@ std::optional<v1::Cluster> WithNodes(v1::Cluster cluster, int64_t nodes) {
 
 class Scaler {
  public:
-  Scaler(const v1::PlanRequest& request, const CallLimits& limits)
-      : cluster_(request.cluster()), series_(request, limits) {}
+  Scaler(const v1::Cluster& cluster, Series& series) : cluster_(cluster), series_(series) {}
 
   // A count on which the fixed choices cannot hold is left out, with a warning.
   absl::StatusOr<bool> Fits(int64_t nodes) {
     if (const auto known = points_.find(nodes); known != points_.end()) return known->second.fits();
     const std::optional<v1::Cluster> cluster = WithNodes(cluster_, nodes);
     if (!cluster || series_.Stopped()) return false;
-    *series_.request().mutable_cluster() = *cluster;
-    absl::StatusOr<v1::PlanPoint> point = series_.Search();
-    if (point.ok()) return (points_[nodes] = *std::move(point)).fits();
+    const absl::StatusOr<std::optional<v1::PlanPoint>> point = series_.Search(*cluster);
+    if (point.ok()) return point->has_value() && (points_[nodes] = **point).fits();
     if (!absl::IsInvalidArgument(point.status())) return point.status();
     refusal_.Update(point.status());
     series_.Warn(absl::StrCat("on ", nodes, " nodes, ", point.status().message()));
@@ -138,8 +149,8 @@ class Scaler {
   }
 
  private:
-  v1::Cluster cluster_;
-  Series series_;
+  const v1::Cluster& cluster_;
+  Series& series_;
   std::map<int64_t, v1::PlanPoint> points_;
   absl::Status refusal_;
 };
@@ -153,28 +164,30 @@ absl::StatusOr<v1::FrontierResponse> SearchFrontier(const v1::FrontierRequest& r
     return BadInput("--points is ", count, "; give from 2 to ", kMaxSeriesPoints);
   }
   Series series(request.request(), limits);
-  SW_ASSIGN_OR_RETURN(const v1::PlanPoint fastest, series.Search());
+  SW_RETURN_IF_ERROR(series.Prepare().status());
+  const v1::Cluster& cluster = request.request().cluster();
   const auto within = [&](int64_t bytes) {
-    series.request().mutable_options()->clear_reserve_bytes();
-    series.request().mutable_options()->set_memory_limit_bytes(std::max<int64_t>(bytes, 1));
-    return series.Search();
+    series.LimitMemory(bytes);
+    return series.Search(cluster);
   };
-  std::vector<v1::PlanPoint> points = {fastest};
-  if (fastest.fits() && !series.Stopped()) {
-    SW_ASSIGN_OR_RETURN(const v1::PlanPoint smallest, within(1));
+  std::vector<v1::PlanPoint> points;
+  SW_ASSIGN_OR_RETURN(const std::optional<v1::PlanPoint> fastest, series.Search(cluster));
+  if (fastest) points.push_back(*fastest);
+  if (fastest && fastest->fits() && !series.Stopped()) {
+    SW_ASSIGN_OR_RETURN(const std::optional<v1::PlanPoint> smallest, within(1));
     // The limits left share the way down to the least memory in equal ratios.
-    for (int left = count - 1; left > 0 && Peak(points.back()) > Peak(smallest); --left) {
-      if (series.Stopped()) break;
+    for (int left = count - 1; left > 0 && smallest && !series.Stopped(); --left) {
+      if (Peak(points.back()) <= Peak(*smallest)) break;
       const auto last = static_cast<double>(Peak(points.back()));
-      const double ratio = static_cast<double>(Peak(smallest)) / last;
+      const double ratio = static_cast<double>(Peak(*smallest)) / last;
       SW_ASSIGN_OR_RETURN(
-          const v1::PlanPoint point,
-          within(std::max(Peak(smallest), SaturatingCast(last * std::pow(ratio, 1.0 / left)))));
-      if (!point.fits()) break;
+          const std::optional<v1::PlanPoint> point,
+          within(std::max(Peak(*smallest), SaturatingCast(last * std::pow(ratio, 1.0 / left)))));
+      if (!point || !point->fits()) break;
       std::erase_if(points, [&](const v1::PlanPoint& larger) {
-        return larger.cost().step_seconds() >= point.cost().step_seconds();
+        return larger.cost().step_seconds() >= point->cost().step_seconds();
       });
-      points.push_back(point);
+      points.push_back(*point);
     }
   }
   v1::FrontierResponse response;
@@ -191,10 +204,10 @@ absl::StatusOr<v1::ScalingResponse> SearchScaling(const v1::ScalingRequest& requ
     return BadInput("--nodes has ", request.nodes_size(), " counts; the limit is ",
                     kMaxSeriesPoints);
   }
-  SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
-                      PreparedJob::From(given.graph(), given.cluster(), given.options()));
-  const int64_t size = prepared.cluster.levels[0].size;
-  const int64_t all = prepared.cluster.devices() / size;
+  Series series(given, limits);
+  SW_ASSIGN_OR_RETURN(const PreparedJob* const prepared, series.Prepare());
+  const int64_t size = prepared->cluster.levels[0].size;
+  const int64_t all = prepared->cluster.devices() / size;
   std::vector<int64_t> counts(request.nodes().begin(), request.nodes().end());
   for (const int64_t nodes : counts) {
     if (nodes < 1 || nodes > kMaxDevices / size || !WithNodes(given.cluster(), nodes)) {
@@ -202,7 +215,7 @@ absl::StatusOr<v1::ScalingResponse> SearchScaling(const v1::ScalingRequest& requ
                       " that fill whole blocks of the cluster's levels");
     }
   }
-  const double share = Workload(prepared.job()).FloorBytes() / prepared.memory_limit_bytes;
+  const double share = Workload(prepared->job()).FloorBytes() / prepared->memory_limit_bytes;
   const int64_t least =
       std::max<int64_t>(SaturatingCast(std::ceil(share * static_cast<double>(all))), 1);
   if (counts.empty()) {
@@ -211,7 +224,7 @@ absl::StatusOr<v1::ScalingResponse> SearchScaling(const v1::ScalingRequest& requ
     }
     counts.push_back(all);
   }
-  Scaler scaler(given, limits);
+  Scaler scaler(given.cluster(), series);
   for (const int64_t nodes : counts) SW_RETURN_IF_ERROR(scaler.Fits(nodes).status());
   if (request.nodes().empty()) SW_RETURN_IF_ERROR(scaler.FindFewest(least));
   return scaler.Finish();

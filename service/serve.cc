@@ -8,11 +8,11 @@
 #include <csignal>
 #include <iostream>
 
-#include "base/machine.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "service/address.h"
 #include "service/flag_values.h"
+#include "service/memory_cap.h"
 #include "service/server/server.h"
 
 namespace shardwright {
@@ -30,13 +30,9 @@ absl::StatusOr<Capacity> MakeCapacity(const Arguments& arguments) {
     SW_ASSIGN_OR_RETURN(wishes.cache_bytes, SizeOrZero("--max-cache", *text));
   }
   if (const auto& text = arguments.max_message) {
-    SW_ASSIGN_OR_RETURN(wishes.message_bytes, At("--max-message", ParseBytes(*text)));
+    SW_ASSIGN_OR_RETURN(wishes.message_bytes, Size("--max-message", *text));
   }
-  int64_t memory = PermittedMemoryBytes();
-  if (const auto& text = arguments.max_memory) {
-    SW_ASSIGN_OR_RETURN(const int64_t given, At("--max-memory", ParseBytes(*text)));
-    memory = std::min(memory, given);
-  }
+  SW_ASSIGN_OR_RETURN(const int64_t memory, MemoryToShare(arguments.max_memory));
   SW_ASSIGN_OR_RETURN(const int cores, ThreadCount(arguments));
   SW_ASSIGN_OR_RETURN(const Capacity capacity, Capacity::Of(cores, memory, wishes));
   LOG_IF(WARNING, wishes.message_bytes > capacity.message_bytes)
@@ -128,7 +124,11 @@ absl::StatusOr<ExitCode> Serve(const Arguments& arguments) {
   const auto waited = [&] {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };
-  while (waited() < delay && !(Signalled(stop, std::chrono::milliseconds(20)) && waited() > 1)) {
+  for (int refreshes = 1;
+       waited() < delay && !(Signalled(stop, std::chrono::milliseconds(20)) && waited() > 1);) {
+    if (waited() < refreshes) continue;
+    server->Refresh();  // It still takes calls, so a token can still be revoked.
+    refreshes = static_cast<int>(waited()) + 1;
   }
   server = nullptr;
   LOG(INFO) << "drained";

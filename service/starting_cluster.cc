@@ -109,7 +109,10 @@ void ChooseShape(const v1::CalibrateRequest& request, v1::Cluster& cluster, Warn
   for (const v1::Measurements& each : request.measurements()) {
     node = std::max(node, each.topology().devices());
     for (const v1::CollectiveTiming& timing : each.collectives()) {
-      if (timing.nodes() > 0) node = std::max(node, CeilDiv(timing.devices(), timing.nodes()));
+      if (timing.nodes() > 0) {
+        node = std::max(node, SaturatingProduct(CeilDiv(timing.devices(), timing.nodes()),
+                                                std::max<int64_t>(timing.groups(), 1)));
+      }
       nodes = std::max(nodes, timing.nodes());
       devices = std::max(devices, timing.devices());
     }

@@ -3,9 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <filesystem>
 #include <iostream>
 
+#include "absl/base/no_destructor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
@@ -30,6 +32,7 @@
 #include "service/remote_api.h"
 #include "service/requests.h"
 #include "service/serve.h"
+#include "service/time_limit.h"
 
 namespace shardwright {
 namespace {
@@ -59,7 +62,10 @@ absl::StatusOr<std::unique_ptr<Api>> OpenApi(const Arguments& arguments) {
     SW_ASSIGN_OR_RETURN(Connection connection, Connection::From(arguments, Interrupted));
     return RemoteApiOver(std::move(connection));
   }
-  CallLimits limits{.cancelled = Interrupted};
+  CallLimits limits{.deadline = CommandDeadline(arguments),
+                    .cancelled = Interrupted,
+                    .on_answer = CatchInterrupts,
+                    .writes_json = arguments.json || arguments.output};
   SW_ASSIGN_OR_RETURN(limits.threads, ThreadCount(arguments));
   return std::make_unique<LocalApi>(std::move(limits));
 }
@@ -103,7 +109,7 @@ absl::StatusOr<ExitCode> SaveRequest(const std::string& path,
   return kExitDone;
 }
 
-absl::Status CheckOutputsAreNoInputs(const Arguments& arguments) {
+absl::Status CheckOutputs(const Arguments& arguments) {
   if (arguments.output && arguments.cost_graph) {
     std::error_code error;
     const auto resolve = [&](const std::string& path) {
@@ -128,6 +134,7 @@ absl::Status CheckOutputsAreNoInputs(const Arguments& arguments) {
         return BadInput(flag, Quote(*output), " would overwrite an input; name another file");
       }
     }
+    if (output) SW_RETURN_IF_ERROR(At(flag + Quote(*output), CheckWritable(*output)));
   }
   return absl::OkStatus();
 }
@@ -141,12 +148,12 @@ void Warn(const Message& result) {
   }
 }
 
-// Standard output comes first, so that a file that cannot be written loses nothing.
+// Each is written even if the other cannot be, so that the work is not lost.
 absl::StatusOr<ExitCode> Print(const std::string& shown, const Arguments::Text& path,
                                const std::string& saved) {
-  std::cout << shown << std::flush;
+  const absl::Status printed = WriteStandardOutput(shown);
   if (path) SW_RETURN_IF_ERROR(At(Printable(*path), WriteFileAtomically(*path, saved)));
-  if (!std::cout) return absl::InternalError("cannot write to standard output");
+  SW_RETURN_IF_ERROR(printed);
   return kExitDone;
 }
 
@@ -161,26 +168,32 @@ absl::StatusOr<ExitCode> Emit(const Arguments& arguments, const Message& result,
   return Print(arguments.json ? json : summary, save ? arguments.output : std::nullopt, json);
 }
 
-absl::Status SaveCostGraph(const std::string& path, const std::string& gzipped) {
+absl::Status SaveCostGraph(const Arguments& arguments, const std::string& path,
+                           const std::string& gzipped) {
   if (gzipped.empty()) return BadInput("it was not written; the warning above says why");
   ByteStream stream = StreamOf(gzipped);
   if (!absl::EndsWithIgnoreCase(path, ".gz")) stream = Gunzipped(std::move(stream));
-  return WriteFileAtomically(path, std::move(stream));
+  return WriteFileAtomically(path, FailingIfLate(arguments, std::move(stream)));
 }
 
 absl::StatusOr<ExitCode> Plan(const Arguments& arguments) {
   if (arguments.request) return SaveRequest(*arguments.request, MakePlanRequest(arguments));
   const Api::ProgressObserver observer = std::bind_front(ShowPlanProgress, std::cref(arguments));
-  SW_ASSIGN_OR_RETURN(const v1::PlanResponse response,
-                      Call(arguments, &Api::Plan, MakePlanRequest(arguments), observer));
+  // The process runs one verb. Freeing these for a deep model would hold up its end.
+  static const absl::NoDestructor kRequest(MakePlanRequest(arguments));
+  static const absl::NoDestructor kResponse(Call(arguments, &Api::Plan, *kRequest, observer));
+  SW_RETURN_IF_ERROR(kResponse->status());
+  const v1::PlanResponse& response = **kResponse;
   const v1::Plan& plan = response.plan();
   const bool fits =
       plan.status() == v1::Plan::STATUS_OPTIMAL || plan.status() == v1::Plan::STATUS_FEASIBLE;
   SW_RETURN_IF_ERROR(
-      Emit(arguments, plan, fits ? SummarizePlan(plan) : "", /*save=*/fits).status());
+      Emit(arguments, plan, fits && !arguments.json ? SummarizePlan(plan) : "", /*save=*/fits)
+          .status());
   if (!fits) std::cerr << "error: " << ExplainNoFit(plan);
   if (const auto& path = arguments.cost_graph; path && (fits || !response.cost_graph().empty())) {
-    SW_RETURN_IF_ERROR(At(Printable(*path), SaveCostGraph(*path, response.cost_graph())));
+    SW_RETURN_IF_ERROR(
+        At(Printable(*path), SaveCostGraph(arguments, *path, response.cost_graph())));
   }
   return fits ? kExitDone : kExitNoFit;
 }
@@ -306,7 +319,7 @@ absl::Status CheckClientFlags(const Arguments& a) {
 
 absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
   SW_RETURN_IF_ERROR(CheckClientFlags(arguments));
-  SW_RETURN_IF_ERROR(CheckOutputsAreNoInputs(arguments));
+  SW_RETURN_IF_ERROR(CheckOutputs(arguments));
   if (arguments.verb == "solve") return Solve(arguments);
   if (arguments.verb == "batch") return RunBatch(arguments);
   if (arguments.verb == "plan") return Plan(arguments);
@@ -342,6 +355,7 @@ absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
 }  // namespace
 
 ExitCode RunVerb(const Arguments& arguments) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A write past `ulimit -f` then fails as one to a full disk does.
   const absl::StatusOr<ExitCode> code = Dispatch(arguments);
   if (code.ok()) return *code;
   const bool bad_input = absl::IsInvalidArgument(code.status());

@@ -20,6 +20,7 @@ constexpr double kWorkPerTracedOp = 3e4;
 // With no plan that fits, a stage may take this many times its share.
 constexpr double kWidestStage = 4;
 constexpr int kReceivingRanks = 3;
+constexpr int kMostBoundedBlocks = 512;
 constexpr double kTie = 1e-12;
 
 struct Trial {
@@ -38,18 +39,13 @@ struct Trial {
 
 class Arranger {
  public:
-  Arranger(const Job& job, const Menu& menu, const Pipeline& pipeline)
-      : job_(job), menu_(menu), pipeline_(pipeline) {}
+  Arranger(const Job& job, const Menu& menu, const Pipeline& pipeline, const StopCheck& should_stop)
+      : job_(job), menu_(menu), pipeline_(pipeline), should_stop_(should_stop) {}
 
   Arrangement Run(const std::vector<int>& start) && {
     Try(start);
-    if (pipeline_.ranks > 1) {
-      const StageBounds bounds(job_, menu_, pipeline_, Ceiling());
-      work_ += kWorkPerBlock * menu_.size() * menu_.size() / 8;
-      last_work_ = work_ + kWorkBudget;
-      std::vector<int> cuts = {0};
-      Descend(bounds, cuts, 0, 0);
-      const bool complete = work_ < last_work_ && best_.excess_bytes == 0;
+    if (pipeline_.ranks > 1 && !should_stop_()) {
+      const bool complete = SearchCuts();
       last_work_ = work_ + kWorkBudget;
       while (!complete && Climb()) {
       }
@@ -65,6 +61,40 @@ class Arranger {
 
  private:
   double BestSeconds() const { return best_.excess_bytes == 0 ? best_.seconds : kInfinity; }
+
+  bool Spent() const { return work_ >= last_work_ || should_stop_(); }
+
+  // Returns whether the best cuts are known.
+  bool SearchCuts() {
+    if (menu_.size() > kMostBoundedBlocks) {
+      Try(CutsOfEqualTime());
+      return false;
+    }
+    const StageBounds bounds(job_, menu_, pipeline_, Ceiling());
+    work_ += kWorkPerBlock * menu_.size() * menu_.size() / 8;
+    last_work_ = work_ + kWorkBudget;
+    std::vector<int> cuts = {0};
+    Descend(bounds, cuts, 0, 0);
+    return work_ < last_work_ && best_.excess_bytes == 0;
+  }
+
+  std::vector<int> CutsOfEqualTime() const {
+    std::vector<double> before = {0};
+    for (int b = 0; b < menu_.size(); ++b) {
+      const BlockTrace& trace = *menu_.choices(b)[0].trace;
+      before.push_back(before.back() + trace.forward.busy_seconds() +
+                       trace.backward.busy_seconds());
+    }
+    const int stages = pipeline_.stages();
+    std::vector<int> cuts = {0};
+    for (int stage = 1; stage < stages; ++stage) {
+      const auto cut = std::ranges::lower_bound(before, before.back() * stage / stages);
+      cuts.push_back(std::clamp(static_cast<int>(cut - before.begin()), cuts.back() + 1,
+                                menu_.size() - (stages - stage)));
+    }
+    cuts.push_back(menu_.size());
+    return cuts;
+  }
 
   double Ceiling() const {
     if (best_.excess_bytes == 0) return best_.seconds;
@@ -145,7 +175,7 @@ class Arranger {
     }
     std::ranges::sort(ends);
     for (const auto& [bound, end] : ends) {
-      if (std::max(bound, least) >= BestSeconds() || work_ >= last_work_) return;
+      if (std::max(bound, least) >= BestSeconds() || Spent()) return;
       const double own = bounds.StageSeconds(stage, begin, end);
       cuts.push_back(end);
       Descend(bounds, cuts, before + own, std::max(least, before + count * own));
@@ -156,7 +186,7 @@ class Arranger {
   // Takes a block from one stage and gives one to another; the cuts between them move along.
   bool Move(int from, int to) {
     std::vector<int> cuts = best_.cuts;
-    if (cuts[from + 1] - cuts[from] < 2 || work_ >= last_work_) return false;
+    if (cuts[from + 1] - cuts[from] < 2 || Spent()) return false;
     for (int s = std::min(from, to) + 1; s <= std::max(from, to); ++s) {
       cuts[s] += from < to ? -1 : 1;
     }
@@ -169,7 +199,7 @@ class Arranger {
     // Of equally idle ranks the later ones have more memory to spare.
     std::ranges::sort(ranks, {}, [&](int rank) { return std::pair(best_.loads[rank], -rank); });
     const int stages = pipeline_.stages();
-    for (int busy = pipeline_.ranks - 1; busy > 0; --busy) {
+    for (int busy = pipeline_.ranks - 1; busy > 0 && !Spent(); --busy) {
       for (int idle = 0; idle < std::min(busy, kReceivingRanks); ++idle) {
         for (int from = ranks[busy]; from < stages; from += pipeline_.ranks) {
           for (int to = ranks[idle]; to < stages; to += pipeline_.ranks) {
@@ -184,6 +214,7 @@ class Arranger {
   const Job& job_;
   const Menu& menu_;
   Pipeline pipeline_;
+  const StopCheck& should_stop_;
   absl::node_hash_map<std::vector<int>, RankChoices> known_;
   Trial best_;
   double work_ = 0, last_work_ = 0;
@@ -191,13 +222,15 @@ class Arranger {
 
 }  // namespace
 
-Arrangement Arrange(const Job& job, const Menu& menu, const Staging& start) {
-  return Arranger(job, menu, start.pipeline).Run(start.Cuts());
+Arrangement Arrange(const Job& job, const Menu& menu, const Staging& start,
+                    const StopCheck& should_stop) {
+  return Arranger(job, menu, start.pipeline, should_stop).Run(start.Cuts());
 }
 
 absl::StatusOr<Arrangement> ArrangeSharding(const Job& job, const Model& whole,
                                             const Skeleton* skeleton, Sharding sharding,
-                                            std::optional<Recompute> level) {
+                                            std::optional<Recompute> level,
+                                            const StopCheck& should_stop) {
   Tracer tracer(job, sharding);
   std::array<std::vector<BlockTrace>, 3> traces;
   std::array<std::vector<const BlockTrace*>, 3> pointers;
@@ -212,7 +245,7 @@ absl::StatusOr<Arrangement> ArrangeSharding(const Job& job, const Model& whole,
     work += kWorkPerTracedOp * job.model.op_count();
   }
   Arrangement result =
-      Arrange(job, Menu(job, pointers), EvenStaging(whole, sharding.staging.pipeline));
+      Arrange(job, Menu(job, pointers), EvenStaging(whole, sharding.staging.pipeline), should_stop);
   if (level) result.staging.recompute = RecomputeLayers(whole, *level);
   result.work += work;
   return result;

@@ -2,7 +2,8 @@
 //
 // Cuts are searched depth first under the bounds of stage_bounds.h, and priced by the timeline
 // itself, each rank recomputing as recomputation.h chooses. That is exact unless its budget ends
-// first. Blocks are then moved from the busiest rank to idler ones for as long as that helps.
+// first. Blocks are then moved from the busiest rank to idler ones for as long as that helps. The
+// bounds take quadratic time, so very many blocks are cut into stages of equal time instead.
 #pragma once
 
 #include <optional>
@@ -10,6 +11,7 @@
 #include "costmodel/sharding.h"
 #include "passes/skeleton.h"
 #include "strategy/recomputation.h"
+#include "strategy/stop_check.h"
 
 namespace shardwright {
 
@@ -22,13 +24,15 @@ struct Arrangement {
 
 // Keeps the pipeline of `start`, and is no worse than its cuts. There must be a block for each
 // stage. If nothing fits, the arrangement with the least excess.
-Arrangement Arrange(const Job& job, const Menu& menu, const Staging& start);
+Arrangement Arrange(const Job& job, const Menu& menu, const Staging& start,
+                    const StopCheck& should_stop);
 
 // The same for a sharding of the job's model; or, with a `skeleton`, of that. With a `level`, every
 // layer of `whole` recomputes so much.
 absl::StatusOr<Arrangement> ArrangeSharding(const Job& job, const Model& whole,
                                             const Skeleton* skeleton, Sharding sharding,
-                                            std::optional<Recompute> level);
+                                            std::optional<Recompute> level,
+                                            const StopCheck& should_stop = NeverStop);
 
 // Even cuts to start from: by layers if there are enough, or else by blocks.
 Staging EvenStaging(const Model& model, const Pipeline& pipeline);

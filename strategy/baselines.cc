@@ -1,5 +1,7 @@
 #include "strategy/baselines.h"
 
+#include <algorithm>
+
 #include "base/status.h"
 #include "strategy/conventional.h"
 #include "strategy/meshes.h"
@@ -28,16 +30,29 @@ absl::StatusOr<PricedSharding> PriceLayout(const Workload& workload, const Layou
 
 absl::StatusOr<std::vector<Baseline>> PriceBaselines(const Workload& workload, const Sweep& sweep,
                                                      const std::optional<Mesh>& mesh,
-                                                     ThreadPool& pool) {
-  std::vector<absl::StatusOr<PricedSharding>> priced(sweep.winners.size());
-  pool.ParallelFor(static_cast<int>(priced.size()), [&](int i) {
-    priced[i] = PriceLayout(workload, sweep.winners[i].second, mesh);
+                                                     ThreadPool& pool,
+                                                     const StopCheck& should_stop) {
+  constexpr int kMostOpsAfterStop = 5000;
+  if (sweep.winners.empty()) return std::vector<Baseline>();
+  std::vector<LayoutSpec> specs = {sweep.winners[sweep.leader].second};
+  std::vector<size_t> indices;  // By winner, into `specs`.
+  for (const auto& [name, spec] : sweep.winners) {
+    indices.push_back(std::ranges::find(specs, spec) - specs.begin());
+    if (indices.back() == specs.size()) specs.push_back(spec);
+  }
+  std::vector<std::shared_ptr<const PricedSharding>> priced(specs.size());
+  std::vector<absl::Status> statuses(specs.size());
+  pool.ParallelFor(static_cast<int>(specs.size()), [&](int i) {
+    if (i > 0 && workload.job().model.op_count() > kMostOpsAfterStop && should_stop()) return;
+    absl::StatusOr<PricedSharding> own = PriceLayout(workload, specs[i], mesh);
+    statuses[i] = own.status();
+    if (own.ok()) priced[i] = std::make_shared<const PricedSharding>(*std::move(own));
   });
   std::vector<Baseline> baselines;
-  baselines.reserve(priced.size());
-  for (size_t i = 0; i < priced.size(); ++i) {
-    SW_RETURN_IF_ERROR(priced[i].status());
-    baselines.push_back({sweep.winners[i].first, sweep.winners[i].second, *std::move(priced[i])});
+  for (size_t i = 0; i < indices.size(); ++i) {
+    SW_RETURN_IF_ERROR(statuses[indices[i]]);
+    const auto& [name, spec] = sweep.winners[i];
+    if (priced[indices[i]] != nullptr) baselines.push_back({name, spec, priced[indices[i]]});
   }
   return baselines;
 }

@@ -21,14 +21,17 @@ constexpr double kMaxTableEntries = 64e6;
 // Against one min-plus operation.
 constexpr double kWorkPerEntry = 100;
 constexpr double kWorkPerTerm = 10000;
+constexpr int kOpsBetweenChecks = 256;
 
 class Builder {
  public:
-  Builder(const Job& job, const Space& space, const Staging& staging, ThreadPool& pool)
+  Builder(const Job& job, const Space& space, const Staging& staging, ThreadPool& pool,
+          const StopCheck& should_stop)
       : job_(job),
         model_(job.model),
         space_(space),
         pool_(pool),
+        should_stop_(should_stop),
         fabric_(job.cluster, space.mesh.searched),
         stand_in_(job, staging, fabric_),
         graph_{.staging = staging, .weight = stand_in_.weight()},
@@ -44,10 +47,14 @@ class Builder {
     graph_.outputs.resize(model_.graph.outputs.size());
     graph_.values.resize(model_.values.size());
     SW_RETURN_IF_ERROR(BuildRouters());
-    for (OpId op = 0; op <= model_.op_count(); ++op) SW_RETURN_IF_ERROR(AddStep(op));
+    for (OpId op = 0; op <= model_.op_count(); ++op) {
+      if (op % kOpsBetweenChecks == 0 && should_stop_()) return Stopped();
+      SW_RETURN_IF_ERROR(AddStep(op));
+      if (tables_.entry_count() > kMaxTableEntries) return TooLarge();
+    }
     for (int v = 0; v < model_.values.size(); ++v) SW_RETURN_IF_ERROR(AddSource(v));
-    if (tables_.entry_count() > kMaxTableEntries) return TooLarge();
-    tables_.FillLinks(pool_);
+    tables_.FillLinks(pool_, should_stop_);
+    if (should_stop_()) return Stopped();
     graph_.work = kWorkPerEntry * tables_.entry_count() +
                   kWorkPerTerm * static_cast<double>(graph_.problem.terms.size());
     KeepLayoutsForDecoding();
@@ -64,6 +71,7 @@ class Builder {
   static absl::Status TooLarge() {
     return absl::ResourceExhaustedError("its tables are too large");
   }
+  static absl::Status Stopped() { return absl::CancelledError("the search has stopped"); }
   int Backward(OpId op) const { return stand_in_.Backward(op); }
   int RouterOf(int v, bool gradient) const { return routers_[v][gradient ? 1 : 0]; }
 
@@ -78,8 +86,8 @@ class Builder {
       for (const Use& use : value.uses) need(use.gradient);
     }
     if (tables_.RouteCount() > kMaxTableEntries) return TooLarge();
-    tables_.BuildRouters(pool_);
-    return absl::OkStatus();
+    tables_.BuildRouters(pool_, should_stop_);
+    return should_stop_() ? Stopped() : absl::OkStatus();
   }
 
   int NewVariable(size_t size) {
@@ -351,6 +359,7 @@ class Builder {
   const Model& model_;
   const Space& space_;
   ThreadPool& pool_;
+  const StopCheck& should_stop_;
   Fabric fabric_;
   StandIn stand_in_;
   CostGraph graph_;
@@ -412,8 +421,8 @@ Sharding CostGraph::Decode(const Model& model, const solver::Assignment& assignm
 }
 
 absl::StatusOr<CostGraph> BuildCostGraph(const Job& job, const Space& space, const Staging& staging,
-                                         ThreadPool& pool) {
-  return Builder(job, space, staging, pool).Run();
+                                         ThreadPool& pool, const StopCheck& should_stop) {
+  return Builder(job, space, staging, pool, should_stop).Run();
 }
 
 }  // namespace shardwright

@@ -6,7 +6,6 @@
 // What is priced is the stand-in of stand_in.h.
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "base/thread_pool.h"
@@ -14,6 +13,7 @@
 #include "strategy/link_price.h"
 #include "strategy/solver/problem.h"
 #include "strategy/space.h"
+#include "strategy/stop_check.h"
 
 namespace shardwright {
 
@@ -48,8 +48,10 @@ struct CostGraph {
   std::vector<ValueTerms> values;
 };
 
-// INVALID_ARGUMENT if a pin cannot hold; RESOURCE_EXHAUSTED if the tables would be too large.
+// INVALID_ARGUMENT if a pin cannot hold; RESOURCE_EXHAUSTED if the tables would be too large;
+// CANCELLED if it should stop.
 absl::StatusOr<CostGraph> BuildCostGraph(const Job& job, const Space& space, const Staging& staging,
-                                         ThreadPool& pool);
+                                         ThreadPool& pool,
+                                         const StopCheck& should_stop = NeverStop);
 
 }  // namespace shardwright

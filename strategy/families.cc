@@ -10,6 +10,10 @@ namespace {
 
 // Nobody runs Megatron's split over more devices than this.
 constexpr int64_t kMaxTensorParallel = 64;
+// Each count of stages at a rank is priced over all the layers. Were all tried on a very deep
+// model, the sweep would take quadratic time.
+constexpr int kMostLayersForEveryVpp = 256;
+constexpr std::array kVppsOfDeepModels = {1, 2, 4, 8};
 
 bool DividesBatch(const LayoutSpec& spec, const Workload& workload) {
   return spec.dp * spec.micro * spec.micro_batches == workload.job().model.Batch();
@@ -126,10 +130,14 @@ Variations::Variations(const Model& model, const Choices& fixed, const LayoutSpe
       levels.push_back(level);
     }
   }
-  const int64_t most = spec.pp > 1 ? model.LayerCount() / spec.pp : 1;
+  const int layers = model.LayerCount();
+  const bool deep = layers > kMostLayersForEveryVpp;
+  const int64_t most = spec.pp > 1 ? layers / spec.pp : 1;
   for (int vpp = 1; vpp <= most; ++vpp) {
     const Pipeline pipeline{static_cast<int>(spec.pp), vpp};
-    if (pipeline.CanRun(spec.micro_batches) && vpp == fixed.vpp.value_or(vpp)) vpps.push_back(vpp);
+    const bool wanted =
+        fixed.vpp ? vpp == *fixed.vpp : !deep || std::ranges::count(kVppsOfDeepModels, vpp) > 0;
+    if (wanted && pipeline.CanRun(spec.micro_batches)) vpps.push_back(vpp);
   }
 }
 

@@ -34,6 +34,7 @@ struct LayoutSpec {
   int64_t sequence_parts() const { return (sp ? tp : 1) * (cp > 1 ? 2 * cp : 1); }
   // Without most keys that have their default.
   std::string ToString() const;
+  bool operator==(const LayoutSpec&) const = default;
 };
 
 // A list as it was given.

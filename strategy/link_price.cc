@@ -39,13 +39,13 @@ bool Allows(const LinkPrice& price, const LinkEnds& ends) {
 
 double ParameterSeconds(const LinkPrice& price, const LinkEnds& ends, const Device& device) {
   if (!Allows(price, ends)) return kInfinity;
-  const auto adding = [&](double bytes) {
-    return price.accumulates ? AccumulationSeconds(device, 2, bytes) : 0;
+  const auto adding = [&](double bytes, double widening = 1) {
+    return price.accumulates ? AccumulationSeconds(device, 2, bytes, widening) : 0;
   };
   const bool regather = price.keeping == Keeping::kRegather;
   const Felt whole = Feel(price.exposure, ends.whole, regather);
   if (price.keeping == Keeping::kWeights) {
-    return price.once_weight * whole.total() + adding(ends.to_bytes);
+    return price.once_weight * whole.total() + adding(ends.to_bytes, price.widening);
   }
   if (price.keeping == Keeping::kGradients) {
     return price.once_weight * whole.forward + whole.backward + adding(ends.from_bytes);
@@ -81,7 +81,8 @@ double LinkPrice::operator()(const LinkEnds& ends, const Device& device) const {
       return route.reduce_seconds > 0 ? ends.to_bytes : 0;
     case kResidentBytes:
       return (keeping == Keeping::kWeights ? 2 : 1) *
-             std::max(ends.to_bytes - (apart ? 0 : ends.from_bytes), 0.0);
+                 std::max(ends.to_bytes - (apart ? 0 : ends.from_bytes), 0.0) +
+             (keeping == Keeping::kWeights ? (widening - 1) * ends.to_bytes : 0);
     case kSeconds:
       break;
   }

@@ -58,6 +58,7 @@ struct LinkPrice {
   bool parameter = false;
   bool accumulates = false;  // It has a gradient, and there are several micro-batches.
   bool apart = false;        // Its optimizer's copy is a module's own parameter.
+  double widening = 1;       // Of its gradients' sum, under kWeights.
   double once_weight = 1;    // Of what happens once a step.
   Exposure exposure;
   std::optional<int64_t> zero;  // The only way in which it may be sharded.

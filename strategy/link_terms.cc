@@ -24,6 +24,7 @@ class LinkTerms::Writer {
     const bool free = value.gradient && terms.space_.pins.OnParameter(value.tensor).empty();
     price_.parameter = true;
     price_.accumulates = readers_.gradients > 0 && model_.micro_batches > 1;
+    price_.widening = SumWidening(terms.job_, model_.tensor(value).type.dtype);
     price_.once_weight = stand_in_.once_weight();
     price_.exposure = stand_in_.ExposureAt(readers_.all.first);
     if (free || (model_.tensor(value).trainable && !value.gradient)) {
@@ -63,7 +64,8 @@ class LinkTerms::Writer {
     Option option{Seconds(keeping)};
     const LinkPrice resident{.quantity = LinkPrice::kResidentBytes,
                              .keeping = keeping,
-                             .apart = model_.graph.plain_parameters};
+                             .apart = model_.graph.plain_parameters,
+                             .widening = price_.widening};
     stand_in_.HoldAlways(option, tables_.TableOf(link_, resident), true);
     if (keeping == Keeping::kGradients) {
       const int done = stand_in_.Backward(readers_.returning.first);

@@ -37,7 +37,8 @@ absl::StatusOr<CostGraph> MeshSearch::Build(const Regime& regime, const MeshChoi
   cluster.device.launch_seconds += regime.host_weight * cluster.runtime.host_seconds;
   const auto build = [&](bool skip_minor, int max_runs) {
     return BuildCostGraph({model, cluster, job.optimizer, job.memory_limit_bytes, job.overlap},
-                          {model, mesh, pins_, skip_minor, max_runs, fixed}, regime.staging, pool_);
+                          {model, mesh, pins_, skip_minor, max_runs, fixed}, regime.staging, pool_,
+                          should_stop_);
   };
   const bool skip_minor = SkipsMinorParts(mesh.searched);
   absl::StatusOr<CostGraph> graph = build(skip_minor, kMaxMeshAxes);
@@ -66,12 +67,13 @@ absl::StatusOr<PricedSharding> MeshSearch::Arranged(const Regime& regime, Shardi
   Job job = workload_.job().With(model);
   for (int round = 0;; ++round) {
     const absl::StatusOr<Arrangement> arranged =
-        ArrangeSharding(job, model, nullptr, sharding, FixedRecompute());
+        ArrangeSharding(job, model, nullptr, sharding, FixedRecompute(), should_stop_);
     if (!arranged.ok()) return Rejected(arranged.status());
     work += arranged->work;
     sharding.staging = arranged->staging;
     SW_ASSIGN_OR_RETURN(PricedSharding priced, price(sharding));
-    if (priced.evaluation.fits || arranged->excess_bytes > 0 || round == kMaxTightenings) {
+    if (priced.evaluation.fits || arranged->excess_bytes > 0 || round == kMaxTightenings ||
+        should_stop_()) {
       return priced;
     }
     job.memory_limit_bytes -= priced.evaluation.peak.total() - workload_.job().memory_limit_bytes;
@@ -88,7 +90,7 @@ absl::StatusOr<MeshAttempt> MeshSearch::Fastest(const Regime& regime, const Mesh
   options.splice = !staged;
   if (staged) options.branching_budget = 0;
   if (staged) options.work_budget *= kStagedBudgetShare;
-  for (int round = 0; round <= kMaxTightenings; ++round) {
+  for (int round = 0; round <= kMaxTightenings && !should_stop_(); ++round) {
     const solver::SolveResult result = solver::Solve(graph.problem, options, pool_);
     attempt.work += result.work;
     if (round == 0) {

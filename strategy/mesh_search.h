@@ -39,8 +39,13 @@ struct MeshAttempt {
 // Thread-safe.
 class MeshSearch {
  public:
-  MeshSearch(const Workload& workload, const Pins& pins, const Choices& fixed, ThreadPool& pool)
-      : workload_(workload), pins_(pins), fixed_(fixed), pool_(pool) {}
+  MeshSearch(const Workload& workload, const Pins& pins, const Choices& fixed, ThreadPool& pool,
+             StopCheck should_stop = NeverStop)
+      : workload_(workload),
+        pins_(pins),
+        fixed_(fixed),
+        pool_(pool),
+        should_stop_(std::move(should_stop)) {}
 
   // Whether the stand-in is the step time itself, and its memory the evaluator's.
   bool IsExact(const Regime& regime) const;
@@ -64,6 +69,7 @@ class MeshSearch {
   const Pins& pins_;
   const Choices& fixed_;
   ThreadPool& pool_;
+  StopCheck should_stop_;
 };
 
 }  // namespace shardwright

@@ -35,22 +35,23 @@ constexpr int kMostRefinements = 3;
 
 class Planner {
  public:
-  Planner(const Workload& workload, const PlannerOptions& options, Pins pins)
+  Planner(const Workload& workload, PlannerOptions options, Pins pins)
       : workload_(workload),
-        options_(options),
+        options_(std::move(options)),
         pins_(std::move(pins)),
-        pool_(options.threads),
-        search_(workload, pins_, options.fixed, pool_) {}
+        pool_(options_.threads),
+        search_(workload, pins_, options_.fixed, pool_, [this] { return ShouldStop(); }) {}
 
   absl::StatusOr<PlannerResult> Run() && {
     const Regime simplest = SimplestRegime(workload_, options_.fixed);
     SW_RETURN_IF_ERROR(CheckPinRank(simplest));
+    found_.bound = StepBound::Of(workload_, options_.fixed);
     SW_ASSIGN_OR_RETURN(const std::vector<Regime> promising, StartFromConventions());
     if (found_.best) ReportProgress();
     for (const Regime& regime : promising) Open(regime, std::nullopt);
     Open(simplest, std::nullopt);
     SW_RETURN_IF_ERROR(SearchCampaigns(0));
-    if (BestSeconds() == kInfinity) SW_RETURN_IF_ERROR(FindSmallest());
+    if (BestSeconds() == kInfinity && !ShouldStop()) SW_RETURN_IF_ERROR(FindSmallest());
     SW_RETURN_IF_ERROR(SearchOtherSeeds());
     SW_RETURN_IF_ERROR(Refine());
     SW_RETURN_IF_ERROR(CloseGaps());
@@ -62,9 +63,13 @@ class Planner {
                                  : first_refusal_;
     }
     PlannerResult result = Conclude(found_, workload_, options_, search_.IsExact(simplest));
+    if (options_.OutOfTime()) {
+      result.warnings.insert(result.warnings.begin(), options_.StopWarning());
+    }
     const auto [campaign, chosen] = BestCandidate();
     if (options_.keep_cost_graph && chosen != nullptr) {
-      SW_ASSIGN_OR_RETURN(result.cost_graph, search_.Build(campaign->regime, chosen->mesh));
+      SW_ASSIGN_OR_RETURN(result.cost_graph, MeshSearch(workload_, pins_, options_.fixed, pool_)
+                                                 .Build(campaign->regime, chosen->mesh));
     }
     return result;
   }
@@ -72,7 +77,13 @@ class Planner {
  private:
   // Without any plan to return, the search goes on whatever the time.
   bool ShouldStop() const { return found_.best ? options_.OutOfTime() : options_.cancelled(); }
-  bool Spent() const { return ShouldStop() || (found_.best && work_ >= budget_); }
+  bool Spent() const { return ShouldStop() || Proved() || (found_.best && work_ >= budget_); }
+  // A small job goes on within the gap, since that costs little. So does one that wants a cost
+  // graph.
+  bool Proved() const {
+    return work_ >= kSmallJobBudget && !options_.keep_cost_graph &&
+           found_.bound.seconds >= BestSeconds() * (1 - options_.gap);
+  }
   double BestSeconds() const { return found_.BestSeconds(); }
 
   std::pair<const Campaign*, const Candidate*> BestCandidate() const {
@@ -90,27 +101,39 @@ class Planner {
     return best;
   }
 
+  absl::Status OfferBaselines(const StopCheck& stop, bool full) {
+    SW_ASSIGN_OR_RETURN(
+        found_.sweep, SweepLayouts(workload_, {options_.fixed, options_.mesh, full, stop}, pool_));
+    SW_ASSIGN_OR_RETURN(found_.baselines,
+                        PriceBaselines(workload_, found_.sweep, options_.mesh, pool_, stop));
+    const std::optional<PricedSharding> earlier = std::exchange(found_.best, std::nullopt);
+    for (const Baseline& baseline : found_.baselines) OfferConventional(*baseline.priced);
+    if (earlier) Offer(*earlier);  // Last, so that it wins no tie.
+    if (found_.best) ReportProgress();
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<std::vector<Regime>> StartFromConventions() {
     const auto stop = [&] { return options_.OutOfTime(); };
-    SW_ASSIGN_OR_RETURN(
-        found_.sweep,
-        SweepLayouts(workload_, {options_.fixed, options_.mesh, options_.full_sweep, stop}, pool_));
-    SW_ASSIGN_OR_RETURN(found_.baselines,
-                        PriceBaselines(workload_, found_.sweep, options_.mesh, pool_));
-    for (const Baseline& baseline : found_.baselines) OfferConventional(baseline.priced);
+    // The simplest layouts come alone, so that there is a plan to return during the sweep.
+    const auto start = std::chrono::steady_clock::now();
+    SW_RETURN_IF_ERROR(OfferBaselines([] { return true; }, /*full=*/false));
+    // Whatever is in hand when the search stops takes about as long as they did to price.
+    options_.deadline -= std::chrono::steady_clock::now() - start;
+    if (!stop()) SW_RETURN_IF_ERROR(OfferBaselines(stop, options_.full_sweep));
     SW_ASSIGN_OR_RETURN(
         seeds_, ArrangeSeeds(workload_, found_.sweep, search_.FixedRecompute(), pool_, stop));
     for (const Seed& seed : seeds_) {
       VLOG(1) << "seed " << seed.spec.ToString() << ": " << seed.arrangement.seconds << " s";
     }
-    if (!seeds_.empty() && seeds_[0].arrangement.seconds < BestSeconds()) {
+    if (!seeds_.empty() && seeds_[0].arrangement.seconds < BestSeconds() && !ShouldStop()) {
       SW_ASSIGN_OR_RETURN(const PricedSharding even,
                           PriceLayout(workload_, seeds_[0].spec, options_.mesh));
       SW_ASSIGN_OR_RETURN(const PricedSharding arranged,
                           search_.Arranged({even.model}, even.sharding, work_));
       OfferConventional(arranged);
     }
-    return PromisingRegimes(workload_, seeds_);
+    return ShouldStop() ? std::vector<Regime>() : PromisingRegimes(workload_, seeds_);
   }
 
   void OfferConventional(const PricedSharding& plan) {
@@ -219,6 +242,7 @@ class Planner {
   absl::Status Refine() {
     budget_ = std::max(work_, budget_) + kRefiningBudget;
     for (int round = 0; round < kMostRefinements && BestSeconds() < kInfinity; ++round) {
+      if (ShouldStop() || Proved()) break;
       const size_t first = found_.campaigns.size();
       const double before = BestSeconds();
       SW_RETURN_IF_ERROR(VaryChunks());
@@ -289,6 +313,7 @@ class Planner {
       first_refusal_.Update(BadInput("mesh ", name, " is too large to search for this model"));
       return absl::OkStatus();
     }
+    if (absl::IsCancelled(status)) return absl::OkStatus();
     if (!absl::IsInvalidArgument(status)) return status;
     first_refusal_.Update(status);
     return absl::OkStatus();
@@ -309,6 +334,7 @@ class Planner {
       attempts[i] = search_.Fastest(campaign.regime, wave[i]->mesh, options);
     });
     for (size_t i = 0; i < wave.size(); ++i) {
+      if (absl::IsCancelled(attempts[i].status())) continue;
       wave[i]->visited = true;
       SW_RETURN_IF_ERROR(Note(attempts[i].status(), wave[i]->mesh));
       if (attempts[i].ok()) Record(campaign, *wave[i], *attempts[i]);
@@ -341,11 +367,8 @@ class Planner {
   }
 
   void ReportProgress() const {
-    Progress progress{0, 0, BestSeconds(), [this] {
-                        PlannerOptions hurried = options_;
-                        hurried.hurried = [] { return true; };
-                        return Conclude(found_, workload_, hurried, /*exact=*/false);
-                      }};
+    Progress progress{0, 0, BestSeconds(),
+                      [this] { return Conclude(found_, workload_, options_, /*exact=*/false); }};
     for (const Campaign& campaign : found_.campaigns) {
       progress.meshes_done +=
           static_cast<int>(std::ranges::count_if(campaign.candidates, &Candidate::visited));
@@ -359,7 +382,7 @@ class Planner {
   }
 
   const Workload& workload_;
-  const PlannerOptions& options_;
+  PlannerOptions options_;
   Pins pins_;
   ThreadPool pool_;
   MeshSearch search_;
@@ -387,6 +410,13 @@ absl::Status SettlePipeline(const Pins& pins, int64_t devices, PlannerOptions& o
 
 }  // namespace
 
+std::string PlannerOptions::StopWarning() const {
+  std::string_view cause = "the time limit stopped the search";
+  if (hurried()) cause = kHurried;
+  if (cancelled()) cause = kInterrupted;
+  return absl::StrCat(cause, kBestSoFar);
+}
+
 absl::StatusOr<PlannerResult> FindPlan(const Job& job, const PlannerOptions& options) {
   SW_ASSIGN_OR_RETURN(Pins pins, Pins::Resolve(job.model, options.pins, options.dialect));
   PlannerOptions settled = options;
@@ -395,7 +425,7 @@ absl::StatusOr<PlannerResult> FindPlan(const Job& job, const PlannerOptions& opt
   const Workload workload(job, options.fixed.attention == 1);
   SW_RETURN_IF_ERROR(
       At("--fix " + Quote(options.fixed.ToString()), CheckFixed(settled.fixed, workload)));
-  return Planner(workload, settled, std::move(pins)).Run();
+  return Planner(workload, std::move(settled), std::move(pins)).Run();
 }
 
 }  // namespace shardwright

@@ -5,7 +5,7 @@
 // rank, as cost graphs for the solver (mesh_search.h). The best plan so far and its prices on
 // memory carry over, so that one pass of elimination dismisses most meshes. Every plan has its
 // stages and recomputation chosen (arrange.h) and goes through the evaluator, whose figures are
-// reported.
+// reported. What is claimed of the result is decided in verdict.h.
 #pragma once
 
 #include <chrono>
@@ -24,7 +24,7 @@ struct PlannerResult;
 struct Progress {
   int meshes_done, mesh_count;
   double best_seconds;  // Infinite until a plan fits.
-  // What the search would return if it were hurried now. Valid during the report.
+  // What the search would return if it ended now, with no warning of that. Valid during the report.
   std::function<PlannerResult()> best;
 };
 
@@ -32,6 +32,8 @@ struct PlannerOptions {
   bool OutOfTime() const {
     return cancelled() || hurried() || std::chrono::steady_clock::now() >= deadline;
   }
+  // For the plan of a search that is out of time.
+  std::string StopWarning() const;
 
   std::optional<Mesh> mesh;  // Of a stage, or with the pipeline's axis before it.
   std::vector<std::string> pins;
@@ -47,12 +49,13 @@ struct PlannerOptions {
   std::function<bool()> cancelled = [] { return false; };
   // Called from any thread. As if the deadline had come.
   std::function<bool()> hurried = [] { return false; };
-  // Called from the planning thread, once there is a plan to return.
+  // Called from the planning thread, from the first plan on.
   std::function<void(const Progress&)> on_progress = [](const Progress&) {};
 };
 
 enum class PlanStatus : uint8_t { kOptimal, kFeasible, kInfeasible, kUnknown };
 
+// Its times are those of the surrogate (stand_in.h).
 struct MeshOutcome {
   Mesh mesh;
   Pipeline pipeline;
@@ -65,8 +68,7 @@ struct MeshOutcome {
 struct PlannerResult {
   PlanStatus status;
   PricedSharding plan;         // If none fits, the one that needs least memory.
-  double objective_seconds;    // The least stand-in that was met, or the step time if that is less.
-  double lower_bound_seconds;  // On the stand-in, over `meshes`.
+  double lower_bound_seconds;  // On the step time of any plan that the options allow.
   double floor_seconds;        // On the step time of any plan.
   int64_t layouts_priced, layouts_pruned;
   std::vector<MeshOutcome> meshes;

@@ -7,6 +7,7 @@ namespace {
 
 // Blocks looked at, after which the best answer so far stands.
 constexpr double kWorkBudget = 1.5e6;
+constexpr size_t kMostBranchedBlocks = 512;
 
 double Seconds(const Job& job, const BlockTrace& trace) {
   const double exposed = job.overlap ? job.cluster.device.overlap_slowdown : 1;
@@ -74,6 +75,10 @@ class Chooser {
       traces_[slots_[i].block] = &menu_.leanest(slots_[i].block);
     }
     std::ranges::stable_sort(order_, std::greater(), [&](int i) { return Price(slots_[i].block); });
+    if (slots_.size() > kMostBranchedBlocks) {
+      Bisect();
+      return std::move(result_);
+    }
     if (Excess() == 0) Search();
     if (best_seconds_ == kInfinity) TakeLeanest();
     return std::move(result_);
@@ -127,24 +132,45 @@ class Chooser {
     }
   }
 
+  void Take(int slot, int choice) {
+    result_.choices[slot] = choice;
+    traces_[slots_[slot].block] = menu_.choices(slots_[slot].block)[choice].trace;
+  }
+
+  // The first `count` blocks of the order do not recompute, and the others hold the least they can.
+  double ExcessSparing(size_t count) {
+    for (size_t i = 0; i < order_.size(); ++i) {
+      const std::vector<BlockChoice>& choices = menu_.choices(slots_[order_[i]].block);
+      const auto held = [](const BlockChoice& choice) { return choice.trace->held.total(); };
+      const auto leanest = std::ranges::min_element(choices, {}, held) - choices.begin();
+      Take(order_[i], i < count ? 0 : static_cast<int>(leanest));
+    }
+    return Excess();
+  }
+
+  void Bisect() {
+    const double least = ExcessSparing(0);
+    size_t low = 0;
+    for (size_t high = order_.size(); low < high;) {
+      const size_t middle = (low + high + 1) / 2;
+      if (ExcessSparing(middle) <= least) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    result_.excess_bytes = ExcessSparing(low);
+  }
+
   // Recomputing the last blocks saves nothing at the peak, and may add to it.
   void TakeLeanest() {
-    const auto take = [&](int slot, int choice) {
-      result_.choices[slot] = choice;
-      traces_[slots_[slot].block] = menu_.choices(slots_[slot].block)[choice].trace;
-    };
-    for (const int slot : order_) {
-      const std::vector<BlockChoice>& choices = menu_.choices(slots_[slot].block);
-      const auto held = [](const BlockChoice& choice) { return choice.trace->held.total(); };
-      take(slot, static_cast<int>(std::ranges::min_element(choices, {}, held) - choices.begin()));
-    }
-    result_.excess_bytes = Excess();
+    result_.excess_bytes = ExcessSparing(0);
     for (int slot = static_cast<int>(slots_.size()) - 1; slot >= 0; --slot) {
       const int before = result_.choices[slot];
-      take(slot, 0);
+      Take(slot, 0);
       const double excess = before == 0 ? result_.excess_bytes : Excess();
       if (excess > result_.excess_bytes) {
-        take(slot, before);
+        Take(slot, before);
         return;
       }
       result_.excess_bytes = excess;

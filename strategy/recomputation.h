@@ -4,6 +4,8 @@
 // each first tries to recompute least, so the first answer is the greedy one. Of identical
 // neighbours the earlier recomputes more, which leaves O(n^2) ways for n layers. A branch ends when
 // it would not fit even if every open block took the least memory of all its choices.
+// Each step looks at all the rank's blocks, so for very many the greedy answer is found by
+// bisection.
 #pragma once
 
 #include <array>

@@ -55,7 +55,7 @@ Pipeline SimplestPipeline(const Workload& workload, const Choices& fixed) {
 
 absl::StatusOr<std::vector<Seed>> ArrangeSeeds(const Workload& workload, const Sweep& sweep,
                                                std::optional<Recompute> level, ThreadPool& pool,
-                                               const std::function<bool()>& should_stop) {
+                                               const StopCheck& should_stop) {
   const auto count = static_cast<int>(std::min(sweep.seeds.size(), kMostSeeds));
   std::vector<absl::StatusOr<Arrangement>> arranged(count, Arrangement{});
   pool.ParallelFor(count, [&](int i) {
@@ -63,8 +63,9 @@ absl::StatusOr<std::vector<Seed>> ArrangeSeeds(const Workload& workload, const S
     LayoutSpec spec = sweep.seeds[i];
     if (!level) spec.recompute = Recompute::kFull;  // So that ZeRO 3 regathers all that it reads.
     const Skeleton& skeleton = workload.MicroSkeleton(spec.micro_batches);
-    arranged[i] = ArrangeSharding(workload.job().With(skeleton.model), workload.job().model,
-                                  &skeleton, ConventionalSharding(skeleton.model, spec), level);
+    arranged[i] =
+        ArrangeSharding(workload.job().With(skeleton.model), workload.job().model, &skeleton,
+                        ConventionalSharding(skeleton.model, spec), level, should_stop);
   });
   std::vector<Seed> seeds;
   for (int i = 0; i < count; ++i) {

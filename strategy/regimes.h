@@ -24,7 +24,7 @@ struct Seed {
 // Those that fit, fastest first.
 absl::StatusOr<std::vector<Seed>> ArrangeSeeds(const Workload& workload, const Sweep& sweep,
                                                std::optional<Recompute> level, ThreadPool& pool,
-                                               const std::function<bool()>& should_stop);
+                                               const StopCheck& should_stop);
 
 // The first few that are near the best, preferring those of different pipeline depths.
 std::vector<Regime> PromisingRegimes(const Workload& workload, const std::vector<Seed>& seeds);

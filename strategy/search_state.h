@@ -8,6 +8,7 @@
 
 #include "strategy/baselines.h"
 #include "strategy/regimes.h"
+#include "strategy/step_bound.h"
 
 namespace shardwright {
 
@@ -38,6 +39,7 @@ struct SearchState {
   // The campaign's meshes of that rank, in the order in which to search them.
   std::vector<Candidate*> ByPromise(Campaign& campaign, int rank, const Cluster& cluster) const;
 
+  StepBound bound;
   Sweep sweep;
   std::vector<Baseline> baselines;
   std::deque<Campaign> campaigns;

@@ -15,6 +15,7 @@ using enum MemoryKind;
 constexpr double kWorkPerTracedOp = 2e4;
 constexpr double kWorkPerTracer = 1e7;
 constexpr double kWorkPerBlock = 1e3;
+constexpr double kSureWork = 5e8;
 // A layout this much slower than the best may still lead the search to a better plan.
 constexpr double kSeedSlack = 1.04;
 constexpr double kRounding = 1e-9;
@@ -41,7 +42,8 @@ class SplitSweep {
       : workload_(workload), options_(options), whole_(workload.job().model), findings_(findings) {}
 
   // The counts of micro-batches must ascend from call to call.
-  absl::Status Run(const LayoutSpec& spec, const Variations& variations) {
+  absl::Status Run(const LayoutSpec& spec, const Variations& variations, bool sure) {
+    sure_ = sure;
     spec_ = spec;
     vpps_ = variations.vpps;
     std::vector<double> least(vpps_.size(), LeastFromEarlier());
@@ -66,7 +68,15 @@ class SplitSweep {
     return absl::OkStatus();
   }
 
+  bool stopped() const { return stopped_; }
+
  private:
+  bool ShouldStop() {
+    const bool needed =
+        sure_ && (findings_.work < kSureWork || findings_.leaders[kAnyFamily].seconds == kInfinity);
+    return stopped_ = stopped_ || (!needed && options_.should_stop());
+  }
+
   // Of the step, if one micro-batch takes `seconds` on all stages together.
   double LeastOf(double seconds) const {
     return seconds *
@@ -157,7 +167,7 @@ class SplitSweep {
   absl::Status SweepLevels(const std::vector<Recompute>& levels, std::vector<double> least) {
     std::vector<double> peaks(least.size(), 0);  // At the level before, where it was priced.
     for (const Recompute level : levels) {
-      if (!AnyWanted(least)) break;
+      if (!AnyWanted(least) || ShouldStop()) break;
       spec_.recompute = level;
       ChangeStorage(skeleton_->model, spec_, sharding_);
       SW_ASSIGN_OR_RETURN(const std::vector<BlockTrace> own, Trace());
@@ -171,7 +181,7 @@ class SplitSweep {
         }
       }
       for (size_t i = 0; i < least.size(); ++i) {
-        if (WantedAt(i, least[i])) Price(traces, i, least[i], peaks[i]);
+        if (WantedAt(i, least[i]) && !ShouldStop()) Price(traces, i, least[i], peaks[i]);
       }
     }
     return absl::OkStatus();
@@ -211,6 +221,7 @@ class SplitSweep {
   const SweepOptions& options_;
   const Model& whole_;
   Findings& findings_;
+  bool sure_ = false, stopped_ = false;
 
   // For one micro-batch on all stages: by their count, the time that no parameter's layout changes;
   // and by `zero`, that of the parameters' collectives.
@@ -261,17 +272,19 @@ void Findings::Add(const Findings& other) {
 }
 
 absl::Status SweepSplit(const Workload& workload, const SweepOptions& options,
-                        const std::vector<LayoutSpec>& split, size_t sure, Findings& findings) {
+                        const std::vector<LayoutSpec>& split, bool simplest, Findings& findings) {
   SplitSweep sweep(workload, options, findings);
   for (size_t i = 0; i < split.size(); ++i) {
     const Variations variations(workload.job().model, options.fixed, split[i]);
-    if (i >= sure && options.should_stop()) {
+    const bool sure = simplest && i == 0;
+    if (!sure && options.should_stop()) {
       findings.unreached += variations.size();
       continue;
     }
     const int64_t before = findings.priced;
-    SW_RETURN_IF_ERROR(sweep.Run(split[i], variations));
-    findings.pruned += variations.size() - (findings.priced - before);
+    SW_RETURN_IF_ERROR(sweep.Run(split[i], variations, sure));
+    (sweep.stopped() ? findings.unreached : findings.pruned) +=
+        variations.size() - (findings.priced - before);
   }
   return absl::OkStatus();
 }

@@ -33,8 +33,9 @@ struct Findings {
   void Add(const Findings& other);
 };
 
-// `split` is one of ListSplits(). Its first `sure` counts are priced whatever `should_stop` says.
+// `split` is one of ListSplits(). If it is the `simplest`, then whatever `should_stop` says, its
+// first count is priced until a layout fits, and on a model that is not very large, in full.
 absl::Status SweepSplit(const Workload& workload, const SweepOptions& options,
-                        const std::vector<LayoutSpec>& split, size_t sure, Findings& findings);
+                        const std::vector<LayoutSpec>& split, bool simplest, Findings& findings);
 
 }  // namespace shardwright

@@ -43,14 +43,17 @@ absl::StatusOr<Sweep> SweepLayouts(const Workload& workload, const SweepOptions&
     return Promise(split, workload.job().cluster.levels[0].size);
   });
   Findings all;
-  SweepOptions own = options;
   for (size_t first = 0; first < splits.size(); first += kWave) {
-    if (all.work >= kWorkBudget && !options.full) own.should_stop = [] { return true; };
     const auto count = static_cast<int>(std::min(kWave, splits.size() - first));
     std::vector<Findings> found(count, {all.leaders});
     std::vector<absl::Status> statuses(count);
     pool.ParallelFor(count, [&](int i) {
-      statuses[i] = SweepSplit(workload, own, splits[first + i], first + i == 0 ? 1 : 0, found[i]);
+      SweepOptions own = options;
+      own.should_stop = [&] {
+        const bool spent = all.work >= kWorkBudget || found[i].work >= kWorkBudget / kWave;
+        return (spent && !options.full) || options.should_stop();
+      };
+      statuses[i] = SweepSplit(workload, own, splits[first + i], first + i == 0, found[i]);
     });
     for (int i = 0; i < count; ++i) {
       SW_RETURN_IF_ERROR(statuses[i]);
@@ -60,9 +63,12 @@ absl::StatusOr<Sweep> SweepLayouts(const Workload& workload, const SweepOptions&
   VLOG(1) << "sweep: " << splits.size() << " splits, " << all.priced << " layouts priced, "
           << all.pruned << " pruned, work " << all.work;
   Sweep sweep{.priced = all.priced, .pruned = all.pruned, .unreached = all.unreached};
+  PricedLayout best;
   for (size_t family = 0; family < kFamilies.size(); ++family) {
     const PricedLayout& leader = all.leaders[family];
-    if (leader.bytes < kInfinity) sweep.winners.emplace_back(kFamilies[family], leader.spec);
+    if (leader.bytes == kInfinity) continue;
+    if (leader.Beats(best)) std::tie(best, sweep.leader) = std::pair(leader, sweep.winners.size());
+    sweep.winners.emplace_back(kFamilies[family], leader.spec);
   }
   std::vector<PricedLayout> seeds;
   seeds.reserve(all.seeds.size());

@@ -4,13 +4,13 @@
 // unless the work budget ends first.
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "base/thread_pool.h"
 #include "strategy/layout_spec.h"
+#include "strategy/stop_check.h"
 #include "strategy/workload.h"
 
 namespace shardwright {
@@ -20,12 +20,13 @@ struct SweepOptions {
   std::optional<Mesh> mesh;  // Only degrees that are runs of this stage mesh's axes count.
   bool full = false;         // No bounds, and no budget.
   // Once it says so, the rest are left out, but for the simplest.
-  std::function<bool()> should_stop = [] { return false; };
+  StopCheck should_stop = NeverStop;
 };
 
 struct Sweep {
   // By family, the fastest that fits, or else the smallest.
   std::vector<std::pair<std::string, LayoutSpec>> winners;
+  size_t leader = 0;  // The best of the winners.
   // The most promising first, were only as many layers to recompute as memory demands. No two have
   // the same pipeline and micro-batches.
   std::vector<LayoutSpec> seeds;

@@ -18,9 +18,10 @@ double Tables::RouteCount() const {
   return count;
 }
 
-void Tables::BuildRouters(ThreadPool& pool) {
+void Tables::BuildRouters(ThreadPool& pool, const StopCheck& should_stop) {
   routers_.resize(router_keys_.size());
   pool.ParallelFor(static_cast<int>(routers_.size()), [&](int i) {
+    if (should_stop()) return;
     const RouterKey& key = router_keys_[i];
     routers_[i] = std::make_unique<Router>(key.type, key.gradient, key.parts, fabric_);
   });
@@ -100,10 +101,11 @@ void Tables::Fill(const PendingLink& link, const std::vector<std::vector<RouteCo
   }
 }
 
-void Tables::FillLinks(ThreadPool& pool) {
+void Tables::FillLinks(ThreadPool& pool, const StopCheck& should_stop) {
   std::vector<std::vector<const PendingLink*>> by_router(routers_.size());
   for (const PendingLink& link : links_) by_router[link.router].push_back(&link);
   pool.ParallelFor(static_cast<int>(routers_.size()), [&](int id) {
+    if (should_stop()) return;
     const Router& router = *routers_[id];
     std::vector<bool> needed(router.layouts().size());
     for (const PendingLink* link : by_router[id]) {

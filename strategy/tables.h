@@ -12,6 +12,7 @@
 #include "costmodel/routes.h"
 #include "strategy/link_price.h"
 #include "strategy/solver/problem.h"
+#include "strategy/stop_check.h"
 
 namespace shardwright {
 
@@ -26,7 +27,8 @@ class Tables {
   int RouterFor(const RouterKey& key);
   // About how many routes there are between all layouts of all routers.
   double RouteCount() const;
-  void BuildRouters(ThreadPool& pool);
+  // This and FillLinks leave the tables unusable if they should stop.
+  void BuildRouters(ThreadPool& pool, const StopCheck& should_stop);
   const Router& router(int id) const { return *routers_[id]; }
 
   SideId AddSide(std::vector<Layout> layouts);
@@ -41,7 +43,7 @@ class Tables {
   solver::TableId ToBytes(int link) const { return links_[link].to_bytes; }
 
   double entry_count() const { return entry_count_; }
-  void FillLinks(ThreadPool& pool);
+  void FillLinks(ThreadPool& pool, const StopCheck& should_stop);
 
  private:
   struct PendingLink {

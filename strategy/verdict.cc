@@ -4,9 +4,7 @@
 
 #include "base/status.h"
 #include "costmodel/routes.h"
-#include "ops_info/work.h"
 #include "strategy/conventional.h"
-#include "strategy/phrases.h"
 
 namespace shardwright {
 namespace {
@@ -14,42 +12,24 @@ namespace {
 // A plan that waits for its host for more of its step than this gets a warning.
 constexpr double kMuchWaiting = 0.1;
 
-// What the hosts take to launch the regime's kernels, however they are split.
-double LaunchSeconds(const Regime& regime, const Cluster& cluster) {
-  const Model& model = *regime.model;
-  std::vector<std::pair<size_t, size_t>> kernels;  // By rule, forward and backward.
-  kernels.reserve(model.rules.size());
-  for (const Rule& rule : model.rules) {
-    const Work work = LocalWork(rule, {}, Mesh{});
-    kernels.emplace_back(work.forward.size(), work.backward.size());
-  }
-  size_t launches = 0;
-  for (const Block& block : model.blocks) {
-    size_t forward = 0;
-    size_t backward = 0;
-    for (OpId op = block.ops.begin; op < block.ops.end; ++op) {
-      if (model.is_view[op]) continue;
-      forward += kernels[model.rule_of[op]].first;
-      backward += kernels[model.rule_of[op]].second;
+bool WithinGap(double bound, double seconds, double gap) {
+  return bound >= seconds * (1 - std::max(gap, solver::kOptimalGap));
+}
+
+// On the surrogate, over the meshes that were searched.
+double LeastBound(const SearchState& found) {
+  double bound = kInfinity;
+  for (const Campaign& campaign : found.campaigns) {
+    for (const Candidate& c : campaign.candidates) {
+      if (c.searched && campaign.regime.bounds()) bound = std::min(bound, c.bound);
     }
-    launches += std::max<size_t>(forward, 1) + std::max<size_t>(backward, 1) - 2;
   }
-  const Pipeline& pipeline = regime.staging.pipeline;
-  const double turns =
-      static_cast<double>(model.micro_batches) + (pipeline.ranks - 1.0) / pipeline.chunks;
-  return cluster.runtime.host_seconds * static_cast<double>(launches) *
-         std::max(turns / pipeline.ranks, 1.0);
+  return bound;
 }
 
 Warnings ListCaveats(const SearchState& found, const Workload& workload,
-                     const PlannerOptions& options, bool closed) {
+                     const PlannerOptions& options) {
   Warnings warnings;
-  if (options.OutOfTime()) {
-    std::string_view cause = "the time limit stopped the search";
-    if (options.hurried()) cause = kHurried;
-    if (options.cancelled()) cause = kInterrupted;
-    warnings.push_back(absl::StrCat(cause, "; this is the best plan so far"));
-  }
   if (found.best->evaluation.fits) {
     for (const std::string& idle : WarnOfIdleDevices(*found.best->model, found.best->sharding)) {
       warnings.push_back(idle + "; no plan that was searched is faster for using them");
@@ -61,16 +41,15 @@ Warnings ListCaveats(const SearchState& found, const Workload& workload,
   const Evaluation& cost = found.best->evaluation;
   if (cost.fits && cost.host_seconds > kMuchWaiting * cost.step_seconds()) {
     warnings.emplace_back(
-        "the step waits for its host to launch kernels, and the search does not prove that it "
-        "makes the fewest launches; more work for each device would use it better");
+        "the step waits for its host to launch kernels; more work for each device would use it "
+        "better");
   }
   if (found.sweep.unreached > 0) warnings.push_back(found.sweep.Caveat());
   if (!found.too_large.empty()) {
     warnings.push_back(absl::StrCat("the meshes ", QuoteList(found.too_large, 4),
-                                    " are too large to search ",
-                                    "for this model, so the bound is loose"));
+                                    " are too large to search ", "for this model"));
   }
-  if (found.wide && !closed) {
+  if (found.wide && !WithinGap(LeastBound(found), found.Objective(), options.gap)) {
     warnings.emplace_back(
         "the graph is too wide for exact search on some meshes, and the work budget ended before "
         "the gap closed");
@@ -88,62 +67,67 @@ Warnings ListCaveats(const SearchState& found, const Workload& workload,
   return warnings;
 }
 
-// Whether the search has shown that no plan at all fits.
-bool ProvesNoFit(const SearchState& found, const Workload& workload, const Choices& fixed,
-                 bool exact) {
-  if (workload.TooLarge()) return true;
+// Whether the first campaign's regime is the only one that there is to choose.
+bool HasOneRegime(const Workload& workload, const Choices& fixed) {
   const Model& model = workload.job().model;
-  const bool alone = (fixed.pp == 1 || model.blocks.size() == 1) &&
-                     (fixed.micro_batches == 1 || workload.MicroBatchCounts().size() == 1) &&
-                     (fixed.recompute == 0 || !model.training);
-  const auto refuted = [](const Candidate& c) {
-    return c.visited && (!c.searched || c.bound == kInfinity);
-  };
-  return alone && exact && found.too_large.empty() &&
-         std::ranges::all_of(found.campaigns.front().candidates, refuted);
+  return (fixed.pp == 1 || model.blocks.size() == 1 || workload.job().cluster.devices() == 1) &&
+         (fixed.micro_batches == 1 || workload.MicroBatchCounts().size() == 1) &&
+         (fixed.recompute == 0 || !model.training);
+}
+
+// Whether the runtime only adds to the times that the surrogate has for an exact regime.
+bool OnlyAddsTime(const Runtime& runtime) {
+  return runtime.bucket_bytes == 0 && runtime.backward_overlap == 0 &&
+         runtime.reduction_bytes >= Runtime().reduction_bytes;
+}
+
+// What the solver has proved of the step time: infinity if nothing fits, and 0 if nothing is
+// proved. Its surrogate must be exact, and it must have covered the whole space.
+double SolverBound(const SearchState& found, const Workload& workload, const Choices& fixed,
+                   bool exact) {
+  if (!exact || !HasOneRegime(workload, fixed) || found.campaigns.empty() ||
+      !found.too_large.empty() || found.sweep.unreached > 0 ||
+      !std::ranges::all_of(found.campaigns.front().candidates, &Candidate::visited)) {
+    return 0;
+  }
+  const double bound = LeastBound(found);
+  const bool none_fits = bound == kInfinity && !found.best->evaluation.fits;
+  return none_fits || OnlyAddsTime(workload.job().cluster.runtime) ? bound : 0;
 }
 
 }  // namespace
 
 PlannerResult Conclude(const SearchState& found, const Workload& workload,
                        const PlannerOptions& options, bool exact) {
+  // The evaluator checks the bound as it checks plans: one that a plan refutes is not claimed.
+  const bool refuted = found.bound.seconds > found.BestSeconds() * (1 + solver::kOptimalGap);
+  const double proved = workload.TooLarge()
+                            ? kInfinity
+                            : std::max(refuted ? 0 : found.bound.seconds,
+                                       SolverBound(found, workload, options.fixed, exact));
   PlannerResult result{.plan = *found.best,
-                       .objective_seconds = found.BestSeconds(),
-                       .floor_seconds = workload.FloorSeconds(),
+                       // A conventional layout may lie outside the solver's space.
+                       .lower_bound_seconds = std::min(proved, found.BestSeconds()),
+                       .floor_seconds = found.bound.product_seconds,
                        .layouts_priced = found.sweep.priced,
                        .layouts_pruned = found.sweep.pruned,
-                       .baselines = found.baselines};
-  double bound = kInfinity;
+                       .baselines = found.baselines,
+                       .warnings = ListCaveats(found, workload, options)};
+  if (found.best->evaluation.fits) {
+    result.status = WithinGap(proved, found.BestSeconds(), options.gap) ? PlanStatus::kOptimal
+                                                                        : PlanStatus::kFeasible;
+  } else {
+    result.status = proved == kInfinity ? PlanStatus::kInfeasible : PlanStatus::kUnknown;
+  }
   for (const Campaign& campaign : found.campaigns) {
     const Staging& staging = campaign.regime.staging;
-    const double launching = LaunchSeconds(campaign.regime, workload.job().cluster);
-    if (found.best->evaluation.fits && campaign.regime.bounds() && found.Leads(campaign)) {
-      result.objective_seconds =
-          std::min(result.objective_seconds, std::max(campaign.objective, launching));
-    }
     for (const Candidate& c : campaign.candidates) {
       if (!c.searched || !campaign.regime.bounds()) continue;
       result.meshes.push_back({c.mesh.searched, staging.pipeline,
                                campaign.regime.model->micro_batches, staging.RecomputedBlocks(),
-                               std::max(c.objective, launching),
-                               std::max({c.bound, launching, result.floor_seconds})});
-      bound = std::min(bound, result.meshes.back().lower_bound_seconds);
+                               c.objective, c.bound});
     }
   }
-  const bool fits = found.best->evaluation.fits;
-  const bool refuted = !fits && ProvesNoFit(found, workload, options.fixed, exact);
-  if (!refuted && (bound == kInfinity || options.OutOfTime() || !found.too_large.empty())) {
-    bound = result.floor_seconds;
-  }
-  const bool proved = bound >= result.objective_seconds * (1 - solver::kOptimalGap);
-  if (fits) {
-    result.status = proved ? PlanStatus::kOptimal : PlanStatus::kFeasible;
-  } else {
-    result.status = refuted ? PlanStatus::kInfeasible : PlanStatus::kUnknown;
-  }
-  result.lower_bound_seconds = proved ? result.objective_seconds : bound;
-  const bool closed = proved || bound >= result.objective_seconds * (1 - options.gap);
-  result.warnings = ListCaveats(found, workload, options, closed);
   return result;
 }
 

@@ -6,7 +6,7 @@
 
 namespace shardwright {
 
-// There must be a best plan. `exact`: the stand-in of the first campaign is the step time itself.
+// There must be a best plan. `exact`: the first campaign's regime is one of MeshSearch::IsExact.
 PlannerResult Conclude(const SearchState& found, const Workload& workload,
                        const PlannerOptions& options, bool exact);
 

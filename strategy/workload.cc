@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "base/status.h"
-#include "costmodel/comp_op_cost.h"
 
 namespace shardwright {
 namespace {
@@ -89,18 +88,6 @@ const Skeleton& Workload::MicroSkeleton(int64_t count) const {
   Skeleton skeleton = SkeletonOf(*MicroModel(count));
   const std::scoped_lock lock(mutex_);
   return skeletons_.try_emplace(count, std::move(skeleton)).first->second;
-}
-
-double Workload::FloorSeconds() const {
-  const Fabric fabric(job_.cluster, Mesh::Of({job_.cluster.devices()}));
-  std::vector<double> by_rule;
-  by_rule.reserve(whole_->rules.size());
-  for (const Rule& rule : whole_->rules) {
-    by_rule.push_back(rule.contracts() ? CompOpCost(rule, {}, fabric).seconds() : 0);
-  }
-  double seconds = 0;
-  for (const int rule : whole_->rule_of) seconds += by_rule[rule];
-  return seconds / static_cast<double>(job_.cluster.devices());
 }
 
 double Workload::FloorBytes() const {

@@ -46,8 +46,6 @@ class Workload {
   std::shared_ptr<const Model> MicroModel(int64_t count) const;
   const Skeleton& MicroSkeleton(int64_t count) const;
 
-  // No step is shorter: the matrix products, shared perfectly among the devices.
-  double FloorSeconds() const;
   // No device holds less: the parameters and all that training keeps for them, shared perfectly.
   double FloorBytes() const;
   bool TooLarge() const { return FloorBytes() > job_.memory_limit_bytes; }

@@ -10,11 +10,15 @@ image:
   # Names of Secrets.
   pullSecrets: []
 
-# Who the pods run as. Set each to null where the platform assigns them, as OpenShift does.
+# Who the pods run as. Set the first two to null where the platform assigns them, as OpenShift does.
 user:
   runAsUser: 65532
   runAsGroup: 65532
-  fsGroup: 65532
+  # Further groups, such as the one that may write to the batch's volume.
+  supplementalGroups: []
+  # Has Kubernetes give EVERY file of the batch's volume to this group, and let the group write it.
+  # Set it only for a volume that holds nothing else.
+  fsGroup: null
 
 # Each Secret is mounted whole in a folder under this one, so that a changed Secret is seen.
 secretsPath: /etc/shardwright

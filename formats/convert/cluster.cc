@@ -48,6 +48,23 @@ void Write(const Own& from, google::protobuf::Message& to) {
   }
 }
 
+// A figure of a known device that is a thousand times its data sheet's, or a thousandth of it, was
+// written in the next unit. A small memory is no such slip: it is how one tries out a small model.
+absl::Status CheckUnits(const Device& given, const Device& sheet) {
+  constexpr double kNextUnit = 1000, kWithin = 1.25;
+  for (const Figure<Device>& figure : FiguresOf<Device>()) {
+    if (figure.unit <= 1) continue;
+    const double ratio = given.*figure.member / sheet.*figure.member;
+    const double times =
+        figure.member == &Device::memory_bytes ? ratio : std::max(ratio, 1 / ratio);
+    if (times < kNextUnit / kWithin || times > kNextUnit * kWithin) continue;
+    return BadInput(figure.field, " is ", given.*figure.member / figure.unit, ", but that of ",
+                    sheet.name, " is ", sheet.*figure.member / figure.unit,
+                    "; write it in the unit that the key names");
+  }
+  return absl::OkStatus();
+}
+
 // A device that we do not know starts from typical efficiencies and latencies, and no rates.
 absl::StatusOr<KnownDevice> ReadDevice(const v1::Device& given, Warnings& warnings) {
   const absl::StatusOr<KnownDevice> found = FindDevice(given.name());
@@ -55,6 +72,7 @@ absl::StatusOr<KnownDevice> ReadDevice(const v1::Device& given, Warnings& warnin
   Device& device = known.device;
   SW_RETURN_IF_ERROR(At("device", Read(given, device)));
   if (found.ok()) {
+    SW_RETURN_IF_ERROR(At("device", CheckUnits(device, found->device)));
     if (!known.measured && !given.has_matmul_efficiency()) {
       warnings.push_back(device.name +
                          " has a data sheet but no kernel timings; its efficiencies are assumed");
@@ -110,6 +128,12 @@ absl::Status AddLevel(const v1::Level& given, const KnownDevice& known, double n
         CheckRange("shared_gigabytes_per_second", given.shared_gigabytes_per_second(), 1e-3, 1e9));
     level.link.bytes_per_second =
         given.shared_gigabytes_per_second() * 1e9 / static_cast<double>(cluster.devices());
+  }
+  // A bandwidth that the members' own links could carry is that of those links alone.
+  if (const auto size = static_cast<double>(level.size);
+      is_node && !given.has_peers() && size > 1 && size - 1 < known.node.peers &&
+      level.link.bytes_per_second <= known.node.BytesPerSecondAmong(size)) {
+    level.link.peers = size - 1;
   }
   const bool overridden = !is_node && nic_gbps > 0;
   if (overridden) level.link.bytes_per_second = nic_gbps * 1e9 / 8;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/limits.h"
 #include "base/text.h"
@@ -87,6 +88,14 @@ absl::Status ConvertAll(const Messages& messages, std::string_view kind,
   return absl::OkStatus();
 }
 
+// Any name of an 8-bit, 6-bit or 4-bit float, or of a way to train in one.
+bool IsNarrowRecipe(std::string_view dtype) {
+  const std::string name = Keyword(dtype);
+  return std::ranges::any_of(
+      std::array{"fp8", "float8", "e4m3", "e5m2", "fp6", "fp4", "float4", "f8"},
+      [&](const char* part) { return absl::StrContains(name, part); });
+}
+
 }  // namespace
 
 absl::StatusOr<GraphSource> GraphFromProto(const v1::Graph& graph) {
@@ -119,12 +128,23 @@ absl::StatusOr<ModelOptions> ModelOptionsFromProto(const v1::JobOptions& options
                       .inference = options.inference(),
                       .fusion = !options.no_fusion()};
   if (options.dtype().empty()) return result;
+  if (IsNarrowRecipe(options.dtype())) {
+    return BadInput("--dtype is ", Quote(options.dtype()), ", but fp8 and narrower types are not ",
+                    "modelled. They speed up matrix products, while weights, gradients and most ",
+                    "activations stay as wide as they were: plan with --dtype bf16");
+  }
   SW_ASSIGN_OR_RETURN(const DType dtype, At("--dtype", ParseDType(options.dtype())));
   if (!IsFloat(dtype)) {
-    return BadInput("--dtype is ", Quote(options.dtype()), "; use f64, f32, f16, bf16 or f8");
+    return BadInput("--dtype is ", Quote(options.dtype()), "; use f64, f32, f16 or bf16");
   }
   result.float_type = dtype;
   return result;
+}
+
+void ReplaceFp8(v1::JobOptions& options, Warnings& warnings) {
+  if (ParseDType(options.dtype()).value_or(DType::kF32) != DType::kF8) return;
+  options.set_dtype("bf16");
+  warnings.emplace_back("the plan was made for fp8, which is not modelled; it is priced in bf16");
 }
 
 }  // namespace shardwright

@@ -83,6 +83,7 @@ void AddOperators(const Job& job, const Sharding& sharding, v1::Plan& plan) {
   const Fabric fabric(job.cluster, mesh);
   const std::vector<const Use*> first_uses = FirstUses(model);
   const std::vector<OpRange> reruns = RerunsByOp(model, sharding.staging.recompute);
+  std::vector<std::optional<std::pair<Strategy, CompOpCost>>> last_costs(model.rules.size());
   for (OpId id = 0; id < model.op_count(); ++id) {
     const Op& op = model.graph.ops[id];
     const Rule& rule = model.rule(id);
@@ -107,7 +108,11 @@ void AddOperators(const Job& job, const Sharding& sharding, v1::Plan& plan) {
       operand.set_regather(i < rule.input_count && own.regather[i]);
     }
     if (model.is_view[id]) continue;
-    const CompOpCost cost(rule, own.strategy, fabric);
+    auto& last = last_costs[model.rule_of[id]];
+    if (!last || last->first != own.strategy) {
+      last.emplace(own.strategy, CompOpCost(rule, own.strategy, fabric));
+    }
+    const CompOpCost& cost = last->second;
     out.set_compute_seconds(cost.forward.compute_seconds + cost.backward.compute_seconds);
     if (out.recomputed()) out.set_recompute_seconds(cost.forward.compute_seconds);
   }
@@ -246,9 +251,9 @@ v1::Plan PlanToProto(const Job& job, const PricedSharding& priced,
     v1::Baseline& out = *plan.add_baselines();
     out.set_name(baseline.name);
     out.set_layout(baseline.spec.ToString());
-    out.set_fits(baseline.priced.evaluation.fits);
-    out.set_step_seconds(baseline.priced.evaluation.step_seconds());
-    out.set_peak_memory_bytes(SaturatingCast(baseline.priced.evaluation.peak.total()));
+    out.set_fits(baseline.priced->evaluation.fits);
+    out.set_step_seconds(baseline.priced->evaluation.step_seconds());
+    out.set_peak_memory_bytes(SaturatingCast(baseline.priced->evaluation.peak.total()));
   }
   AddStages(priced, plan);
   AddValues(model, priced.sharding, plan);
@@ -260,7 +265,11 @@ v1::Plan PlanToProto(const Job& job, const PricedSharding& priced,
 void AddSearch(const PlannerResult& result, v1::Plan& plan) {
   plan.set_status(ToEnum<v1::Plan::Status>(result.status));
   v1::Search& search = *plan.mutable_search();
-  if (result.objective_seconds < kInfinity) search.set_objective_seconds(result.objective_seconds);
+  if (result.plan.evaluation.fits) {
+    const double step = result.plan.evaluation.step_seconds();
+    search.set_objective_seconds(step);
+    search.set_proved_gap(step > 0 ? 1 - result.lower_bound_seconds / step : 0);
+  }
   if (result.lower_bound_seconds < kInfinity) {
     search.set_lower_bound_seconds(result.lower_bound_seconds);
   }

@@ -26,6 +26,10 @@ struct Subject {
 
   int stages() const { return spec.pipeline().stages(); }
   void Warn(std::string_view warning) { settings.add_warnings(warning); }
+  void RecomputesMore() {
+    Warn(absl::StrCat(settings.framework(), "'s selective mode also recomputes some products, so ",
+                      "it needs at most the memory predicted, and at least the time"));
+  }
 };
 
 bool ReducesInF32(const v1::Plan& plan) {
@@ -194,9 +198,9 @@ void AddMegatronMemory(const v1::Plan& plan, Subject& subject, Flags& flags) {
   if (spec.recompute == Recompute::kSelective) {
     flags.Add("recompute-granularity selective");
     if (!spec.plain_attention) {
-      subject.Warn(
-          "selective recomputation is priced for gated activations too, and Megatron's covers "
-          "only its --recompute-modules; it may need more memory");
+      // Its default is attention alone, which frees nothing where that is fused.
+      flags.Add("recompute-modules core_attn layernorm mlp", subject.experts ? " moe" : "");
+      subject.RecomputesMore();
     }
   } else if (spec.recompute == Recompute::kFull) {
     flags.Add("recompute-granularity full");
@@ -278,8 +282,8 @@ absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan) {
   SW_ASSIGN_OR_RETURN(Subject subject, SubjectOf(plan, "torchtitan"));
   const LayoutSpec& spec = subject.spec;
   SW_RETURN_IF_ERROR(CheckTorchtitan(spec));
-  if (subject.sgd) subject.Warn("torchtitan has no SGD, and its AdamW needs more memory");
-  if (subject.dtype == "f16") subject.Warn("torchtitan has no f16; bfloat16 stands in for it");
+  if (subject.sgd) return BadInput("torchtitan has no SGD; plan with --optimizer adamw");
+  if (subject.dtype == "f16") return BadInput("torchtitan has no f16; plan with --dtype bf16");
   if (subject.dtype != "f32" && !ReducesInF32(plan)) {
     subject.Warn(
         "torchtitan keeps and reduces gradients in float32, and the prediction is for 16 bits; it "
@@ -313,7 +317,7 @@ absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan) {
                         kModes[static_cast<int>(spec.recompute)]);
   if (spec.recompute == Recompute::kSelective) {
     text += "selective_ac_option = \"op\"\n";
-    subject.Warn("torchtitan's selective mode recomputes more than was priced, and keeps less");
+    subject.RecomputesMore();
   }
   return Finish(plan, std::move(subject), "torchtitan 0.2", text);
 }

@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
 #include "formats/export/statements.h"
+#include "formats/onnx/functions.h"
 #include "formats/onnx/model.h"
 
 namespace shardwright {
@@ -113,8 +114,8 @@ absl::Status CheckSize(const StatedPlan& stated, size_t model_bytes) {
                   "limit of 2 GiB");
 }
 
-// A plan may be for another batch than the model was saved with.
-void WarnOfOtherSizes(const onnx::GraphProto& graph, StatedPlan& stated) {
+// Annotations state sizes, and a plan may be for another batch than the model was saved with.
+absl::Status CheckSameSizes(const onnx::GraphProto& graph, const StatedPlan& stated) {
   absl::flat_hash_map<std::string_view, const Shape*> planned;
   for (const StatedOperator& op : stated.operators) {
     for (const StatedTensor& input : op.inputs) planned[input.name] = &input.shape;
@@ -126,13 +127,13 @@ void WarnOfOtherSizes(const onnx::GraphProto& graph, StatedPlan& stated) {
     for (int d = 0; d < dims.size(); ++d) {
       const int64_t size = (*found->second)[d];
       if (dims[d].dim_value() <= 0 || dims[d].dim_value() == size) continue;
-      stated.warnings.push_back(
-          absl::StrCat("the annotations are for a size of ", size, " where the model's input ",
-                       Quote(input.name()), " has ", dims[d].dim_value(),
-                       "; save the model with that size, or with a symbolic one"));
-      return;
+      return BadInput("it is for a size of ", size, " where the model's input ",
+                      Quote(input.name()), " has ", dims[d].dim_value(),
+                      "; save the model with that size or a symbolic one, or plan with "
+                      "--framework onnx and without --batch");
     }
   }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -140,6 +141,7 @@ void WarnOfOtherSizes(const onnx::GraphProto& graph, StatedPlan& stated) {
 absl::StatusOr<std::string> AnnotateOnnx(const v1::Plan& plan, std::string_view model,
                                          Warnings& warnings) {
   SW_ASSIGN_OR_RETURN(onnx::ModelProto annotated, At("graph", ParseOnnx(model)));
+  SW_RETURN_IF_ERROR(At("graph", AdoptModelOpset(annotated)));
   SW_ASSIGN_OR_RETURN(StatedPlan stated, At("plan", StatePlan(plan, Dialect::kOnnx)));
   SW_RETURN_IF_ERROR(At("plan", CheckSize(stated, model.size())));
   SetConfiguration(annotated, stated.ranks * stated.mesh.devices());
@@ -162,7 +164,7 @@ absl::StatusOr<std::string> AnnotateOnnx(const v1::Plan& plan, std::string_view 
     }
     Annotate(stated, op, node);
   }
-  WarnOfOtherSizes(annotated.graph(), stated);
+  SW_RETURN_IF_ERROR(At("plan", CheckSameSizes(annotated.graph(), stated)));
   warnings = std::move(stated.warnings);
   if (std::ranges::any_of(annotated.graph().initializer(),
                           [](const auto& weight) { return weight.external_data_size() > 0; })) {

@@ -114,11 +114,11 @@ std::string Decoder::Heads(const std::string& name, const std::string& x, int64_
 }
 
 std::string Decoder::Attention(const std::string& name, const std::vector<std::string>& qkv,
-                               int64_t window, double dropout) {
+                               const Attending& attending) {
   std::string x = Op(name + ".attention", "attention", qkv);
-  SetNumbers(last_op(), "causal", {1});
-  SetNumbers(last_op(), "window", {window});
-  if (dropout > 0) SetNumbers(last_op(), "dropout_p", std::vector{dropout});
+  SetNumbers(last_op(), "causal", {attending.causal ? 1 : 0});
+  SetNumbers(last_op(), "window", {attending.window});
+  if (attending.dropout > 0) SetNumbers(last_op(), "dropout_p", std::vector{attending.dropout});
   x = Op(name + ".transpose", "transpose", {x});
   SetNumbers(last_op(), "perm", {0, 2, 1, 3});
   x = Op(name + ".merge_heads", "reshape", {x});
@@ -135,7 +135,8 @@ v1::Graph Decoder::Finish(const std::string& x, int64_t hidden, int64_t vocabula
   return std::move(graph_);
 }
 
-v1::Graph Decoder::RotaryModel(const Frame& frame, Block attention, Block mlp) {
+absl::StatusOr<v1::Graph> Decoder::RotaryModel(const Frame& frame, IsSparse is_sparse,
+                                               Block attention, Block mlp) {
   v1::Dimension& seq = *graph_.add_dims();
   seq.set_name("seq");
   seq.set_example(frame.positions);
@@ -146,22 +147,43 @@ v1::Graph Decoder::RotaryModel(const Frame& frame, Block attention, Block mlp) {
   const int64_t hidden = frame.hidden;
   const std::string table = Parameter("model.embed_tokens.weight", {frame.vocabulary, hidden});
   std::string x = Op("model.embed_tokens", "embedding", {table, "input_ids"});
-  for (int64_t i = 0; i < frame.layers; ++i) {
+  const auto add = [&](int64_t i, const std::string& input) {
     const std::string layer = absl::StrCat("model.layers.", i);
     std::string y =
-        attention(i, layer + ".self_attn", Norm(layer + ".input_layernorm", x, hidden, false));
-    x = Op(layer + ".attn_residual", "add", {x, y});
-    y = mlp(i, layer + ".mlp", Norm(layer + ".post_attention_layernorm", x, hidden, false));
-    x = Op(layer + ".mlp_residual", "add", {x, y});
-  }
+        attention(i, layer + ".self_attn", Norm(layer + ".input_layernorm", input, hidden, false));
+    const std::string sum = Op(layer + ".attn_residual", "add", {input, y});
+    y = mlp(i, layer + ".mlp", Norm(layer + ".post_attention_layernorm", sum, hidden, false));
+    return Op(layer + ".mlp_residual", "add", {sum, y});
+  };
+  SW_ASSIGN_OR_RETURN(x, Stack(x, frame.layers, is_sparse, add));
   x = Norm("model.norm", x, hidden, false);
   return std::move(*this).Finish(x, hidden, frame.vocabulary, frame.tied ? table : "");
 }
 
-absl::Status CheckLayerCount(int64_t layers, int64_t least_ops_per_layer) {
-  if (layers * least_ops_per_layer <= kMaxOperators) return absl::OkStatus();
-  return BadInput(layers, " layers would be over the limit of ", FormatCount(kMaxOperators),
-                  " operators");
+int Decoder::OperatorsOf(int64_t layer, Layer add) {
+  v1::Graph before = graph_;
+  add(layer, "");
+  const int count = graph_.ops_size() - before.ops_size();
+  graph_ = std::move(before);
+  return count;
+}
+
+absl::StatusOr<std::string> Decoder::Stack(std::string x, int64_t layers, IsSparse is_sparse,
+                                           Layer add) {
+  constexpr int kLastOperators = 3;  // The norm, the head and the loss.
+  int64_t count = graph_.ops_size() + kLastOperators;
+  std::array<int, 2> by_kind = {};
+  for (int64_t i = 0; i < layers; ++i) {
+    int& own = by_kind[is_sparse(i) ? 1 : 0];
+    if (own == 0) own = OperatorsOf(i, add);
+    count += own;
+    if (count > kMaxOperators) {
+      return BadInput(layers, " layers would be over the limit of ", FormatCount(kMaxOperators),
+                      " operators; the most is ", i);
+    }
+  }
+  for (int64_t i = 0; i < layers; ++i) x = add(i, x);
+  return x;
 }
 
 }  // namespace shardwright

@@ -8,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "formats/huggingface/attention_keys.h"
 #include "formats/huggingface/config.h"
 #include "shardwright/v1/graph.pb.h"
 
@@ -45,9 +46,16 @@ class Decoder {
 
   // From [batch, seq, heads x size] to [batch, heads, seq, size].
   std::string Heads(const std::string& name, const std::string& x, int64_t heads);
-  // Causal attention, and back to [batch, seq, heads x size]. A `window` of 0 is none.
+  // Attention, and back to [batch, seq, heads x size].
   std::string Attention(const std::string& name, const std::vector<std::string>& qkv,
-                        int64_t window, double dropout = 0);
+                        const Attending& attending);
+
+  // Adds the layer of this number, which reads x.
+  using Layer = absl::FunctionRef<std::string(int64_t layer, const std::string& x)>;
+  using IsSparse = absl::FunctionRef<bool(int64_t layer)>;
+  // All the layers, after which come only a norm and Finish(). A model that would be over the limit
+  // on operators is refused first. Layers that are alike in `is_sparse` must be alike in size.
+  absl::StatusOr<std::string> Stack(std::string x, int64_t layers, IsSparse is_sparse, Layer add);
 
   // Adds the head, on `tied_weight` unless that is empty, and the loss.
   v1::Graph Finish(const std::string& x, int64_t hidden, int64_t vocabulary,
@@ -62,14 +70,14 @@ class Decoder {
       absl::FunctionRef<std::string(int64_t layer, const std::string& name, const std::string& x)>;
   // A whole model in Llama's frame: rotary tables, and RMS norms before each block. Like Finish(),
   // it takes the graph away.
-  v1::Graph RotaryModel(const Frame& frame, Block attention, Block mlp);
+  absl::StatusOr<v1::Graph> RotaryModel(const Frame& frame, IsSparse is_sparse, Block attention,
+                                        Block mlp);
 
  private:
+  int OperatorsOf(int64_t layer, Layer add);
+
   v1::Graph graph_;
 };
-
-// Refuses, before anything is built, a model that would be over the limit on operators.
-absl::Status CheckLayerCount(int64_t layers, int64_t least_ops_per_layer);
 
 // One for each family of model types.
 absl::StatusOr<v1::Graph> BuildLlamaLike(const std::string& model_type, Config& config);

@@ -1,4 +1,4 @@
-// DeepSeek-V3: latent attention, and routed experts beside a shared one.
+// DeepSeek-V3: latent attention, and routed experts beside shared ones.
 #include "base/limits.h"
 #include "base/status.h"
 #include "formats/graph_writer.h"
@@ -7,16 +7,16 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kOpsPerLayer = 29;
-
 struct Sizes {
   int64_t vocabulary, hidden, intermediate, layers, heads, positions;
   int64_t query_rank;  // 0 if queries have no latent.
   int64_t kv_rank, plain_size, rotary_size, value_size;
-  int64_t shared_experts;
-  double dense_layers;
+  int64_t shared_experts, dense_layers, prediction_layers;
   bool bias, tied;
   Experts experts;
+  AttentionKeys attention;
+
+  bool IsSparse(int64_t layer) const { return layer >= dense_layers; }
 };
 
 absl::StatusOr<Sizes> ReadSizes(Config& config) {
@@ -32,8 +32,10 @@ absl::StatusOr<Sizes> ReadSizes(Config& config) {
   s.plain_size = config.Size("qk_nope_head_dim", 128);
   s.rotary_size = config.Size("qk_rope_head_dim", 64);
   s.value_size = config.Size("v_head_dim", 128);
-  s.shared_experts = config.Size("n_shared_experts", 1);
-  s.dense_layers = config.Number("first_k_dense_replace", 3);
+  s.shared_experts = config.Count("n_shared_experts", 1);
+  s.dense_layers = config.Count("first_k_dense_replace", 3);
+  s.prediction_layers =
+      config.Count(config.Either("num_nextn_predict_layers", "num_mtp_layers"), 0);
   s.bias = config.Flag("attention_bias", false);
   s.tied = config.Flag("tie_word_embeddings", false);
   s.experts = {.hidden = s.hidden,
@@ -41,9 +43,16 @@ absl::StatusOr<Sizes> ReadSizes(Config& config) {
                .activation = config.Text("hidden_act", "silu"),
                .scoring = "sigmoid",
                .normalized = config.Flag("norm_topk_prob", true)};
-  SW_RETURN_IF_ERROR(s.experts.ReadCounts(config, {"n_routed_experts", 256, 8}));
-  SW_RETURN_IF_ERROR(config.status());
-  SW_RETURN_IF_ERROR(CheckLayerCount(s.layers, kOpsPerLayer));
+  if (config.Size("moe_layer_freq", 1, 1) != 1) {
+    return BadInput("moe_layer_freq is not 1, but every layer after the dense ones has experts");
+  }
+  absl::Status status = s.experts.ReadCounts(config, {"n_routed_experts", 256, 8});
+  absl::StatusOr<AttentionKeys> attention = AttentionKeys::Read(
+      config, {.layers = s.layers, .dropout = config.Share("attention_dropout", 0)});
+  status.Update(Experts::CheckListed(config, s.layers, [&](int64_t i) { return s.IsSparse(i); }));
+  SW_RETURN_IF_ERROR(config.Finish());  // A misspelt key may be the cause of any other error.
+  SW_RETURN_IF_ERROR(status);
+  SW_ASSIGN_OR_RETURN(s.attention, std::move(attention));
   return s;
 }
 
@@ -57,7 +66,7 @@ std::string Concatenate(Decoder& net, const std::string& name,
 // Keys and values are expanded from one small latent. Only a part of each query and key is rotated,
 // and all heads share that part of the key.
 std::string LatentAttention(Decoder& net, const Sizes& s, const std::string& name,
-                            const std::string& x) {
+                            const std::string& x, const Attending& attending) {
   const int64_t query_size = SaturatingProduct(s.heads, s.plain_size + s.rotary_size);
   std::string q;
   if (s.query_rank == 0) {
@@ -84,8 +93,8 @@ std::string LatentAttention(Decoder& net, const Sizes& s, const std::string& nam
   const std::string repeated = net.Op(name + ".k_repeated", "expand", {rotated});
   SetNumbers(net.last_op(), "shape", {1, s.heads, 1, 1});
   const std::string k = Concatenate(net, name + ".key", {k_plain, repeated});
-  return net.Linear(name + ".o_proj", net.Attention(name, {q, k, v}, 0), s.heads * s.value_size,
-                    s.hidden, s.bias);
+  return net.Linear(name + ".o_proj", net.Attention(name, {q, k, v}, attending),
+                    s.heads * s.value_size, s.hidden, s.bias);
 }
 
 }  // namespace
@@ -93,27 +102,28 @@ std::string LatentAttention(Decoder& net, const Sizes& s, const std::string& nam
 absl::StatusOr<v1::Graph> BuildDeepseek(Config& config) {
   SW_ASSIGN_OR_RETURN(const Sizes s, ReadSizes(config));
   Decoder net;
-  if (config.Number("num_nextn_predict_layers", 0) > 0) {
+  if (s.prediction_layers > 0) {
     net.graph().add_warnings(
         "num_nextn_predict_layers is ignored: as in transformers, there is no multi-token head");
   }
-  SW_RETURN_IF_ERROR(config.status());
   const std::string& activation = s.experts.activation;
-  const auto attention = [&](int64_t /*layer*/, const std::string& name, const std::string& x) {
-    return LatentAttention(net, s, name, x);
+  const auto attention = [&](int64_t layer, const std::string& name, const std::string& x) {
+    return LatentAttention(net, s, name, x, s.attention.Of(layer));
   };
   const auto mlp = [&](int64_t layer, const std::string& name, const std::string& x) {
-    if (static_cast<double>(layer) < s.dense_layers) {
+    if (!s.IsSparse(layer)) {
       return net.GatedMlp(name, x, s.hidden, s.intermediate, false, activation);
     }
-    const std::string routed = s.experts.Add(net, name, x);
+    std::string routed = s.experts.Add(net, name, x);
+    if (s.shared_experts == 0) return routed;
     const std::string shared =
         net.GatedMlp(name + ".shared_experts", x, s.hidden,
                      s.experts.intermediate * s.shared_experts, false, activation);
     return net.Op(name + ".sum", "add", {routed, shared});
   };
-  return net.RotaryModel({s.vocabulary, s.hidden, s.layers, s.positions, s.rotary_size, s.tied},
-                         attention, mlp);
+  return net.RotaryModel(
+      {s.vocabulary, s.hidden, s.layers, s.positions, s.rotary_size, s.tied},
+      [&](int64_t layer) { return s.IsSparse(layer); }, attention, mlp);
 }
 
 }  // namespace shardwright

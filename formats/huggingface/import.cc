@@ -8,6 +8,26 @@
 #include "formats/huggingface/decoder.h"
 
 namespace shardwright {
+namespace {
+
+// A class without a head is taken to get a language model's. One with another head is refused.
+absl::Status CheckArchitectures(const Config& config, Warnings& warnings) {
+  const auto* architectures = config.Find("architectures");
+  if (architectures == nullptr) return absl::OkStatus();
+  for (const google::protobuf::Value& name : architectures->list_value().values()) {
+    const std::string key = Keyword(name.string_value());
+    if (key.ends_with("forcausallm") || key.ends_with("lmheadmodel")) continue;
+    if (key.ends_with("classification") || key.ends_with("questionanswering")) {
+      return BadInput("architectures names ", Quote(name.string_value()), ", but only a causal ",
+                      "language model can be built from a config.json; plan the module from ",
+                      "Python, or remove the key to plan it with a language model's head");
+    }
+    warnings.push_back(Quote(name.string_value()) + " is planned as a causal language model");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
 
 absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fields) {
   constexpr std::array<std::string_view, 8> kTypes = {
@@ -21,6 +41,13 @@ absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fiel
                     absl::StrJoin(kTypes, ", "),
                     ". For others, plan the module from Python, or give an ONNX file");
   }
+  if (const auto* own = config.Find("per_layer_config");
+      own != nullptr && own->struct_value().fields_size() + own->list_value().values_size() > 0) {
+    return BadInput("per_layer_config gives layers sizes of their own, which cannot be built from ",
+                    "a config.json; plan the module from Python");
+  }
+  Warnings warnings;
+  SW_RETURN_IF_ERROR(CheckArchitectures(config, warnings));
   const std::string type(*known);
   SW_ASSIGN_OR_RETURN(v1::Graph graph, type == "gpt2"          ? BuildGpt2(config)
                                        : type == "deepseek_v3" ? BuildDeepseek(config)
@@ -29,13 +56,7 @@ absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fiel
   v1::Dimension& batch = *graph.add_dims();
   batch.set_name("batch");
   batch.set_example(1);
-  if (const auto* architectures = config.Find("architectures")) {
-    for (const google::protobuf::Value& name : architectures->list_value().values()) {
-      const std::string key = Keyword(name.string_value());
-      if (key.ends_with("forcausallm") || key.ends_with("lmheadmodel")) continue;
-      graph.add_warnings(Quote(name.string_value()) + " is planned as a causal language model");
-    }
-  }
+  graph.mutable_warnings()->Add(warnings.begin(), warnings.end());
   if (const auto* quantization = config.Find("quantization_config");
       quantization != nullptr && quantization->has_struct_value()) {
     graph.add_warnings("quantization_config is ignored: the weights are planned at full width");

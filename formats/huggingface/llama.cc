@@ -8,21 +8,19 @@
 namespace shardwright {
 namespace {
 
-constexpr int64_t kOpsPerLayer = 23;
-
 struct Sizes {
   int64_t vocabulary, hidden, intermediate, layers, heads, kv_heads, head_size, positions;
-  int64_t window = 0;
-  double first_windowed_layer = 0;
+  AttentionKeys attention;
   bool qkv_bias, output_bias, mlp_bias, head_norms, tied;
   std::string activation;
   Experts experts;  // Of a count of 0 in a dense model.
   int64_t sparse_step = 1;
-  std::vector<double> dense_layers;
+  std::vector<double> dense_layers;  // Ascending.
+  bool balances = false;
 
   bool IsSparse(int64_t layer) const {
     return experts.count > 0 && (layer + 1) % sparse_step == 0 &&
-           std::ranges::count(dense_layers, static_cast<double>(layer)) == 0;
+           !std::ranges::binary_search(dense_layers, static_cast<double>(layer));
   }
 };
 
@@ -42,19 +40,40 @@ constexpr Defaults kDefaults[] = {
 
 absl::Status ReadExperts(const std::string& type, Config& config, Sizes& s) {
   s.experts = {.hidden = s.hidden, .intermediate = s.intermediate, .activation = s.activation};
-  if (type == "mixtral") return s.experts.ReadCounts(config, {"num_experts", 8, 2});
-  if (type != "qwen3_moe") return absl::OkStatus();
+  if (type != "mixtral" && type != "qwen3_moe") return absl::OkStatus();
+  s.balances = config.Flag("output_router_logits", false);
+  if (type == "mixtral") {
+    s.experts.jitter = config.Share("router_jitter_noise", 0);
+    return s.experts.ReadCounts(config, {"num_experts", 8, 2});
+  }
   s.experts.intermediate = config.Size("moe_intermediate_size", 768);
   s.experts.normalized = config.Flag("norm_topk_prob", false);
   s.sparse_step = config.Size("decoder_sparse_step", 1);
   s.dense_layers = config.Numbers("mlp_only_layers");
+  std::ranges::sort(s.dense_layers);
+  if (config.Count(config.Either("num_experts", "num_local_experts"), 128) == 0) {
+    config.Count("num_experts_per_tok", 0);  // Every layer is dense, so it has no effect.
+    return absl::OkStatus();
+  }
   return s.experts.ReadCounts(config, {"num_experts", 128, 8});
+}
+
+absl::StatusOr<AttentionKeys> ReadAttention(const std::string& type, Config& config,
+                                            int64_t layers) {
+  const bool dense_qwen = type == "qwen2" || type == "qwen3";
+  AttentionKeys::Own own{.layers = layers,
+                         .dropout = config.Share("attention_dropout", 0),
+                         .follows_layer_types = dense_qwen || type == "mistral"};
+  if (type.starts_with("qwen") ? config.Flag("use_sliding_window", false) : type != "llama") {
+    own.window = config.Size("sliding_window", type == "mixtral" ? 0 : 4096, 0);
+    if (dense_qwen) own.first_windowed_layer = config.Count("max_window_layers", 28);
+  }
+  return AttentionKeys::Read(config, own);
 }
 
 absl::StatusOr<Sizes> ReadSizes(const std::string& type, Config& config) {
   const Defaults& usual = *std::ranges::find(kDefaults, type, &Defaults::type);
   const bool llama = type == "llama";
-  const bool qwen = type.starts_with("qwen");
   Sizes s;
   s.vocabulary = config.Size("vocab_size", usual.vocabulary);
   s.hidden = config.Size("hidden_size", usual.hidden);
@@ -66,20 +85,18 @@ absl::StatusOr<Sizes> ReadSizes(const std::string& type, Config& config) {
   s.head_size = config.Size("head_dim", usual.head_size > 0 ? usual.head_size : s.hidden / s.heads,
                             s.hidden / s.heads);
   s.positions = config.Size("max_position_embeddings", usual.positions);
-  if (qwen ? config.Flag("use_sliding_window", false) : !llama) {
-    s.window = config.Size("sliding_window", type == "mixtral" ? 0 : 4096, 0);
-    if (qwen && type != "qwen3_moe") {
-      s.first_windowed_layer = config.Number("max_window_layers", 28);
-    }
-  }
   s.head_norms = type.starts_with("qwen3");
   s.output_bias = (llama || s.head_norms) && config.Flag("attention_bias", false);
   s.qkv_bias = s.output_bias || type == "qwen2";
   s.mlp_bias = llama && config.Flag("mlp_bias", false);
   s.tied = config.Flag("tie_word_embeddings", false);
   s.activation = config.Text("hidden_act", "silu");
-  SW_RETURN_IF_ERROR(ReadExperts(type, config, s));
-  SW_RETURN_IF_ERROR(config.status());
+  absl::Status status = ReadExperts(type, config, s);
+  absl::StatusOr<AttentionKeys> attention = ReadAttention(type, config, s.layers);
+  status.Update(Experts::CheckListed(config, s.layers, [&](int64_t i) { return s.IsSparse(i); }));
+  SW_RETURN_IF_ERROR(config.Finish());  // A misspelt key may be the cause of any other error.
+  SW_RETURN_IF_ERROR(status);
+  SW_ASSIGN_OR_RETURN(s.attention, std::move(attention));
   if (s.heads % s.kv_heads != 0) {
     return BadInput("num_attention_heads is ", s.heads,
                     ", but must be a multiple of num_key_value_heads, which is ", s.kv_heads);
@@ -89,12 +106,11 @@ absl::StatusOr<Sizes> ReadSizes(const std::string& type, Config& config) {
     return BadInput("hidden_size is ", s.hidden,
                     ", but must be a multiple of num_attention_heads, which is ", s.heads);
   }
-  SW_RETURN_IF_ERROR(CheckLayerCount(s.layers, kOpsPerLayer));
   return s;
 }
 
 std::string SelfAttention(Decoder& net, const Sizes& s, const std::string& name,
-                          const std::string& x, int64_t window) {
+                          const std::string& x, const Attending& attending) {
   std::vector<std::string> qkv;
   for (const char* role : {".q", ".k", ".v"}) {
     const int64_t heads = qkv.empty() ? s.heads : s.kv_heads;
@@ -107,7 +123,7 @@ std::string SelfAttention(Decoder& net, const Sizes& s, const std::string& name,
     }
     qkv.push_back(y);
   }
-  return net.Linear(name + ".o_proj", net.Attention(name, qkv, window), s.heads * s.head_size,
+  return net.Linear(name + ".o_proj", net.Attention(name, qkv, attending), s.heads * s.head_size,
                     s.hidden, s.output_bias);
 }
 
@@ -116,21 +132,20 @@ std::string SelfAttention(Decoder& net, const Sizes& s, const std::string& name,
 absl::StatusOr<v1::Graph> BuildLlamaLike(const std::string& model_type, Config& config) {
   SW_ASSIGN_OR_RETURN(const Sizes s, ReadSizes(model_type, config));
   Decoder net;
-  if (s.experts.count > 0 && config.Flag("output_router_logits", false)) {
+  if (s.balances) {
     net.graph().add_warnings("output_router_logits is ignored: the balancing loss is not priced");
   }
-  SW_RETURN_IF_ERROR(config.status());
   const auto attention = [&](int64_t layer, const std::string& name, const std::string& x) {
-    const bool windowed = static_cast<double>(layer) >= s.first_windowed_layer;
-    return SelfAttention(net, s, name, x, windowed ? s.window : 0);
+    return SelfAttention(net, s, name, x, s.attention.Of(layer));
   };
   const auto mlp = [&](int64_t layer, const std::string& name, const std::string& x) {
     return s.IsSparse(layer)
                ? s.experts.Add(net, name, x)
                : net.GatedMlp(name, x, s.hidden, s.intermediate, s.mlp_bias, s.activation);
   };
-  return net.RotaryModel({s.vocabulary, s.hidden, s.layers, s.positions, s.head_size, s.tied},
-                         attention, mlp);
+  return net.RotaryModel(
+      {s.vocabulary, s.hidden, s.layers, s.positions, s.head_size, s.tied},
+      [&](int64_t layer) { return s.IsSparse(layer); }, attention, mlp);
 }
 
 }  // namespace shardwright

@@ -26,7 +26,12 @@ struct Test {
 };
 
 // Of two whose tables look alike, the more usual is first. So is a name that holds another.
-constexpr Test kTests[] = {{"all_reduce", kAllReduce},
+constexpr Test kTests[] = {{"all_reduce_bias", kUnused},
+                           {"all_gatherv", kUnused},
+                           {"reduce_scatterv", kUnused},
+                           {"alltoallv", kUnused},
+                           {"bisection", kUnused},
+                           {"all_reduce", kAllReduce},
                            {"sendrecv", kSendRecv},
                            {"reduce_scatter", kReduceScatter},
                            {"all_gather", v1::Collective::KIND_ALL_GATHER},
@@ -56,7 +61,7 @@ const Test* ProgramIn(std::string_view word) {
 bool BusAgrees(Kind kind, const TestClues& clues, double tolerance) {
   const NcclRow& row = clues.fastest;
   const double passes = kind == kAllReduce ? 2 : 1;
-  const double slack = (1 + passes) * kBandwidthRounding + tolerance * row.bus_bandwidth;
+  const double slack = (1 + passes) * row.rounding() + tolerance * row.bus_bandwidth;
   if (kind == kSendRecv) return std::abs(row.bus_bandwidth - row.bandwidth) <= slack;
   const double limit = passes * row.bandwidth;
   if (clues.ranks == 0) {
@@ -77,6 +82,7 @@ absl::Status WrongBus() {
 absl::StatusOr<Kind> KindOfTable(const TestClues& clues, std::set<std::string>& warnings) {
   const NcclRow& row = clues.fastest;
   if (row.rooted) return Unused();
+  const bool half_checked = row.checks == NcclRow::Checks::kOutOfPlace;
   std::vector<Test> possible;
   for (const Test& test : kTests) {
     if (test.kind != kUnused && RedopAgrees(test.kind, row) && BusAgrees(test.kind, clues, 0)) {
@@ -88,20 +94,26 @@ absl::StatusOr<Kind> KindOfTable(const TestClues& clues, std::set<std::string>& 
     if (std::ranges::none_of(possible, is_likely)) return;
     std::erase_if(possible, [&](const Test& test) { return !is_likely(test); });
   };
-  if (clues.log_has_half_checked) {
+  if (clues.log_has_half_checked && row.checks != NcclRow::Checks::kNone) {
     prefer([&](const Test& test) {
-      return row.half_checked == (test.kind == kAllToAll || test.kind == kSendRecv);
+      return half_checked == (test.kind == kAllToAll || test.kind == kSendRecv);
     });
   }
   prefer([&](const Test& test) { return Names(clues.file_name, test); });
   // With neither a redop nor that mark, it may as well be hypercube.
-  if (possible[0].kind == kSendRecv && !row.reduces && !row.half_checked &&
+  if (possible[0].kind == kSendRecv && !row.reduces && !half_checked &&
       !Names(clues.file_name, possible[0])) {
     return BadInput("it has no name, and its table does not show its kind");
   }
   if (possible.size() == 1) return possible[0].kind;
-  std::ranges::stable_partition(
-      possible, [&](const Test& test) { return clues.name && clues.name->kind == test.kind; });
+  const auto is_mentioned = [&](const Test& test) {
+    return clues.name && clues.name->kind == test.kind;
+  };
+  std::ranges::stable_partition(possible, is_mentioned);
+  if (row.checks == NcclRow::Checks::kNone && !is_mentioned(possible[0])) {
+    return BadInput("it has no name, and may be ", possible[0].name, " or ", possible[1].name,
+                    "; say which in the file's name");
+  }
   warnings.insert(absl::StrCat("a test has no name, and was taken for ", possible[0].name,
                                "; if it is ", possible[1].name, ", say so in the file's name"));
   return possible[0].kind;

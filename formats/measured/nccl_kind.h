@@ -9,23 +9,10 @@
 
 #include "absl/status/statusor.h"
 #include "formats/measured/lines.h"
+#include "formats/measured/nccl_row.h"
 #include "shardwright/v1/plan.pb.h"
 
 namespace shardwright {
-
-// Bandwidths are printed with two decimals.
-inline constexpr double kBandwidthRounding = 0.006;
-inline constexpr double kBandwidthTolerance = 0.02;
-
-struct NcclRow {
-  int64_t bytes = 0;
-  double seconds = 0;
-  double bandwidth = 0, bus_bandwidth = 0;
-  bool reduces = false;  // Its redop says so, which that of sendrecv does too.
-  bool rooted = false;
-  // Its results are checked out of place, but not in place: the mark of alltoall and sendrecv.
-  bool half_checked = false;
-};
 
 struct TestName {
   // Weakest first: any line that speaks of the program, its command line, and its own title.

@@ -10,183 +10,168 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
-#include "base/status.h"
-#include "base/text.h"
-#include "formats/measured/nccl_kind.h"
+#include "formats/measured/nccl_row.h"
+#include "formats/measured/nccl_runs.h"
 
 namespace shardwright {
 namespace {
 
-using Kind = v1::Collective::Kind;
-
-bool IsType(std::string_view word) {
-  return std::ranges::any_of(
-      std::array{"float", "double", "half", "int", "uint", "bfloat", "char", "f8", "fp8"},
-      [&](std::string_view start) { return word.starts_with(start); });
-}
-
-// Size, count and type; perhaps an operation and a root; then time, two bandwidths and errors.
-// A row whose bandwidth does not follow from its size and time was garbled by other output.
-std::optional<NcclRow> ParseRow(const Words& words) {
-  NcclRow row{};
-  int64_t count = 0;
-  size_t at = 2;
-  while (at < words.size() && !(IsType(words[at]) && absl::SimpleAtoi(words[at - 1], &count) &&
-                                absl::SimpleAtoi(Unprefixed(words[at - 2]), &row.bytes))) {
-    ++at;
-  }
-  ++at;
-  if (at < words.size() && absl::ascii_isalpha(words[at][0])) row.reduces = words[at++] != "none";
-  for (const size_t first : {at + 1, at}) {
-    double time = 0;
-    if (first + 3 >= words.size() || !absl::SimpleAtod(words[first], &time) ||
-        !absl::StrContains(words[first + 1], '.') ||
-        !absl::SimpleAtod(words[first + 1], &row.bandwidth) ||
-        !absl::StrContains(words[first + 2], '.') ||
-        !absl::SimpleAtod(words[first + 2], &row.bus_bandwidth)) {
-      continue;
-    }
-    if (int wrong = 0; absl::SimpleAtoi(words[first + 3], &wrong) && wrong > 0) return std::nullopt;
-    int root = -1;
-    row.rooted = first > at && absl::SimpleAtoi(words[at], &root) && root >= 0;
-    row.half_checked =
-        words[first + 3] != "n/a" && first + 7 < words.size() && words[first + 7] == "n/a";
-    row.seconds = time * 1e-6;
-    const double follows = static_cast<double>(row.bytes) / row.seconds / 1e9;
-    if (row.bytes > 0 && std::isfinite(time) && time > 0 &&
-        std::abs(follows - row.bandwidth) <= kBandwidthRounding + kBandwidthTolerance * follows) {
-      return row;
-    }
-  }
-  return std::nullopt;
-}
+using Lines = std::vector<const Words*>;
 
 bool Has(const Words& words, std::string_view word) { return std::ranges::count(words, word) > 0; }
 
-// A line that nccl-tests prints before or after a table.
-bool IsBetweenTables(const Words& words) {
-  return Has(words, "nthread") || Has(words, "algbw") || (Has(words, "avg") && Has(words, "bus"));
+bool IsCommentMark(const std::string& word) { return Unprefixed(word).starts_with('#'); }
+
+// What follows the two words, if the line has them side by side.
+std::optional<std::string_view> After(const Words& words, std::string_view first,
+                                      std::string_view second) {
+  const auto found = std::ranges::adjacent_find(
+      words, [&](const std::string& a, const std::string& b) { return a == first && b == second; });
+  if (found == words.end()) return std::nullopt;
+  return words.end() - found > 2 ? std::string_view(found[2]) : "";
 }
 
-class LogReader {
- public:
-  LogReader(std::string_view file_name, bool has_half_checked)
-      : file_name_(file_name), has_half_checked_(has_half_checked) {}
+bool IsSettings(const Words& words) { return Has(words, "nthread") && Has(words, "ngpus"); }
+bool IsRankHeading(const Words& words) { return After(words, "using", "devices") == ""; }
+bool IsColumnHeading(const Words& words) { return After(words, "algbw", "busbw").has_value(); }
+bool IsFooter(const Words& words) { return After(words, "avg", "bus") == "bandwidth"; }
 
-  void Read(const Words& words) {
+struct RankLine {
+  NcclRank rank;
+  std::string product;
+};
+
+// "Rank 3 [Group 0] Pid 7 on HOST device 3 [BUS] PRODUCT", and nothing that only has its words.
+std::optional<RankLine> ParseRank(const Words& words) {
+  auto at = std::ranges::find_if(words, [](const std::string& word) {
+    return Unprefixed(word) == "rank" || Unprefixed(word) == "#rank";
+  });
+  const auto take = [&](std::string_view key, int& number) {
+    const bool found = words.end() - at > 1 && at->ends_with(key) &&
+                       absl::SimpleAtoi(at[1], &number) && number >= 0;
+    if (found) at += 2;
+    return found;
+  };
+  NcclRank rank;
+  int pid = 0;
+  if (!take("rank", rank.rank)) return std::nullopt;
+  take("group", rank.group);
+  if (!take("pid", pid) || words.end() - at < 2 || *at != "on") return std::nullopt;
+  rank.host = at[1];
+  at += 2;
+  if (!take("device", rank.device)) return std::nullopt;
+  if (at == words.end() || !at->starts_with('[') || !at->ends_with(']')) return RankLine{rank};
+  rank.bus = *at;
+  return RankLine{rank, absl::StrJoin(at + 1, words.end(), " ")};
+}
+
+// What a launcher has put just before `words[first]`, or has joined to it.
+std::string_view LabelBefore(const Words& words, size_t first) {
+  const std::string_view word = words[first];
+  if (Unprefixed(word) != word) return word.substr(0, word.size() - Unprefixed(word).size());
+  return first > 0 ? std::string_view(words[first - 1]) : "";
+}
+
+std::optional<std::string_view> LabelOf(const Words& words) {
+  if (const std::optional<size_t> first = StartOfRow(words)) return LabelBefore(words, *first);
+  const auto mark = std::ranges::find_if(words, IsCommentMark);
+  if (mark == words.end()) return std::nullopt;
+  return LabelBefore(words, mark - words.begin());
+}
+
+// srun -l and pdsh label the mixed lines of programs that run at once. A prefix that is not the
+// same for a list of ranks and for its table, such as the time, is no label.
+std::vector<Lines> LinesByProgram(const std::vector<Words>& lines) {
+  std::map<std::string_view, size_t> programs;
+  for (const Words& words : lines) {
+    const std::optional<RankLine> line = ParseRank(words);
+    if (line && line->rank.rank == 0)
+      programs.emplace(LabelOf(words).value_or(""), programs.size());
+  }
+  const bool labelled = programs.size() > 1 && std::ranges::all_of(lines, [&](const Words& words) {
+                          return (!StartOfRow(words) && !ParseRank(words)) ||
+                                 programs.contains(LabelOf(words).value_or(""));
+                        });
+  std::vector<Lines> split(labelled ? programs.size() : 1);
+  // The launcher's own command has no label, and is that of every program that follows.
+  const Words* command = nullptr;
+  Lines told(split.size());
+  for (const Words& words : lines) {
+    const auto found = labelled ? programs.find(LabelOf(words).value_or("")) : programs.end();
+    const size_t program = found == programs.end() ? 0 : found->second;
+    if (labelled && found == programs.end() && TestNamedBy(words)) {
+      command = &words;
+      continue;
+    }
+    if (std::exchange(told[program], command) != command) split[program].push_back(command);
+    split[program].push_back(&words);
+  }
+  return split;
+}
+
+// Cuts one program's lines into runs. Other output may come anywhere, so only a line that
+// nccl-tests itself prints ends a run.
+class RunReader {
+ public:
+  explicit RunReader(std::vector<NcclRun>& runs) : runs_(runs) {}
+
+  // False if the line is neither a row nor a comment.
+  bool Read(const Words& words) {
     if (const std::optional<NcclRow> row = ParseRow(words)) {
-      rows_.push_back(*row);
-      return;
+      if (next_name_ && row->bytes < run_.rows.back().bytes) StartTable();
+      run_.rows.push_back(*row);
+      return true;
     }
-    const std::optional<TestName> name = TestNamedBy(words);
-    const bool lists_ranks = Has(words, "using") && Has(words, "devices");
-    if (name || lists_ranks || IsBetweenTables(words)) EndTest();
-    // A mere mention does not displace a command or a title.
-    const bool named = name_ && name_->source != TestName::Source::kMention;
-    if (name && (!named || name->source != TestName::Source::kMention)) name_ = name;
-    if (lists_ranks) {
-      hosts_.clear();
-      others_.clear();
+    if (const std::optional<TestName> name = TestNamedBy(words)) {
+      ReadName(*name);
+    } else if (IsSettings(words)) {
+      StartRun();
+      int together = 1;
+      run_.ranks.clear();
+      run_.aggregated =
+          absl::SimpleAtoi(After(words, "agg", "iters:").value_or(""), &together) && together > 1;
+    } else if (IsRankHeading(words)) {
+      StartRun();
+      run_.ranks.clear();
+    } else if (std::optional<RankLine> line = ParseRank(words)) {
+      StartRun();
+      run_.ranks.push_back(std::move(line->rank));
+      if (run_.product.empty()) run_.product = std::move(line->product);
+    } else if (IsColumnHeading(words)) {
+      StartTable();
+      run_.host_times = Has(words, "cputime");
+    } else if (IsFooter(words)) {
+      has_footer_ = true;
     }
-    if (Has(words, "rank") && Has(words, "pid")) ReadRank(words);
-    const bool comment = std::ranges::any_of(
-        words, [](const std::string& word) { return Unprefixed(word).starts_with('#'); });
-    if (!comment) Skip(1);
+    return std::ranges::any_of(words, IsCommentMark);
   }
 
-  absl::StatusOr<v1::Measurements> Finish() && {
-    EndTest();
-    result_.mutable_warnings()->Add(warnings_.begin(), warnings_.end());
-    if (fewest_at_work_ && had_groups_) result_.mutable_topology()->set_devices(*fewest_at_work_);
-    if (!result_.collectives().empty()) return std::move(result_);
-    return BadInput(
-        "no usable rows, and ", result_.skipped_lines(), " lines skipped",
-        warnings_.empty() ? "" : " (" + *warnings_.begin() + ")",
-        ". Expected the table of all_reduce_perf, all_gather_perf, reduce_scatter_perf, "
-        "alltoall_perf or sendrecv_perf, with rows of size, count, type, time (us), algbw "
-        "and busbw; or else the output of `nvidia-smi topo -m`, a probe's JSON, or a CSV "
-        "with a step_seconds column");
+  // Ends the run that has rows, if there is one.
+  void StartRun() {
+    has_footer_ = false;
+    if (run_.rows.empty()) return;
+    runs_.push_back(std::exchange(run_, {.name = std::exchange(next_name_, std::nullopt)}));
   }
 
  private:
-  void Skip(int64_t lines) { result_.set_skipped_lines(result_.skipped_lines() + lines); }
-
-  // "Rank 3 Group 0 Pid 7 on HOST device 3 [BUS] NAME". Other groups run beside the first.
-  void ReadRank(const Words& words) {
-    const auto after = [&](std::string_view word) {
-      const auto found = std::ranges::find(words, word);
-      return words.end() - found > 1 ? found[1] : "";
-    };
-    if (after("on").empty()) return;
-    if (!after("group").empty() && after("group") != "0") {
-      others_.insert({after("group"), after("rank")});
-      return;
-    }
-    hosts_[after("rank")] = after("on");
-    const auto bus =
-        std::ranges::find_if(std::ranges::find(words, "on"), words.end(),
-                             [](const std::string& word) { return word.ends_with(']'); });
-    if (bus == words.end() || result_.has_device()) return;
-    result_.mutable_device()->set_name(
-        Printable(absl::AsciiStrToUpper(absl::StrJoin(bus + 1, words.end(), " "))));
+  void ReadName(const TestName& name) {
+    using enum TestName::Source;
+    if (name.source == kTitle) StartRun();
+    std::optional<TestName>& own = run_.rows.empty() ? run_.name : next_name_;
+    if (name.source != kMention || !own || own->source == kMention) own = name;
   }
 
-  // 0 if the bandwidths do not tell.
-  int64_t GuessRanks(Kind kind, const NcclRow& row) {
-    const double passes = kind == v1::Collective::KIND_ALL_REDUCE ? 2 : 1;
-    const double share = row.bandwidth > 0 ? row.bus_bandwidth / row.bandwidth / passes : 1;
-    const double ranks = std::round(1 / (1 - share));
-    const bool clear =
-        share < 1 && ranks >= 2 && ranks * ranks * 2 * kBandwidthRounding < row.bandwidth;
-    warnings_.insert(
-        clear
-            ? absl::StrCat("a test lists no ranks; its bus bandwidth shows that there were ", ranks)
-            : "a test lists no ranks, and was taken to run on the whole cluster");
-    return clear ? static_cast<int64_t>(ranks) : 0;
+  // A second table before any footer is on the same ranks.
+  void StartTable() {
+    const bool same_ranks = !run_.rows.empty() && !has_footer_;
+    StartRun();
+    if (same_ranks) run_.ranks = runs_.back().ranks;
   }
 
-  void EndTest() {
-    if (rows_.empty()) return;
-    const std::vector<NcclRow> rows = std::exchange(rows_, {});
-    const NcclRow fastest = std::ranges::max(rows, {}, &NcclRow::bandwidth);
-    const std::optional<TestName> name = std::exchange(name_, std::nullopt);
-    const absl::StatusOr<Kind> kind =
-        hosts_.size() == 1
-            ? BadInput("it ran on one device")
-            : KindOfTest({fastest, std::ssize(hosts_), name, file_name_, has_half_checked_},
-                         warnings_);
-    if (!kind.ok()) {
-      warnings_.insert(absl::StrCat("a test was skipped: ", kind.status().message()));
-      return Skip(std::ssize(rows));
-    }
-    const int64_t ranks = hosts_.empty() ? GuessRanks(*kind, fastest) : std::ssize(hosts_);
-    std::set<std::string> nodes;
-    for (const auto& [rank, host] : hosts_) nodes.insert(host);
-    if (nodes.size() > 1) {
-      const int64_t at_work = (ranks + std::ssize(others_)) / std::ssize(nodes);
-      fewest_at_work_ = std::min(fewest_at_work_.value_or(at_work), at_work);
-      had_groups_ |= !others_.empty();
-    }
-    for (const NcclRow& row : rows) {
-      v1::CollectiveTiming& timing = *result_.add_collectives();
-      timing.set_kind(*kind);
-      timing.set_devices(ranks);
-      timing.set_nodes(std::ssize(nodes));
-      timing.set_bytes(row.bytes);
-      timing.set_seconds(row.seconds);
-    }
-  }
-
-  const std::string_view file_name_;
-  const bool has_half_checked_;
-  std::optional<TestName> name_;
-  std::map<std::string, std::string> hosts_;              // By rank.
-  std::set<std::pair<std::string, std::string>> others_;  // The ranks of other groups.
-  std::optional<int64_t> fewest_at_work_;                 // In a node, during a test between nodes.
-  bool had_groups_ = false;
-  std::vector<NcclRow> rows_;
-  std::set<std::string> warnings_;
-  v1::Measurements result_;
+  std::vector<NcclRun>& runs_;
+  NcclRun run_;
+  std::optional<TestName> next_name_;  // One that came after some rows.
+  bool has_footer_ = false;
 };
 
 }  // namespace
@@ -194,18 +179,21 @@ class LogReader {
 bool LooksLikeNcclLog(const std::vector<Words>& lines) {
   return std::ranges::any_of(lines, [](const Words& words) {
     const std::optional<TestName> name = TestNamedBy(words);
-    return IsBetweenTables(words) || ParseRow(words) ||
+    return IsSettings(words) || IsColumnHeading(words) || IsFooter(words) || ParseRow(words) ||
            (name && name->source != TestName::Source::kMention);
   });
 }
 
 absl::StatusOr<v1::Measurements> ReadNcclLog(const std::vector<Words>& lines,
                                              std::string_view file_name) {
-  LogReader reader(file_name, std::ranges::any_of(lines, [](const Words& words) {
-                     return ParseRow(words).value_or(NcclRow{}).half_checked;
-                   }));
-  for (const Words& words : lines) reader.Read(words);
-  return std::move(reader).Finish();
+  std::vector<NcclRun> runs;
+  int64_t skipped = 0;
+  for (const Lines& own : LinesByProgram(lines)) {
+    RunReader reader(runs);
+    for (const Words* words : own) skipped += reader.Read(*words) ? 0 : 1;
+    reader.StartRun();
+  }
+  return TimingsOf(runs, file_name, skipped);
 }
 
 }  // namespace shardwright

@@ -11,8 +11,7 @@ namespace shardwright {
 
 bool LooksLikeNcclLog(const std::vector<Words>& lines);
 
-// `file_name` may say which test it was. A log with no usable row is an error. If groups ran side
-// by side, the result's topology has the devices of a node that were at work.
+// `file_name` may say which test it was. A log with no usable row is an error.
 absl::StatusOr<v1::Measurements> ReadNcclLog(const std::vector<Words>& lines,
                                              std::string_view file_name);
 

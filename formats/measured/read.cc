@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "formats/file.h"
 #include "formats/json.h"
+#include "formats/measured/nccl_json.h"
 #include "formats/measured/nccl_log.h"
 #include "formats/measured/steps.h"
 #include "formats/measured/topology.h"
@@ -12,8 +13,9 @@
 namespace shardwright {
 namespace {
 
-absl::StatusOr<v1::Measurements> FromJson(const std::string& bytes) {
-  SW_ASSIGN_OR_RETURN(const JsonDocument json, JsonDocument::Parse(bytes));
+absl::StatusOr<v1::Measurements> FromJson(const std::string& text, std::string_view file_name) {
+  SW_ASSIGN_OR_RETURN(const JsonDocument json, JsonDocument::Parse(text));
+  if (LooksLikeNcclJson(json)) return ReadNcclJson(text, file_name);
   if (json.Has("levels")) return BadInput("this is a cluster; give it with --cluster");
   SW_RETURN_IF_ERROR(CheckFormatVersion(json.Integer("format_version").value_or(0)));
   v1::Measurements measurements;
@@ -24,21 +26,27 @@ absl::StatusOr<v1::Measurements> FromJson(const std::string& bytes) {
 absl::StatusOr<v1::Measurements> FromFile(const std::filesystem::path& path) {
   SW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path.string()));
   const std::string text = DecodeText(bytes);
-  if (absl::StripLeadingAsciiWhitespace(text).starts_with('{')) return FromJson(bytes);
-  if (const std::optional<CsvHeader> header = FindCsvHeader(text, "step_seconds")) {
-    SW_ASSIGN_OR_RETURN(const std::vector<CsvRow> rows, ParseCsv(text, *header));
-    SW_ASSIGN_OR_RETURN(v1::Measurements steps, ReadSteps(rows, path.parent_path()));
-    steps.set_skipped_lines(header->titles);
-    return steps;
+  const std::string file_name = path.filename().string();
+  if (absl::StripLeadingAsciiWhitespace(text).starts_with('{')) return FromJson(text, file_name);
+  if (const std::optional<CsvHeader> header = FindStepsHeader(text)) {
+    return ReadSteps(text, *header, path.parent_path());
   }
   const std::vector<Words> lines = WordsByLine(text);
-  if (!LooksLikeTopology(lines)) return ReadNcclLog(lines, path.filename().string());
+  if (IsPeerAccessMatrix(lines) && !LooksLikeTopology(lines) && !LooksLikeNcclLog(lines)) {
+    return BadInput(
+        "this is the output of `nvidia-smi topo -p2p`, which shows no links; give that of "
+        "`nvidia-smi topo -m`");
+  }
+  if (!LooksLikeTopology(lines)) return ReadNcclLog(lines, file_name);
   SW_ASSIGN_OR_RETURN(v1::Measurements matrix, ReadTopology(lines));
-  if (!LooksLikeNcclLog(lines)) return matrix;
+  if (!LooksLikeNcclLog(lines)) {
+    if (matrix.topology().has_nvlinks()) return matrix;
+    return BadInput(
+        "its legend has no NV#, so it may be the output of `nvidia-smi topo -mp`, which hides "
+        "NVLinks; give the whole output of `nvidia-smi topo -m`");
+  }
   // Job scripts often print one before the other.
-  SW_ASSIGN_OR_RETURN(v1::Measurements both, ReadNcclLog(lines, path.filename().string()));
-  // Groups that ran side by side have shared the cards already.
-  if (both.has_topology()) matrix.mutable_topology()->clear_network_cards();
+  SW_ASSIGN_OR_RETURN(v1::Measurements both, ReadNcclLog(lines, file_name));
   both.MergeFrom(matrix);
   return both;
 }

@@ -44,26 +44,59 @@ struct Matrix {
   std::map<int, Words> rows;  // By GPU: its paths to the GPUs, and then to the network cards.
 };
 
+// The label of a row, such as "gpu3" before "nv4".
+Words::const_iterator FindLabel(const Words& words) {
+  return std::ranges::adjacent_find(words, [](const std::string& a, const std::string& b) {
+    return NumberAfter("gpu", Unprefixed(a)) >= 0 && IsPath(b);
+  });
+}
+
+// The first row of a peer-access matrix, which alone starts as a topology's does.
+bool IsPeerAccessRow(const Words& words) {
+  constexpr std::array kStatuses = {"ok", "cns", "gns", "tns", "ns", "dr", "u"};
+  const auto label = FindLabel(words);
+  return words.end() - label > 2 && std::ranges::count(kStatuses, label[2]) > 0;
+}
+
+// `nvidia-smi topo -mp` leaves NVLinks out of its matrix, and out of its legend.
+bool HidesNvlinks(const std::vector<Words>& lines) {
+  const auto explains = [&](std::string_view path) {
+    return std::ranges::any_of(lines, [&](const Words& words) {
+      return std::ranges::adjacent_find(words, [&](const std::string& a, const std::string& b) {
+               return Unprefixed(a) == path && b == "=";
+             }) != words.end();
+    });
+  };
+  return explains("pix") && !explains("nv#");
+}
+
 // Lines may have a launcher's prefix, and those of several nodes may be mixed. The first of each
-// counts.
+// counts, unless a later one shows NVLinks and it does not.
 Matrix FindMatrix(const std::vector<Words>& lines) {
+  const auto has_nvlinks = [](const Words& paths) {
+    return std::ranges::any_of(paths,
+                               [](const std::string& path) { return path.starts_with("nv"); });
+  };
   Matrix matrix;
   for (const Words& words : lines) {
     if (matrix.columns == 0) matrix.columns = ColumnsOf(words);
-    const auto label =
-        std::ranges::adjacent_find(words, [](const std::string& a, const std::string& b) {
-          return NumberAfter("gpu", Unprefixed(a)) >= 0 && IsPath(b);
-        });
-    if (label == words.end()) continue;
+    const auto label = FindLabel(words);
+    if (label == words.end() || IsPeerAccessRow(words)) continue;
+    const int gpu = NumberAfter("gpu", Unprefixed(*label));
     Words paths(label + 1, std::find_if_not(label + 1, words.end(), IsPath));
-    // Other output may say "gpu3 node 1".
-    if (paths == Words{"node"}) continue;
-    matrix.rows.try_emplace(NumberAfter("gpu", Unprefixed(*label)), std::move(paths));
+    // Other output may say "gpu3 node 1" or "gpu0 x 8". A GPU's row has X in its own column.
+    if (gpu >= std::ssize(paths) || paths[gpu] != "x") continue;
+    Words& row = matrix.rows[gpu];
+    if (row.size() <= 1 || (has_nvlinks(paths) && !has_nvlinks(row))) row = std::move(paths);
   }
   return matrix;
 }
 
 }  // namespace
+
+bool IsPeerAccessMatrix(const std::vector<Words>& lines) {
+  return std::ranges::any_of(lines, IsPeerAccessRow);
+}
 
 bool LooksLikeTopology(const std::vector<Words>& lines) {
   const Matrix matrix = FindMatrix(lines);
@@ -103,7 +136,8 @@ absl::StatusOr<v1::Measurements> ReadTopology(const std::vector<Words>& lines) {
     result.add_warnings("NVLink joins only some of the GPUs, so all are priced as on PCIe");
   }
   topology.set_devices(count);
-  topology.set_nvlinks(joined ? fewest : 0);
+  if (boost::num_edges(linked) > 0 || !HidesNvlinks(lines))
+    topology.set_nvlinks(joined ? fewest : 0);
   return result;
 }
 

@@ -8,6 +8,9 @@
 namespace shardwright {
 
 bool LooksLikeTopology(const std::vector<Words>& lines);
+// That of `nvidia-smi topo -p2p`, whose entries are statuses. It is no topology.
+bool IsPeerAccessMatrix(const std::vector<Words>& lines);
+// The result has no `nvlinks` if the matrix is one that would not show them.
 absl::StatusOr<v1::Measurements> ReadTopology(const std::vector<Words>& lines);
 
 }  // namespace shardwright

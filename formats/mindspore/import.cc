@@ -68,9 +68,7 @@ class Importer {
     for (const Declared& tensor : TensorsIn({result})) outputs.push_back(tensor.name);
     if (outputs.empty()) return BadInput("this MindIR file's graph returns no tensor");
     if (backward_.contains(outputs[0])) {
-      builder_.graph().add_warnings(
-          "the graph returns gradients, so its own backward pass is read as part of the model; "
-          "with --inference it is not given a second one");
+      builder_.graph().set_holds_backward(true);
     } else if (!backward_.empty()) {
       outputs.resize(1);  // A training step returns its loss, and then its own state.
     }

@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/graph_writer.h"
+#include "formats/onnx/functions.h"
 #include "formats/onnx/model.h"
 #include "formats/onnx/roles.h"
 #include "formats/onnx/tensors.h"
@@ -22,10 +23,22 @@ using onnx::NodeProto;
 
 bool InDefaultDomain(std::string_view domain) { return domain.empty() || domain == "ai.onnx"; }
 
+// Up to the last one that is not left out.
+int CountOf(const google::protobuf::RepeatedPtrField<std::string>& names) {
+  int count = names.size();
+  while (count > 0 && names[count - 1].empty()) --count;
+  return count;
+}
+
 // Other domains reuse ONNX's names with other meanings, except for a few of ONNX Runtime's.
 std::string TypeOf(const NodeProto& node) {
+  // Inputs that are left out lose their places, and a greatest value would be taken for a least.
+  if (InDefaultDomain(node.domain()) && node.op_type() == "Clip" && node.input_size() == 3 &&
+      node.input(1).empty()) {
+    return "onnx:Min";
+  }
   // Attention with a cache, or with its scores as a result, is not the fused operator that we know.
-  if (node.op_type() == "Attention" && (node.input_size() > 4 || node.output_size() > 1)) {
+  if (node.op_type() == "Attention" && (CountOf(node.input()) > 4 || CountOf(node.output()) > 1)) {
     return "onnx:cached.Attention";
   }
   const bool plain = InDefaultDomain(node.domain()) ||
@@ -50,10 +63,8 @@ std::string ShapeKey(const onnx::ValueInfoProto& info) {
 
 class Importer {
  public:
-  explicit Importer(const onnx::ModelProto& model) : from_(model.graph()), uses_(from_) {
-    for (const auto& set : model.opset_import()) {
-      if (InDefaultDomain(set.domain())) opset_ = set.version();
-    }
+  explicit Importer(const onnx::ModelProto& model)
+      : model_(model), from_(model.graph()), uses_(from_) {
     for (const auto& input : from_.input()) listed_inputs_.insert(input.name());
     for (const auto& input : from_.input()) {
       if (uses_.IsWeight(input.name())) weight_shapes_.insert(ShapeKey(input));
@@ -155,22 +166,37 @@ class Importer {
     if (node.output_size() != 1 || node.attribute_size() != 1) {
       return BadInput("a Constant needs one value and one output");
     }
-    const AttributeProto& value = node.attribute(0);
-    onnx::TensorProto plain;
-    plain.set_data_type(value.has_f() || value.floats_size() > 0 ? onnx::TensorProto::FLOAT
-                                                                 : onnx::TensorProto::INT64);
-    *plain.mutable_float_data() = value.floats();
-    *plain.mutable_int64_data() = value.ints();
-    if (value.has_f()) plain.add_float_data(value.f());
-    if (value.has_i()) plain.add_int64_data(value.i());
-    if (!value.has_f() && !value.has_i()) plain.add_dims(value.floats_size() + value.ints_size());
-    SW_ASSIGN_OR_RETURN(v1::Tensor tensor,
-                        FromOnnxTensor(node.output(0), value.has_t() ? value.t() : plain));
+    SW_ASSIGN_OR_RETURN(v1::Tensor tensor, FromOnnxConstant(node.output(0), node.attribute(0)));
     // PyTorch writes a group norm as an instance norm with constant ones and zeros.
     const bool weight = HasManyElements(tensor) && uses_.IsWeight(node.output(0)) &&
                         uses_.FirstReader(node.output(0)) != "InstanceNormalization";
     AddStored(std::move(tensor), weight);
     return absl::OkStatus();
+  }
+
+  // The weights inside the branches or the body of `node` become further inputs of `op`.
+  void AddInnerWeights(const NodeProto& node, v1::Op& op) {
+    for (const AttributeProto& attribute : node.attribute()) {
+      if (!attribute.has_g()) continue;
+      const OnnxUses uses(attribute.g());
+      const auto add = [&](const std::string& name, const onnx::TensorProto& value, bool weight) {
+        const absl::StatusOr<v1::Tensor> tensor =
+            FromOnnxTensor(absl::StrCat(op.name(), ":", op.inputs_size(), ":", name), value);
+        if (!tensor.ok() || !HasManyElements(*tensor) || !uses.IsUsed(name)) return;
+        op.add_inputs(tensor->name());
+        AddStored(*tensor, weight);
+      };
+      for (const onnx::TensorProto& each : attribute.g().initializer()) {
+        add(each.name(), each, !uses.IsSetting(each.name()));
+      }
+      for (const NodeProto& inner : attribute.g().node()) {
+        if (inner.op_type() == "Constant" && inner.output_size() == 1 &&
+            inner.attribute_size() == 1 && inner.attribute(0).has_t()) {
+          add(inner.output(0), inner.attribute(0).t(), uses.IsWeight(inner.output(0)));
+        }
+        AddInnerWeights(inner, op);
+      }
+    }
   }
 
   // Old files that leave their weights out make them with ConstantOfShape.
@@ -199,7 +225,8 @@ class Importer {
     } else if (attribute.has_t() && op.type() == "onnx:ConstantOfShape") {
       SW_ASSIGN_OR_RETURN(const v1::Tensor value, FromOnnxTensor(name, attribute.t()));
       SetText(op, "dtype", value.dtype());
-      SetNumbers(op, name, value.values());
+      // An empty list of values keeps one that was not read out of shape arithmetic.
+      SetNumbers(op, value.values().empty() ? "values" : name, value.values());
     } else if (attribute.has_s() || attribute.type() == AttributeProto::STRING) {
       SetText(op, name, Printable(attribute.s()));
     } else if (attribute.has_f() || attribute.type() == AttributeProto::FLOAT) {
@@ -215,15 +242,16 @@ class Importer {
   }
 
   // Where this opset's meaning is not that of our operator.
-  void ApplyOpset(v1::Op& op) const {
+  static void ApplyOpset(int64_t opset, v1::Op& op) {
     const bool old_softmax =
-        opset_ < 13 && (op.type() == "onnx:Softmax" || op.type() == "onnx:LogSoftmax");
+        opset < 13 && (op.type() == "onnx:Softmax" || op.type() == "onnx:LogSoftmax");
     if (old_softmax) SetNumbers(op, "through_last", {1});
-    const bool old_prelu = opset_ < 7 && op.type() == "onnx:PRelu";
-    if ((old_softmax || old_prelu) && !op.attrs().contains("axis")) {
+    const bool old_prelu = opset < 7 && op.type() == "onnx:PRelu";
+    const bool old_concat = opset < 4 && op.type() == "onnx:Concat";
+    if ((old_softmax || old_prelu || old_concat) && !op.attrs().contains("axis")) {
       SetNumbers(op, "axis", {1});
     }
-    if (opset_ < 11 && op.type() == "onnx:Resize") op.set_type("onnx:Upsample");
+    if (opset < 11 && op.type() == "onnx:Resize") op.set_type("onnx:Upsample");
   }
 
   // A strided convolution's gradient has several possible sizes, and training graphs say which only
@@ -246,8 +274,9 @@ class Importer {
     for (int n = 2; !names_.insert(op.name()).second; ++n) {
       op.set_name(absl::StrCat(name, "_", to_.ops_size(), "_", n));
     }
-    for (const std::string& input : node.input()) op.add_inputs(Printable(input));
+    for (int i = 0; i < CountOf(node.input()); ++i) op.add_inputs(Printable(node.input(i)));
     for (const std::string_view input : CapturedInputs(node)) op.add_inputs(Printable(input));
+    AddInnerWeights(node, op);
     // Optional results that nothing reads, such as a dropout's mask, are left out.
     int count = node.output_size();
     while (count > 1 && node.op_type() != "Split" && !uses_.IsUsed(node.output(count - 1))) --count;
@@ -263,7 +292,7 @@ class Importer {
     for (const AttributeProto& attribute : node.attribute()) {
       SW_RETURN_IF_ERROR(AddAttribute(attribute, op));
     }
-    ApplyOpset(op);
+    ApplyOpset(OpsetOf(node, model_), op);
     if (to_.holds_backward() &&
         (op.type() == "onnx:ConvTranspose" || op.type() == "onnx:AveragePoolGrad")) {
       SizeGradient(node, op);
@@ -276,9 +305,9 @@ class Importer {
     return absl::OkStatus();
   }
 
+  const onnx::ModelProto& model_;
   const onnx::GraphProto& from_;
   OnnxUses uses_;
-  int64_t opset_ = 1;
   v1::Graph to_;
   absl::flat_hash_map<std::string_view, const onnx::TensorProto*> initializers_;
   absl::flat_hash_map<std::string_view, const onnx::ValueInfoProto*> declared_;
@@ -286,12 +315,41 @@ class Importer {
   absl::flat_hash_set<std::string> names_, weight_shapes_;
 };
 
+// ONNX's shape inference has defaults of its own, which are not always those of its schemas.
+void AddDefaults(int64_t opset, NodeProto& node) {
+  const onnx::OpSchema* schema =
+      onnx::OpSchemaRegistry::Schema(node.op_type(), static_cast<int>(opset));
+  if (schema == nullptr || !InDefaultDomain(node.domain())) return;
+  for (const auto& [name, usual] : schema->attributes()) {
+    if (usual.default_value.has_name() &&
+        std::ranges::count(node.attribute(), name, &AttributeProto::name) == 0) {
+      *node.add_attribute() = usual.default_value;
+    }
+  }
+}
+
+// Whether it has an attribute that came after the newest opset that ONNX's library knows here.
+bool IsOfLaterOpset(int64_t opset, const NodeProto& node) {
+  const int newest = onnx::OpSchemaRegistry::DomainToVersionRange::Instance().Map().at("").second;
+  const onnx::OpSchema* schema = onnx::OpSchemaRegistry::Schema(node.op_type(), newest);
+  if (opset <= newest || schema == nullptr || !InDefaultDomain(node.domain())) return false;
+  return std::ranges::any_of(node.attribute(), [&](const AttributeProto& attribute) {
+    return !schema->attributes().contains(attribute.name());
+  });
+}
+
 // Has ONNX type the results of operators that we do not know.
 absl::Status Complete(onnx::ModelProto& model) {
   const auto unknown = [](const NodeProto& node) {
     return node.op_type() != "Constant" && FindOperator(TypeOf(node), node.input_size()) == nullptr;
   };
   if (std::ranges::none_of(model.graph().node(), unknown)) return absl::OkStatus();
+  for (NodeProto& node : *model.mutable_graph()->mutable_node()) {
+    if (!unknown(node)) continue;
+    // Its shapes would be those of the older operator, so only declared ones count.
+    if (IsOfLaterOpset(OpsetOf(node, model), node)) return absl::OkStatus();
+    AddDefaults(OpsetOf(node, model), node);
+  }
   // ONNX follows only the sizes that have a name.
   for (onnx::ValueInfoProto& input : *model.mutable_graph()->mutable_input()) {
     const absl::StatusOr<v1::Tensor> named = FromOnnxType(input);

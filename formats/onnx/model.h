@@ -8,7 +8,7 @@
 
 namespace shardwright {
 
-// With the model's own functions inlined.
+// With the model's own functions inlined, and its sparse initializers as dense ones.
 absl::StatusOr<onnx::ModelProto> ParseOnnx(std::string_view bytes);
 
 }  // namespace shardwright

@@ -40,12 +40,27 @@ void ReadAnyValues(const TensorProto& from, v1::Tensor& to) {
     case TensorProto::INT32:
       ReadValues<int32_t>(from, from.int32_data(), to);
       break;
+    case TensorProto::INT16:
+      ReadValues<int16_t>(from, from.int32_data(), to);
+      break;
+    case TensorProto::INT8:
+      ReadValues<int8_t>(from, from.int32_data(), to);
+      break;
+    case TensorProto::UINT64:
+      ReadValues<uint64_t>(from, from.uint64_data(), to);
+      break;
+    case TensorProto::UINT32:
+      ReadValues<uint32_t>(from, from.uint64_data(), to);
+      break;
+    case TensorProto::UINT16:
+      ReadValues<uint16_t>(from, from.int32_data(), to);
+      break;
     case TensorProto::BOOL:
     case TensorProto::UINT8:
       ReadValues<uint8_t>(from, from.int32_data(), to);
       break;
     default:
-      break;  // No shape is ever worked out in the other types.
+      break;  // Shape arithmetic is not followed in the narrower floats.
   }
 }
 
@@ -76,6 +91,32 @@ absl::StatusOr<v1::Tensor> FromOnnxTensor(const std::string& name, const TensorP
     ReadAnyValues(tensor, result);
   }
   return result;
+}
+
+absl::StatusOr<v1::Tensor> FromOnnxConstant(const std::string& name,
+                                            const onnx::AttributeProto& value) {
+  if (value.has_t()) return FromOnnxTensor(name, value.t());
+  if (value.has_sparse_tensor()) return FromOnnxTensor(name, AsDense(value.sparse_tensor()));
+  // By its name, since a writer may leave out a number that is 0.
+  const std::string& kind = value.name();
+  TensorProto plain;
+  plain.set_data_type(kind.starts_with("value_float") ? TensorProto::FLOAT
+                      : kind.starts_with("value_int") ? TensorProto::INT64
+                                                      : TensorProto::STRING);
+  *plain.mutable_float_data() = value.floats();
+  *plain.mutable_int64_data() = value.ints();
+  if (kind == "value_float") plain.add_float_data(value.f());
+  if (kind == "value_int") plain.add_int64_data(value.i());
+  if (kind.ends_with('s')) plain.add_dims(value.floats_size() + value.ints_size());
+  return FromOnnxTensor(name, plain);
+}
+
+TensorProto AsDense(const onnx::SparseTensorProto& sparse) {
+  TensorProto dense;
+  dense.set_name(sparse.values().name());
+  dense.set_data_type(sparse.values().data_type());
+  *dense.mutable_dims() = sparse.dims();
+  return dense;
 }
 
 absl::StatusOr<v1::Tensor> FromOnnxType(const onnx::ValueInfoProto& info) {

@@ -34,7 +34,7 @@ constexpr PaddleSlots kSlots[] = {
 
   {"scale", "X ScaleTensor=scale?", "Out", "scale bias bias_after_scale"},
   {"clip", "X Min=min? Max=max?", "Out", ""},
-  {"pow", "X FactorTensor=factor?", "Out", ""},
+  {"pow", "X FactorTensor=factor?", "Out", "factor y=factor"},
   {"cast", "X", "Out", "out_dtype=to dtype=to"},
   {"where", "Condition X Y", "Out", ""},
   {"masked_fill", "X Mask Value", "Out", ""},

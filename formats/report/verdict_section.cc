@@ -44,11 +44,12 @@ Markup Cards(const Report& report) {
                absl::StrCat(Fits(cost) ? "fits in " : "does not fit in ",
                             Bytes(cost.memory_limit_bytes())),
                !Fits(cost)) +
-          (search.has_objective_seconds()
-               ? Card("Gap to the bound", Percent(Gap(search)),
-                      plan.status() == v1::Plan::STATUS_OPTIMAL ? "optimal in what was searched"
-                                                                : "on the search's objective")
-               : Card("Gap to the bound", "none", "no search proved a bound")) +
+          (search.has_proved_gap()
+               ? Card("Gap to the bound", Percent(search.proved_gap()),
+                      plan.status() == v1::Plan::STATUS_OPTIMAL
+                          ? "optimal in what was searched"
+                          : "no step is below " + FormatSeconds(search.lower_bound_seconds()))
+               : Card("Gap to the bound", "none", "no search bounded its step")) +
           Card("Expected error",
                absl::StrFormat("%.0f%%", std::ceil(100 * plan.accuracy().expected_error())),
                plan.accuracy().measured() ? "measured on real runs" : "assumed, not measured"));

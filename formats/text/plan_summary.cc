@@ -71,10 +71,10 @@ std::string Verdict(const v1::Plan& plan) {
   if (search.has_objective_seconds()) {
     rows.push_back(
         {"lower bound",
-         absl::StrFormat("%s (gap %.2f%%) on the search's stand-in of %s; %s on any step",
-                         FormatSeconds(search.lower_bound_seconds()), 100 * Gap(search),
-                         FormatSeconds(search.objective_seconds()),
-                         FormatSeconds(search.floor_seconds()))});
+         search.has_proved_gap()
+             ? absl::StrFormat("%s (gap %.2f%%)", FormatSeconds(search.lower_bound_seconds()),
+                               100 * search.proved_gap())
+             : "none on the step time; plan again to get one"});
     rows.push_back(
         {"searched", absl::StrFormat("%d mesh%s and %s conventional layouts in %.1f s%s",
                                      search.meshes_size(), search.meshes_size() == 1 ? "" : "es",
@@ -83,7 +83,7 @@ std::string Verdict(const v1::Plan& plan) {
                                      search.wall_seconds(),
                                      search.fixed().empty() ? "" : ", with " + search.fixed())});
   }
-  rows.push_back({"status", Plain(v1::Plan::Status_Name(plan.status()))});
+  rows.push_back({"status", Plain(v1::Plan::Status_Name(ProvedStatus(plan)))});
   return FormatTable(rows);
 }
 
@@ -121,24 +121,16 @@ std::string StageSection(const v1::Plan& plan) {
 }
 
 std::string SearchSection(const v1::Search& search) {
-  struct Regime {
-    int meshes = 0;
-    double bound = HUGE_VAL;
-  };
-  std::map<std::tuple<int, int, int64_t, int>, Regime> regimes;
+  std::map<std::tuple<int, int, int64_t, int>, int> regimes;
   for (const v1::Search::MeshResult& mesh : search.meshes()) {
-    Regime& own = regimes[{mesh.pp(), mesh.vpp(), mesh.micro_batches(), mesh.recomputed_blocks()}];
-    ++own.meshes;
-    if (mesh.has_lower_bound_seconds()) own.bound = std::min(own.bound, mesh.lower_bound_seconds());
+    ++regimes[{mesh.pp(), mesh.vpp(), mesh.micro_batches(), mesh.recomputed_blocks()}];
   }
   std::vector<TextRow> rows;
-  for (const auto& [key, own] : regimes) {
+  for (const auto& [key, meshes] : regimes) {
     const auto& [pp, vpp, micro_batches, recomputed] = key;
-    rows.push_back(
-        {absl::StrCat("pp=", pp, ",vpp=", vpp, ",micro_batches=", micro_batches),
-         absl::StrCat(recomputed, " recomputed"),
-         absl::StrCat(own.meshes, own.meshes == 1 ? " mesh  " : " meshes"),
-         own.bound < HUGE_VAL ? "at least " + FormatSeconds(own.bound) : "nothing fits"});
+    rows.push_back({absl::StrCat("pp=", pp, ",vpp=", vpp, ",micro_batches=", micro_batches),
+                    absl::StrCat(recomputed, " recomputed"),
+                    absl::StrCat(meshes, meshes == 1 ? " mesh  " : " meshes")});
   }
   return Section("Searched operator by operator", rows, "lrr");
 }

@@ -70,10 +70,10 @@ int64_t Ranks(const v1::Plan& plan) {
              : 1;
 }
 
-double Gap(const v1::Search& search) {
-  return search.objective_seconds() > 0
-             ? 1 - search.lower_bound_seconds() / search.objective_seconds()
-             : 0;
+v1::Plan::Status ProvedStatus(const v1::Plan& plan) {
+  const bool unproved =
+      plan.status() == v1::Plan::STATUS_OPTIMAL && !plan.search().has_proved_gap();
+  return unproved ? v1::Plan::STATUS_FEASIBLE : plan.status();
 }
 
 }  // namespace shardwright

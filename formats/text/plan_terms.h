@@ -29,7 +29,8 @@ std::vector<std::pair<std::string, int64_t>> MemoryKinds(const v1::Memory& memor
 
 bool Fits(const v1::Cost& cost);
 int64_t Ranks(const v1::Plan& plan);  // Of its pipeline; 1 without one.
-double Gap(const v1::Search& search);
+// A plan of release 0.1.0 that says it is optimal is known only to be feasible.
+v1::Plan::Status ProvedStatus(const v1::Plan& plan);
 
 // "S(0),R  R,S(0) -> S(0),S(1)". A star marks an input that is gathered again for backward.
 template <typename Message>

@@ -62,8 +62,8 @@ std::string Summarize(const v1::ScalingResponse& scaling) {
   return absl::StrCat(
       "Predicted time against nodes\n", FormatTable(rows, "rrrrrlrrr"),
       scaling.has_fewest_nodes()
-          ? absl::StrCat("The fewest nodes on which it fits: ", scaling.fewest_nodes(), "\n")
-          : "It fits on none of these.\n");
+          ? absl::StrCat("The fewest nodes found on which it fits: ", scaling.fewest_nodes(), "\n")
+          : "The smallest plan found fits on none of these.\n");
 }
 
 }  // namespace shardwright

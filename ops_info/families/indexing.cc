@@ -9,6 +9,12 @@ void LooksUp(Traits& traits) {
   traits.sparse_input = 0;
 }
 
+// An element of input 1, as a place on an axis of input 0. A negative one counts from the end.
+int64_t PlaceOn(OpBuilder& op, int64_t axis, const Index& at) {
+  const int64_t place = SaturatingCast(op.At(1, at));
+  return place < 0 ? place + op.shape(0)[axis] : place;
+}
+
 // Paddle's first operators on indices take them in a column, which the result lacks.
 Dims WithoutColumn(OpBuilder& op, int input) {
   Dims dims = op.Input(input);
@@ -27,8 +33,8 @@ absl::Status GatherOn(OpBuilder& op, int axis, bool column = false) {
   if (column) return Yield(op, dims);
   op.Fold([&op, axis](Index at) {
     const auto first = at.begin() + axis;
-    const int64_t row = SaturatingCast(op.At(1, Index(first, first + op.rank(1))));
-    at.insert(at.erase(first, first + op.rank(1)), row < 0 ? row + op.shape(0)[axis] : row);
+    const int64_t row = PlaceOn(op, axis, Index(first, first + op.rank(1)));
+    at.insert(at.erase(first, first + op.rank(1)), row);
     return op.At(0, at);
   });
   return Yield(op, dims);
@@ -73,6 +79,10 @@ absl::Status GatherElements(OpBuilder& op) {
   const Dims dims = op.Input(1);
   SW_RETURN_IF_ERROR(BindAlike(op, dims, axis, 0));
   LooksUp(op.traits());
+  op.Fold([&op, axis](Index at) {
+    at[axis] = PlaceOn(op, axis, at);
+    return op.At(0, at);
+  });
   return Yield(op, dims);
 }
 
@@ -92,7 +102,22 @@ absl::Status GatherNd(OpBuilder& op) {
   SW_RETURN_IF_ERROR(op.Bind(0, data));
   dims.insert(dims.end(), data.begin() + batch + depth, data.end());
   LooksUp(op.traits());
+  op.Fold([&op, batch, depth](const Index& at) {
+    Index list(at.begin(), at.begin() + op.rank(1) - 1);
+    Index from(at.begin(), at.begin() + batch);
+    for (list.push_back(0); list.back() < depth; ++list.back()) {
+      from.push_back(PlaceOn(op, batch + list.back(), list));
+    }
+    from.insert(from.end(), at.begin() + op.rank(1) - 1, at.end());
+    return op.At(0, from);
+  });
   return Yield(op, dims);
+}
+
+// ONNX's updates replace what was there, unless a reduction is named.
+bool Replaces(OpBuilder& op) {
+  return op.framework() == Framework::kOnnx && op.Text("reduction", "none") == "none" &&
+         Elements(op.shape(1)) > 0;
 }
 
 absl::Status ScatterElements(OpBuilder& op) {
@@ -105,6 +130,17 @@ absl::Status ScatterElements(OpBuilder& op) {
   }
   op.IgnoreAttributes();
   op.traits().saves = Saves::kSelectors;
+  if (!Replaces(op)) return Yield(op, dims);
+  op.Fold([&op, axis](const Index& at) {
+    double value = op.At(0, at);
+    Index update(op.rank(1));
+    do {
+      Index to = update;
+      to[axis] = PlaceOn(op, axis, update);
+      if (to == at) value = op.At(2, update);
+    } while (Advance(update, op.shape(1)));
+    return value;
+  });
   return Yield(op, dims);
 }
 
@@ -120,6 +156,22 @@ absl::Status ScatterNd(OpBuilder& op) {
   SW_RETURN_IF_ERROR(op.Bind(2, updates));
   op.IgnoreAttributes();
   op.traits().saves = Saves::kSelectors;
+  if (!Replaces(op)) return Yield(op, dims);
+  op.Fold([&op, depth](const Index& at) {
+    double value = op.At(0, at);
+    const Shape lists(op.shape(1).begin(), op.shape(1).end() - 1);
+    Index list(lists.size());
+    do {
+      Index place = list;
+      place.push_back(0);
+      while (place.back() < depth && PlaceOn(op, place.back(), place) == at[place.back()])
+        ++place.back();
+      if (place.back() < depth) continue;
+      place.insert(place.erase(place.end() - 1), at.begin() + depth, at.end());
+      value = op.At(2, place);
+    } while (Advance(list, lists));
+    return value;
+  });
   return Yield(op, dims);
 }
 

@@ -55,7 +55,9 @@ void Normalizes(OpBuilder& op, const Dim& row, int count) {
 absl::Status NormalizeTrailing(OpBuilder& op, int count) {
   const int64_t row_rank = std::max<int64_t>(
       {1, op.input_count() > 1 ? op.rank(1) : 0, std::ssize(op.Ints("normalized_shape"))});
-  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-row_rank, op.rank(0)));
+  // ONNX's scale broadcasts, and so says nothing of the row.
+  const int64_t usual = op.framework() == Framework::kOnnx ? -1 : -row_rank;
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(usual, op.rank(0)));
 
   const Dims dims = op.Input(0);
   Dims statistics = dims;

@@ -1,6 +1,7 @@
 // Operators that work element by element, with broadcasting.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
 #include "base/text.h"
 #include "ops_info/families/families.h"
@@ -60,7 +61,7 @@ DType Promoted(const OpBuilder& op, int first) {
 
 OperatorInfo Entry(std::string_view name, std::string_view aliases, int least, int most,
                    Pointwise kind) {
-  const auto describe = [kind](OpBuilder& op) -> absl::Status {
+  const auto describe = [kind, most](OpBuilder& op) -> absl::Status {
     SW_ASSIGN_OR_RETURN(const Dims dims, BroadcastAll(op));
     op.Output(dims, kind.boolean ? DType::kBool : Promoted(op, 0));
     op.traits() = {.linearity = kind.linearity,
@@ -68,10 +69,15 @@ OperatorInfo Entry(std::string_view name, std::string_view aliases, int least, i
                    .flops_per_element = kind.flops,
                    .free_backward = kind.linearity == Linearity::kJoint && op.input_count() > 1};
     if (kind.fold == nullptr || BroadcastsAtAxis(op)) return absl::OkStatus();
-    op.Fold([&op, kind](const Index& at) {
+    op.Fold([&op, kind, most](const Index& at) {
+      if (most > 1 && op.input_count() == 1) return op.At(0, at);
       double value = kind.fold(op.At(0, at), op.At(std::min(1, op.input_count() - 1), at));
       for (int i = 2; i < op.input_count(); ++i) value = kind.fold(value, op.At(i, at));
-      return value;
+      // ONNX's operands have one type, so an f64 beside an f32 was widened by the job's type.
+      const bool single =
+          op.dtype(0) == DType::kF32 || op.dtype(op.input_count() - 1) == DType::kF32;
+      return single && op.framework() == Framework::kOnnx ? double{static_cast<float>(value)}
+                                                          : value;
     });
     return absl::OkStatus();
   };
@@ -90,9 +96,43 @@ Pointwise Test(double (*fold)(double, double) = nullptr) { return {.boolean = tr
 Pointwise Step(double (*fold)(double, double)) { return {.saves = Saves::kNothing, .fold = fold}; }
 double Truth(bool value) { return value ? 1 : 0; }
 
+template <typename Operation>
+double OnBits(double a, double b) {
+  return static_cast<double>(Operation()(SaturatingCast(a), SaturatingCast(b)));
+}
+
 // A function that takes an exponential or the like, and saves its input or its result.
 constexpr Pointwise kSmooth{.flops = 8};
 constexpr Pointwise kSmoothFromResult{.saves = Saves::kResult, .flops = 8};
+
+// Its exponent is a second input or an attribute. ONNX's result has the type of the base.
+absl::Status Power(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const Dims dims, BroadcastAll(op));
+  op.Output(dims, op.framework() == Framework::kOnnx ? op.dtype(0) : Promoted(op, 0));
+  op.traits().flops_per_element = 8;
+  const std::vector<double> stated = op.Numbers(op.Has("factor") ? "factor" : "exponent");
+  if (op.input_count() == 2 ? BroadcastsAtAxis(op) : stated.size() != 1) return absl::OkStatus();
+  op.Fold([&op, stated](const Index& at) {
+    return std::pow(op.At(0, at), op.input_count() == 2 ? op.At(1, at) : stated[0]);
+  });
+  return absl::OkStatus();
+}
+
+// Its least and then its greatest value are further inputs, or attributes.
+absl::Status Clip(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const Dims dims, BroadcastAll(op));
+  op.Output(dims, Promoted(op, 0));
+  if (op.framework() != Framework::kOnnx || BroadcastsAtAxis(op)) return absl::OkStatus();
+  const auto bound = [&op](std::string_view name, double fallback) {
+    const std::vector<double> numbers = op.Numbers(name);
+    return numbers.size() == 1 ? numbers[0] : fallback;
+  };
+  op.Fold([&op, least = bound("min", -kInfinity), most = bound("max", kInfinity)](const Index& at) {
+    return std::min(std::max(op.At(0, at), op.input_count() > 1 ? op.At(1, at) : least),
+                    op.input_count() > 2 ? op.At(2, at) : most);
+  });
+  return absl::OkStatus();
+}
 
 absl::Status Where(OpBuilder& op) {
   SW_ASSIGN_OR_RETURN(const Dims dims, BroadcastAll(op));
@@ -115,7 +155,8 @@ absl::Status Cast(OpBuilder& op) {
   op.IgnoreAttributes();
   op.traits() = {.saves = Saves::kNothing, .flops_per_element = 0};
   if (to == op.dtype(0) && op.input_count() == 1) op.traits().kernel = Kernel::kView;
-  op.Fold([&op](const Index& at) { return op.At(0, at); });
+  // A second input gives only its type.
+  op.Fold([&op](const Index& at) { return op.At(0, at); }, /*from_shapes=*/op.HasValues(0));
   return absl::OkStatus();
 }
 
@@ -217,15 +258,14 @@ std::vector<OperatorInfo> PointwiseOperators() {
       Unary("neg", "onnx:Neg aten:neg mindspore:Neg",
             {Saves::kNothing, Linearity::kJoint, 1, false, [](D a, D) { return -a; }}),
       Entry("add_n", "onnx:Sum paddle:sum mindspore:AddN", 1, kAnyCount,
-            {Saves::kNothing, Linearity::kJoint}),
+            {Saves::kNothing, Linearity::kJoint, 1, false, [](D a, D b) { return a + b; }}),
       Entry("mean_n", "onnx:Mean", 1, kAnyCount, {Saves::kNothing, Linearity::kJoint}),
       Entry("maximum", "onnx:Max aten:maximum paddle:elementwise_max mindspore:Maximum", 1,
             kAnyCount, {.fold = [](D a, D b) { return std::max(a, b); }}),
       Entry("minimum", "onnx:Min aten:minimum paddle:elementwise_min mindspore:Minimum", 1,
             kAnyCount, {.fold = [](D a, D b) { return std::min(a, b); }}),
-      Entry("pow", "onnx:Pow aten:pow paddle:pow paddle:elementwise_pow mindspore:Pow", 1, 2,
-            {.flops = 8}),
-      Entry("clip", "onnx:Clip aten:clamp aten:hardtanh paddle:clip", 1, 3, {}),
+      {"pow", "onnx:Pow aten:pow paddle:pow paddle:elementwise_pow mindspore:Pow", 1, 2, {}, Power},
+      {"clip", "onnx:Clip aten:clamp aten:hardtanh paddle:clip", 1, 3, {}, Clip},
       {"scale", "paddle:scale mindspore:Muls", 1, 1, {}, Scale},
       {"increment", "paddle:increment", 1, 1, {}, Increment},
       {"bias_add", "mindspore:BiasAdd", 2, 2, {}, BiasAdd},
@@ -246,7 +286,8 @@ std::vector<OperatorInfo> PointwiseOperators() {
        Modulo},
       Unary("abs", "onnx:Abs aten:abs paddle:abs mindspore:Abs",
             {.fold = [](D a, D) { return std::abs(a); }}),
-      Unary("square", "aten:square paddle:square mindspore:Square"),
+      Unary("square", "aten:square paddle:square mindspore:Square",
+            {.fold = [](D a, D) { return a * a; }}),
       Unary("reciprocal", "onnx:Reciprocal aten:reciprocal paddle:reciprocal mindspore:Reciprocal",
             {.saves = Saves::kResult, .fold = [](D a, D) { return 1 / a; }}),
       Unary("sqrt", "onnx:Sqrt aten:sqrt paddle:sqrt mindspore:Sqrt",
@@ -262,8 +303,10 @@ std::vector<OperatorInfo> PointwiseOperators() {
             Step([](D a, D) { return Truth(a > 0) - Truth(a < 0); })),
 
       // Transcendental functions.
-      Unary("exp", "onnx:Exp aten:exp paddle:exp mindspore:Exp", kSmoothFromResult),
-      Unary("log", "onnx:Log aten:log paddle:log mindspore:Log", kSmooth),
+      Unary("exp", "onnx:Exp aten:exp paddle:exp mindspore:Exp",
+            {.saves = Saves::kResult, .flops = 8, .fold = [](D a, D) { return std::exp(a); }}),
+      Unary("log", "onnx:Log aten:log paddle:log mindspore:Log",
+            {.flops = 8, .fold = [](D a, D) { return std::log(a); }}),
       Unary("erf", "onnx:Erf aten:erf paddle:erf mindspore:Erf", kSmooth),
       Unary("sin", "onnx:Sin aten:sin paddle:sin mindspore:Sin", kSmooth),
       Unary("cos", "onnx:Cos aten:cos paddle:cos mindspore:Cos", kSmooth),
@@ -279,7 +322,8 @@ std::vector<OperatorInfo> PointwiseOperators() {
 
       // Activations.
       {"activation", "mindspore:Activation", 1, 1, {}, Activation},
-      Unary("relu", "onnx:Relu aten:relu paddle:relu mindspore:ReLU", {.saves = Saves::kResult}),
+      Unary("relu", "onnx:Relu aten:relu paddle:relu mindspore:ReLU",
+            {.saves = Saves::kResult, .fold = [](D a, D) { return std::max(a, 0.0); }}),
       Unary("relu6", "aten:relu6 paddle:relu6 mindspore:ReLU6"),
       Unary("leaky_relu", "onnx:LeakyRelu aten:leaky_relu paddle:leaky_relu"),
       Unary("thresholded_relu", "onnx:ThresholdedRelu paddle:thresholded_relu"),
@@ -327,9 +371,9 @@ std::vector<OperatorInfo> PointwiseOperators() {
             Test([](D a, D) { return Truth(a == 0); })),
       Unary("is_nan", "onnx:IsNaN aten:isnan mindspore:IsNan", Test()),
       Unary("is_inf", "onnx:IsInf aten:isinf mindspore:IsInf", Test()),
-      Binary("bitwise_and", "onnx:BitwiseAnd aten:bitwise_and"),
-      Binary("bitwise_or", "onnx:BitwiseOr aten:bitwise_or"),
-      Binary("bitwise_xor", "onnx:BitwiseXor aten:bitwise_xor"),
+      Binary("bitwise_and", "onnx:BitwiseAnd aten:bitwise_and", {.fold = OnBits<std::bit_and<>>}),
+      Binary("bitwise_or", "onnx:BitwiseOr aten:bitwise_or", {.fold = OnBits<std::bit_or<>>}),
+      Binary("bitwise_xor", "onnx:BitwiseXor aten:bitwise_xor", {.fold = OnBits<std::bit_xor<>>}),
       Unary("bitwise_not", "onnx:BitwiseNot aten:bitwise_not"),
       Binary("bit_shift", "onnx:BitShift"),
 

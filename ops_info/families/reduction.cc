@@ -37,13 +37,26 @@ absl::Status Reduce(OpBuilder& op, const Reduction& reduction) {
   const Dims dims = op.Input(0);
   for (const int axis : axes) op.Set(dims[axis], reduction.kind);
   op.traits() = reduction.traits;
-  if (reduction.combine != nullptr && axes.size() == op.rank(0) && Elements(op.shape(0)) > 0) {
-    op.Fold([&op, combine = reduction.combine](const Index& /*at*/) {
-      const std::vector<double>& values = op.Values(0);
-      return std::accumulate(values.begin() + 1, values.end(), values[0], combine);
+  const bool keep = KeepsDims(op);
+  if (reduction.combine != nullptr && Elements(op.shape(0)) > 0) {
+    op.Fold([&op, axes, keep, reduction](const Index& at) {
+      // A box of the input: all of each reduced axis, and one place on the others.
+      Index corner(op.rank(0));
+      Shape box(op.rank(0), 1);
+      for (int d = 0, own = 0; d < op.rank(0); ++d) {
+        const bool reduced = std::ranges::count(axes, d) > 0;
+        (reduced ? box[d] : corner[d]) = reduced ? op.shape(0)[d] : at[own];
+        if (!reduced || keep) ++own;
+      }
+      const int64_t first = Offset(corner, op.shape(0));
+      double value = op.Values(0)[first];
+      for (Index inner(box.size()); Advance(inner, box);) {
+        value = reduction.combine(value, op.Values(0)[first + Offset(inner, op.shape(0))]);
+      }
+      return value;
     });
   }
-  return Yield(op, Without(dims, axes, KeepsDims(op)));
+  return Yield(op, Without(dims, axes, keep));
 }
 
 OperatorInfo Entry(std::string_view name, std::string_view aliases, const Reduction& reduction) {
@@ -103,6 +116,16 @@ absl::Status CumulativeSum(OpBuilder& op) {
   op.Set(dims[axis], FactorKind::kWhole);
   op.IgnoreAttributes();
   op.traits() = {.linearity = Linearity::kJoint, .saves = Saves::kNothing};
+  if (op.framework() != Framework::kOnnx) return Yield(op, dims);
+  const int64_t step = op.Int("reverse", 0) != 0 ? 1 : -1;
+  op.Fold([&op, axis, step, exclusive = op.Int("exclusive", 0) != 0](Index at) {
+    double sum = 0;
+    for (at[axis] += exclusive ? step : 0; at[axis] >= 0 && at[axis] < op.shape(0)[axis];
+         at[axis] += step) {
+      sum += op.At(0, at);
+    }
+    return sum;
+  });
   return Yield(op, dims);
 }
 

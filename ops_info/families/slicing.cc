@@ -99,6 +99,12 @@ absl::Status Split(OpBuilder& op) {
     op.Output(dims, op.dtype(0));
   }
   MovesData(op.traits());
+  std::vector<int64_t> starts(count);
+  std::exclusive_scan(sizes.begin(), sizes.end(), starts.begin(), int64_t{0});
+  op.FoldEach([&op, axis, starts](int result, Index at) {
+    at[axis] += starts[result];
+    return op.At(0, at);
+  });
   return absl::OkStatus();
 }
 
@@ -121,9 +127,12 @@ absl::Status Slice(OpBuilder& op) {
       return std::clamp<int64_t>(at < 0 ? at + size : at, step > 0 ? 0 : -1,
                                  step > 0 ? size : size - 1);
     };
-    const int64_t span = (clamp(ends[i]) - clamp(starts[i])) * (step > 0 ? 1 : -1);
+    // Backward from before the first element, ONNX takes that element, and NumPy nothing.
+    const bool starts_inside = op.framework() == Framework::kOnnx && size > 0;
+    const int64_t start = std::max<int64_t>(clamp(starts[i]), starts_inside ? 0 : -1);
+    const int64_t span = (clamp(ends[i]) - start) * (step > 0 ? 1 : -1);
     const int64_t length = CeilDiv(std::max<int64_t>(span, 0), std::abs(step));
-    first[axes[i]] = clamp(starts[i]);
+    first[axes[i]] = start;
     stride[axes[i]] = step;
     if (length != size || step != 1) dims[axes[i]] = op.Whole(length);
   }

@@ -69,8 +69,9 @@ absl::StatusOr<Shape> Slide(OpBuilder& op, const Shape& kernel, bool transposed)
       return BadInput("mismatched shapes: a window of ", reach, " does not fit a size of ", size);
     } else {
       space[d] = (ceil_mode ? CeilDiv(room, strides[d]) : room / strides[d]) + 1;
-      // A window may not start in the padding at the end.
-      if (ceil_mode && (space[d] - 1) * strides[d] >= size + pads[d]) --space[d];
+      // Only Paddle lets a window start in the padding at the end.
+      const bool outside = (space[d] - 1) * strides[d] >= size + pads[d];
+      if (ceil_mode && outside && op.framework() != Framework::kPaddle) --space[d];
     }
   }
   return space;
@@ -197,8 +198,10 @@ absl::Status Resize(OpBuilder& op) {
   Dims dims = op.Input(0);
   for (int i = 0; i < axes.size(); ++i) {
     const int64_t from = op.shape(0)[axes[i]];
+    // Runtimes multiply in f32, where 10 times 0.7 is 7.
     const int64_t to =
-        sizes.empty() ? SaturatingCast(static_cast<double>(from) * scales[i]) : sizes[i];
+        sizes.empty() ? SaturatingCast(static_cast<float>(from) * static_cast<float>(scales[i]))
+                      : sizes[i];
     if (to != from || op.Has("axes")) dims[axes[i]] = op.Whole(to);
   }
   op.IgnoreAttributes();

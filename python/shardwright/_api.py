@@ -245,7 +245,7 @@ def step(
 
 
 def clip_grad_norm_(model: "torch.nn.Module", max_norm: float) -> "torch.Tensor":
-    """Clips by the 2-norm over all ranks, which it returns. PyTorch's own sees only one stage."""
+    """Clips by the 2-norm over all ranks, which it returns. It takes one collective."""
     from shardwright._runtime import training
 
     return training.clip_grad_norm_(model, max_norm)

@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from shardwright import _binary, _flags, _remote
 from shardwright._connection import KEYWORDS, Connection
@@ -245,6 +245,7 @@ class Plan:
         device: "torch.device | str | None" = None,
         init: "Callable[[Module], object] | Mapping[str, torch.Tensor] | None" = None,
         master_weights: bool = True,
+        feed: Literal["rows", "batch"] | None = None,
     ) -> Module:
         """Shards `model` in place, and returns it. Every rank must call this.
 
@@ -252,8 +253,10 @@ class Plan:
         init: For tensors on the meta device: their values by name, or a function that initializes
             the model. Otherwise the modules' own initializers are used.
         master_weights: Store trained parameters of a narrower type in fp32, as the plan assumes.
+        feed: Whether each rank passes its own `batch_rows()`, or the whole batch. By default the
+            first call settles that.
         """
         from shardwright._runtime.apply import apply
 
-        apply(self, model, device, init, master_weights)
+        apply(self, model, device, init, master_weights, feed)
         return model

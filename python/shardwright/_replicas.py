@@ -30,18 +30,23 @@ _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _CHANNEL_OPTIONS: dict[str, int | str] = {
     "grpc.max_receive_message_length": -1,  # The server's operator sets the limit.
     "grpc.use_local_subchannel_pool": 1,  # A new channel then dials again at once.
-    "grpc.service_config": json.dumps({"loadBalancingConfig": [{"round_robin": {}}]}),
     "grpc.service_config_disable_resolution": 1,
     "grpc.keepalive_time_ms": 60_000,
     "grpc.keepalive_timeout_ms": 20_000,
     "grpc.http2.max_pings_without_data": 0,
 }
+# A new round_robin channel gives its first call to the address that connects first, which is always
+# the nearest. So a call starts at a random address, and its retries take the addresses in turn, on
+# a channel that has connected to them during the pause.
+_AT_RANDOM = {"pick_first": {"shuffleAddressList": True}}
+_IN_TURN: dict[str, Any] = {"round_robin": {}}
 
 Answer = TypeVar("Answer")
 
 
-def _open(connection: Connection, address: str) -> Any:
+def _open(connection: Connection, address: str, policy: dict[str, Any]) -> Any:
     options = dict(_CHANNEL_OPTIONS)
+    options["grpc.service_config"] = json.dumps({"loadBalancingConfig": [policy]})
     if is_loopback(address):
         options["grpc.enable_http_proxy"] = 0  # Or a plaintext token would leave the machine.
     target = f"dns:///{address}"  # A host may have the name of one of gRPC's schemes.
@@ -58,6 +63,35 @@ def _open(connection: Connection, address: str) -> Any:
         ca = Path(system).read_bytes()
     credentials = grpc.ssl_channel_credentials(ca, key, certificate)
     return grpc.secure_channel(target, credentials, list(options.items()))
+
+
+class _Target:
+    """One HOST:PORT, whose name may have many addresses."""
+
+    def __init__(self, connection: Connection, address: str) -> None:
+        self.address = address
+        self._connection = connection
+        self._in_turn: Any = None
+        self._states: list[Any] = []  # Of that channel, the latest last.
+
+    def _is_ready(self) -> bool:
+        return self._states[-1:] == [grpc.ChannelConnectivity.READY]
+
+    def channel(self) -> contextlib.AbstractContextManager[Any]:
+        """For one attempt."""
+        if self._is_ready():
+            return contextlib.nullcontext(self._in_turn)
+        return contextlib.closing(_open(self._connection, self.address, _AT_RANDOM))
+
+    def prepare_retry(self) -> None:
+        if not self._is_ready():
+            self.close()
+            self._in_turn, self._states = _open(self._connection, self.address, _IN_TURN), []
+            self._in_turn.subscribe(self._states.append, try_to_connect=True)
+
+    def close(self) -> None:
+        if self._in_turn:
+            self._in_turn.close()
 
 
 def _pushback_seconds(error: Any) -> float | None:
@@ -85,22 +119,24 @@ def call_any(
     deadline = time.monotonic() + timeout
     first = random.randrange(len(connection.replicas))
     order = connection.replicas[first:] + connection.replicas[:first]
-    channels: dict[str, Any] = {}  # Kept while busy, so that round_robin moves to the next address.
     attempts = 0
     with contextlib.ExitStack() as opened:
+        targets = [
+            opened.enter_context(contextlib.closing(_Target(connection, address)))
+            for address in order
+        ]
         while True:
             busy, lost = [], []
-            for address in order:
-                if address not in channels:
-                    channels[address] = opened.enter_context(_open(connection, address))
+            for target in targets:
+                address = target.address
                 try:
-                    return send(channels[address], deadline - time.monotonic())
+                    with target.channel() as channel:
+                        return send(channel, deadline - time.monotonic())
                 except grpc.RpcError as error:
                     if (seconds := _pushback_seconds(error)) is not None:
                         busy.append((seconds, f"the server at {address}", error.details()))
                     elif error.code() in _LOST:
                         lost.append(f"{address}: {error.details()}")
-                        channels.pop(address).close()
                     else:
                         raise _refusal(error, address, timeout) from None
             failure: Error
@@ -118,4 +154,6 @@ def call_any(
                 )
             if not again or time.monotonic() + pause >= deadline:
                 raise failure
+            for target in targets:
+                target.prepare_retry()
             time.sleep(pause)

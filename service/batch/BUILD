@@ -17,10 +17,12 @@ cc_library(
         "//formats:temporary_file",
         "//formats:text",
         "//protos:batch",
+        "//service:client",
+        "//service:digest",
         "//service:flag_values",
         "//service:interrupt",
+        "//service:memory_cap",
         "//strategy",
-        "@conda//:openssl",
     ],
     deps = ["//service:arguments"],
 )

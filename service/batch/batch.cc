@@ -88,18 +88,16 @@ v1::Summary Summarize(const Outcome& outcome, const Warnings& warnings) {
 absl::Status Print(const Arguments& arguments, const v1::Summary& summary) {
   SW_ASSIGN_OR_RETURN(const std::string shown,
                       arguments.json ? ToJson(summary) : SummaryTable(summary));
-  std::cout << shown << std::flush;
+  absl::Status written = WriteStandardOutput(shown);
   if (!summary.stopped().empty()) {
     std::cerr << "error: the batch stopped: " << summary.stopped()
               << "\nThe plans so far are saved, and a rerun does the rest.\n";
   }
   if (const Arguments::Text& path = arguments.summary) {
-    // The jobs have run, so this is no bad input, whose exit code says that a rerun is useless.
-    const absl::Status saved =
-        At(Printable(*path), WriteFileAtomically(*path, SummaryCsv(summary)));
-    if (!saved.ok()) return absl::DataLossError(saved.message());
+    written.Update(At(Printable(*path), WriteFileAtomically(*path, SummaryCsv(summary))));
   }
-  return std::cout ? absl::OkStatus() : absl::InternalError("cannot write to standard output");
+  // The jobs have run, so this is no bad input, whose exit code says that a rerun is useless.
+  return written.ok() ? written : absl::DataLossError(written.message());
 }
 
 absl::StatusOr<ExitCode> Run(const Arguments& arguments) {
@@ -111,11 +109,8 @@ absl::StatusOr<ExitCode> Run(const Arguments& arguments) {
   const ResultFolder results(arguments.out);
   SW_RETURN_IF_ERROR(ProtectInputs(arguments, settings, results, file.jobs));
   SW_RETURN_IF_ERROR(At("--out " + Quote(arguments.out), results.Prepare()));
-  if (std::error_code error;
-      arguments.summary &&
-      !std::filesystem::is_directory(
-          std::filesystem::absolute(*arguments.summary, error).parent_path(), error)) {
-    return BadInput("--summary ", Quote(*arguments.summary), ": its folder does not exist");
+  if (const Arguments::Text& path = arguments.summary) {
+    SW_RETURN_IF_ERROR(At("--summary " + Quote(*path), CheckWritable(*path)));
   }
   const std::vector<JobLine> jobs = ShareOf(std::move(file.jobs), settings);
 

@@ -9,11 +9,14 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <system_error>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/text.h"
+#include "service/digest.h"
 #include "service/interrupt.h"
 
 namespace shardwright::batch {
@@ -48,10 +51,11 @@ struct Pipe {
 // After fork() in a process with threads, so it must not allocate. posix_spawn() cannot tie the
 // child's life to its parent's.
 [[noreturn]] void Become(char* const* argv, const char* folder, pid_t parent, int output,
-                         int errors) {
+                         int errors, const MemoryCap& cap) {
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent &&
       dup2(output, STDOUT_FILENO) >= 0 && dup2(errors, STDERR_FILENO) >= 0 &&
       dup2(open("/dev/null", O_RDONLY), STDIN_FILENO) >= 0 && chdir(folder) == 0) {
+    cap.Apply();
     execv(kThisProgram, argv);
   }
   _exit(kCannotStart);
@@ -88,10 +92,16 @@ std::string Explain(int status, std::string_view errors) {
       WTERMSIG(status) == SIGKILL ? "; if memory ran out, give a smaller --parallel" : "");
 }
 
+// As main() says it, or the C++ library when there is no room for a thread's stack.
+bool SaysOutOfMemory(std::string_view error) {
+  return error == "out of memory" ||
+         absl::StrContains(error, std::generic_category().message(EAGAIN));
+}
+
 }  // namespace
 
 absl::StatusOr<ChildResult> RunChild(std::vector<std::string> arguments,
-                                     const std::filesystem::path& folder) {
+                                     const std::filesystem::path& folder, const MemoryCap& cap) {
   arguments.insert(arguments.begin(), "shardwright");
   std::vector<char*> argv(arguments.size() + 1, nullptr);
   for (size_t i = 0; i < arguments.size(); ++i) argv[i] = arguments[i].data();
@@ -102,7 +112,7 @@ absl::StatusOr<ChildResult> RunChild(std::vector<std::string> arguments,
           ? fork()
           : -1;
   if (child < 0) return absl::ErrnoToStatus(errno, "its process could not start");
-  if (child == 0) Become(argv.data(), folder.c_str(), parent, output.ends[1], errors.ends[1]);
+  if (child == 0) Become(argv.data(), folder.c_str(), parent, output.ends[1], errors.ends[1], cap);
   Pipe::Close(output.ends[1]);
   Pipe::Close(errors.ends[1]);
 
@@ -115,6 +125,7 @@ absl::StatusOr<ChildResult> RunChild(std::vector<std::string> arguments,
   ChildResult result{.output = std::move(output.text)};
   if (WIFEXITED(status)) result.exit_code = WEXITSTATUS(status);
   if (result.exit_code != 0) result.error = Explain(status, errors.text);
+  result.out_of_memory = SaysOutOfMemory(result.error);
   return result;
 }
 

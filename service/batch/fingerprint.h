@@ -6,16 +6,12 @@
 #include <map>
 #include <mutex>
 #include <string>
-#include <string_view>
 #include <tuple>
 
 #include "absl/status/statusor.h"
 #include "formats/jobs.h"
 
 namespace shardwright::batch {
-
-// SHA-256, in hexadecimal.
-std::string Digest(std::string_view bytes);
 
 // The file that `plan` reads as the job's model, when it runs in `folder`.
 std::filesystem::path ModelOf(const JobLine& job, const std::filesystem::path& folder);

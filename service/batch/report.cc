@@ -65,6 +65,12 @@ void Progress::Finished(const v1::Job& job) {
   std::cerr << text + (terminal_ ? Bar() : "");
 }
 
+void Progress::Warn(std::string_view text) {
+  const std::scoped_lock lock(mutex_);
+  std::cerr << absl::StrCat(terminal_ ? kClearLine : "", "warning: ", Printable(text), "\n",
+                            terminal_ ? Bar() : "");
+}
+
 std::string Progress::Bar() const {
   constexpr int kWidth = 24;
   const int full = kWidth * finished_ / std::max(total_, 1);

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <mutex>
 #include <string>
+#include <string_view>
 
 #include "shardwright/batch/v1/summary.pb.h"
 
@@ -20,6 +21,7 @@ class Progress {
   Progress& operator=(const Progress&) = delete;
 
   void Finished(const v1::Job& job);
+  void Warn(std::string_view text);
 
  private:
   std::string Bar() const;

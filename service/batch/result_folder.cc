@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "formats/file.h"
 #include "formats/temporary_file.h"
-#include "service/batch/fingerprint.h"
+#include "service/digest.h"
 
 namespace shardwright::batch {
 namespace {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "absl/strings/numbers.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/thread_pool.h"
@@ -13,6 +14,9 @@
 #include "formats/text/plan_terms.h"
 #include "service/batch/child.h"
 #include "service/batch/fingerprint.h"
+#include "service/batch/remote.h"
+#include "service/connection.h"
+#include "service/digest.h"
 #include "service/interrupt.h"
 #include "strategy/phrases.h"
 
@@ -21,8 +25,18 @@ namespace {
 
 using Plan = shardwright::v1::Plan;
 
-// A server that drains cuts its searches short; another replica may finish them.
-constexpr int kRemoteAttempts = 3;
+// A server that stops loses its searches or cuts them short, and in a rolling update so may the
+// next that a job goes to.
+constexpr int kRemoteAttempts = 5;
+// gRPC starts up to 16 for its events, and a few more.
+constexpr int kClientThreads = 24;
+
+// What one job is given.
+struct Share {
+  int threads;
+  int64_t memory_bytes;
+  bool alone;  // There is no more memory to give.
+};
 
 absl::StatusOr<Plan> ParsePlan(const std::string& json) {
   SW_ASSIGN_OR_RETURN(const JsonDocument document, JsonDocument::Parse(json));
@@ -47,6 +61,7 @@ class Runner {
         results_(results),
         progress_(progress),
         fingerprints_(settings.folder) {
+    if (settings.remote) remote_.emplace(*settings.remote);
     for (const JobLine& job : jobs) {
       v1::Job& row = rows_.emplace_back();
       row.set_line(job.line);
@@ -56,14 +71,12 @@ class Runner {
   }
 
   Outcome Run() && {
+    const absl::Status server = remote_ ? MeetServer() : absl::OkStatus();
     ForEachOpen(settings_.threads,
                 [&](const JobLine& job, v1::Job& row) { return Check(job, row); });
-    if (const int open = OpenCount(); open > 0) {
-      if (!settings_.server_flags.empty()) Stop(ProbeServer());
-      const int parallel = std::min(settings_.parallel, open);
-      const auto threads = static_cast<int>(CeilDiv(settings_.threads, parallel));
-      ForEachOpen(parallel,
-                  [&](const JobLine& job, v1::Job& row) { return Search(job, threads, row); });
+    if (OpenCount() > 0) {
+      Stop(server);
+      SearchAll();
     }
     if (Interrupted() && OpenCount() > 0) stopped_ = absl::CancelledError("interrupted");
     return {std::move(rows_), stopped_};
@@ -101,13 +114,35 @@ class Runner {
     return Interrupted() || !stopped_.ok();
   }
 
-  // Tells a server that refuses one job from one that would refuse them all.
-  absl::Status ProbeServer() const {
-    std::vector<std::string> command = settings_.server_flags;
-    command.insert(command.begin(), "ops");
-    SW_ASSIGN_OR_RETURN(const ChildResult child, RunChild(command, settings_.folder));
-    if (child.exit_code == kExitServer) return absl::UnavailableError(child.error);
-    return child.exit_code == kExitBadInput ? BadInput(child.error) : absl::OkStatus();
+  // Results can be kept without it, so it is waited for only if some job has none.
+  absl::Status MeetServer() {
+    const absl::Status status = remote_->Probe();
+    if (settings_.remote->retries || !SaysUnreachable(status.message())) return status;
+    const bool needed = std::ranges::any_of(jobs_, [&](const JobLine& job) {
+      v1::Job row;
+      return Check(job, row).ok() && row.state() != v1::Job::STATE_KEPT;
+    });
+    return needed ? remote_->Await(progress_) : status;
+  }
+
+  // What a receipt holds after the job's fingerprint: the program that searches, if it is not this
+  // one. Absent if the server has not answered.
+  std::optional<std::string> Searcher() const {
+    if (!remote_) return "";
+    const std::optional<std::string> program = remote_->program();
+    if (!program) return std::nullopt;
+    return program == ProgramDigest().value_or("") ? "" : " " + *program;
+  }
+
+  // A job that needs more than its share of memory stays open for a round with half as many.
+  void SearchAll() {
+    int parallel = std::min(settings_.parallel, OpenCount());
+    const auto threads = static_cast<int>(CeilDiv(settings_.threads, parallel));
+    for (; parallel > 0; parallel = std::min(parallel / 2, OpenCount())) {
+      const Share share = {threads, settings_.memory_bytes / parallel, parallel == 1};
+      ForEachOpen(parallel,
+                  [&](const JobLine& job, v1::Job& row) { return Search(job, share, row); });
+    }
   }
 
   void Describe(const JobLine& job, const Plan& plan, v1::Job::State state, v1::Job& row) const {
@@ -127,7 +162,11 @@ class Runner {
         job.status.ok() ? fingerprints_.Of(job) : job.status;
     absl::StatusOr<Plan> plan;
     const auto is_current = [&](const ResultFolder::Result& result) {
-      if (!fingerprint.ok() || result.fingerprint != *fingerprint) return false;
+      if (!fingerprint.ok() || !result.fingerprint.starts_with(*fingerprint)) return false;
+      if (const auto searcher = Searcher();
+          searcher && result.fingerprint != *fingerprint + *searcher) {
+        return false;
+      }
       plan = ParsePlan(result.plan);
       return plan.ok();
     };
@@ -141,7 +180,7 @@ class Runner {
     for (const JobLine::Flag& flag : job.flags) {
       command.push_back(absl::StrCat("--", flag.name, flag.value ? "=" + *flag.value : ""));
     }
-    if (job.threads || !settings_.remote) {
+    if (job.threads || !remote_) {
       command.push_back("--threads=" + job.threads.value_or(absl::StrCat(threads)));
     }
     command.insert(command.end(), settings_.server_flags.begin(), settings_.server_flags.end());
@@ -149,11 +188,33 @@ class Runner {
     return command;
   }
 
-  absl::Status Search(const JobLine& job, int threads, v1::Job& row) {
+  MemoryCap CapOf(const JobLine& job, const Share& share) const {
+    uint32_t own = 0;
+    const bool has_own = job.threads && absl::SimpleAtoi(*job.threads, &own);
+    const int64_t threads = has_own ? int64_t{own} : share.threads;
+    return {share.memory_bytes, remote_ ? kClientThreads : threads};
+  }
+
+  absl::Status Search(const JobLine& job, const Share& share, v1::Job& row) {
     SW_ASSIGN_OR_RETURN(const std::string fingerprint, fingerprints_.Of(job));
-    for (int attempts = settings_.remote ? kRemoteAttempts : 1; attempts > 0; --attempts) {
-      SW_ASSIGN_OR_RETURN(ChildResult child, RunChild(Command(job, threads), settings_.folder));
-      if (child.exit_code == kExitServer) Stop(ProbeServer());
+    for (int attempts = remote_ ? kRemoteAttempts : 1; attempts > 0; --attempts) {
+      const std::string receipt = fingerprint + Searcher().value_or("");
+      SW_ASSIGN_OR_RETURN(ChildResult child, RunChild(Command(job, share.threads), settings_.folder,
+                                                      CapOf(job, share)));
+      if (child.out_of_memory) {
+        if (!share.alone) return absl::OkStatus();
+        return absl::ResourceExhaustedError(
+            absl::StrCat(child.error, ", even with all the ",
+                         FormatBytes(static_cast<double>(share.memory_bytes)),
+                         " that the batch has for its jobs; give it more, or fewer --threads"));
+      }
+      if (child.exit_code == kExitServer && remote_) {
+        // Tells a server that refuses one job, or was away, from one that would fail them all.
+        const absl::Status server = remote_->Await(progress_);
+        if (absl::IsCancelled(server)) return server;
+        Stop(server);
+        if (server.ok() && SaysUnreachable(child.error) && attempts > 1) continue;
+      }
       if (child.exit_code != kExitDone && child.exit_code != kExitNoFit) {
         return absl::UnknownError(child.error);
       }
@@ -167,12 +228,12 @@ class Runner {
       if (fingerprints_.Of(job).value_or("") != fingerprint) {
         return absl::AbortedError("its model or its cluster changed during the search");
       }
-      SW_RETURN_IF_ERROR(Save(job, {std::move(child.output), fingerprint}));
+      SW_RETURN_IF_ERROR(Save(job, {std::move(child.output), receipt}));
       Describe(job, plan, v1::Job::STATE_DONE, row);
       return absl::OkStatus();
     }
     return absl::AbortedError(
-        settings_.remote
+        remote_
             ? "the search was cut short each time, by --timeout or by a server that was stopping"
             : "the search was cut short by a signal");
   }
@@ -188,6 +249,7 @@ class Runner {
   const ResultFolder& results_;
   Progress& progress_;
   Fingerprints fingerprints_;
+  std::optional<Remote> remote_;
   std::vector<v1::Job> rows_;  // One for each job.
   std::mutex mutex_;
   absl::Status stopped_;

@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "service/flag_values.h"
+#include "service/memory_cap.h"
 
 namespace shardwright::batch {
 namespace {
@@ -15,6 +16,18 @@ namespace fs = std::filesystem;
 
 // Each job holds two pipes, and a process may often open only 1,024 files.
 constexpr int kMostParallel = 256;
+constexpr int64_t kLeastJobBytes = 64 << 20;
+// The batch keeps the program, and an eighth of the memory for the plans that it is reading.
+constexpr int64_t kProgramBytes = 64 << 20;
+constexpr int64_t kShares = 8;
+
+absl::StatusOr<int64_t> MemoryForJobs(const Arguments& arguments) {
+  SW_ASSIGN_OR_RETURN(const int64_t all, MemoryToShare(arguments.max_memory));
+  const int64_t left = all - all / kShares - kProgramBytes;
+  if (left >= kLeastJobBytes) return left;
+  return BadInput("of ", FormatBytes(static_cast<double>(all)), ", a job would have less than ",
+                  FormatBytes(kLeastJobBytes), "; raise --max-memory or the container's limit");
+}
 
 absl::Status ReadShard(const std::string& text, Settings& settings) {
   const std::vector<std::string_view> parts = absl::StrSplit(text, '/');
@@ -47,13 +60,16 @@ std::vector<std::string> ServerFlags(const Arguments& a) {
 
 absl::StatusOr<Settings> Settings::From(const Arguments& arguments) {
   if (arguments.out.empty()) return BadInput("--out is empty; name a folder");
-  Settings settings{.remote = arguments.server.has_value(), .server_flags = ServerFlags(arguments)};
+  Settings settings{.server_flags = ServerFlags(arguments)};
+  if (arguments.server) settings.remote = arguments;
   if (arguments.shard) SW_RETURN_IF_ERROR(ReadShard(*arguments.shard, settings));
   SW_ASSIGN_OR_RETURN(settings.threads, ThreadCount(arguments));
   SW_ASSIGN_OR_RETURN(const int64_t parallel, Whole("--parallel", arguments.parallel, 1));
   if (parallel > kMostParallel) return BadInput("--parallel may be at most ", kMostParallel);
+  SW_ASSIGN_OR_RETURN(settings.memory_bytes, MemoryForJobs(arguments));
   settings.parallel =
-      parallel > 0 ? static_cast<int>(parallel) : std::min(settings.threads, kMostParallel);
+      static_cast<int>(std::min<int64_t>({parallel > 0 ? parallel : settings.threads, kMostParallel,
+                                          settings.memory_bytes / kLeastJobBytes}));
   std::error_code error;
   if (arguments.jobs != "/dev/stdin" && fs::is_regular_file(arguments.jobs, error)) {
     settings.folder = fs::path(arguments.jobs).parent_path();

@@ -49,6 +49,8 @@ cc_library(
         ":core",
         "//protos:grpc",
         "//service:api",
+        "//service:digest",
+        "//service:memory_cap",
         "//service:protoset",
         "//service:secrets",
         "@conda//:grpc",

@@ -1,6 +1,7 @@
 #include "service/server/exchange.h"
 
 #include <glog/logging.h>
+#include <grpc/grpc.h>
 #include <grpcpp/server_context.h>
 
 #include <algorithm>
@@ -9,9 +10,13 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "service/digest.h"
 #include "service/server/call_key.h"
 #include "service/server/wire.h"
 #include "shardwright/v1/planner_service.pb.h"
+
+// gRPC hides a call's grpc-encoding header, and exports this without installing its declaration.
+grpc_compression_algorithm grpc_call_test_only_get_compression_algorithm(grpc_call* call);
 
 namespace shardwright {
 namespace {
@@ -75,11 +80,15 @@ class Exchange final : public RawReactor,
     self_ = shared_from_this();
     context_->AddInitialMetadata(kIdHeader, id_);
     const bool crowded = ++desk_.callers > desk_.most_callers;
-    if (!desk_.guard.Admits(Header(*context_, "authorization"))) {
+    if (grpc_call_test_only_get_compression_algorithm(context_->c_call()) != GRPC_COMPRESS_NONE) {
+      // gRPC has told the caller so already.
+      OnEnd({.status = absl::UnimplementedError("compressed messages are refused")});
+    } else if (!desk_.guard.Admits(Header(*context_, "authorization"))) {
       OnEnd({.status = absl::UnauthenticatedError("the bearer token is missing or wrong")});
     } else if (crowded) {
       OnEnd(desk_.dispatcher.Busy("it has too many callers"));
     } else {
+      context_->AddInitialMetadata(kProgramHeader, desk_.program);
       desk_.intake.Enter(self_);
     }
   }
@@ -101,8 +110,11 @@ class Exchange final : public RawReactor,
 
   void OnReadDone(bool ok) override {
     arrived_ = true;
-    if (!ok) {
-      OnEnd({.status = Unfinished("no request came, or it was over the limit on a message")});
+    if (!ok && grpc_call_failed_before_recv_message(context_->c_call()) != 0) {
+      OnCancel();
+    } else if (!ok) {
+      withheld_ = true;
+      OnEnd({.status = BadInput("the call has no request")});
     } else if (request_.Length() < kLargeRequestBytes) {
       Submit();
     } else {
@@ -130,7 +142,7 @@ class Exchange final : public RawReactor,
     Advance(lock);
   }
 
-  void OnCancel() override { OnEnd({.status = Unfinished("the call was cancelled")}); }
+  void OnCancel() override { OnEnd({.status = Unfinished()}); }
 
   void OnDone() override {
     const std::shared_ptr<Exchange> self = std::move(self_);
@@ -138,7 +150,7 @@ class Exchange final : public RawReactor,
     desk_.dispatcher.Leave(*this);
     const std::scoped_lock lock(mutex_);
     const double seconds = std::chrono::duration<double>(Clock::now() - arrival_).count();
-    const std::string code = absl::StatusCodeToString(outcome_->status.code());
+    const std::string code = absl::StatusCodeToString(CodeReceived());
     const std::string method(method_.name());
     // An error's message may quote the graph, so it is left out.
     LOG(INFO) << "id=" << id_ << " method=" << method << " peer=" << peer_ << " code=" << code
@@ -150,11 +162,21 @@ class Exchange final : public RawReactor,
  private:
   bool wraps_plan() const { return method_.input_type() == v1::StreamPlanRequest::descriptor(); }
 
-  absl::Status Unfinished(std::string_view reason) const {
+  absl::Status Unfinished() const {
+    if (desk_.closed) return absl::UnavailableError("the server is stopping");
     // A client's own timer may run out a moment before ours.
     constexpr std::chrono::milliseconds kEarly(50);
     return Clock::now() + kEarly >= deadline_ ? absl::DeadlineExceededError("the deadline passed")
-                                              : absl::CancelledError(reason);
+                                              : absl::CancelledError("the call was cancelled");
+  }
+
+  // By the caller, whom our own status does not reach once the call is cancelled. gRPC tells a
+  // handler of an oversized request only by cancelling its call after a read that gave nothing.
+  absl::StatusCode CodeReceived() const {
+    const absl::Status& own = outcome_->status;
+    if (!context_->IsCancelled()) return own.code();
+    if (withheld_) return absl::StatusCode::kResourceExhausted;
+    return own.ok() ? Unfinished().code() : own.code();
   }
 
   void Submit() {
@@ -232,13 +254,14 @@ class Exchange final : public RawReactor,
 
   Desk& desk_;
   const MethodDescriptor& method_;
-  grpc::CallbackServerContext* context_;  // Valid until the call is finished.
+  grpc::CallbackServerContext* context_;  // Valid until OnDone() returns.
   const std::string id_, peer_;
   const Clock::time_point arrival_ = Clock::now();
   Clock::time_point deadline_ = Clock::time_point::max();
   std::shared_ptr<Exchange> self_;
   grpc::ByteBuffer request_, response_;
   std::atomic<bool> arrived_ = false;
+  std::atomic<bool> withheld_ = false;  // The read gave no request, though the stream was sound.
 
   std::mutex mutex_;
   std::array<Bytes, kUpdateKinds> unsent_;

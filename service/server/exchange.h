@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <string>
 
 #include "service/server/dispatcher.h"
 #include "service/server/guard.h"
@@ -18,11 +19,13 @@ namespace shardwright {
 // What all calls share. It must outlive them.
 struct Desk {
   const Guard& guard;
+  std::string program;  // Its digest.
   int64_t most_callers;
   Dispatcher& dispatcher;
   Intake& intake;
   Metrics& metrics;
   std::atomic<int64_t> callers = 0;
+  std::atomic<bool> closed = false;  // The server itself is cancelling the calls that are left.
 };
 
 // The request is not read until its token has been checked and there is room for it.

@@ -1,9 +1,13 @@
 #include "service/server/server.h"
 
+#include <grpc/grpc.h>
 #include <grpcpp/grpcpp.h>
+
+#include <future>
 
 #include "base/status.h"
 #include "base/text.h"
+#include "service/digest.h"
 #include "service/server/exchange.h"
 #include "service/server/information.h"
 #include "shardwright/v1/planner_service.pb.h"
@@ -11,6 +15,8 @@
 namespace shardwright {
 namespace {
 
+// Calls that were sent before the GOAWAY are still taken.
+constexpr std::chrono::milliseconds kArrivalGrace(250);
 constexpr std::chrono::seconds kDrainGrace(20);
 constexpr std::chrono::seconds kLastBytesGrace(1);
 constexpr int kConnectionAgeMs = 300'000;  // Clients then look for new replicas.
@@ -89,12 +95,7 @@ class GrpcServer final : public Server {
 
   ~GrpcServer() override {
     Withdraw();
-    dispatcher_.Drain();
-    // Shutdown() would also wait for whoever watches our health, who never leaves.
-    const auto end = std::chrono::steady_clock::now() + kDrainGrace;
-    while (desk_.callers > 0 && std::chrono::steady_clock::now() < end) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
+    if (!ports_.empty() && ports_.front().server) Drain(*ports_.front().server);
     for (const Port& port : ports_) {
       if (port.server) port.server->Shutdown(std::chrono::system_clock::now() + kLastBytesGrace);
     }
@@ -103,6 +104,7 @@ class GrpcServer final : public Server {
   }
 
   absl::Status Open() {
+    SW_ASSIGN_OR_RETURN(desk_.program, ProgramDigest());
     Worker::Prepare();
     if (auto& address = options_.metrics_address) {
       const absl::StatusOr<int> port = metrics_.Listen(*address);
@@ -125,12 +127,28 @@ class GrpcServer final : public Server {
   }
 
  private:
+  // Shutdown() stops listening and sends GOAWAY at once, so that clients take their next calls to
+  // other replicas. It then waits for every call, even that of a watcher of our health, who never
+  // leaves.
+  void Drain(grpc::Server& server) {
+    const std::future<void> shutdown = std::async(std::launch::async, [&] { server.Shutdown(); });
+    shutdown.wait_for(kArrivalGrace);
+    dispatcher_.Drain();
+    const auto end = std::chrono::steady_clock::now() + kDrainGrace;
+    while (desk_.callers > 0 && std::chrono::steady_clock::now() < end) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    shutdown.wait_for(kLastBytesGrace);
+    desk_.closed = true;
+    grpc_server_cancel_all_calls(server.c_server());
+  }
+
   ServerOptions options_;
   std::unique_ptr<Guard> guard_;
   Dispatcher dispatcher_{options_.capacity};
   Metrics metrics_{dispatcher_};
   Intake intake_{options_.capacity.readers};
-  Desk desk_{*guard_, options_.capacity.callers, dispatcher_, intake_, metrics_};
+  Desk desk_{*guard_, {}, options_.capacity.callers, dispatcher_, intake_, metrics_};
   std::deque<Port> ports_;
 };
 

@@ -9,7 +9,7 @@
 namespace shardwright {
 
 // Serves PlannerService, health and reflection from when it is started. Destroying it drains it:
-// running searches return their best, and other calls are refused.
+// clients are sent away, running searches return their best, and other calls are refused.
 class Server {
  public:
   static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);

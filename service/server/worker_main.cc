@@ -5,7 +5,6 @@
 
 #include <atomic>
 #include <csignal>
-#include <fstream>
 #include <new>
 #include <system_error>
 #include <thread>
@@ -13,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
 #include "service/calls.h"
+#include "service/memory_cap.h"
 #include "service/server/worker.h"
 
 namespace shardwright {
@@ -52,22 +52,6 @@ void Send(Frame kind, std::string_view body) {
   }
 }
 
-void LimitMemory([[maybe_unused]] const WorkHeader& header) {
-  std::ofstream("/proc/self/oom_score_adj") << 1000;  // The kernel ends a worker before the server.
-  std::set_new_handler([] { _exit(kExitOutOfMemory); });
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)  // They map terabytes.
-  // Each thread's stack counts whole, though little of it is ever touched.
-  size_t stack_bytes = 0;
-  pthread_attr_t defaults;
-  pthread_attr_init(&defaults);
-  pthread_attr_getstacksize(&defaults, &stack_bytes);
-  pthread_attr_destroy(&defaults);
-  const rlim_t bytes = header.memory_bytes + header.threads * stack_bytes;
-  const rlimit limit = {bytes, bytes};
-  setrlimit(RLIMIT_DATA, &limit);  // It fails only if there is a lower limit already.
-#endif
-}
-
 absl::StatusOr<std::string> Work(const WorkHeader& header) try {
   const std::string method = Receive(header.method_size);
   std::string request = Receive(header.request_size);
@@ -101,7 +85,8 @@ void WorkerMain() {
   WorkHeader header = {};
   Receive(reinterpret_cast<char*>(&header), sizeof(header));
   prctl(PR_SET_NAME, "shardwright");
-  LimitMemory(header);
+  std::set_new_handler([] { _exit(kExitOutOfMemory); });
+  MemoryCap(header.memory_bytes, header.threads).Apply();
   const absl::StatusOr<std::string> response = Work(header);
   if (response.ok()) {
     Send(Frame::kResult, *response);

@@ -46,6 +46,22 @@ TEST(Collectives, APairIsSlowerAndAPipelineTakesTimeToFill) {
                    4e-6 + 100e-6 + 10e-6);
 }
 
+TEST(Collectives, WithNoSwitchAGroupHasOnlyTheLinksBetweenItsMembers) {
+  for (const auto& [name, link] : {std::pair("8xMI300X", 64e9), std::pair("8xAscend-910B", 28e9)}) {
+    const Cluster cluster = ShortCluster(name);
+    const double rate = link * cluster.levels[0].link.efficiency;
+    for (const int64_t size : {2, 4, 8}) {
+      // Each link carries one member's share, all at once.
+      const double seconds = 1e15 / static_cast<double>(size) / rate;
+      const Fabric fabric(cluster, Mesh::Of({8 / size, size}));
+      EXPECT_NEAR(fabric.Seconds({kAllGather, 2, 1e15}) / seconds, 1, 1e-3) << name << size;
+      EXPECT_NEAR(fabric.Seconds({kAllToAll, 2, 1e15}) / seconds, 1, 1e-3) << name << size;
+      EXPECT_NEAR(fabric.Seconds({kAllReduce, 2, 1e15}) / seconds, 2, 1e-3) << name << size;
+    }
+    EXPECT_NEAR(SendSeconds(cluster, 2, 0, 1, 1e15) * rate / 1e15, 1, 1e-3) << name;
+  }
+}
+
 TEST(Collectives, AGroupGetsOnlyTheNetworkCardsOfItsOwnDevices) {
   const Fabric fabric(PlainCluster(4), Mesh::Of({4, 4, 2}));
   const auto rate = [&](AxisSet axes) {

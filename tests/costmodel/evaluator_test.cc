@@ -93,6 +93,19 @@ TEST(Zero, StagesFollowThePublishedFormula) {
   EXPECT_EQ(Price(model, "dp=8", Optimizer::kSgd).peak[kOptimizerState], 4 * count);
 }
 
+TEST(Zero, GatheredWeightsSumTheirMicroBatchesInFp32) {
+  const Model model = Llama8B(32, 128, 2);
+  const auto count = static_cast<double>(model.ParameterCount());
+  Cluster cluster = ShortCluster("8xH100");
+  cluster.runtime.widens_sums = true;
+  const auto gradients = [&](const std::string& layout) {
+    return PriceListed({model, cluster, Optimizer::kAdamW, 80 * kGiB}, layout).peak[kGradients];
+  };
+  EXPECT_EQ(gradients("micro=1,zero=1"), 4 * count);
+  EXPECT_EQ(gradients("micro=4,zero=1"), 2 * count);  // One micro-batch has no sum.
+  EXPECT_EQ(gradients("micro=1,zero=2"), 2 * count / 8);
+}
+
 TEST(Zero, StagesDifferInWhatTheyMoveForEachMicroBatch) {
   const Model model = Llama8B(32, 128, 2);
   const double bytes = 2 * static_cast<double>(model.ParameterCount());

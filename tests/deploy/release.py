@@ -39,7 +39,7 @@ class Release:
         secret = {"metadata": {"name": name}, "stringData": files}
         self.plane.call("POST", self.path("secrets"), secret)
 
-    def install(self, **values):
+    def install(self, name="test", **values):
         """Installs or upgrades. The defaults put on this machine what a pod has to itself."""
         local = {
             "secretsPath": str(self.folder / "secrets"),
@@ -48,7 +48,7 @@ class Release:
             "batch__mountPath": str(self.folder / "data"),
         }
         cluster = ["--kubeconfig", self.plane.kubeconfig, "--namespace", self.namespace]
-        return helm("upgrade", "--install", *cluster, "test", **(local | values))
+        return helm("upgrade", "--install", *cluster, name, **(local | values))
 
     def pods(self, component, count):
         """Waits for the controllers to make them, which they can only if admission lets them."""

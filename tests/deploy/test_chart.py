@@ -111,7 +111,45 @@ def test_network_policies_admit_only_who_is_named():
     both = OPEN | BATCH | {"server__enabled": True, "networkPolicy__clients": []}
     server, batch = rules(**both, batch__server__address="a.test:50051,[::1]:443")
     assert server["ingress"][0]["from"] == [{"podSelector": batch["podSelector"]}]
-    assert [port["port"] for port in batch["egress"][0]["ports"]] == [53, 53, 50051, 443]
+    dns = {(port, protocol) for port in (53, 5353) for protocol in ("UDP", "TCP")}
+    opened = {(port["port"], port["protocol"]) for port in batch["egress"][0]["ports"]}
+    assert opened == dns | {(50051, "TCP"), (443, "TCP")}
+
+
+def test_the_manuals_policy_admits_the_manuals_batch():
+    manual = (CHART.parents[1] / "docs/kubernetes.md").read_text()
+    examples = [yaml.safe_load(text) for text in re.findall(r"```yaml\n(.*?)```", manual, re.S)]
+    (server,) = (each for each in examples if "networkPolicy" in each)
+    (batch,) = (each for each in examples if "server" in each.get("batch", {}))
+    (policy,) = render("shardwright", **server, **OPEN)["NetworkPolicy"]
+    (job,) = render("sweep", **batch, **BATCH)["Job"]
+    labels = job["spec"]["template"]["metadata"]["labels"]
+    neighbours = [
+        peer for peer in policy["spec"]["ingress"][0]["from"] if [*peer] == ["podSelector"]
+    ]
+    assert any(
+        p["podSelector"].get("matchLabels", {}).items() <= labels.items() for p in neighbours
+    )
+
+
+def test_a_volume_changes_its_group_only_if_that_is_asked_for():
+    def context(**user):
+        return render(**BATCH, user=user)["Job"][0]["spec"]["template"]["spec"]["securityContext"]
+
+    assert "fsGroup" not in context()
+    shared = context(supplementalGroups=[0, "2000", 1000660000])
+    assert (shared["supplementalGroups"], shared.get("fsGroup")) == ([0, 2000, 1000660000], None)
+    assert context(fsGroup=65532)["fsGroup"] == 65532
+
+
+@pytest.mark.parametrize(
+    "release", ["70b", "8", "1e3", "3.1-70b", "7-shardwright", "7" * 53, "true", "llama-3.1"]
+)
+def test_every_release_name_gives_names_that_kubernetes_takes(release):
+    objects = render(release, **OPEN | BATCH | {"server__enabled": True})
+    for item in sum(objects.values(), []):
+        assert re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", item["metadata"]["name"])
+        assert item["metadata"]["labels"]["app.kubernetes.io/instance"] == release
 
 
 def test_long_release_names_stay_short_and_distinct():

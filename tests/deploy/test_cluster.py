@@ -88,6 +88,13 @@ def test_the_namespace_refuses_the_same_pods_without_their_restrictions(release)
             release.plane.call("POST", path, pod)
 
 
+def test_a_release_may_start_with_a_digit(release):
+    notes = release.install("70b", **OPEN, **BATCH)
+    names = [service["metadata"]["name"] for service in release.list("services")]
+    assert names == ["shardwright-70b", "shardwright-70b-headless"]
+    assert f"{names[1]}.{release.namespace}.svc:" in notes
+
+
 def test_an_upgrade_replaces_the_job(release):
     release.install(**OPEN, **BATCH)
     release.install(**OPEN, **BATCH, batch__shards=6, batch__parallelPods=2)

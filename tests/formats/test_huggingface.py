@@ -1,5 +1,9 @@
 """config.json, against the models that transformers itself builds."""
 
+import json
+import random
+import subprocess
+
 import pytest
 import torch
 import transformers
@@ -24,13 +28,16 @@ CONFIGS = [
     *({"model_type": kind, **SMALL, "num_key_value_heads": None} for kind in ["llama", "qwen2"]),
     {"model_type": "mixtral", **SMALL, "num_local_experts": 3},
     {"model_type": "qwen3_moe", "num_experts": 9, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
+    {"model_type": "qwen3_moe", "num_experts": 0},
     {**LATENT, "first_k_dense_replace": 1, "q_lora_rank": None, "n_shared_experts": 2},
     {**LATENT, "first_k_dense_replace": 0, "attention_bias": True, "v_head_dim": 24},
+    {**LATENT, "first_k_dense_replace": 0, "n_shared_experts": 0},
     {"model_type": "gpt2", "n_embd": 48, "n_inner": 80, "n_layer": 1, "tie_word_embeddings": False},
     {"model_type": "gpt2", "hidden_size": 96, "num_hidden_layers": 3, "n_inner": None},
 ]
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda c: f"{c['model_type']}-{len(c)}")
 def test_parameters_are_those_of_transformers(cli, write, config):
     with torch.device("meta"):
@@ -39,9 +46,102 @@ def test_parameters_are_those_of_transformers(cli, write, config):
         )
     ours = cli.json("inspect", write(config, "config.json").parent, "--batch 2 --seq 8")
     shapes = {p["name"]: [int(size) for size in p["shape"]] for p in ours["parameters"]}
-    assert shapes == {name: list(p.shape) for name, p in real.named_parameters()}
+    assert shapes == {name: list(p.shape) for name, p in real.named_parameters() if p.numel()}
     assert int(ours["parameter_count"]) == real.num_parameters()
     assert [w for w in ours["warnings"] if "evenly over the experts" not in w] == []
+
+
+def saved_by_transformers(kind, **keys):
+    config = transformers.AutoConfig.for_model(kind, **keys)
+    return json.loads(config.to_json_string(use_diff=False))
+
+
+@pytest.mark.parametrize("kind", [*ROTARY, "gpt2", "deepseek_v3"])
+def test_a_saved_config_is_read_with_all_its_keys_but_not_with_one_misspelt(cli, write, kind):
+    def count(config):
+        return cli.json("inspect", write(config))["parameter_count"]
+
+    layers = "n_layer" if kind == "gpt2" else "num_hidden_layers"
+    config = saved_by_transformers(kind, **{layers: 4})
+    extras = {"unsloth_version": "2025.1", "unsloth_fixed": True, "train_steps": 1000, "n_ctx": 8}
+    assert count(config | extras) == count({"model_type": kind, layers: 4})
+    draw = random.Random(0)
+    sizes = [key for key in config if key.endswith(("_size", "_heads", "_head", "_rank", "_tok"))]
+    for key in [layers, "tie_word_embeddings", *sizes]:
+        if (kind, key) == ("deepseek_v3", "num_key_value_heads"):
+            continue  # Latent attention has as many as it has query heads.
+        at = draw.choice([i for i, letter in enumerate(key) if letter != "_"])
+        typo = key[:at] + draw.choice(["", key[at] * 2]) + key[at + 1 :]
+        misspelt = {typo if name == key else name: value for name, value in config.items()}
+        assert f"'{typo}'" in cli.error("inspect", write(misspelt))
+
+
+def flops(cli, write, config):
+    return float(cli.json("inspect", write(config), "--batch 1 --seq 256")["forward_matmul_flops"])
+
+
+@pytest.mark.parametrize("kind", ["mistral", "qwen2", "qwen3"])
+def test_layer_types_say_which_layers_have_a_window(cli, write, kind):
+    def seconds(**keys):
+        job = "--batch 1 --seq 32768 --cluster 1xH100 --layout runtime=ideal"
+        return cli.json("evaluate", write(config | keys), job)["cost"]["step_seconds"]
+
+    def with_windows(count):
+        return seconds(layer_types=["sliding_attention"] * count + ["full_attention"] * (2 - count))
+
+    config = {"model_type": kind, **SMALL, "use_sliding_window": True, "sliding_window": 16}
+    none, every = seconds(sliding_window=None), seconds(max_window_layers=0)
+    assert every < none / 2
+    expected = [none, (none + every) / 2, every]
+    assert [with_windows(count) for count in (0, 1, 2)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "mixtral", "gpt2"])
+def test_attention_that_is_not_causal_does_the_other_half(cli, write, kind):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = {"model_type": kind, **(sizes if kind == "gpt2" else SMALL)}
+    more = flops(cli, write, config | {"is_causal": False}) - flops(cli, write, config)
+    assert more == 2 * (4 * 256 * 256 * 64) / 2
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "kept"),
+    [
+        # For each score: its mask, and the weight that is left.
+        *(({"model_type": kind, **SMALL}, "attention_dropout", 4 * 64 * 3) for kind in ROTARY),
+        (LATENT, "attention_dropout", 4 * 64 * 3),
+        ({"model_type": "mixtral", **SMALL}, "router_jitter_noise", 64),
+    ],
+)
+def test_noise_is_kept_for_backward(cli, write, config, key, kept):
+    def saved(share):
+        job = "--batch 1 --seq 64 --cluster 1xH100 --layout attention=plain"
+        model = write(config | {key: share, "vocab_size": 10**5})  # The peak is at the loss.
+        return int(cli.json("evaluate", model, job)["cost"]["memory"]["activation_bytes"])
+
+    assert saved(0.1) - saved(0) == 2 * 64 * kept
+
+
+@pytest.mark.parametrize("kind", [*ROTARY, "gpt2", "deepseek_v3"])
+def test_a_model_one_layer_over_the_limit_is_refused_before_it_is_built(cli, write, kind):
+    def model(layers):
+        return write({"model_type": kind, "num_hidden_layers": layers})
+
+    four, five = (cli.json("inspect", model(layers))["operator_count"] for layers in (4, 5))
+    most = 4 + (10**6 - four) // (five - four)
+    capped = ["bash", "-c", 'ulimit -d 100000 && exec shardwright inspect "$0"', model(most + 1)]
+    done = subprocess.run(capped, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert f"the most is {most}" in done.stderr
+
+
+def test_real_configs_are_read(cli, data):
+    kinds = [*ROTARY, "gpt2", "deepseek_v3"]
+    files = sorted((data / "configs").glob("*.json"))
+    supported = [file for file in files if json.loads(file.read_text())["model_type"] in kinds]
+    assert len(supported) > 20
+    for file in supported:
+        assert int(cli.json("inspect", file)["parameter_count"]) > 4e8
 
 
 def test_a_long_sequence_only_warns_a_rotary_model(cli):
@@ -70,6 +170,30 @@ def test_inference_ends_in_logits(cli):
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "at most num_experts, which is 8"),
         ({"model_type": "qwen3_moe", "mlp_only_layers": "all"}, "needs a list of numbers"),
         ({"model_type": "gpt2", "n_layer": 10**6}, "limit of 1,000,000 operators"),
+        ({"model_type": "llama", "num_hiden_layers": 32}, "did you mean 'num_hidden_layers'"),
+        ({"model_type": "llama", "n_layers": 2}, "'n_layers' means nothing to this model type"),
+        ({"model_type": "llama", "text_config": SMALL}, "is inside 'text_config'"),
+        ({"model_type": "llama", "head_dim": 8, "Head_Dim": 16}, "are one key"),
+        ({"model_type": "llama", "n_kv_heads": 8}, "did you mean 'num_key_value_heads'"),
+        ({"model_type": "gpt2", "intermediate_size": 64}, "did you mean 'n_inner'"),
+        ({"model_type": "gpt2", "n_embd": 48, "hidden_size": 96}, "they are one key"),
+        ({"model_type": "qwen3_moe", "num_experts": 9, "num_local_experts": 8}, "one key"),
+        ({"model_type": "llama", "attention_dropout": 10}, "a number from 0 to 1"),
+        ({"model_type": "mistral", "is_causal": False}, "sliding window"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "lists 1 layers"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 32}, "'linear_attention'"),
+        ({"model_type": "qwen3", "layer_types": ["sliding_attention"] * 32}, "there is no window"),
+        ({"model_type": "llama", "layer_types": ["sliding_attention"] * 32}, "no layer has"),
+        ({"model_type": "mixtral", "mlp_layer_types": ["dense"] * 32}, "mlp_layer_types[0]"),
+        ({"model_type": "llama", "per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ({"model_type": "llama", "attn_implementation": "eager"}, "attention=plain"),
+        ({"model_type": "gpt2", "output_attentions": True}, "attention=plain"),
+        ({"model_type": "gpt2", "activation_function": "swiglu"}, "has no gate"),
+        ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "moe_layer_freq"),
+        (
+            {"model_type": "llama", "architectures": ["LlamaForTokenClassification"]},
+            "only a causal",
+        ),
     ],
 )
 def test_bad_configs(cli, write, config, message):

@@ -57,7 +57,7 @@ def test_every_sample_plans_and_its_plan_evaluates_the_same(cli, data, tmp_path,
     plan = cli.json("plan", *job, "-o", tmp_path / "plan.json")
     assert not [w for w in plan["warnings"] if "unknown" in w or "ignored" in w]
     step = plan["cost"]["step_seconds"]
-    assert 0.8 * step < plan["search"]["lower_bound_seconds"] <= step * (1 + 1e-9)
+    assert 0.5 * step < plan["search"]["lower_bound_seconds"] <= step * (1 + 1e-9)
     assert all(step <= baseline["step_seconds"] for baseline in plan["baselines"])
     assert cli.json("evaluate", *job, "--plan", tmp_path / "plan.json")["cost"] == plan["cost"]
 

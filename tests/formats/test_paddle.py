@@ -163,3 +163,12 @@ def test_bad_programs_are_refused_by_name(cli, write):
     relu = {"#": "1.relu", "I": [{"%": 7}], "O": []}
     pir = {"base_code": {}, "program": {"regions": [{"blocks": [{"ops": [relu]}]}]}}
     assert "%7 is not declared" in cli.error("inspect", write(json.dumps(pir)))
+
+
+def test_a_pool_keeps_a_window_that_starts_in_its_padding(cli, write):
+    sizes = (("ksize", 2), ("strides", 2), ("paddings", 1))
+    more = " ".join(f'attrs {{ name: "{k}" type: INTS ints: {n} ints: {n} }}' for k, n in sizes)
+    more += ' attrs { name: "ceil_mode" type: BOOLEAN b: true }'
+    pool = [var("x", -1, 3, 5, 5), var("y", -1, 3, 4, 4), op("pool2d", "X=x", "Out=y", more)]
+    result = cli.json("inspect", write(program(pool), "pool.pbtxt"), "--batch 2")
+    assert result["outputs"][0]["shape"] == ["2", "3", "4", "4"]

@@ -9,6 +9,7 @@
 #include "formats/file.h"
 #include "formats/json.h"
 #include "formats/measured/read.h"
+#include "formats/measured/steps.h"
 #include "formats/mindspore/import.h"
 #include "formats/onnx/import.h"
 #include "formats/paddle/program_desc.h"
@@ -114,7 +115,7 @@ bool RunPlanOrCluster(std::string_view input) {
 bool RunMeasurements(std::string_view input) {
   // A table of steps names files, and those must be the working folder's.
   const std::string text = DecodeText(input);
-  if (absl::StrContains(text, '/') && FindCsvHeader(text, "step_seconds")) return false;
+  if (absl::StrContains(text, '/') && FindStepsHeader(text)) return false;
   const absl::StatusOr<v1::Measurements> measurements = ReadMeasurements(AsFile(input));
   if (!Accepted(measurements)) return false;
   v1::CalibrateRequest request;

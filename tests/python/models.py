@@ -97,3 +97,56 @@ class Gated(torch.nn.Module):
 
     def forward(self, x):
         return self.linear(x) * self.gate
+
+
+class Block(torch.nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.norm, self.drop = torch.nn.LayerNorm(8), torch.nn.Dropout(dropout)
+        self.up, self.down = torch.nn.Linear(8, 10), torch.nn.Linear(10, 8)
+
+    def forward(self, x):
+        return x + self.drop(self.down(self.up(self.norm(x)).tanh()))
+
+
+class Stack(torch.nn.Module):
+    """A language model that is quick to capture, with a tied head and a spare parameter."""
+
+    def __init__(self, layers=2, dropout=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = torch.nn.Embedding(12, 8)
+        self.layers = torch.nn.ModuleList(Block(dropout) for _ in range(layers))
+        self.head = torch.nn.Linear(8, 12, bias=False)
+        self.head.weight = self.embed.weight
+        self.gain = torch.nn.Parameter(torch.tensor(0.5))
+        self.spare = torch.nn.Parameter(torch.ones(2))
+        self.settings = {"scale": 1.0}
+
+    def forward(self, ids, labels):
+        x = self.embed(ids)
+        for layer in self.layers:
+            x = layer(x)
+        logits = (self.head(x) * self.gain).flatten(0, 1)
+        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        loss = torch.nn.functional.cross_entropy(wide, labels.flatten())
+        return {"loss": loss * self.settings["scale"]}
+
+
+def stack_inputs(seed=0, batch=4):
+    draw = torch.Generator().manual_seed(seed)
+    return {key: torch.randint(12, (batch, 3), generator=draw) for key in ("ids", "labels")}
+
+
+class Net(torch.nn.Module):
+    """forward(x) is function(self, x)."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        torch.manual_seed(0)
+        self.function, self.linear = function, torch.nn.Linear(6, 5)
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, x):
+        return self.function(self, x)

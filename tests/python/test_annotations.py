@@ -117,9 +117,11 @@ def test_onnx_annotates_both_nodes_of_a_fused_pair_and_each_stage(cli, serve, wr
 @pytest.mark.parametrize("name", ["light_resnet50", "light_bvlc_alexnet"])
 def test_the_checker_accepts_an_old_public_model(cli, data, tmp_path, name):
     source, plan = data / f"onnx/{name}.onnx", tmp_path / "plan.json"
+    export = ["export", plan, "--format onnx --model", source, "-o", tmp_path / "out.onnx"]
     cli.run("evaluate", source, "--cluster 8xH100 --batch 16 --layout tp=2 -o", plan)
-    done = cli.run("export", plan, "--format onnx --model", source, "-o", tmp_path / "out.onnx")
-    assert "the annotations are for a size of 16 where" in done.stderr
+    assert "it is for a size of 16 where" in cli.error(*export)
+    cli.run("evaluate", source, "--cluster 2xH100 --layout tp=2 -o", plan)
+    cli.run(*export)
     onnx.checker.check_model(tmp_path / "out.onnx")
 
 

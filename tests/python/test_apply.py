@@ -112,14 +112,15 @@ def test_a_checkpoint_moves_to_another_plan_and_world_size(tmp_path):
 @pytest.mark.parametrize("batch", [2, 7])
 def test_every_way_of_feeding_gives_the_unsharded_gradients(batch):
     torch.manual_seed(0)
-    model, x, y = Gated().double(), torch.randn(batch, 6).double(), torch.randint(5, (batch,))
-    plan = RandomPlans(sw.capture(model, x[:1], batch=batch), (2, 2)).draw(batch)
+    plain, x, y = Gated().double(), torch.randn(batch, 6).double(), torch.randint(5, (batch,))
+    plan = RandomPlans(sw.capture(plain, x[:1], batch=batch), (2, 2)).draw(batch)
 
     def on_rank():
-        plan.apply(model)
+        unfed = plan.apply(plain)
         rows, found = plan.batch_rows(), []
-        mesh = model.gate.device_mesh
+        mesh = unfed.gate.device_mesh
         for way in ("whole", "own", "distributed"):
+            model = copy.deepcopy(unfed)
             if way == "own":
                 loss = F.cross_entropy(model(x[rows.start : rows.stop]), y[rows.start : rows.stop])
             elif way == "whole":
@@ -130,12 +131,11 @@ def test_every_way_of_feeding_gives_the_unsharded_gradients(batch):
                 )
             loss.backward()
             found.append(whole_gradients(model))
-            model.zero_grad()
         return found
 
     found = on_ranks(4, on_rank)
-    F.cross_entropy(model(x), y).backward()
-    close(found, [[whole_gradients(model)] * 3] * 4)
+    F.cross_entropy(plain(x), y).backward()
+    close(found, [[whole_gradients(plain)] * 3] * 4)
 
 
 def test_gradients_accumulate_and_a_graph_can_be_retained():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import Gated
-from ranks import close, on_ranks, whole
+from ranks import as_fake_rank, close, on_ranks, whole
 from torch import nn
 
 import shardwright as sw
@@ -80,8 +80,12 @@ def test_init_sets_what_no_initializer_does():
     def on_rank():
         with torch.device("meta"):
             bare, by_function, by_name = Gated(), Gated(), Gated()
-        with pytest.warns(UserWarning, match="nothing initializes 'gate'"):
-            assert plan.apply(bare)(x).isnan().all()
+        with pytest.raises(sw.BadInputError, match="nothing initializes 'gate'"):
+            plan.apply(bare)
+        with pytest.raises(sw.BadInputError, match="'gate' has no value yet"):
+            plan.apply(bare, init={})(x)
+        bare.load_state_dict(real.state_dict())
+        close(bare(x), real(x))
         plan.apply(by_function, init=lambda model: nn.init.constant_(model.gate, 2.0))
         close(by_function.gate.full_tensor(), torch.full((5,), 2.0))
         with pytest.raises(sw.BadInputError, match=r"init has \[3\] for 'gate'"):
@@ -89,3 +93,67 @@ def test_init_sets_what_no_initializer_does():
         close(plan.apply(by_name, init=real.state_dict())(x), real(x))
 
     on_ranks(2, on_rank)
+
+
+def narrow(module):
+    if isinstance(module, nn.Linear):
+        module.weight.data.normal_(std=0.02)
+
+
+class Plain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(6, 50)
+
+    def forward(self, x):
+        return self.linear(x)
+
+
+class Direct(Plain):
+    def __init__(self):
+        super().__init__()
+        nn.init.normal_(self.linear.weight, std=0.02)
+
+
+class ByMethod(Plain):
+    def __init__(self):
+        super().__init__()
+        self.apply(self._init_weights)
+
+    def _init_weights(self, module):
+        narrow(module)
+
+
+class Replacing(Plain):
+    def __init__(self):
+        super().__init__()
+        self.linear.weight = nn.Parameter(torch.randn(50, 6) * 0.02)
+
+
+class Resetting(Plain):
+    def __init__(self):
+        super().__init__()
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        narrow(self.linear)
+
+
+def afterwards():
+    model = Plain()
+    nn.init.normal_(model.linear.weight, std=0.02)
+    return model
+
+
+@pytest.mark.parametrize("make", [Direct, ByMethod, Replacing, afterwards, Resetting])
+def test_weights_that_a_meta_model_set_by_itself_are_right_or_refused(make):
+    plan = sw.evaluate(Plain(), torch.zeros(4, 6), cluster="1xH100", layout="dp=1")
+    with torch.device("meta"):
+        model, plain = make(), Plain()
+    with as_fake_rank(0, 1):
+        assert plan.apply(plain).linear.weight.full_tensor().std() > 0.2
+        if make is not Resetting:
+            with pytest.raises(sw.BadInputError, match="Give plan.apply an `init`"):
+                plan.apply(model)
+        plan.apply(model, init=None if make is Resetting else lambda own: own.apply(narrow))
+        assert 0.015 < model.linear.weight.full_tensor().std() < 0.025

@@ -1,10 +1,10 @@
 """What training loops and modules do besides a plain step, against the unsharded model."""
 
 import copy
-import random
 
 import pytest
 import torch
+from models import Net
 from ranks import as_fake_rank, close, on_ranks, whole, whole_gradients
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
@@ -13,20 +13,6 @@ from torch.utils.checkpoint import checkpoint
 import shardwright as sw
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
-
-
-class Net(nn.Module):
-    """forward(x) is function(self, x)."""
-
-    def __init__(self, function, **members):
-        super().__init__()
-        torch.manual_seed(0)
-        self.function, self.linear = function, nn.Linear(6, 5)
-        for name, member in members.items():
-            setattr(self, name, member)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 def alike(model, loop, layout="zero=3", ranks=2):
@@ -92,55 +78,6 @@ def test_a_copy_has_weights_of_its_own():
         return [each(X).detach() for each in (model, frozen, average)]
 
     alike(Net(lambda net, x: net.linear(x)), loop)
-
-
-def test_a_changed_attribute_takes_effect():
-    def loop(model, rows):
-        before = model(X).detach()
-        model.beta, model.unread = 5.0, 1
-        return before, model(X).detach()
-
-    model = Net(lambda net, x: net.linear(x) * net.beta, beta=2.0, unread=0)
-    alike(model, loop)
-    plan = sw.plan(model, X, cluster="2xH100")
-    with as_fake_rank(0, 2):
-        plan.apply(model).beta = 3.0
-        with pytest.warns(UserWarning, match="'beta' has changed"):
-            model(X)
-
-
-def keeps_a_loss(net, x):
-    net.aux = net.linear(x).mean()
-    return x
-
-
-def counts(net, x):
-    net.step += 1
-    return x * net.step
-
-
-def hooks(net, x):
-    y = net.linear(x)
-    y.register_hook(torch.neg)
-    return y
-
-
-@pytest.mark.parametrize(
-    ("function", "text"),
-    [
-        (keeps_a_loss, "sets the attribute 'aux'"),
-        (counts, "sets the attribute 'step'"),
-        (hooks, "a hook that forward puts on a tensor"),
-        (lambda net, x: x * random.random(), "Python's random numbers"),
-    ],
-)
-def test_python_that_a_graph_cannot_hold_is_a_warning(function, text):
-    model = Net(function, aux=0, step=0)
-    plan = sw.plan(model, X, cluster="2xH100")
-    assert (model.aux, model.step) == (0, 0)
-    assert text in plan.warnings[0]
-    with as_fake_rank(0, 2), pytest.warns(UserWarning, match=text):
-        plan.apply(model)
 
 
 def test_checkpointing_a_sharded_model_repeats_its_dropout():

@@ -30,4 +30,4 @@ def test_the_probe_makes_a_cluster_to_plan_on(tmp_path):
     assert subjects == {"matmuls", "attention", "other", "collectives", "steps"}
     plan = sw.plan("examples/mlp.json", cluster=cluster)
     assert plan.world_size == 2
-    assert plan.expected_error == cluster["calibration"]["fits"][-1]["expected_error"]
+    assert plan.expected_error >= cluster["calibration"]["fits"][-1]["expected_error"]

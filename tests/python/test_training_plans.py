@@ -107,12 +107,6 @@ def test_a_plan_in_little_memory_uses_what_it_takes_and_verifies():
     check(model, inputs, plan)
 
 
-def own_parameters(model):
-    return whole(
-        (name, p) for name, p in model.named_parameters() if p.device_mesh.get_coordinate()
-    )
-
-
 @pytest.mark.parametrize("layout", ["zero=3", "micro=1,zero=1", "pp=2,vpp=2,micro=1,zero=2"])
 def test_one_call_trains_under_any_plan(layout):
     model, inputs, graph = prepared("llama")
@@ -124,7 +118,7 @@ def test_one_call_trains_under_any_plan(layout):
         rows = plan.batch_rows()
         own = [{key: x[rows.start : rows.stop] for key, x in each.items()} for each in batches]
         losses = [sw.step(model, each, optimizer, max_grad_norm=0.5) for each in own]
-        return losses, own_parameters(model)
+        return losses, whole(model.named_parameters())
 
     found = on_ranks(4, on_rank)
     unsharded, wanted = copy.deepcopy(model), []
@@ -136,10 +130,9 @@ def test_one_call_trains_under_any_plan(layout):
         optimizer.step()
         optimizer.zero_grad()
     weights = whole(unsharded.named_parameters())
-    assert {name for _, own in found for name in own} == set(weights)
     for losses, own in found:
         close(losses, wanted)
-        close(own, {name: weights[name] for name in own}, rtol=1e-4, atol=1e-5)
+        close(own, weights, rtol=1e-4, atol=1e-5)
 
 
 class Regression(nn.Module):
@@ -176,9 +169,7 @@ def test_the_usual_loop_works_whatever_the_loss(batch):
         return gradients(plan.apply(model), x), gradients(twin, x[rows.start : rows.stop])
 
     found, wanted = on_ranks(4, on_rank), gradients(model, x)
-    assert {name for own, _ in found for name in own} == set(wanted)
-    for own in (each for pair in found for each in pair):
-        close(own, {name: wanted[name] for name in own})
+    close(found, [(wanted, wanted)] * 4)
 
 
 def test_a_module_without_a_loss_takes_a_loss_function_and_is_warned_of_the_cost():

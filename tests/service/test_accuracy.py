@@ -1,7 +1,9 @@
 """The profiles against public measurements that they were not fitted to."""
 
+import itertools
 import statistics
 
+import measured_current
 import measured_kernels
 import measured_steps
 import pytest
@@ -25,22 +27,130 @@ def test_steps(data, tmp_path, source, most):
     measured_steps.replay(sample)
     assert statistics.mean(step.error for step in sample) < most
     assert all(step.fits for step in sample)
+    # They lie within the ranges, which Python measured and C++ compares with.
+    assert max(step.stated for step in sample) < 0.25
 
 
-def test_an_unmeasured_runtime_states_the_same_error_on_every_device(cli):
-    def stated(device, runtime):
-        job = f"examples/gpt2.json --batch 8 --seq 64 --cluster 8x{device}"
-        return cli.json("evaluate", job, f"--layout runtime={runtime}")["accuracy"]
+def test_the_stated_error_is_no_less_than_that_of_runs_from_other_sources(data, tmp_path):
+    steps = measured_current.load(data, tmp_path)
+    measured_steps.replay(steps)
+    assert len(steps) > 20
+    made = statistics.mean(step.error for step in steps)
+    assert made < statistics.mean(step.stated for step in steps) < 1.5 * made
 
-    # The only runs of megatron on an H100 have guessed layouts.
-    unmeasured = [
-        stated("H100", "shardwright"),
-        stated("B200", "shardwright"),
-        stated("H100", "megatron"),
-    ]
+
+LLAMA = "examples/llama-3-8b.json --batch 16 --seq 8192 --layout zero=3,micro=1"
+NODES = [{"size": 8}, {"size": 2}]
+
+
+@pytest.fixture
+def stated(cli, write):
+    def stated(job=LLAMA, runtime="fsdp", device="H100", levels=NODES, figures=None, **cluster):
+        cluster |= {"device": {"name": device, **(figures or {})}, "levels": levels}
+        file = write(cluster, "cluster.json")
+        return cli.json("evaluate", job, "--runtime", runtime, "--cluster", file)["accuracy"]
+
+    return stated
+
+
+def rises(accuracies):
+    errors = [each["expected_error"] for each in accuracies]
+    return all(a < b for a, b in itertools.pairwise(errors)) and errors[-1] < 1
+
+
+def test_a_job_like_the_measured_runs_states_about_their_error(stated):
+    assert stated()["measured"]
+    assert 0.048 < stated()["expected_error"] < 0.09
+    assert stated(figures={"memory_gib": 96}) == stated(figures={"f16_teraflops": 989}) == stated()
+
+
+def test_an_unmeasured_runtime_states_the_same_error_on_every_timed_device(stated):
+    unmeasured = [stated(runtime="shardwright", device=each) for each in ("H100", "H200", "B200")]
     assert not any(each["measured"] for each in unmeasured)
     (error,) = {each["expected_error"] for each in unmeasured}
-    assert stated("H100", "nanotron")["expected_error"] <= error < 0.4
+    assert 0.25 < error < 0.35
+    assert stated(runtime="shardwright", device="MI300X")["expected_error"] > error
+    assert stated(f"{LLAMA} --inference")["expected_error"] > error
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda times: {"figures": {"f16_teraflops": 989 / times}},
+        lambda times: {"figures": {"memory_gigabytes_per_second": 3350 * times}},
+        lambda times: {"figures": {"attention_efficiency": 0.5 / times}},
+        lambda times: {"levels": [{"size": 8, "gigabytes_per_second": 450 / times}, NODES[1]]},
+        lambda times: {"runtimes": [{"name": "fsdp", "update_factor": 4 * times}]},
+    ],
+)
+def test_an_overridden_figure_widens_the_error(stated, change):
+    changed = [stated(**change(times)) for times in (1.2, 2, 8)]
+    assert rises([stated(), *changed])
+    assert not any(each["measured"] for each in changed)
+    assert "changed" in changed[0]["basis"]
+
+
+def test_the_error_widens_with_the_sequence_and_two_runs_count_for_little(stated):
+    found = [stated(LLAMA.replace("8192", str(n << 10)), "torchtitan") for n in (8, 32, 128, 512)]
+    assert rises(found)
+    assert found[0]["expected_error"] > 2 * 0.072
+    assert found[2]["expected_error"] > 0.45
+    assert "sequence length 16.0 times above" in found[2]["basis"]
+
+
+def test_the_error_widens_with_the_devices_the_model_and_idleness(stated, write, example):
+    def on_nodes(nodes):
+        job = LLAMA.replace("--batch 16", f"--batch {8 * nodes}")
+        return stated(job, levels=[{"size": 8}, {"size": nodes}])
+
+    def like_llama(**keys):
+        model = write(example("llama-3-8b.json") | keys)
+        return stated(LLAMA.replace("examples/llama-3-8b.json", str(model)))
+
+    assert rises(map(on_nodes, (2, 256, 1024)))
+    assert rises(like_llama(num_hidden_layers=layers) for layers in (32, 640, 1280))
+    assert rises([stated(), like_llama(model_type="mixtral")])
+    assert rises([stated(), stated(f"{LLAMA} --dtype f32")])
+    assert rises(stated(f"{LLAMA} --nic-gbps {speed}") for speed in (400, 10, 1))
+
+
+def test_an_operator_of_unknown_cost_widens_the_error(stated, write, example):
+    def ending_in(kind):
+        graph = example("mlp.json")
+        graph["ops"][-1] = {"name": "act", "type": kind, "inputs": ["h"], "outputs": ["y"]}
+        graph["results"] = [{"name": "y", "shape": [64, 4096], "dtype": "f32"}]
+        return stated(f"{write(graph)} --layout dp=16")
+
+    assert rises([ending_in("relu"), ending_in("Fourier")])
+    assert rises([ending_in("relu"), ending_in("control_flow")])
+
+
+def test_a_calibration_holds_for_jobs_like_its_steps(cli, write, example):
+    model = write(example("gpt2.json"))
+
+    def evaluate(batch, cluster):
+        return cli.json("evaluate", model, f"--batch {batch} --seq 1024 --layout zero=1", *cluster)
+
+    table = "model,batch,seq,layout,step_seconds\n"
+    for batch in (64, 128, 256, 512):
+        seconds = 1.1 * evaluate(batch, ["--cluster 8xH100"])["cost"]["step_seconds"]
+        table += f"model.json,{batch},1024,zero=1,{seconds}\n"
+    cluster = cli.json("calibrate --cluster 8xH100", write(table, "steps.csv"))
+    (fit,) = cluster["calibration"]["fits"]
+
+    def on(nodes):
+        cluster["levels"][1]["size"] = nodes
+        return evaluate(192 * nodes, ["--cluster", write(cluster, "c.json")])["accuracy"]
+
+    assert on(1)["expected_error"] == fit["expected_error"]
+    assert rises(map(on, (1, 2, 16)))
+    assert [on(nodes)["measured"] for nodes in (1, 16)] == [True, False]
+    cluster["device"]["f16_teraflops"] = 400
+    assert on(1)["expected_error"] > fit["expected_error"] + 0.05
+
+    del fit["ranges"], cluster["device"]["f16_teraflops"]  # As 0.1.0 saved it.
+    old = ["--cluster", write(cluster | {"levels": [{"size": 8}]}, "c.json")]
+    assert rises(evaluate(batch, old)["accuracy"] for batch in (192, 8192))
 
 
 def test_large_matmuls_and_collectives(data, tmp_path):

@@ -10,85 +10,16 @@ import re
 import resource
 import shutil
 import signal
-import socket
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-# Never run to its end.
-ENDLESS = {
-    "name": "endless",
-    "model": str(EXAMPLES / "llama-3-70b.json"),
-    "cluster": "16x8xH100",
-    "batch": 512,
-    "seq": 4096,
-    "gap": 0,
-    "time_limit": 600,
-}
-
-
-def job(name, **keys):
-    return {"name": name, "model": "mlp.json", "cluster": "2xH100", **keys}
-
-
-class Batch:
-    def __init__(self, cli, folder):
-        self.cli, self.folder = cli, folder
-        self.file, self.out = folder / "jobs.jsonl", folder / "out"
-        shutil.copy(EXAMPLES / "mlp.json", folder)
-
-    def write(self, *jobs):
-        lines = [each if isinstance(each, str) else json.dumps(each) for each in jobs]
-        self.file.write_text("\n".join(lines) + "\n")
-
-    def run(self, *flags, **options):
-        return self.cli.run("batch", self.file, "--out", self.out, *flags, **options)
-
-    def jobs(self, *flags, **options):
-        return json.loads(self.run("--json", *flags, **options).stdout)["jobs"]
-
-    def states(self, *flags, **options):
-        return states(self.jobs(*flags, **options))
-
-    def command(self, *flags):
-        return ["shardwright", "batch", self.file, "--out", self.out, "--json", *flags]
-
-    @contextlib.contextmanager
-    def start(self, *flags):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        with subprocess.Popen(self.command(*flags), text=True, **pipes) as process:
-            try:
-                yield process
-            finally:
-                process.kill()
-
-    def plan(self, name):
-        plan = json.loads((self.out / f"{name}.plan.json").read_text())
-        del plan["search"]["wall_seconds"]
-        return plan
-
-    def files(self):
-        return sorted(path.name for path in self.out.iterdir() if path.name != ".batch")
+from batches import ENDLESS, EXAMPLES, Batch, another_program, job, states, wait_for
 
 
 @pytest.fixture
 def batch(cli, tmp_path):
     return Batch(cli, tmp_path)
-
-
-def states(jobs):
-    return " ".join(each["state"].removeprefix("STATE_").lower() for each in jobs)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (value := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return value
 
 
 def proc(pid, name):
@@ -261,10 +192,10 @@ def test_a_bad_batch_does_nothing(batch, text, flags, words):
 
 def test_a_summary_that_cannot_be_written_is_bad_input_only_before_the_jobs(batch):
     batch.write(job("a"))
-    assert "folder does not" in batch.run("--summary", batch.folder / "no/s.csv", code=2).stderr
+    for path in batch.folder / "no/s.csv", batch.folder:
+        assert "cannot write" in batch.run("--summary", path, code=2).stderr
     assert batch.files() == []
-    (batch.folder / "taken").mkdir()
-    assert "\nerror: " in "\n" + batch.run("--summary", batch.folder / "taken", code=1).stderr
+    assert "\nerror: /dev/full: " in "\n" + batch.run("--summary", "/dev/full", code=1).stderr
     assert batch.files() == ["a.plan.json"]
 
 
@@ -328,10 +259,7 @@ def test_a_rerun_does_what_is_missing_damaged_or_changed(batch, write, example):
 def test_another_program_searches_again(batch):
     batch.write(job("a"))
     batch.run()
-    other = Path(shutil.copy(shutil.which("shardwright"), batch.folder))
-    other.chmod(0o755)
-    with other.open("ab") as file:
-        file.write(b"\0")
+    other = another_program(batch.folder)
     assert batch.states(executable=other) == "done"
 
 
@@ -382,6 +310,35 @@ def test_a_search_that_dies_or_is_cut_short_fails_alone(batch, number, words):
     assert batch.files() == ["a.plan.json"]
 
 
+def data_limit(pid):
+    return int(re.search(r"Max data size +(\d+)", proc(pid, "limits"))[1])
+
+
+unsanitized = pytest.mark.skipif(
+    re.search(rb"__[at]san_init", Path(shutil.which("shardwright")).read_bytes()) is not None,
+    reason="a sanitizer maps terabytes, so nothing is capped",
+)
+
+
+@unsanitized
+def test_jobs_are_held_to_their_shares_of_memory(batch):
+    batch.write(ENDLESS, ENDLESS | {"name": "other"})
+    with batch.start("--parallel=2", "--threads=2", "--max-memory=4GiB") as process:
+        assert 1.5 * 2**30 < data_limit(endless_search(process)) < 2 * 2**30
+
+
+@unsanitized
+def test_a_job_over_its_share_gets_more_and_one_over_all_fails_alone(batch, write, example):
+    write(example("mlp.json") | {"name": "n" * (20 << 20)}, "large.json")
+    batch.write(job("large", model="large.json"), *(job(n) for n in range(7)))
+    large, *rest = batch.jobs("--parallel 8 --max-memory 150MiB", code=1)
+    assert "out of memory, even with all the 67" in large["error"]
+    assert states(rest) == " ".join(["done"] * 7)
+    batch.write(job("large", model="large.json"), *(job(n, batch=8) for n in range(7)))
+    assert batch.states("--parallel 8 --max-memory 700MiB") == " ".join(["done"] * 8)
+    assert "--max-memory" in batch.run("--max-memory 100MiB", code=2).stderr
+
+
 def test_only_abandoned_temporary_files_are_removed(batch, write):
     batch.out.mkdir()
     names = [".shardwright." + digit * 16 for digit in "abc"]
@@ -428,21 +385,3 @@ def test_shards_share_a_folder_even_if_one_runs_twice(batch):
     assert batch.states() == " ".join(["kept"] * 7)
     assert [batch.plan(n)["batch"] for n in range(7)] == [str(2 * n + 2) for n in range(7)]
     assert batch.run("--shard 8/9").stdout == "This shard has no jobs.\n"
-
-
-def test_a_server_that_refuses_one_job_does_the_others(cli, batch, serve, write, example):
-    write(example("mlp.json") | {"name": "n" * 2_000_000}, "large.json")
-    batch.write(job("large", model="large.json"), job("a"))
-    address = serve("--max-message", "1MiB")
-    assert batch.states("--parallel 1 --server", address, code=1) == "failed done"
-    assert batch.plan("a") == cli.json("plan examples/mlp.json --cluster 2xH100")
-
-
-def test_no_server_stops_the_batch(batch):
-    batch.write(job("a"), job("b"))
-    with socket.socket() as unserved:
-        unserved.bind(("127.0.0.1", 0))
-        done = batch.run(f"--retries 0 --server 127.0.0.1:{unserved.getsockname()[1]}", code=4)
-    assert "2 jobs: 2 not run" in done.stdout
-    assert "could not be reached" in done.stderr
-    assert "HOST:PORT" in batch.run("--server nowhere", code=2).stderr

@@ -55,6 +55,15 @@ def fitted(cluster):
     return {key: cluster.get(key) for key in ("device", "levels", "runtimes")}
 
 
+def test_a_slow_node_with_no_switch_keeps_the_links_that_it_was_fitted_for(cli, write):
+    slow = log(nodes=1, rate=10e9, device="MI300X", width=4)
+    cluster = cli.json("calibrate --cluster 4xMI300X", write(slow, "a.log"))
+    plan = cli.json("evaluate", GPT2, "--layout dp=4 --cluster", write(cluster, "c.json"))
+    node = plan["cluster"]["levels"][0]
+    among_four = node["gigabytes_per_second"] * 3 / node["peers"] * node["efficiency"]
+    assert among_four * node["all_reduce_factor"] == pytest.approx(40, rel=0.15)
+
+
 def test_a_log_gives_the_device_the_shape_and_the_network(cli, write, tmp_path):
     saved = tmp_path / "cluster.json"
     summary = cli.run("calibrate", write(log(), "a.log"), "-o", saved).stdout

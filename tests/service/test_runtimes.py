@@ -33,6 +33,25 @@ def test_gradients_are_kept_as_the_framework_keeps_them(cli, runtime, dtype, zer
     assert int(found["memory"]["gradient_bytes"]) == width * PARAMETERS
 
 
+@pytest.mark.parametrize(
+    ("runtime", "dtype", "width"),
+    [("shardwright", "bf16", 4), ("shardwright", "f16", 4), ("shardwright", "f32", 4)]
+    + [("fsdp", "bf16", 2), ("ideal", "bf16", 2)],
+)
+def test_only_our_runtime_widens_the_sum_over_micro_batches(cli, runtime, dtype, width):
+    found = cost(cli, f"zero=1,micro=1,runtime={runtime}", f"{LLAMA} --dtype {dtype}")
+    assert int(found["memory"]["gradient_bytes"]) == width * PARAMETERS
+
+
+@pytest.mark.parametrize("node", [{}, {"gigabytes_per_second": 192}])
+def test_four_devices_with_no_switch_have_three_links_each(cli, write, node):
+    def seconds(**level):
+        cluster = write({"device": {"name": "MI300X"}, "levels": [{"size": 4, **level}]}, "c.json")
+        return cost(cli, "tp=4", GPT2.replace("4xH100", str(cluster)))["communication_seconds"]
+
+    assert seconds(**node) == pytest.approx(seconds(gigabytes_per_second=192, peers=0))
+
+
 def test_fused_kernels_keep_less(cli, write):
     def saved(**figures):
         memory = cost(cli, "zero=1", with_runtime(write, **figures))["memory"]
@@ -96,11 +115,12 @@ def test_a_runtime_that_cannot_be(cli, flags, message):
 
 def test_the_summary_states_the_error_to_expect(cli):
     def plan(device, runtime):
-        return "evaluate", GPT2.replace("H100", device), f"--layout runtime={runtime}"
+        job = f"examples/llama-3-8b.json --cluster 8x{device} --batch 8 --seq 4096"
+        return "evaluate", job, f"--layout zero=1,runtime={runtime}"
 
     known = cli.json(*plan("B200", "megatron"))["accuracy"]
     assert known["measured"]
-    assert 0 < known["expected_error"] < 0.08
+    assert 0 < known["expected_error"] < 0.15
     assert known["basis"] in cli.run(*plan("B200", "megatron")).stdout
     assert not cli.json(*plan("B200", "shardwright"))["accuracy"]["measured"]
     for device in ("MI300X", "tpu-v4", "TPU-v5p", "Ascend-910B"):

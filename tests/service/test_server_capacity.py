@@ -104,6 +104,14 @@ def test_bytes_that_are_no_request_are_bad_input(start_server, connect):
         assert client.start(method, b"\x0a\x7fshort").code() == grpc.StatusCode.INVALID_ARGUMENT
 
 
+def test_an_option_of_a_newer_client_is_not_passed_over(start_server, connect):
+    request = plan_request()
+    request.search.MergeFromString(b"\xf8\x7f\x01")  # Field 2047.
+    call = connect(start_server().address).start("Plan", request)
+    assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert "upgrade" in call.details()
+
+
 def test_a_dead_worker_fails_only_its_own_call(start_server, connect, occupy):
     server = start_server("--max-calls 1")
     running = occupy(server)

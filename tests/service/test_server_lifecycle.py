@@ -1,6 +1,7 @@
 """How the real server's calls end early: deadlines, cancels, SIGTERM, and lost replicas."""
 
 import contextlib
+import functools
 import itertools
 import os
 import signal
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from bare_client import NOT_SERVING, SERVICE, SERVING
+from bare_client import NOT_SERVING, SERVICE, SERVING, BareClient
 from callers import (
     FITS,
     LONG,
@@ -153,6 +154,32 @@ def test_on_sigterm_searches_return_their_best(start_server, connect, occupy):
     assert list(solving)[-1].last
     assert queued.code() == grpc.StatusCode.UNAVAILABLE  # So that it goes to another replica.
     assert server.stop() == 0
+
+
+def test_a_draining_replica_sends_its_clients_away_while_a_search_ends(start_server, occupy):
+    draining, healthy = start_server(), start_server()
+    running = occupy(draining)
+    [worker] = draining.workers()
+    options = [("grpc.lb_policy_name", "round_robin"), ("grpc.enable_http_proxy", 0)]
+    states = []
+    with (
+        grpc.insecure_channel(f"ipv4:{draining.address},{healthy.address}", options) as both,
+        grpc.insecure_channel(draining.address, options[1:]) as watching,
+    ):
+        call = functools.partial(both.unary_unary(f"/{SERVICE}/ListOps"), b"", timeout=120)
+        wait_for(lambda: call() and draining.metric("calls_total"), "both replicas to be used")
+        watching.subscribe(states.append, try_to_connect=True)
+        wait_for(lambda: states[-1:] == [grpc.ChannelConnectivity.READY], "a connection")
+        os.kill(worker, signal.SIGSTOP)  # So that the drain lasts.
+        draining.process.terminate()
+        wait_for(lambda: states[-1] != grpc.ChannelConnectivity.READY, "the GOAWAY")
+        watching.unsubscribe(states.append)
+        assert all(call() for _ in range(20))
+    with BareClient(draining.health_address) as probe:
+        assert probe.health("liveness") == SERVING
+    os.kill(worker, signal.SIGCONT)
+    assert list(running)[-1].last
+    assert draining.process.wait(120) == 0
 
 
 def test_killing_one_replica_and_restarting_the_others_loses_no_call(start_server):

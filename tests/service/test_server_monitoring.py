@@ -144,6 +144,59 @@ def test_metrics_count_calls_by_method_code_and_source(start_server, connect):
         assert f"# TYPE shardwright_{name} gauge" in server.metrics_text()
 
 
+@pytest.mark.parametrize(
+    ("size", "compression", "code"),
+    [
+        (1025, None, "RESOURCE_EXHAUSTED"),
+        (8 << 20, None, "RESOURCE_EXHAUSTED"),
+        (1000, grpc.Compression.Gzip, "UNIMPLEMENTED"),
+        (8 << 20, grpc.Compression.Deflate, "UNIMPLEMENTED"),
+        (None, None, "INVALID_ARGUMENT"),
+    ],
+)
+def test_a_refused_message_is_counted_with_the_callers_status(
+    start_server, size, compression, code
+):
+    server = start_server("--max-message 1KiB")
+    with grpc.insecure_channel(server.address, compression=compression) as channel:
+        send = channel.stream_unary(f"/{SERVICE}/Plan").future
+        for _ in range(5):
+            assert send(iter([bytes(size)] if size else [])).code().name == code
+    server.wait_for_metric("calls_total", 5)
+    assert server.metric("calls_total", code=code) == 5
+    assert re.findall(r"code=(\w+)", server.log.read_text()) == [code] * 5
+
+
+@pytest.mark.parametrize("code", ["CANCELLED", "DEADLINE_EXCEEDED"])
+def test_a_caller_who_leaves_before_its_request_is_not_counted_as_refused(
+    start_server, connect, code
+):
+    server, never = start_server(), threading.Event()
+    client = connect(server.address)
+    assert client.health() == SERVING
+    send = client.channel.stream_unary(f"/{SERVICE}/Plan").future
+    call = send(iter(never.wait, True), timeout=PATIENCE_SECONDS if code == "CANCELLED" else 2)
+    assert client.health() == SERVING  # It follows the call's headers.
+    if code == "CANCELLED":
+        call.cancel()
+    server.wait_for_metric("calls_total", 1)
+    never.set()
+    assert call.code().name == code
+    assert server.metric("calls_total", code=code) == 1
+
+
+def test_an_answer_that_is_not_taken_is_not_counted_as_given(start_server):
+    server = start_server()
+    # With so small a window, the answer waits for a read.
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with grpc.insecure_channel(server.address, options) as channel:
+        call = channel.unary_stream(f"/{SERVICE}/ListOps")(b"")
+        call.initial_metadata()
+        call.cancel()
+        server.wait_for_metric("calls_total", 1)
+    assert server.metric("calls_total", code="CANCELLED") == 1
+
+
 def test_a_caller_cannot_make_up_a_series(start_server, connect):
     server = start_server()
     call = connect(server.address).channel.unary_unary(f"/{SERVICE}/Invented").future(b"")

@@ -109,6 +109,18 @@ def test_tokens_rotate_without_a_restart(start_server, connect, write):
     wait_for(lambda: code_with(client, old) == OK, "a token before a comment to be taken")
 
 
+def test_a_token_is_revoked_during_the_drain_delay_too(start_server, connect, write):
+    path = write(TOKEN, "tokens")
+    server = start_server("--drain-delay 600 --token-file", path)
+    client = connect(server.address)
+    server.process.terminate()
+    wait_for(lambda: "draining in" in server.log.read_text(), "the delay to start")
+    replace(path, OTHER)
+    wait_for(lambda: code_with(client, f"Bearer {TOKEN}") == UNAUTHENTICATED, "it to be refused")
+    server.process.kill()
+    server.process.wait()
+
+
 @each_client
 def test_a_call_to_loopback_goes_past_a_proxy(plan, serve, write, monkeypatch):
     path = write(f"{TOKEN} # A trainer's", "tokens")

@@ -116,9 +116,9 @@ def test_a_cost_graph_is_gzipped_by_its_name_and_travels(cli, serve, tmp_path):
     assert unzipped == (tmp_path / "local.json").read_bytes()
 
 
-def test_a_cost_graph_that_cannot_be_written_loses_no_plan(cli, tmp_path):
-    done = cli.run(MLP, "--json --cost-graph", tmp_path / "missing/graph.json", code=2)
-    assert json.loads(done.stdout)["status"] == "STATUS_OPTIMAL"
+def test_a_cost_graph_that_cannot_be_written_loses_no_plan(cli):
+    done = cli.run(MLP, "--json --cost-graph /dev/full", code=2)
+    assert json.loads(done.stdout)["status"] == "STATUS_FEASIBLE"
     assert "cannot write" in done.stderr
 
 

@@ -173,6 +173,15 @@ def test_torchtitan_gets_its_own_tables(cli, tmp_path):
     assert parts[-1][-3:] == ["layers.31", "norm", "output"]
 
 
+def test_settings_need_no_more_memory_than_was_predicted(cli, tmp_path):
+    path = tmp_path / "plan.json"
+    cli.run("evaluate", LLAMA, "--layout zero=3,micro=1,recompute=selective -o", path)
+    assert "--recompute-modules core_attn layernorm mlp --" in megatron(cli, path)[1]
+    for flag, cure in ("--optimizer sgd", "--optimizer adamw"), ("--dtype f16", "--dtype bf16"):
+        cli.run("evaluate", LLAMA, flag, "--layout zero=3,micro=1 -o", path)
+        assert cure in cli.error("export", path, "--format torchtitan")
+
+
 def test_an_export_says_what_it_costs_in_place_of_the_plan(cli, write, tmp_path):
     path, ran = tmp_path / "plan.json", tmp_path / "ran"
     plan = cli.json("plan", LLAMA)

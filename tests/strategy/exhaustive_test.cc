@@ -1,5 +1,6 @@
 // The search against the evaluator alone, on seeded random graphs.
 #include <functional>
+#include <map>
 
 #include "absl/strings/str_cat.h"
 #include "costmodel/routes.h"
@@ -132,6 +133,108 @@ TEST(Search, EqualsExhaustiveSearchByTheEvaluator) {
   }
   EXPECT_GT(binding, 100);
   EXPECT_GT(infeasible, 100);
+}
+
+// Every way to cut the blocks into stages and to recompute them.
+std::vector<Staging> AllStagings(const Model& model, int ranks, const Choices& fixed) {
+  const auto blocks = static_cast<int>(model.blocks.size());
+  std::vector<Staging> partial = {{{ranks}}};
+  for (int block = 0; block < blocks; ++block) {
+    std::vector<Staging> longer;
+    for (const Staging& before : partial) {
+      for (int cut = 0; cut <= (block > 0 && ranks > 1 ? 1 : 0); ++cut) {
+        for (int level = 0; level < (fixed.recompute ? 1 : 3); ++level) {
+          Staging& own = longer.emplace_back(before);
+          own.stage_of.push_back(block > 0 ? before.stage_of.back() + cut : 0);
+          own.recompute.push_back(static_cast<Recompute>(level));
+        }
+      }
+    }
+    partial = std::move(longer);
+  }
+  for (Staging& own : partial) own.pipeline.chunks = (own.stage_of.back() + 1) / ranks;
+  std::erase_if(
+      partial, [](const Staging& own) { return own.pipeline.stages() != own.stage_of.back() + 1; });
+  return partial;
+}
+
+struct Census {
+  std::vector<std::pair<double, double>> plans;  // Seconds and bytes.
+  bool whole = true;  // Or else some mesh had too many plans, and only a sample was priced.
+  bool pipelines = false;
+};
+
+// Over every pipeline, count of micro-batches, mesh, sharding and staging.
+Census PriceEveryPlan(const Job& job, const Choices& fixed, Random& random) {
+  constexpr int kMostOnAMesh = 400;
+  const Workload workload(job);
+  Census census;
+  for (const int64_t ranks : Divisors(fixed.pp ? 1 : job.cluster.devices())) {
+    const std::vector<Staging> stagings = AllStagings(job.model, static_cast<int>(ranks), fixed);
+    std::vector<MeshChoice> meshes = MeshesOfRank(job.cluster.devices() / ranks, 1);
+    std::ranges::copy(MeshesOfRank(job.cluster.devices() / ranks, 2), std::back_inserter(meshes));
+    for (const int64_t count : workload.MicroBatchCounts()) {
+      if (count != fixed.micro_batches.value_or(count)) continue;
+      const std::shared_ptr<const Model> model = workload.MicroModel(count);
+      for (const MeshChoice& mesh : meshes) {
+        AllShardings all(*model, Fabric(job.cluster, mesh.searched));
+        const double size = all.count() * static_cast<double>(stagings.size());
+        census.whole &= size <= kMostOnAMesh;
+        for (int i = 0; i < std::min<double>(size, kMostOnAMesh); ++i) {
+          const size_t index = size <= kMostOnAMesh ? i : random.Between(0, 1 << 30);
+          Sharding sharding = all.Get(index / stagings.size());
+          sharding.staging = stagings[index % stagings.size()];
+          const absl::StatusOr<Evaluation> cost = Evaluate(job.With(*model), sharding);
+          if (!cost.ok()) continue;
+          census.plans.emplace_back(cost->step_seconds(), cost->peak.total());
+          census.pipelines |= ranks > 1;
+        }
+      }
+    }
+  }
+  std::ranges::sort(census.plans);
+  return census;
+}
+
+TEST(Claims, HoldAgainstExhaustiveSearchUnderEveryRuntime) {
+  constexpr double kRounding = 1 + 1e-7;
+  std::map<PlanStatus, int> statuses;
+  int whole = 0;
+  int pipelines = 0;
+  for (int seed = 0; seed < 400; ++seed) {
+    Random random(seed);
+    const std::vector<int64_t> widths(random.Between(2, 5), random.Pick<int64_t>({6, 4096}));
+    const Model model = random.OneIn(3) ? Perceptron(random.Pick<int64_t>({2, 4, 4099}), widths)
+                                        : RandomModel(random, random.Between(1, 3));
+    Cluster cluster =
+        ShortCluster(random.Pick<std::string>({"1xH100", "2xH100", "3x1xA100-40GB", "2x2xH100"}));
+    cluster.runtime = random.OneIn(4) ? Runtime() : random.Pick(KnownRuntimes());
+    Job job{.model = model, .cluster = cluster, .overlap = random.OneIn(2)};
+    PlannerOptions options{.gap = random.Pick<double>({0, 0.005, 0.2})};
+    if (random.OneIn(2)) options.fixed = {.pp = 1, .micro_batches = 1, .recompute = 0};
+    const Census census = PriceEveryPlan(job, options.fixed, random);
+    if (census.plans.empty()) continue;
+    job.memory_limit_bytes = random.Pick(census.plans).second * random.Pick<double>({0.8, 1, 9});
+
+    const PlannerResult result = Must(FindPlan(job, options));
+    ++statuses[result.status];
+    whole += census.whole ? 1 : 0;
+    pipelines += census.pipelines ? 1 : 0;
+    ASSERT_LE(result.floor_seconds, census.plans[0].first * kRounding) << seed;
+    const auto optimum = std::ranges::find_if(
+        census.plans, [&](const auto& plan) { return plan.second <= job.memory_limit_bytes; });
+    if (optimum == census.plans.end()) continue;
+    ASSERT_NE(result.status, PlanStatus::kInfeasible) << seed;
+    ASSERT_LE(result.lower_bound_seconds, optimum->first * kRounding) << seed;
+    if (result.status != PlanStatus::kOptimal) continue;
+    ASSERT_LE(result.plan.evaluation.step_seconds() * (1 - options.gap), optimum->first * kRounding)
+        << seed;
+  }
+  EXPECT_GT(whole, 100);
+  EXPECT_GT(pipelines, 15);
+  EXPECT_GT(statuses[PlanStatus::kOptimal], 50);
+  EXPECT_GT(statuses[PlanStatus::kFeasible], 50);
+  EXPECT_GT(statuses[PlanStatus::kInfeasible], 5);
 }
 
 // Solutions under random costs are legal plans from all over the space.

@@ -139,7 +139,7 @@ TEST(Planner, IsNeverSlowerThanABaselineOnAnyNumberOfDevices) {
     EXPECT_NEAR(std::ranges::min(run.result.meshes, {}, &MeshOutcome::best_seconds).best_seconds,
                 run.cost().step_seconds(), 1e-9);
     for (const Baseline& baseline : run.result.baselines) {
-      EXPECT_LE(run.cost().step_seconds(), baseline.priced.evaluation.step_seconds())
+      EXPECT_LE(run.cost().step_seconds(), baseline.priced->evaluation.step_seconds())
           << baseline.name;
     }
   }
@@ -184,7 +184,7 @@ TEST(Planner, CarriesPlansOverToFiveAxes) {
   EXPECT_LE(five.cost().step_seconds(), two.cost().step_seconds() * (1 + 1e-9));
   EXPECT_NEAR(five.Searched() / five.cost().step_seconds(), 1, 1e-9);
   for (const Baseline& baseline : five.result.baselines) {
-    EXPECT_LT(five.cost().step_seconds(), baseline.priced.evaluation.step_seconds());
+    EXPECT_LT(five.cost().step_seconds(), baseline.priced->evaluation.step_seconds());
   }
   EXPECT_THAT(five.result.warnings, Contains(HasSubstr("at most 3 runs")));
 }

@@ -49,7 +49,7 @@ TEST(Planner, IsNeverSlowerThanALayoutThatFits) {
   const PlannerResult result = Must(FindPlan(job, {.threads = 2}));
   ASSERT_TRUE(result.plan.evaluation.fits);
   EXPECT_GT(result.plan.sharding.staging.pipeline.ranks, 1);  // The network is slow.
-  const double conventional = result.baselines.back().priced.evaluation.step_seconds();
+  const double conventional = result.baselines.back().priced->evaluation.step_seconds();
   EXPECT_LE(result.plan.evaluation.step_seconds(), conventional);
   int fitting = 0;
   for (const char* degrees : {"dp=8", "tp=2,sp=1", "pp=4", "pp=2,vpp=3,cp=2", "pp=4,tp=2"}) {

@@ -1,6 +1,10 @@
-{{/* At most 40 characters, which leaves room for the Job's suffixes in a host name. */}}
+{{/*
+At most 40 characters, which leaves room for the Job's suffixes in a host name. A Service's name
+starts with a letter and has no dot, though a release's may.
+*/}}
 {{- define "shardwright.name" -}}
 {{- $name := .Release.Name -}}
+{{- if regexMatch "^[0-9]" $name }}{{ $name = print "shardwright-" $name }}{{ end -}}
 {{- if not (contains "shardwright" $name) }}{{ $name = print $name "-shardwright" }}{{ end -}}
 {{- if gt (len $name) 40 }}{{ $name = print (trunc 32 $name) (sha256sum $name | trunc 8) }}{{ end -}}
 {{- replace "." "-" $name -}}
@@ -40,7 +44,13 @@ securityContext:
   runAsNonRoot: true
   seccompProfile: {type: RuntimeDefault}
   fsGroupChangePolicy: OnRootMismatch
-  {{- range $key, $id := $values.user }}
+  {{- with $values.user.supplementalGroups }}
+  supplementalGroups:
+    {{- range . }}
+    - {{ int64 . }}
+    {{- end }}
+  {{- end }}
+  {{- range $key, $id := omit $values.user "supplementalGroups" }}
   {{- if $id }}
   {{ $key }}: {{ int64 $id }}
   {{- end }}

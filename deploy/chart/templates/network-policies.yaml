@@ -37,8 +37,11 @@ spec:
   {{- if $address }}
   egress:
     - ports:
-        - {port: 53, protocol: UDP}
-        - {port: 53, protocol: TCP}
+        {{- /* A policy sees the pod's port, not the Service's. OpenShift's DNS pods have 5353. */}}
+        {{- range list 53 5353 }}
+        - {port: {{ . }}, protocol: UDP}
+        - {port: {{ . }}, protocol: TCP}
+        {{- end }}
         {{- range splitList "," $address }}
         - {port: {{ splitList ":" . | last | atoi }}, protocol: TCP}
         {{- end }}

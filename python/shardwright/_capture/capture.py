@@ -1,8 +1,9 @@
 """Captures a module: traces it, translates the trace, and keeps what the outputs depend on."""
 
 import collections
+import inspect
 import threading
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.export.graph_signature import InputKind
 
-from shardwright._capture import functions
+from shardwright._capture import effects, functions, state
 from shardwright._capture.arguments import Call
 from shardwright._capture.ir import Op, Unsupported, Value, dtype_name
+from shardwright._capture.objects import Reads, is_library
 from shardwright._capture.outputs import Assemble, is_loss
-from shardwright._capture.trace import Trace, describe_module, trace
+from shardwright._capture.trace import Setting, Trace, describe_module, trace
 from shardwright._capture.walk import Tensor, Walker
 from shardwright._errors import BadInputError, CaptureError
 
@@ -30,12 +32,17 @@ class Captured:
     parameters: list[Value]
     constants: list[Value]
     ops: list[Op]
-    results: list[Value | None]  # The tensors of the module's result. None is left out.
+    # The tensors of the module's result, with None for those left out; then those of the effects.
+    results: list[Value | None]
+    returned: list[Value]  # Those of them that are in the module's result.
     loss: Value | None  # The result of that name.
     assemble: Assemble
     new_buffers: dict[str, Value]
     outputs: list[Value]  # The results and new buffers that the plan has to compute.
-    attributes_read: list[tuple[str, str]]  # By module path and name: the plain values it rests on.
+    reads: Reads
+    effects: "list[effects.Effect]"  # Of every call.
+    first_effects: "list[effects.Effect]"  # Of a call in just the state that was read.
+    fingerprint: str  # Of all that it computes.
     warnings: list[str]
 
     def behind(self, values: Iterable[Value]) -> set[Value]:
@@ -73,21 +80,20 @@ class Captured:
         }
 
 
-def capture_module(
-    model: nn.Module,
-    call: Call,
-    forward: Callable[..., Any] | None = None,
-    dtypes: Mapping[str, torch.dtype] | None = None,
-) -> Captured:
-    """A model that a plan has been applied to needs its own `forward`, and its plan's `dtypes`."""
-    if forward is None and any(isinstance(p, DTensor) for p in model.parameters()):
+def capture_module(model: nn.Module, call: Call, setting: Setting | None = None) -> Captured:
+    """A model that a plan has been applied to needs a `setting`."""
+    if setting is None and any(isinstance(p, DTensor) for p in model.parameters()):
         raise BadInputError("the model is already sharded; start from a model that is not")
+    setting = setting or Setting(model.forward, {}, in_eval=call.inference)
     with _one_at_a_time, functions.recording():
-        traced = trace(model, forward or model.forward, call, dtypes or {})
-        walker = Walker(call.batch, call.inference, call.rules)
+        traced, walker = trace(model, call, setting), Walker(call)
+        unsteady = traced.outcome.effects or traced.outcome.asks_the_time
+        second = trace(model, call, setting, second=True) if unsteady else None
         try:
             with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-                return _translate(model, traced, call, walker)
+                walked = _Walked(traced, call, walker)
+                later = walked if second is None else _Walked(second, call, Walker(call))
+                return _assemble(model, call, walked, later)
         except Unsupported as error:
             where = describe_module(model, walker.builder.module)
             raise CaptureError(f"cannot capture {where}: {error}") from None
@@ -113,71 +119,110 @@ def _arguments(
     return arguments
 
 
-def _new_buffers(
-    model: nn.Module,
-    held: Mapping[Value, Tensor],
-    assigned: Mapping[Value, Value],
-    read: Container[Tensor],
-) -> dict[str, Value]:
-    """A plain attribute that forward sets and never reads is only a note, and is not kept."""
+class _Walked:
+    """A trace, with a Value for each of its tensors."""
+
+    def __init__(self, traced: Trace, call: Call, walker: Walker) -> None:
+        self.traced, self.walker = traced, walker
+        outcome, program = traced.outcome, traced.program
+        self.inputs = {key: Value(x.shape, x.dtype, "input", key) for key, x in call.inputs.items()}
+        held = {value: Tensor(value) for value in traced.tensors.values()}
+        self.parameters = [x for x in held if x.role == "parameter"]
+        for value in self.parameters:
+            held[value].parameter = value.name
+        arguments = _arguments(traced, self.inputs.values(), held, walker)
+        values = iter(walker.read(walker.walk(program.graph_module, arguments)))
+        walker.builder.module = ""
+        self.keyed = [(key, next(values)) for key in outcome.keys]
+        self.assigned = {traced.tensors[name]: next(values) for name in outcome.assigned}
+        self.changed = {old.name: tensor.value for old, tensor in held.items() if tensor.changes}
+        placeholders = zip(program.graph.nodes, arguments, strict=False)
+        used = {id(tensor) for node, tensor in placeholders if node.users}
+        self.read = {value for value, tensor in held.items() if id(tensor) in used}
+        computed = [*(x for _, x in self.keyed), *self.assigned.values(), *self.changed.values()]
+        digests = walker.fingerprints.of
+        self.call = effects.Call(outcome.effects, list(values), digests(computed), digests)
+
+
+def _is_reparametrized(module: nn.Module) -> bool:
+    """As by weight_norm or pruning, whose hook sets a weight that only forward has a use for."""
+    return any(is_library(type(hook).__module__) and not inspect.isfunction(hook)
+               for hook in module._forward_pre_hooks.values())
+
+
+def _new_buffers(model: nn.Module, walked: _Walked) -> tuple[dict[str, Value], dict[str, Value]]:
+    """By name: the new values of buffers, and of plain attributes that forward only sets."""
     registered = {name for name, _ in model.named_buffers()}
-    found = {old.name: tensor.value for old, tensor in held.items() if tensor.changes}
-    for old, new in assigned.items():
-        if old.name in registered or held[old] in read:
+    buffers, notes = dict(walked.changed), {}
+    for old, new in walked.assigned.items():
+        if old.name in registered or old in walked.read:
             if new.shape != old.shape:
                 raise Unsupported(
                     f"it replaces {old.name!r}, of shape {list(old.shape)}, with a tensor of shape "
                     f"{list(new.shape)}; give it its final shape beforehand"
                 )
-            found[old.name] = new
-    return found
+            buffers[old.name] = new
+        elif not _is_reparametrized(model.get_submodule(old.name.rpartition(".")[0])):
+            notes[old.name] = new
+    for name, held in state.held_tensors(model).items():
+        x, is_read = held.get(), walked.traced.tensors[name] in walked.read
+        if is_read and not held.is_parameter and (x.requires_grad or isinstance(x, DTensor)):
+            raise Unsupported(
+                f"it reads {name!r}, which is computed from parameters; compute that in forward, "
+                "or detach it and make it whole"
+            )
+    return buffers, notes
 
 
-def _translate(model: nn.Module, traced: Trace, call: Call, walker: Walker) -> Captured:
-    builder, program = walker.builder, traced.program
-    inputs = {key: Value(x.shape, x.dtype, "input", key) for key, x in call.inputs.items()}
-    held = {value: Tensor(value) for value in traced.tensors.values()}
-    parameters = [x for x in held if x.role == "parameter"]
-    for value in parameters:
-        held[value].parameter = value.name
-    arguments = _arguments(traced, inputs.values(), held, walker)
-    returned = walker.read(walker.walk(program.graph_module, arguments))
-    builder.module = ""
-    if unused := call.rules.keys() - walker.calls.foreign_types:
+def _assemble(model: nn.Module, call: Call, walked: _Walked, later: _Walked) -> Captured:
+    """`later` is the call after that."""
+    builder, outcome = walked.walker.builder, walked.traced.outcome
+    if unused := call.rules.keys() - walked.walker.calls.foreign_types:
         raise BadInputError(f"there is a rule for {min(unused)}, which the model does not call")
-
-    keyed = list(zip(traced.keys, returned, strict=False))
-    loss = next((x for key, x in keyed if is_loss(key, x)), None)
+    loss = next((x for key, x in walked.keyed if is_loss(key, x)), None)
     lean = loss is not None and not (call.keep_outputs or builder.inference)
-    results = [None if lean and x.numel() > 1 else builder.operand(x) for _, x in keyed]
-    if not any(results):
+    given = [None if lean and x.numel() > 1 else x for _, x in walked.keyed]
+    if not any(given):
         raise Unsupported("it returns no tensor")
-    assigned = zip(traced.assigned, returned[len(keyed) :], strict=True)
-    placeholders = zip(program.graph.nodes, arguments, strict=False)
-    read = [tensor for node, tensor in placeholders if node.users]
-    changed = _new_buffers(model, held, {traced.tensors[n]: x for n, x in assigned}, read)
+
+    changed, notes = _new_buffers(model, walked)
+    repeated, once = effects.settle(walked.call, later.call, outcome.reads)
+    for effect in repeated:
+        first = len(given)
+        given += [walked.call.values[i] for i in effect.tensors]
+        effect.tensors = range(first, len(given))
+    for name, value in notes.items():
+        path, _, key = name.rpartition(".")
+        repeated.append(effects.Effect.note(vars(model.get_submodule(path)), key, len(given)))
+        given.append(value)
+    fingerprint = walked.walker.fingerprints.of([*given, *changed.values()])
+
+    results = [x and builder.operand(x) for x in given]
     new_buffers = {name: builder.stop_gradient(x) for name, x in changed.items()}
     computed = [x for x in new_buffers.values() if x.role != "constant"]
     outputs = list(dict.fromkeys([x for x in results if x] + computed))
-
     ops = _needed(builder.ops, outputs)
     operands = dict.fromkeys([x for op in ops for x in op.inputs] + outputs)
     constants = [x for x in operands if x.role == "constant"]
-    _give_names(ops, constants, list(inputs.values()), set(traced.tensors))
+    _give_names(ops, constants, list(walked.inputs.values()), set(walked.traced.tensors))
     return Captured(
         name=type(model).__name__,
         call=call,
-        inputs=inputs,
-        parameters=parameters,
+        inputs=walked.inputs,
+        parameters=walked.parameters,
         constants=constants,
         ops=ops,
         results=results,
+        returned=[x for x in results[: len(walked.keyed)] if x],
         loss=loss,
-        assemble=traced.assemble,
+        assemble=outcome.assemble,
         new_buffers=new_buffers,
         outputs=outputs,
-        attributes_read=list(traced.python.read),
-        warnings=traced.python.warnings + builder.warnings,
+        reads=outcome.reads,
+        effects=repeated,
+        first_effects=once,
+        fingerprint=fingerprint,
+        warnings=builder.warnings,
     )
 
 

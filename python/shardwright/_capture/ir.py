@@ -99,8 +99,9 @@ class Op:
     @property
     def draws(self) -> bool:
         """Whether it may draw random numbers."""
-        dropping = self.type == "attention" and self.detail.dropout > 0
-        return dropping or self.foreign or self.type in ("dropout", "random")
+        if self.type == "attention":
+            return bool(self.detail.dropout > 0)
+        return self.foreign or self.type == "random" or (self.type == "dropout" and self.detail)
 
 
 def values_in(tree: Any) -> list[Value]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shardwright._capture.python_state import PythonState
+from shardwright._capture.ir import Unsupported
+from shardwright._capture.watching import unwatched
 
 _MOST_BINS = 4096
 
@@ -25,13 +26,15 @@ def _count(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> 
 
 
 class _Substitutions(TorchFunctionMode):
-    def __init__(self, state: PythonState) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._state = state
         self._drawn: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+        with unwatched():
+            return self._call(func, args, dict(kwargs or {}))
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if getattr(func, "__self__", None) is Tensor.data:
             alias = args[0].detach()
             return alias if func.__name__ == "__get__" else alias.copy_(args[1].detach())
@@ -41,8 +44,11 @@ class _Substitutions(TorchFunctionMode):
         compared = func in (Tensor.lt, Tensor.__lt__) and args[0] is self._drawn
         if compared and isinstance(args[1], int | float) and args[1] <= 0:
             return False
-        if func is Tensor.register_hook:
-            self._state.warn("a hook that forward puts on a tensor will not run")
+        if func in (Tensor.register_hook, Tensor.retain_grad):
+            raise Unsupported(
+                f"it calls {func.__name__}() on a tensor, whose gradient no rank has whole; change "
+                "a gradient with a torch.autograd.Function, or return the tensor"
+            )
         # Every device stands for the rank's own.
         if func is Tensor.cuda:
             return args[0]
@@ -60,9 +66,9 @@ def _enter_inference_mode(mode: Any) -> None:
 
 
 @contextlib.contextmanager
-def substituted(state: PythonState) -> Iterator[None]:
+def substituted() -> Iterator[None]:
     with (
-        _Substitutions(state),
+        _Substitutions(),
         # A graph records no_grad, and not this.
         mock.patch.multiple(
             torch.inference_mode,

@@ -1,9 +1,11 @@
 """Runs torch.export on stand-ins for a module's tensors, which have shapes but no memory."""
 
 import contextlib
+import functools
 import io
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,54 +14,126 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from shardwright._capture import huggingface, outputs, state
+from shardwright._capture import effects, huggingface, outputs, state
 from shardwright._capture.arguments import Call, Signature, rebuild
 from shardwright._capture.ir import Unsupported, Value
-from shardwright._capture.python_state import PythonState, watching
+from shardwright._capture.objects import Reads
 from shardwright._capture.substitutions import replace_synchronized_norms, substituted
+from shardwright._capture.watching import Watcher
 from shardwright._errors import CaptureError
 
 _LIBRARY_FOLDERS = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent.parent) + "/")
+GLOBAL_HOOKS = [
+    getattr(nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """How a module is traced."""
+
+    forward: Callable[..., Any]
+    # The types that parameters are computed with, where they are stored in others.
+    dtypes: Mapping[str, torch.dtype]
+    in_eval: bool  # Whatever mode it is in.
+    gradients: bool = True  # What torch.is_grad_enabled() tells it.
+
+
+@dataclass
+class Outcome:
+    """What the traced call did. The program returns the tensors of the module's result, then the
+    values of the `assigned`, then those of the `effects`."""
+
+    keys: list[str]  # That each tensor is under in the module's result.
+    assemble: outputs.Assemble
+    assigned: list[str]  # The buffers that forward replaces.
+    effects: list[effects.Effect]
+    reads: Reads
+    asks_the_time: bool
 
 
 @dataclass
 class Trace:
     program: torch.export.ExportedProgram
     tensors: dict[str, Value]  # The model's, by each of their names.
-    python: PythonState
-    keys: list[str]  # That each output is under in the module's result.
-    assemble: outputs.Assemble
-    assigned: list[str]  # The buffers that forward replaces. Their values follow the outputs.
+    outcome: Outcome
 
 
 class _Caller(nn.Module):
     """Takes and returns only tensors, whatever the model does."""
 
-    def __init__(self, model: nn.Module, forward: Callable[..., Any], call: Call) -> None:
+    def __init__(self, model: nn.Module, run: Callable[[Any], tuple[torch.Tensor, ...]]) -> None:
         super().__init__()
-        self.model, self.python = model, PythonState()
-        self.run = lambda tensors: _call_with(forward, call, tensors)
-        self.report: Callable[[list[str], outputs.Assemble, list[str]], None]
+        self.model, self.run = model, run
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        found: list[tuple[str, torch.Tensor]] = []
-        before = [(held, held.get()) for held in state.held_tensors(self.model).values()]
-        with watching(self.model, self.python), substituted(self.python):
-            assemble = outputs.take_apart(self.run(tensors), found)
-        assigned = {}
-        for held, old in before:
-            for holder, key in held.places:
-                new, holder[key] = holder.get(key), old
-                if isinstance(new, torch.Tensor) and new is not old and not held.is_parameter:
-                    assigned[held.name] = new
-        self.report([key for key, _ in found], assemble, list(assigned))
-        return (*(tensor for _, tensor in found), *assigned.values())
+        return self.run(tensors)
 
 
-def _call_with(forward: Callable[..., Any], call: Call, tensors: Any) -> Any:
+def _take_back(held: state.Held, old: torch.Tensor) -> torch.Tensor | None:
+    """Puts `old` in its places again, and returns what forward had put there instead."""
+    found = None
+    for holder, key in held.places:
+        new, holder[key] = holder.get(key), old
+        if new is not old and (held.is_parameter or not isinstance(new, torch.Tensor)):
+            raise Unsupported(f"it replaces or removes {held.name!r}; do that outside forward")
+        found = found if new is old else new
+    return found
+
+
+def _call_once(
+    model: nn.Module, run: Callable[[], Any], tensors: Sequence[state.Held], undo: ExitStack
+) -> tuple[Outcome, list[torch.Tensor]]:
+    """What it changes in Python's objects lasts until `undo` is closed."""
+    before = [(held, held.get()) for held in tensors]
+    watcher, found = Watcher(), list[tuple[str, torch.Tensor]]()
+    undo.callback(lambda: [snapshot.restore() for snapshot in watcher.snapshots])
+    with substituted():
+        result = watcher.run([model, run], run)
+    assemble = outputs.take_apart(result, found)
+    taken = {held.name: _take_back(held, old) for held, old in before}
+    assigned = {name: x for name, x in taken.items() if x is not None}
+    kept: list[torch.Tensor] = []
+    paths = {id(vars(module)): path for path, module in model.named_modules()}
+    made = effects.find(watcher.snapshots, kept, paths)
+    keys = [key for key, _ in found]
+    outcome = Outcome(keys, assemble, list(assigned), made, watcher.reads, watcher.asks_the_time)
+    return outcome, [*(x for _, x in found), *assigned.values(), *kept]
+
+
+def _call_before(
+    model: nn.Module, run: Callable[[], Any], tensors: Sequence[state.Held], undo: ExitStack
+) -> list[torch.Tensor]:
+    """A call that changes Python's objects but no buffer. Returns the tensors that it leaves."""
+    buffers = [(x, x.get()) for x in tensors if not x.is_parameter]
+    for held, old in buffers:
+        held.set(old.clone())
+    outcome, found = _call_once(model, run, tensors, undo)
+    for held, old in buffers:
+        held.set(old)
+    return found[len(outcome.keys) + len(outcome.assigned) :]
+
+
+def _refuse_hooks(model: nn.Module) -> None:
+    """Of those that a graph cannot hold. The model's own run outside it."""
+    for path, module in model.named_modules():
+        if path and (module._backward_hooks or module._backward_pre_hooks):
+            raise CaptureError(
+                f"cannot capture {describe_module(model, path)}: it has a backward hook, and no "
+                "rank has its gradients whole; hook the parameters, or use an autograd.Function"
+            )
+    if any(GLOBAL_HOOKS):
+        raise CaptureError(
+            "cannot capture a model while hooks are registered for all modules; remove them, and "
+            "register hooks on the modules that need them"
+        )
+
+
+def _bound(forward: Callable[..., Any], call: Call, tensors: Any) -> Callable[[], Any]:
     named = rebuild({"dict": call.arguments}, dict(zip(call.inputs, tensors, strict=True)))
     args, kwargs = Signature(forward).split(named)
-    return forward(*args, **kwargs)
+    return functools.partial(forward, *args, **kwargs)
 
 
 def _attributes_to_buffers(model: nn.Module) -> None:
@@ -69,20 +143,38 @@ def _attributes_to_buffers(model: nn.Module) -> None:
             module._buffers[key] = vars(module).pop(key)
 
 
-def trace(
-    model: nn.Module,
-    forward: Callable[..., Any],
-    call: Call,
-    dtypes: Mapping[str, torch.dtype],
-) -> Trace:
-    """`dtypes` gives the types that parameters are computed with, where they are stored in others.
+@functools.cache
+def _start_autograd() -> None:
+    """Where CUDA has no device, stand-ins leave a pretended one behind. Autograd would start a
+    thread for it, after which no forked process, such as verify's, can run a backward pass."""
+    if not torch.accelerator.is_available():
+        with torch.inference_mode(False), torch.enable_grad():
+            torch.zeros((), device="cpu", requires_grad=True).backward()
+
+
+def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) -> Trace:
+    """Of the model's next call, or of the `second` from now.
 
     The stand-ins pose as CPU tensors, so that the graph is the same wherever the model lies, and
     the constants that it makes keep their values.
     """
+    _start_autograd()
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     tensors: dict[str, Value] = {}
-    reported: list[Any] = []
+    outcomes: list[Outcome] = []
+    _refuse_hooks(model)
+
+    def run(inputs: Any) -> tuple[torch.Tensor, ...]:
+        with ExitStack() as undo:
+            held, left = list(state.held_tensors(model).values()), []
+            if second:
+                before = _bound(setting.forward, call, [x.clone() for x in inputs])
+                left = [(x, x._version) for x in _call_before(model, before, held, undo)]
+            outcome, found = _call_once(model, _bound(setting.forward, call, inputs), held, undo)
+        if any(x._version != version for x, version in left):
+            raise Unsupported("it changes a tensor that an earlier call made; use register_buffer")
+        outcomes.append(outcome)
+        return tuple(found)
 
     def stand_in(held: state.Held) -> torch.Tensor:
         real = held.get()
@@ -90,7 +182,7 @@ def trace(
             raise CaptureError(f"{held.name!r} has no shape yet; run the lazy module once first")
         if real.requires_grad and real.is_leaf and not held.is_parameter:
             raise CaptureError(f"{held.name!r} needs a gradient; make it an nn.Parameter")
-        dtype = dtypes.get(held.name) or state.compute_dtype(held, call.dtype)
+        dtype = setting.dtypes.get(held.name) or state.compute_dtype(held, call.dtype)
         trained = held.is_parameter and real.requires_grad
         role: Any = "parameter" if held.is_parameter else "constant"
         value = Value(tuple(real.shape), dtype, role, held.name, trained=trained)
@@ -102,13 +194,11 @@ def trace(
 
     with mode:
         inputs = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in call.inputs.values()]
-    caller = _Caller(model, forward, call)
-    caller.report = lambda *found: reported.extend(found)
     with (
         state.replaced(model, stand_in),
         huggingface.plainly_configured(model),
         torch.inference_mode(False),
-        torch.enable_grad(),
+        torch.set_grad_enabled(setting.gradients),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
         contextlib.redirect_stderr(io.StringIO()),  # It prints the graph so far when it fails.
@@ -116,13 +206,13 @@ def trace(
         _attributes_to_buffers(model)
         huggingface.replace_experts(model)
         replace_synchronized_norms(model)
-        if call.inference:
+        if setting.in_eval:
             type(model).train(model, False)
         try:
-            program = torch.export.export(caller, tuple(inputs), strict=False)
+            program = torch.export.export(_Caller(model, run), tuple(inputs), strict=False)
         except Exception as error:
             raise _explain(model, error) from error
-    return Trace(program, tensors, caller.python, *reported[-3:])
+    return Trace(program, tensors, outcomes[-1])
 
 
 def describe_module(model: nn.Module, path: str) -> str:

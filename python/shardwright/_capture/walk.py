@@ -1,15 +1,17 @@
 """Walks an exported graph: inlines its regions, and turns changes in place into new values."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from shardwright._capture.arguments import Call
 from shardwright._capture.aten import AtenCall, aten, is_pointwise, name_of
 from shardwright._capture.calls import Calls
+from shardwright._capture.fingerprint import Fingerprints
 from shardwright._capture.ir import Unsupported, Value, values_in
 from shardwright._capture.lowerings import views
 
@@ -60,9 +62,11 @@ def _without_out(target: Any) -> Any:
 
 
 class Walker:
-    def __init__(self, batch: int, inference: bool, rules: Mapping[str, str]) -> None:
-        self.calls = Calls(batch, inference, rules, self._walk_decomposition)
+    def __init__(self, call: Call) -> None:
+        self.calls = Calls(call.batch, call.inference, call.rules, self._walk_decomposition)
         self.builder = self.calls.builder
+        self.fingerprints = Fingerprints()
+        self._dtype = call.dtype
         self._gradients = True  # False inside torch.no_grad().
         self._autocast = False
         self._depth = 0  # Of decompositions.
@@ -94,7 +98,7 @@ class Walker:
                 "it uses a tensor that is trained or has no values, and that belongs to no module; "
                 "register it with nn.Parameter, nn.ParameterList or register_buffer"
             )
-        return Tensor(self.builder.table(tensor.cpu()))
+        return Tensor(self.builder.table(tensor.to("cpu", copy=True)))
 
     def _walk_decomposition(self, module: fx.GraphModule, inputs: Sequence[Value]) -> Any:
         tensors = [Tensor(value) for value in inputs]
@@ -108,6 +112,12 @@ class Walker:
             raise Unsupported("a decomposition changes its arguments")
         return results
 
+    def _translate(self, target: Any, args: Any, kwargs: Any, example: Any = None) -> Any:
+        result = self.calls.translate(target, args, kwargs, example)
+        if not self._depth:
+            self.fingerprints.note(target, args, kwargs, result)
+        return result
+
     def read(self, tree: Any) -> Any:
         return pytree.tree_map_only(Tensor, self._read, tree)
 
@@ -115,7 +125,7 @@ class Walker:
         if tensor.view and tensor.changes != tensor.base.changes:
             parent, call, index = tensor.view
             rest = dict(list(call.arguments.items())[1:])
-            result = self.calls.translate(call.target, [self._read(parent)], rest)
+            result = self._translate(call.target, [self._read(parent)], rest)
             tensor.value, tensor.changes = values_in(result)[index], tensor.base.changes
         return tensor.value
 
@@ -137,7 +147,11 @@ class Walker:
 
     def _unview(self, parent: Value, call: AtenCall, index: int, value: Value) -> Value:
         """The parent, once this view of it has the new value."""
-        name, run = call.name, self.builder.aten
+        name = call.name
+
+        def run(target: Any, *args: Any) -> Any:
+            return self._translate(target, args, {})
+
         scatter: tuple[Any, ...]
         same = name in ("to", "dropout", "type_as") or (name == "detach" and not parent.trained)
         if same or name in views.RESHAPES.split():
@@ -184,8 +198,11 @@ class Walker:
         if target is _higher_order.wrap_with_set_grad_enabled:
             return self._walk_region("_gradients", args[0], args[1], args[2:])
         if target is _higher_order.wrap_with_autocast:
-            if args[2] and args[0] != "cpu":
-                self.builder.warn(f"autocast for {args[0]} is not applied; plan with dtype instead")
+            if args[2] and args[0] != "cpu" and args[1] != self._dtype:
+                raise Unsupported(
+                    f"it turns on autocast for {args[0]}, which cannot be traced; remove that, or "
+                    f"plan with dtype={args[1]}"
+                )
             return self._walk_region("_autocast", args[2], args[4], args[5:])
         if not isinstance(target, torch._ops.OpOverload):
             raise Unsupported(
@@ -198,10 +215,12 @@ class Walker:
         if target.namespace == "profiler":
             return None
         example, first = node.meta.get("val"), next(iter(args), None)
+        if name_of(target) in ("promote_types", "result_type", "can_cast"):
+            return example  # The program has its answer written in.
         if target._schema.is_mutable:
             return self._call_in_place(target, args, kwargs)
         own_args, own_kwargs = self._operands(target, args, kwargs, example)
-        result = self.calls.translate(target, own_args, own_kwargs, example)
+        result = self._translate(target, own_args, own_kwargs, example)
         tensors = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Tensor)]
         for old, new in self.builder.changed:
             self._write(next(t for t in tensors if t.value is old), new)
@@ -231,7 +250,7 @@ class Walker:
         tensor: Tensor = args[0]
         if "out" in kwargs and (plain := _without_out(target)):
             rest = {name: each for name, each in kwargs.items() if name != "out"}
-            value = self.calls.translate(plain, *self._operands(plain, args, rest, None))
+            value = self._translate(plain, *self._operands(plain, args, rest, None))
             tensor = kwargs["out"]
             self._write(tensor, self.builder.cast(value, tensor.value.dtype))
             return tensor
@@ -242,7 +261,7 @@ class Walker:
             raise Unsupported(f"{target} changes a shape in place; use {twin} instead")
         named = AtenCall.bind(target, args, kwargs, []).arguments  # The twin may lack a default.
         own_args, own_kwargs = self._operands(twin, [named.pop("self")], named, None)
-        value = self.calls.translate(twin, own_args, own_kwargs)
+        value = self._translate(twin, own_args, own_kwargs)
         self._write(tensor, self.builder.cast(value, tensor.value.dtype))
         return tensor
 

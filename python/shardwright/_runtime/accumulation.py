@@ -12,6 +12,12 @@ from shardwright._runtime.background import Flight, Trip, cast
 from shardwright._runtime.steps import Step
 
 
+def _add(total: Tensor | None, part: Tensor) -> Tensor:
+    """In at least 32 bits: in 16, a sum soon stops growing."""
+    wide = torch.promote_types(part.dtype, torch.float32)
+    return part.to(wide) if total is None else total.to(wide).add_(part)
+
+
 class Working:
     def __init__(
         self,
@@ -22,6 +28,7 @@ class Working:
         trained: bool,
         each_time: "Reductions | None",
         block: int,
+        micro_batches: int,
     ) -> None:
         """`steps` lead from the optimizer's `shard` to the weights, whose type is `dtype`. The
         gradient goes back along them once; or `each_time`, by way of that."""
@@ -37,6 +44,9 @@ class Working:
         self._leaf: Tensor | None = None
         self._leaving: Flight | None = None
         self._total: Tensor | None = None
+        # Where a narrow leaf's gradients add up. Those that go back each time add up there.
+        self._sums = micro_batches > 1 and each_time is None
+        self._sum: Tensor | None = None
 
     def leaf(self) -> Tensor:
         if self._coming is not None:
@@ -50,6 +60,9 @@ class Working:
         return self._leaf
 
     def _accumulated(self) -> None:
+        leaf = self._leaf
+        if self._sums and leaf is not None and leaf.grad is not None and leaf.element_size() < 4:
+            self._sum, leaf.grad = _add(self._sum, leaf.grad), None
         if self._each_time is not None:
             self._each_time.make_room(self)
         if self.is_last or self._each_time is not None:
@@ -57,21 +70,26 @@ class Working:
 
     def send(self) -> None:
         """Starts the gradient so far on its way back."""
-        if self._leaf is not None and self._leaf.grad is not None:
+        leaf = self._leaf
+        if leaf is not None and self._sum is not None:
+            leaf.grad, self._sum = self._sum.to(leaf.dtype), None
+        if leaf is not None and leaf.grad is not None:
             self.receive()
-            self._leaving, self._leaf.grad = Flight(self._leaf.grad, self._back), None
+            self._leaving, leaf.grad = Flight(leaf.grad, self._back), None
 
     def receive(self) -> None:
         if self._leaving is not None:
             part, self._leaving = self._leaving.land(), None
-            self._total = part if self._total is None else self._total.add_(part)
+            self._total = part if self._total is None else _add(self._total, part)
 
     def finish(self, needed: bool) -> Tensor | None:
-        """The gradient of the shard; if `needed`, zeros in place of None."""
+        """The gradient of the shard, if it is `needed`."""
         self.leaf()
         self.receive()
         total, self._total, self._leaf = self._total, None, None
-        return torch.zeros_like(self._shard) if total is None and needed else total
+        if not needed:
+            return None
+        return torch.zeros_like(self._shard) if total is None else total.to(self._shard.dtype)
 
 
 class Reductions:

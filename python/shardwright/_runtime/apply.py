@@ -10,9 +10,10 @@ from shardwright._capture import state
 from shardwright._capture.capture import Captured
 from shardwright._layout import Layout
 from shardwright._plan import Plan
-from shardwright._runtime import matching, sharding, world
+from shardwright._runtime import feeding, matching, sharding, world
 from shardwright._runtime.forward import ShardedForward
 from shardwright._runtime.generation import Generation
+from shardwright._runtime.initialization import Unset
 
 
 def apply(
@@ -21,12 +22,14 @@ def apply(
     device: torch.device | str | None,
     init: sharding.Init,
     master_weights: bool,
+    feed: str | None,
 ) -> None:
     # Whatever refuses the plan comes before anything that changes the model.
+    feeding.check_feed(feed)
     world.check_size(plan)
     captured = matching.capture_for(plan, model)
     schedule = matching.schedule_of(plan, captured)
-    apply_checked(plan, model, captured, schedule, device, init, master_weights)
+    apply_checked(plan, model, captured, schedule, device, init, master_weights, feed)
 
 
 def apply_checked(
@@ -37,6 +40,7 @@ def apply_checked(
     device: torch.device | str | None,
     init: sharding.Init = None,
     master_weights: bool = True,
+    feed: str | None = None,
     dropout: bool = True,
 ) -> None:
     rank = world.join(plan, model, device)
@@ -56,5 +60,4 @@ def apply_checked(
         model.eval().requires_grad_(False)
     own_texts = {name: texts[name] for name in layouts}
     generation = Generation(plan, model, captured, own_texts, rank, dropout)
-    first = generation.generate(model, model.forward, captured, schedule)
-    ShardedForward(model, generation, first, seed)
+    ShardedForward(model, generation, captured, schedule, feed, Unset(source.unset, rank.device))

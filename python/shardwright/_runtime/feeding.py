@@ -1,14 +1,15 @@
 """Takes a call's inputs in whichever form a rank has them, and returns its outputs alike."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwright._capture.arguments import Call, Signature, describe
-from shardwright._errors import PlanMismatchError
+from shardwright._errors import BadInputError, PlanMismatchError
 from shardwright._layout import Layout
 from shardwright._runtime import steps
 from shardwright._runtime.groups import Group, Rank
@@ -16,6 +17,7 @@ from shardwright._runtime.sharding import as_dtensor, placements
 
 # How a rank feeds the batch.
 WAYS = WHOLE, OWN_ROWS, DISTRIBUTED = "the global batch", "its own rows", "a DTensor"
+_FEEDS = {"batch": WHOLE, "rows": OWN_ROWS}
 
 
 class _Input:
@@ -32,27 +34,66 @@ class _Input:
         self.placements = placements(layout) if plain else None
 
 
+class Fed(NamedTuple):
+    shards: dict[str, Tensor]  # This rank's, by input.
+    way: str
+    common: list[Tensor]  # What all ranks must have alike,
+    own: list[Tensor]  # and what those with the same rows must.
+
+
+def check_feed(feed: object) -> None:
+    if feed is not None and feed not in tuple(_FEEDS):
+        raise BadInputError(f"feed is {feed!r}; give 'rows' or 'batch'")
+
+
 class Feeder:
-    def __init__(self, call: Call, signature: Signature, rank: Rank, parts: int) -> None:
+    def __init__(
+        self, call: Call, signature: Signature, rank: Rank, parts: int, feed: str | None
+    ) -> None:
         """The batch runs as so many `parts`."""
         self._call, self._signature, self._rank = call, signature, rank
         self._inputs = [_Input(name, call, rank, parts) for name in call.inputs]
+        self._stated = feed
+        self._settled = _FEEDS[feed] if feed else None
+        axes = Layout.by_batch([call.batch], 0, rank.mesh, parts).splits()
+        ranges = math.prod(rank.mesh.sizes[axis] for axis in axes)
+        self._divided = ranges > 1
+        self.range_index = rank.mesh.position(rank.at, axes)
+        # The count of ranges of rows, if several ranks have each.
+        self.shared_ranges = ranges if ranges < rank.mesh.devices * rank.pipeline_size else 0
 
-    def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Tensor], str]:
-        """Returns this rank's shard of each input, and how they were fed."""
+    def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Fed:
         tensors: dict[str, Tensor] = {}
         named = self._signature.by_name(args, kwargs)
         given = {name: describe(value, name, tensors) for name, value in named.items()}
         if given != self._call.arguments:
             self._refuse_arguments(given)
-        shards, ways = {}, []
+        shards, ways, common, own = {}, [], [], []
         for wanted in self._inputs:
             shards[wanted.name], way = self._shard(tensors[wanted.name], wanted)
             if wanted.dim is not None and way not in ways:
                 ways.append(way)
+            if way == WHOLE:
+                common.append(tensors[wanted.name].detach())
+            else:
+                (common if wanted.dim is None else own).append(shards[wanted.name].detach())
         if len(ways) > 1:
             raise PlanMismatchError(f"one input is fed as {ways[0]}, but another as {ways[1]}")
-        return shards, ways[0]
+        return Fed(shards, ways[0], common, own)
+
+    def check(self, way: str) -> None:
+        """A DTensor says for itself how it is divided."""
+        if self._divided and way != DISTRIBUTED and self._settled not in (None, way):
+            cause = f"feed={self._stated!r} says" if self._stated else "the first call settled"
+            raise PlanMismatchError(
+                f"the inputs have the shape of {way}, but {cause} that each rank feeds "
+                f"{self._settled}; a plan is for one size of batch, so drop a short one, or pad "
+                "it with ignored labels"
+            )
+
+    def settle(self, way: str) -> None:
+        if self._settled is None and way != DISTRIBUTED:
+            self._settled = way
 
     def _refuse_arguments(self, given: Mapping[str, Any]) -> None:
         def show(arguments: Mapping[str, Any], name: str) -> str:
@@ -83,7 +124,8 @@ class Feeder:
         else:
             raise PlanMismatchError(
                 f"the input {wanted.name!r} has the shape {list(shape)}, but the plan is for "
-                f"{list(wanted.shape)}, or this rank's own rows, {list(wanted.local_shape)}"
+                f"{list(wanted.shape)}, or this rank's own rows, {list(wanted.local_shape)}; "
+                "pad the batch to that, with ignored labels, or drop it"
             )
         cast = self._call.dtype is not None and x.is_floating_point()
         if x.dtype != wanted.dtype and not (cast and wanted.dtype.is_floating_point):

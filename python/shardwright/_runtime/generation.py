@@ -6,22 +6,34 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardwright import _api
 from shardwright._capture import state
 from shardwright._capture.arguments import Call
 from shardwright._capture.capture import Captured, capture_module
-from shardwright._errors import CaptureError, PlanMismatchError
+from shardwright._capture.trace import Setting
+from shardwright._errors import BadInputError, CaptureError, NoFitError, PlanMismatchError
 from shardwright._graph import Graph
 from shardwright._layout import Layout
 from shardwright._plan import Plan
-from shardwright._runtime import matching, program
+from shardwright._runtime import dtensors, matching, program
 from shardwright._runtime.groups import Rank
 from shardwright._runtime.reading import Script
 from shardwright._runtime.variant import Variant
 
 Forward = Callable[..., Any]
+
+
+def _stored_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
+    return {name: held.get().dtype for name, held in state.held_tensors(model).items()}
+
+
+def _storage(x: Tensor) -> tuple[Any, ...]:
+    if not isinstance(x, DTensor):
+        return (x.dtype,)
+    return x.dtype, x.shape, x.device, x.device_mesh, x.placements, dtensors.owners_of(x)
 
 
 class Generation:
@@ -39,18 +51,46 @@ class Generation:
         self.rank, self.call = rank, captured.call
         self.holders, self.micro_batches = plan._holders, plan.micro_batches
         self._plan, self._layouts, self._dropout = plan, layouts, dropout
-        self._stored = {name: held.get().dtype for name, held in state.held_tensors(model).items()}
-        self._computed = self._stored | {x.name: x.dtype for x in captured.parameters}
+        self._plans = [plan]
+        held = state.held_tensors(model)
+        self._storage = {name: _storage(held[name].get()) for name in layouts}
+        self._aliases = {name: held[name].aliases for name in layouts}
+        self._computed = {x.name: x.dtype for x in captured.parameters}
+        self.has_fp32_weights = not self.call.dtype and torch.float32 in self._computed.values()
 
-    def _capture(self, model: nn.Module, forward: Forward, call: Call) -> Captured:
-        return capture_module(model, call, forward, self._computed)
+    def tensors_of(self, model: nn.Module) -> dict[str, state.Held]:
+        """Refuses a model whose parameters are no longer those that the plan has laid out."""
+        held = state.held_tensors(model)
+        own = {name: each for name, each in held.items() if each.is_parameter}
+        for name in [*own, *self._storage]:
+            if name not in own or name not in self._storage:
+                change = "has been added" if name in own else "has been removed, renamed or tied"
+            elif own[name].aliases != self._aliases[name]:
+                change = "has been tied or untied"
+            elif own[name].get().dtype != self._storage[name][0]:
+                change = f"has become {own[name].get().dtype}"
+            elif _storage(own[name].get()) != self._storage[name]:
+                change = "has been replaced, which copy_() or assigning to .data would avoid,"
+            else:
+                continue
+            raise PlanMismatchError(
+                f"the parameter {name!r} {change} since the plan was applied; a plan lays out one "
+                "set of parameters, so change the model first, and then plan it"
+            )
+        return held
+
+    def _capture(
+        self, model: nn.Module, forward: Forward, call: Call, gradients: bool = True
+    ) -> Captured:
+        dtypes = _stored_dtypes(model) | self._computed
+        return capture_module(model, call, Setting(forward, dtypes, False, gradients))
 
     def generate(
         self, model: nn.Module, forward: Forward, captured: Captured, schedule: Mapping[str, Any]
     ) -> Variant:
         for text in captured.warnings:
             warnings.warn(text, stacklevel=2)
-        script = Script(captured, schedule, self.rank, self._stored)
+        script = Script(captured, schedule, self.rank, _stored_dtypes(model))
         own = program.generate(script, self._dropout)
         dims = self._batch_dims(model, forward, captured, own.endings)
         return Variant(script, own, dims, self.holders)
@@ -72,28 +112,37 @@ class Generation:
                         dims[x] = next((d for d, pair in sizes if pair == (batch, 2 * batch)), None)
         return [dims.get(x) for x in captured.outputs]
 
-    def again(self, model: nn.Module, forward: Forward, may_plan: bool) -> Variant | None:
+    def again(
+        self, model: nn.Module, forward: Forward, gradients: bool, may_plan: bool
+    ) -> tuple[Variant, Captured] | None:
         """For the model as it is now. None if that needs another plan, and not `may_plan`."""
-        for name, held in state.held_tensors(model).items():
-            if held.get().dtype != self._stored.get(name, held.get().dtype):
-                raise PlanMismatchError(
-                    f"{name!r} has become {held.get().dtype} since the plan was applied; "
-                    "plan with that dtype"
-                )
         with torch.inference_mode(False):
-            plan, captured = self._plan, self._capture(model, forward, self.call)
-            if difference := matching.difference(plan, captured):
-                if not may_plan:
-                    return None
-                plan = self._plan_again(captured, difference)
-            return self.generate(model, forward, captured, matching.schedule_of(plan, captured))
+            captured = self._capture(model, forward, self.call, gradients)
+            plan = next((x for x in self._plans if not matching.difference(x, captured)), None)
+            if plan is None and not may_plan:
+                return None
+            if plan is None:
+                plan = self._plan_again(captured)
+                self._plans.append(plan)
+            schedule = matching.schedule_of(plan, captured)
+            return self.generate(model, forward, captured, schedule), captured
 
-    def _plan_again(self, captured: Captured, difference: str) -> Plan:
+    def _plan_again(self, captured: Captured) -> Plan:
+        change = f"the model's graph is no longer the plan's ({matching.difference(self._plan, captured)})"
+        try:
+            plan = self._search(captured)
+        except (BadInputError, NoFitError) as error:
+            raise PlanMismatchError(
+                f"{change}, and it cannot run with the plan's parameter layouts, stages and "
+                "micro-batches in the plan's memory; change the model first, and then plan it"
+            ) from error
         warnings.warn(
-            f"in this mode the model's graph is not the plan's ({difference}), so it gets a "
-            "plan of its own, in which the parameters lie where they are",
+            f"{change}, so it gets a plan of its own, in which the parameters lie where they are",
             stacklevel=2,
         )
+        return plan
+
+    def _search(self, captured: Captured) -> Plan:
         fields = self._plan._fields
         ranks = self.rank.pipeline_size
         stages = len(fields["pipeline"]["stages"]) if ranks > 1 else 1

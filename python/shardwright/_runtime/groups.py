@@ -5,6 +5,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright._layout import Axes, Coordinates, Mesh
+from shardwright._runtime import dtensors, owned
 
 _ops = torch.ops._c10d_functional
 
@@ -25,7 +27,7 @@ Pending = Callable[[], Tensor]
 _last_started: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     name: str
     size: int
@@ -58,65 +60,85 @@ class Group:
         return self._start(_ops.all_to_all_single, x, received, sent)
 
 
-class Rank:
-    """This process's place in its stage's mesh, and along the pipeline.
+def _own_group(rows: list[list[int]], by_members: bool) -> dist.ProcessGroup:
+    """Of the row that this rank is in. Every rank must call this alike, and be in one."""
+    own: Any
+    if by_members:
+        row = next(row for row in rows if dist.get_rank() in row)
+        own = dist.new_group(row, use_local_synchronization=True)
+    else:
+        own = dist.new_subgroups_by_enumeration(rows)[0]
+    return cast(dist.ProcessGroup, own)
 
-    The ranks of a stage must ask for groups in the same order.
-    """
+
+class Rank:
+    """This process's place in its stage's mesh, and along the pipeline."""
 
     def __init__(self, mesh: Mesh, whole: DeviceMesh, device: torch.device) -> None:
         """`whole` has the pipeline's axis first, if there is one."""
         self.mesh, self.device = mesh, device
         self.at: Coordinates = mesh.coordinates(dist.get_rank())
+        self.alone = whole.size() == 1 or device.type == "meta" or dist.get_backend() == "fake"
         self.pipeline_size = whole.size() // mesh.devices
         self.pipeline_rank = dist.get_rank() // mesh.devices
         self.pipeline = whole.get_group(0) if self.pipeline_size > 1 else None
         self.device_mesh = whole[mesh.names] if self.pipeline else whole
         self._grid = torch.arange(whole.size(), device="cpu").view(-1, *mesh.sizes)
+        self._peers = tuple(range(dist.get_rank() % mesh.devices, whole.size(), mesh.devices))
         self._groups: dict[Axes, Group] = {}
         self._across: dict[tuple[int, ...], Group] = {}
-        self._meshes = {self.pipeline_rank: self.device_mesh}
-        # Every process must join in making a group, and stages differ in those that they need.
-        wide = [axis for axis, size in enumerate(mesh.sizes) if size > 1 and self.pipeline]
-        for count in range(2, len(wide) + 1):
-            for axes in itertools.combinations(wide, count):
-                self.group(axes)
+        dtensors.adopt(self.device_mesh, self.pipeline is not None)
+        if self.pipeline:
+            owned.pipelines[self._peers] = self.pipeline, device
+            # NCCL makes a group's communicator at its first call, in which all must take part.
+            dist.all_reduce(torch.zeros(1, device=device), group=self.pipeline)
 
     def group(self, axes: Axes) -> Group:
+        """One of several axes cannot be used before the next `connect`."""
         if axes not in self._groups:
-            size = math.prod(self.mesh.sizes[axis] for axis in axes)
-            self._groups[axes] = Group(self._process_group(axes, size).group_name, size)
+            size, name = math.prod(self.mesh.sizes[axis] for axis in axes), ""
+            if len(axes) == 1:
+                name = self.device_mesh.get_group(axes[0]).group_name
+            elif size == self._grid.numel():
+                name = dist.distributed_c10d._get_default_group().group_name
+            self._groups[axes] = Group(name, size)
         return self._groups[axes]
 
-    def _process_group(self, axes: Axes, size: int) -> dist.ProcessGroup:
-        if len(axes) == 1:
-            return self.device_mesh.get_group(axes[0])
-        if size == self._grid.numel():
-            return dist.distributed_c10d._get_default_group()
-        rows = self._grid.movedim([axis + 1 for axis in axes], list(range(-len(axes), 0)))
-        own: dist.ProcessGroup = dist.new_subgroups_by_enumeration(rows.reshape(-1, size).tolist())[
-            0
-        ]
-        return own
-
-    def join_across(self, sets: Iterable[tuple[int, ...]]) -> None:
-        """Makes a group for each set of pipeline ranks. Every process must call this alike."""
-        for ranks in sorted({each for each in sets if len(each) > 1}):
-            rows = self._grid[list(ranks)].flatten(1).T.tolist()
-            own = dist.new_subgroups_by_enumeration(rows)[0]
-            if self.pipeline_rank in ranks:
-                self._across[ranks] = Group(own.group_name, len(ranks))
+    def connect(self, across: Iterable[tuple[int, ...]]) -> None:
+        """Makes the groups that any rank has asked for, and one `across` each of these sets of
+        pipeline ranks. Every rank must call this alike."""
+        count = len(self.mesh.sizes)
+        subsets = [c for n in range(2, count + 1) for c in itertools.combinations(range(count), n)]
+        asked = [int(axes in self._groups and not self._groups[axes].name) for axes in subsets]
+        # Members who make a group by themselves name it after the number that they have made.
+        made = [dist.get_pg_count(), len(dist.distributed_c10d._world.pg_names)]
+        own = [*asked, *made, *(-number for number in made)]
+        if not self.alone:
+            with _disable_current_modes():
+                most = torch.tensor(own, device=self.device)
+                dist.all_reduce(most, dist.ReduceOp.MAX)
+                own = most.tolist()
+        by_members = own[-4:-2] == [-number for number in own[-2:]]
+        for axes in itertools.compress(subsets, own):
+            rows = self._grid.movedim([axis + 1 for axis in axes], list(range(-len(axes), 0)))
+            group = self.group(axes)
+            group.name = _own_group(rows.reshape(-1, group.size).tolist(), by_members).group_name
+        for ranks in sorted({each for each in across if len(each) > 1} - self._across.keys()):
+            if len(ranks) == self.pipeline_size:
+                assert self.pipeline is not None
+                self._across[ranks] = Group(self.pipeline.group_name, len(ranks))
+                continue
+            others = [each for each in range(self.pipeline_size) if each not in ranks]
+            rows = [self._grid[each].flatten(1).T.tolist() for each in (list(ranks), others)]
+            name = _own_group(rows[0] + rows[1], by_members).group_name
+            self._across[ranks] = Group(name, len(ranks))
 
     def across(self, ranks: tuple[int, ...]) -> Group | None:
-        return self._across.get(ranks)
+        return self._across.get(ranks) if self.pipeline_rank in ranks else None
 
-    def mesh_at(self, pipeline_rank: int) -> DeviceMesh:
-        """Another rank's mesh only says where a tensor lies."""
-        if pipeline_rank not in self._meshes:
-            self._meshes[pipeline_rank] = DeviceMesh(
-                self.device_mesh.device_type,
-                self._grid[pipeline_rank],
-                mesh_dim_names=self.mesh.names,
-                _init_backend=False,
-            )
-        return self._meshes[pipeline_rank]
+    def owners(self, ranks: tuple[int, ...]) -> owned.Owners | None:
+        """Of what these pipeline ranks hold. None if that is all of them."""
+        if len(ranks) == self.pipeline_size:
+            return None
+        own = tuple(self._peers[each] for each in ranks)
+        return owned.Owners(own, self._peers, self.pipeline_rank in ranks)

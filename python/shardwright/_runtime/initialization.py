@@ -6,17 +6,20 @@ real. Each recorded call has a seed of its own, so the values do not depend on t
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwright._capture import state
 from shardwright._errors import BadInputError
+from shardwright._runtime import dtensors
+from shardwright._runtime.constructors import INITIALIZERS
 from shardwright._runtime.randomness import seeded
 
 _OVERWRITING = ("normal_", "uniform_", "fill_", "zero_", "copy_")
@@ -72,7 +75,7 @@ def _own_initializers(module: nn.Module, owner: Any = None) -> None:
     owner = module if hasattr(module, "_init_weights") and hasattr(module, "config") else owner
     for child in module.children():
         _own_initializers(child, owner)
-    for name in ("reset_parameters", "_reset_parameters"):
+    for name in INITIALIZERS:
         if callable(reset := getattr(module, name, None)):
             reset()
     if owner is not None:
@@ -118,6 +121,12 @@ class Initializer:
             return not target.is_meta
         return any(target.key in call.writes for call in self._calls)
 
+    def changes(self, name: str) -> int:
+        """How many times the initializers change the tensor in place."""
+        target = self._targets[name]
+        key = None if isinstance(target, Tensor) else target.key
+        return sum(key in call.writes and call.function._schema.is_mutable for call in self._calls)
+
     def value(self, name: str, device: torch.device) -> Tensor | None:
         """None if no initializer sets the tensor."""
         target = self._targets[name]
@@ -157,6 +166,31 @@ def unset(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     return torch.full(
         shape, torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device
     )
+
+
+class Unset:
+    """The tensors that still wait for a checkpoint."""
+
+    def __init__(self, tensors: Sequence[state.Held], device: torch.device) -> None:
+        self.names = [] if device.type == "meta" else [held.name for held in tensors]
+        # Zeros are not told from values by looking at them.
+        self._zeros = {
+            held.name: (held.get(), held.get()._version)
+            for held in tensors
+            if not held.get().is_floating_point()
+        }
+
+    def check(self, tensors: Mapping[str, state.Held]) -> None:
+        for name in self.names:
+            x = tensors[name].get()
+            zeros, version = self._zeros.get(name, (None, 0))
+            shard = dtensors.shard_of(x) if isinstance(x, DTensor) else x
+            if (x is zeros and x._version == version) or (not shard.is_meta and shard.isnan().any()):
+                raise BadInputError(
+                    f"{name!r} has no value yet; load a checkpoint that has it, or give it one "
+                    "through plan.apply's `init`"
+                )
+        self.names = []
 
 
 @contextlib.contextmanager

@@ -102,7 +102,11 @@ def difference(plan: Plan, captured: Captured) -> str | None:
         here = [(x.name, list(x.shape)) for x in op.inputs + op.outputs]
         if not _alike(there, here, plan.micro_batches):
             return f"operator {op.name!r} has {there} in the plan, but {here} in the model"
-    return f"this one lacks its operator {next(iter(planned))!r}" if planned else None
+    if planned:
+        return f"this one lacks its operator {next(iter(planned))!r}"
+    its = [x["tensor"] for x in plan._fields["outputs"]]
+    ours = [x.name for x in captured.outputs]
+    return None if its == ours else f"its outputs are {its}, but this one's are {ours}"
 
 
 def capture_for(plan: Plan, model: nn.Module) -> Captured:

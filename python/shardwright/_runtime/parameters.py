@@ -1,5 +1,6 @@
 """Where the generated code takes a parameter's shard, and hands back its gradient."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -18,34 +19,50 @@ def _own_copy(x: Tensor, number: int) -> Tensor:
 _own_copy.register_fake(lambda x, number: x.new_empty(x.shape))
 
 
+class _Room:
+    """For a parameter's first gradient, so that a step takes the plan's memory whether or not the
+    loop accumulates gradients."""
+
+    def __init__(self, shard: Tensor) -> None:
+        self.tensor: Tensor | None = torch.empty_like(shard)
+
+
+_rooms: weakref.WeakValueDictionary[int, _Room] = weakref.WeakValueDictionary()  # By parameter.
+
+
 class _Shard(torch.autograd.Function):
     """to_local() would give an uneven shard's gradient other strides than the parameter's, which
     autograd mends by gathering it whole."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: DTensor, number: int) -> Tensor:
-        ctx.parameter, ctx.number = parameter, number
-        return parameter.to_local().detach()
+    def forward(ctx: Any, parameter: DTensor, number: int, needs_room: bool) -> Tensor:
+        ctx.parameter, ctx.number, ctx.room = parameter, number, None
+        shard = parameter.to_local().detach()
+        if needs_room and type(shard) is Tensor and parameter.grad is None:
+            ctx.room = _rooms.get(id(parameter))
+            if ctx.room is None or ctx.room.tensor is None:
+                ctx.room = _rooms[id(parameter)] = _Room(shard)
+        return shard
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None, None]:
         like: DTensor = ctx.parameter
         # Two parameters can get one tensor as their gradient. Unless it is only added, copy it.
-        if type(gradient) is not Tensor or like.grad is None:
+        if ctx.room is not None and ctx.room.tensor is not None:
+            gradient, ctx.room.tensor = ctx.room.tensor.copy_(gradient), None
+        elif type(gradient) is not Tensor or like.grad is None:
             gradient = _own_copy(gradient, ctx.number)
-        return as_gradient(gradient, like), None
-
-
-def as_gradient(shard: Tensor, parameter: DTensor) -> DTensor:
-    sizes: dict[str, Any] = {"shape": parameter.shape, "stride": parameter.stride()}
-    return DTensor.from_local(shard, parameter.device_mesh, parameter.placements, **sizes)
+        sizes: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+        return DTensor.from_local(gradient, like.device_mesh, like.placements, **sizes), None, None
 
 
 def local(x: Tensor | Working, *, number: int) -> Tensor:
     """`number` differs for each parameter. Any other tensor is returned as it is."""
     if isinstance(x, Working):
         return x.leaf()
-    shard: Tensor = _Shard.apply(x, number) if isinstance(x, DTensor) else x
+    if not isinstance(x, DTensor):
+        return x
+    shard: Tensor = _Shard.apply(x, number, x.requires_grad and torch.is_grad_enabled())
     return shard
 
 

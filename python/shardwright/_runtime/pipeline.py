@@ -1,18 +1,23 @@
-"""Runs a rank's stages in the order of torch.distributed.pipelining's 1F1B schedules."""
+"""Runs a rank's stages in the order of 1F1B, interleaved if it has several (Narayanan et al. 2021).
+
+That order is the one that the planner prices. All ranks also agree on one order of all messages,
+that in which they would be ready if every stage took as long. Each rank posts its sends and
+receives in that order, and all in one form. So no rank waits in a circle, even where a message
+blocks its sender until it is received, and those behind it with it, as under NCCL.
+"""
 
 import collections
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed import pipelining
+from torch import Tensor
 
 from shardwright._layout import Shape
 from shardwright._runtime.groups import Rank
 
-_MOST_SENDS = 2  # Under way from one stage.
+_MOST_SENDS = 2  # Under way from one rank.
 
 
 class Arrival(NamedTuple):
@@ -32,97 +37,112 @@ class Work(Protocol):
     def backward(self, stage: int, index: int, given: Sequence[Tensor]) -> Sequence[Tensor]: ...
 
 
-class _Stage(pipelining.PipelineStage):
-    """It knows its shapes beforehand, and has a buffer only while a message needs one."""
+class Pass(NamedTuple):
+    stage: int
+    micro_batch: int
+    backward: bool
 
-    work: Work
+    def shifted(self, by: int) -> "Pass":
+        """The pass that many stages on, in its own direction."""
+        return self._replace(stage=self.stage + (-by if self.backward else by))
 
-    def __init__(self, index: int, arrivals: Sequence[Sequence[Arrival]], rank: Rank) -> None:
-        super().__init__(nn.Identity(), index, len(arrivals), rank.device, group=rank.pipeline)
-        leaving = arrivals[index + 1] if index + 1 < len(arrivals) else []
-        self._expected = {False: arrivals[index], True: [x for x in leaving if x.gradient]}
-        self._received: dict[tuple[bool, int], Sequence[Tensor]] = {}
-        self._to_send: dict[tuple[bool, int], Sequence[Tensor]] = {}
-        self._sends: collections.deque[list[dist.Work]] = collections.deque()
 
-    def _messages(self, how: Any, tensors: Sequence[Tensor], offset: int) -> list[dist.P2POp]:
-        peer = (self.stage_index + offset) % self.group_size
-        return [dist.P2POp(how, x, group_peer=peer, group=self.group) for x in tensors if x.numel()]
+class Action(NamedTuple):
+    """To run a pass and send its results on, or to start receiving its inputs."""
 
-    def _receive(self, backward: bool, index: int) -> list[dist.P2POp]:
-        if backward and not self.work.training:
-            return []
-        buffers = self._received[backward, index] = [
-            torch.empty(x.shape, dtype=x.dtype, device=self.device)
-            for x in self._expected[backward]
-        ]
-        return self._messages(dist.irecv, buffers, 1 if backward else -1)
+    runs: bool
+    of: Pass
 
-    def _send(self, backward: bool, index: int) -> list[dist.P2POp]:
-        tensors = [x.detach().contiguous() for x in self._to_send.pop((backward, index), ())]
-        messages = self._messages(dist.isend, tensors, -1 if backward else 1)
-        if self.num_stages == self.group_size or not messages:
-            return messages
-        # The interleaved schedule would keep every message until the step ends.
-        self._sends.append(dist.batch_isend_irecv(messages))
-        self.wait_for_sends(_MOST_SENDS)
-        return []
 
-    def wait_for_sends(self, left: int) -> None:
-        while len(self._sends) > left:
-            for each in self._sends.popleft():
-                each.wait()
+def _passes(rank: int, ranks: int, stages: int, count: int, training: bool) -> list[Pass]:
+    chunks, after = stages // ranks, ranks - 1 - rank
+    each_round = count // max(count // ranks, 1) if chunks > 1 else 1
 
-    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._receive(False, fwd_chunk_id)
+    def nth(number: int, backward: bool) -> Pass:
+        turn, place = divmod(number, each_round)
+        chunk = chunks - 1 - turn % chunks if backward else turn % chunks
+        return Pass(chunk * ranks + rank, turn // chunks * each_round + place, backward)
 
-    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._receive(True, bwd_chunk_id)
+    total = count * chunks
+    ahead = after if chunks == 1 else (chunks - 1) * each_round + 2 * after
+    ahead = min(ahead, total) if training else total
+    order = [nth(number, False) for number in range(ahead)]
+    for number in range(total if training else 0):
+        order += [nth(number + ahead, False)] if number + ahead < total else []
+        order.append(nth(number, True))
+    return order
 
-    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._send(False, fwd_chunk_id)
 
-    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._send(True, bwd_chunk_id)
-
-    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
-        given = self._received.pop((False, fwd_chunk_id), ())
-        results = self.work.forward(self.stage_index, fwd_chunk_id, given)
-        if results:
-            self._to_send[False, fwd_chunk_id] = results
-
-    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
-        if self.work.training:
-            given = self._received.pop((True, bwd_chunk_id), ())
-            if results := self.work.backward(self.stage_index, bwd_chunk_id, given):
-                self._to_send[True, bwd_chunk_id] = results
-
-    def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return ()
-
-    def _prepare_backward_infra(self, *args: Any, **kwargs: Any) -> None:
-        pass
+def schedule(ranks: int, stages: int, count: int, training: bool) -> list[list[Action]]:
+    """By rank, for `count` micro-batches."""
+    left = [collections.deque(_passes(r, ranks, stages, count, training)) for r in range(ranks)]
+    ends: dict[Pass, int] = {}
+    free = [0] * ranks
+    while any(left):
+        before = len(ends)
+        for rank, own in enumerate(left):
+            while own:
+                source = own[0].shifted(-1)
+                if 0 <= source.stage < stages and source not in ends:
+                    break
+                free[rank] = max(free[rank], ends.get(source, 0)) + (2 if own[0].backward else 1)
+                ends[own.popleft()] = free[rank]
+        assert len(ends) > before, "the passes wait for each other"
+    actions: list[list[Action]] = [[] for _ in range(ranks)]
+    # Of passes that end together, a later stage's receiver has its own results out of the way.
+    for each in sorted(ends, key=lambda own: (ends[own], own.stage % ranks)):
+        actions[each.stage % ranks].append(Action(True, each))
+        if 0 <= (reader := each.shifted(1)).stage < stages:
+            actions[reader.stage % ranks].append(Action(False, reader))
+    return actions
 
 
 class Pipeline:
     def __init__(self, arrivals: Sequence[Sequence[Arrival]], count: int, rank: Rank) -> None:
         """`arrivals` are by stage, and there are `count` micro-batches."""
-        own = range(rank.pipeline_rank, len(arrivals), rank.pipeline_size)
-        self._stages = [_Stage(index, arrivals, rank) for index in own]
-        self._schedule: Any
-        if len(self._stages) > 1:
-            stages: Any = self._stages
-            self._schedule = pipelining.ScheduleInterleaved1F1B(stages, count, scale_grads=False)
-        else:
-            # It runs fewer micro-batches than stages as it should, but will not be made for them.
-            enough = max(count, len(arrivals))
-            self._schedule = pipelining.Schedule1F1B(self._stages[0], enough, scale_grads=False)
-            self._schedule._n_microbatches = count
+        self._arrivals, self._rank = arrivals, rank
+        self._actions = {
+            training: schedule(rank.pipeline_size, len(arrivals), count, training)[rank.pipeline_rank]
+            for training in (False, True)
+        }
+
+    def _post(self, how: object, tensors: Sequence[Tensor], peer: Pass) -> list[dist.Work]:
+        group, own = self._rank.pipeline, peer.stage % self._rank.pipeline_size
+        real = [x for x in tensors if x.numel() and not x.is_meta]
+        messages = [dist.P2POp(how, x, group_peer=own, group=group) for x in real]  # type: ignore[arg-type]
+        return dist.batch_isend_irecv(messages) if messages else []
+
+    def _receive(self, reader: Pass) -> tuple[list[Tensor], list[dist.Work]]:
+        expected = self._arrivals[reader.stage + reader.backward]
+        buffers = [
+            torch.empty(x.shape, dtype=x.dtype, device=self._rank.device)
+            for x in expected
+            if x.gradient or not reader.backward
+        ]
+        return buffers, self._post(dist.irecv, buffers, reader.shifted(-1))
 
     def run(self, work: Work) -> None:
-        for stage in self._stages:
-            stage.work = work
-        self._schedule.step(return_outputs=False)
-        for stage in self._stages:
-            stage.wait_for_sends(0)
-            del stage.work
+        coming: dict[Pass, tuple[list[Tensor], list[dist.Work]]] = {}
+        leaving: collections.deque[list[dist.Work]] = collections.deque()
+
+        def run_pass(own: Pass) -> None:
+            given, receives = coming.pop(own, ([], []))
+            _wait(receives)
+            run = work.backward if own.backward else work.forward
+            results = [x.detach().contiguous() for x in run(own.stage, own.micro_batch, given)]
+            leaving.append(self._post(dist.isend, results, own.shifted(1)))
+
+        for runs, own in self._actions[work.training]:
+            if runs:
+                run_pass(own)
+            else:
+                coming[own] = self._receive(own)
+            while len(leaving) > _MOST_SENDS:
+                _wait(leaving.popleft())
+        while leaving:
+            _wait(leaving.popleft())
+
+
+def _wait(messages: list[dist.Work]) -> None:
+    while messages:
+        messages.pop().wait()

@@ -1,5 +1,6 @@
 """Runs a function on each rank of a gloo group of local processes, on loopback."""
 
+import contextlib
 import datetime
 import multiprocessing
 import multiprocessing.connection
@@ -52,9 +53,18 @@ def _rank_main(job: Any, rank: int, size: int, folder: str, timeout: float, pipe
     multiprocessing.connection.wait([pipe], timeout)
 
 
+def _autograd_threads() -> bool:
+    """Once it has any, autograd refuses to run in a forked process."""
+    for path in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # The thread has ended.
+            if path.read_bytes().startswith(b"pt_autograd"):
+                return True
+    return False
+
+
 def run(job: Callable[[], Result], size: int, timeout: float) -> list[Result]:
     """Forks where that is safe, which needs neither pickling nor a guarded __main__."""
-    forks = not dist.is_initialized() and not torch.accelerator.is_available()
+    forks = not (dist.is_initialized() or torch.accelerator.is_available() or _autograd_threads())
     context: Any = multiprocessing.get_context("fork" if forks else "spawn")
     try:
         sent = job if forks else pickle.dumps(job)

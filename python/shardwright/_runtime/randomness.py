@@ -1,6 +1,6 @@
 """Random numbers that replicas agree on.
 
-Each step has a seed that all ranks share, and each operator a stream for each distinct shard. So
+Each call has a seed that all ranks share, and each operator a stream for each distinct shard. So
 ranks that hold the same shard draw the same numbers, whatever their own generators do.
 """
 
@@ -10,35 +10,6 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-
-_MOST_PASSES = 1024  # That await their backward pass.
-
-
-class Seeds:
-    """One for each forward pass, alike on all ranks."""
-
-    def __init__(self, first: int) -> None:
-        self._next = torch.tensor(first, device="cpu")
-        self._recent: dict[int, Tensor] = {}
-
-    def branch(self) -> None:
-        """Leaves the sequence that this is a copy of."""
-        self._next.fill_(random.Random(int(self._next)).getrandbits(62))
-
-    def next(self, replayable: bool) -> Tensor:
-        """Activation checkpointing runs a pass again, under the generator's old state. So a draw
-        from the generator tells which pass it is."""
-        key = int(torch.randint(1 << 62, (), device="cpu")) if replayable else 0
-        if replayable and key in self._recent and torch._C._current_graph_task_id() != -1:
-            return self._recent[key]
-        with torch.no_grad():
-            seed = self._next.clone()
-            self._next.add_(1)
-        if replayable:
-            self._recent[key] = seed
-            if len(self._recent) > _MOST_PASSES:
-                del self._recent[next(iter(self._recent))]
-        return seed
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Puts a model's parameters into their layouts, and its buffers on this rank's device."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,8 +12,11 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from shardwright._capture import state
 from shardwright._errors import BadInputError
 from shardwright._layout import Layout, Split
+from shardwright._runtime import constructors
 from shardwright._runtime.groups import Rank
 from shardwright._runtime.initialization import Initializer, unset
+from shardwright._runtime.owned import Owned
+from shardwright._runtime.replacement import Replacement
 
 Init = Callable[[Any], object] | Mapping[str, Tensor] | None
 
@@ -69,7 +71,26 @@ class Source:
                     f"nothing initializes {held.name!r}, which is on the meta device and in no "
                     "checkpoint; make it on a real device, or give it a value through `init`"
                 )
+        if init is None and self._initializer:
+            self._refuse_unknown_values(model, absent, self._initializer)
         self.unset: list[state.Held] = []
+
+    @staticmethod
+    def _refuse_unknown_values(
+        model: nn.Module, absent: list[state.Held], initializer: Initializer
+    ) -> None:
+        reason = constructors.own_initialization(model)
+        for held in absent:
+            if not initializer.sets(held.name):
+                reason = reason or f"nothing initializes {held.name!r}"
+            elif held.is_parameter and held.get()._version > initializer.changes(held.name):
+                reason = reason or f"{held.name!r} was changed after it was initialized"
+        if reason:
+            raise BadInputError(
+                f"the model's initial weights cannot be worked out on the meta device: {reason}. "
+                "Give plan.apply an `init`: a function that sets those weights, their values by "
+                "name, or {} if a checkpoint is to be loaded"
+            )
 
     def _find(self, held: state.Held) -> Tensor | None:
         return next((self._given[name] for name in held.aliases if name in self._given), None)
@@ -98,27 +119,25 @@ def shard(
     holders: Mapping[str, tuple[int, ...]],
     rank: Rank,
 ) -> None:
-    """A tensor that has no layout is a buffer, and stays whole. A parameter of other stages lies on
-    the mesh of the first pipeline rank that holds it."""
+    """A tensor that has no layout is a buffer, and stays whole."""
+    replacement = Replacement({id(x := source.tensors[name].get()): x for name in layouts})
     for name, held in source.tensors.items():
         old, whole = held.get(), source.whole(held)
         layout = layouts.get(name) or Layout.whole(old.shape, rank.mesh)
-        ranks = holders[name] if name in layouts else (rank.pipeline_rank,)
-        owner = rank.pipeline_rank if rank.pipeline_rank in ranks else ranks[0]
-        if owner != rank.pipeline_rank:
-            local = torch.empty(0, dtype=dtypes[name], device=rank.device)
-        elif whole is None:
-            local = unset(layout.local_shape(rank.at), dtypes[name], rank.device)
+        owners = rank.owners(holders[name]) if name in layouts else None
+        device = rank.device if owners is None or owners.here else torch.device("meta")
+        if whole is None:
+            local = unset(layout.local_shape(rank.at), dtypes[name], device)
         else:
             local = own_part(whole.detach(), layout, rank).to(
-                rank.device, dtypes[name], copy=True, memory_format=torch.contiguous_format
+                device, dtypes[name], copy=True, memory_format=torch.contiguous_format
             )
         if name in layouts:
-            local = nn.Parameter(as_dtensor(local, layout, rank.mesh_at(owner)), old.requires_grad)
-        held.set(local)
-    if names := [held.name for held in source.unset]:
-        warnings.warn(
-            f"nothing initializes {', '.join(map(repr, names[:4]))}{' and more' * (len(names) > 4)}"
-            ", so they are NaN (0, if not floats); load a checkpoint, or give plan.apply an `init`",
-            stacklevel=4,
-        )
+            local = Owned(local, owners, rank.device) if owners else local
+            new: Any = nn.Parameter(as_dtensor(local, layout, rank.device_mesh), old.requires_grad)
+            replacement.replace(old, new)
+            held.set(new)
+        elif old.device == local.device and old.is_leaf:
+            old.data = local  # Whoever else holds it goes on sharing it.
+        else:
+            held.set(local)

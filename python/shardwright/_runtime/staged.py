@@ -3,8 +3,13 @@
 A micro-batch's backward pass cannot wait for the whole batch's loss. So the forward call runs both
 passes for the module's own loss, and keeps the gradients until `backward` asks for them. If the
 caller's loss turns out to be another, the step runs again with the gradients of that.
+
+Scaling the kept gradients would come too late for fp16, in which they may have underflowed. There
+the passes run at the power of two below the last step's scale, and again if this step's is another.
 """
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwright._runtime import parameters, regather
+from shardwright._runtime import dtensors, regather
 from shardwright._runtime.accumulation import Reductions, Working
 from shardwright._runtime.micro_batches import MicroBatch
 from shardwright._runtime.pipeline import Arrival, Pipeline
@@ -36,10 +41,14 @@ class Staged:
         self.pipeline = (
             Pipeline(self.arrivals, script.batching.count, rank) if rank.pipeline else None
         )
-        trained = [x for x in captured.outputs if x.trained]
+        trained = [x for x in dict.fromkeys(captured.returned) if x.trained]
         loss = captured.loss or (trained[0] if len(trained) == 1 else None)
         is_loss = loss in trained and loss is not None and loss.numel() == 1
         self.loss = captured.outputs.index(loss) if loss and is_loss else None
+        self.has_fp16 = any(x.trained and x.dtype == torch.float16 for x in script.values.values())
+        self.scale = 1.0  # At which the forward call runs the backward passes.
+        self.parameters = [x.name for x in captured.parameters]
+        self._reached: dict[tuple[bool, ...], set[str]] = {}
         # By parameter: the first block, and the first stage, that read it on this rank.
         self.first_reads: dict[str, tuple[int, int]] = {}
         starts = [stage["first_block"] for stage in schedule["stages"]]
@@ -53,10 +62,19 @@ class Staged:
         shape = self.script.layout(value, planned["layout"]).local_shape(self.script.rank.at)
         return Arrival(shape, value.dtype, planned["gradient"])
 
+    def reached(self, gradients: Gradients) -> set[str]:
+        """The trained parameters of all stages that these gradients of the outputs come back to."""
+        captured, key = self.script.captured, tuple(x is not None for x in gradients)
+        if key not in self._reached:
+            behind = captured.behind(itertools.compress(captured.outputs, key))
+            self._reached[key] = {x.name for x in captured.parameters if x.trained and x in behind}
+        return self._reached[key]
+
     def __call__(
         self, seed: Tensor, tensors: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """Returns the outputs and the new buffers."""
+        """Takes the program's tensors, and then all `parameters`. Returns the outputs and the new
+        buffers."""
         trained = torch.is_grad_enabled() and any(x.trained for x in self.script.captured.outputs)
         # A rank that has no trained parameter must take part in the backward pass all the same.
         anchor = torch.empty(0, requires_grad=trained)
@@ -75,9 +93,11 @@ class _Run:
         self._script, self._program = staged.script, staged.program
         self.training = gradients is not None
         self._reductions = Reductions(self._script.schedule["overlap"])
+        listed = len(self._program.tensors)
+        self._parameters = dict(zip(staged.parameters, tensors[listed:], strict=True))
         self._tensors = [
             self._working(name, x) if isinstance(name, str) and isinstance(x, DTensor) else x
-            for name, x in zip(self._program.tensors, tensors, strict=True)
+            for name, x in zip(self._program.tensors, tensors[:listed], strict=True)
         ]
         self._named = [
             (str(name), x)
@@ -93,12 +113,13 @@ class _Run:
         script, value = self._script, self._script.values[name]
         each_time = script.planned[name]["gradient_with_optimizer"]
         return Working(
-            parameter.to_local(),
+            dtensors.shard_of(parameter),
             script.to_stored(value)[0],
             value.dtype,
             trained=self.training and value.trained,
             each_time=self._reductions if each_time else None,
             block=self._staged.first_reads.get(name, (0, 0))[0],
+            micro_batches=script.batching.count,
         )
 
     def _call(self, code: Any, index: int, given: Sequence[Tensor], training: bool) -> Any:
@@ -141,8 +162,8 @@ class _Run:
         self._reductions.drain()
         return [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
 
-    def run(self) -> list[Tensor | None]:
-        """Returns a gradient, or None, for each of the tensors."""
+    def run(self) -> dict[str, Tensor]:
+        """Returns the shards of gradients, by parameter. Other stages' are on the meta device."""
         count, counting = self._script.batching.count, self._program.counting
         parts = [self._call(counting, index, (), False) for index in range(count) if counting]
         for number in parts[0] if parts else ():
@@ -155,12 +176,16 @@ class _Run:
                 self.backward(0, index, ())
         for _, working in self._named:
             working.send()
+        reached = self._staged.reached(self._gradients) if self._gradients else set()
+        worked = {name: working.finish(name in reached) for name, working in self._named}
         found = {}
-        for name, working in sorted(self._named, key=lambda pair: pair[0]):
+        for name in sorted(reached):
+            own = worked.pop(name, None)
+            if own is None:
+                own = torch.zeros_like(dtensors.shard_of(self._parameters[name]))  # type: ignore[arg-type]
             others = self._script.rank.across(self._staged.holders[name])
-            own = working.finish(needed=working.trained and others is not None)
-            found[working] = others.all_reduce(own) if others and own is not None else own
-        return [found[x] if isinstance(x, Working) else None for x in self._tensors]
+            found[name] = others.all_reduce(own) if others else own
+        return found
 
     def results(self) -> list[Tensor]:
         """The outputs and the new buffers, which the last stage hands to every rank."""
@@ -185,6 +210,20 @@ class _Run:
         return [x.detach() for x in found]
 
 
+def _from_the_loss(staged: Staged) -> Gradients:
+    outputs, device = staged.script.captured.outputs, staged.script.rank.device
+    return [
+        torch.full(x.shape, staged.scale, dtype=x.dtype, device=device) if i == staged.loss else None
+        for i, x in enumerate(outputs)
+    ]
+
+
+def _power_of_two(scale: Tensor) -> float:
+    """The largest that is not above its size; 1 if there is none."""
+    size = 1.0 if scale.is_meta else abs(float(scale))
+    return math.ldexp(0.5, math.frexp(size)[1]) if 0 < size < math.inf else 1.0
+
+
 class _WholeStep(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -192,12 +231,11 @@ class _WholeStep(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         outputs, gradients = staged.script.captured.outputs, None
         if trained and staged.loss is not None:
-            loss, device = outputs[staged.loss], staged.script.rank.device
-            one = torch.ones(loss.shape, dtype=loss.dtype, device=device)
-            gradients = [one if x is loss else None for x in outputs]
+            gradients = _from_the_loss(staged)
         run = _Run(staged, seed, tensors, gradients)
         found = run.run()
         ctx.staged, ctx.seed, ctx.kept = staged, seed, found if gradients else None
+        ctx.scale = staged.scale
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         results = run.results()
@@ -212,12 +250,21 @@ class _WholeStep(torch.autograd.Function):
         tensors, found, ctx.kept = ctx.saved_tensors, ctx.kept, None
         given = gradients[: len(staged.script.captured.outputs)]
         flowing = {i: x for i, x in enumerate(given) if x is not None}
-        if found is not None and staged.loss is not None and list(flowing) == [staged.loss]:
+        if staged.loss is not None and list(flowing) == [staged.loss]:
             scale = flowing[staged.loss].reshape(())
-            found = [None if x is None else x.mul_(scale) for x in found]
+            if staged.has_fp16:
+                staged.scale = _power_of_two(scale)
+            if found is None or ctx.scale != staged.scale:
+                del found
+                found = _Run(staged, ctx.seed, tensors, _from_the_loss(staged)).run()
+            rest = scale / staged.scale
+            found = {name: x if x.is_meta else x.mul_(rest) for name, x in found.items()}
         else:
             del found
             found = _Run(staged, ctx.seed, tensors, given).run()
-        pairs = zip(found, tensors, strict=True)
-        own = [None if x is None else parameters.as_gradient(x.contiguous(), p) for x, p in pairs]
-        return None, None, None, None, *own
+        listed = len(staged.program.tensors)
+        own = [
+            dtensors.stored_like(x, found.pop(name).contiguous()) if name in found else None
+            for name, x in zip(staged.parameters, tensors[listed:], strict=True)
+        ]
+        return (*[None] * (4 + listed), *own)

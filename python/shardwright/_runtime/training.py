@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from shardwright._capture import outputs, state
+from shardwright._capture import outputs
 from shardwright._errors import BadInputError
-from shardwright._runtime import forward
+from shardwright._runtime import dtensors, forward
 
 
 def _own_loss(result: Any) -> Tensor:
@@ -34,17 +34,20 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     model = _sharded(model)
     if not max_norm > 0:
         raise BadInputError(f"the largest norm is {max_norm}; give a positive number")
-    holders = forward.of(model).holders
-    own = {n: held.get() for n, held in state.held_tensors(model).items() if held.is_parameter}
-    total = torch.zeros((), dtype=torch.float64, device=next(iter(own.values())).device)
+    own = list(model.parameters())
+    total = torch.zeros((), dtype=torch.float64, device=own[0].device)
     shards = []
     norms: dict[int, list[Tensor]] = {}  # By how many ranks have the same shard.
-    for name, gradient in ((name, parameter.grad) for name, parameter in own.items()):
-        if not isinstance(gradient, DTensor):
+    for parameter in (x for x in own if isinstance(x, DTensor) and x.grad is not None):
+        # A term that the caller added to the loss may have left it in another layout.
+        gradient = parameter.grad = dtensors.laid_out_like(parameter, parameter.grad)
+        owners, mesh = dtensors.owners_of(gradient), gradient.device_mesh
+        if owners and not owners.here:
             continue
-        sizes = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
-        copies = len(holders[name]) * math.prod(n for n, p in sizes if isinstance(p, Replicate))
-        shards.append(gradient.to_local().detach())
+        stages = len(owners.ranks) if owners else dist.get_world_size() // mesh.size()
+        sizes = zip(mesh.shape, gradient.placements, strict=True)
+        copies = stages * math.prod(n for n, p in sizes if isinstance(p, Replicate))
+        shards.append(dtensors.shard_of(gradient))
         wide = torch.promote_types(gradient.dtype, torch.float32)
         norms.setdefault(copies, []).append(torch.linalg.vector_norm(shards[-1], dtype=wide))
     for copies, each in norms.items():

@@ -1,4 +1,4 @@
-"""The code of a sharded module for one setting of its modes and attributes."""
+"""The code of a sharded module for one state of all that its forward reads."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -25,22 +25,17 @@ class Variant:
         captured, rank, parts = script.captured, script.rank, script.batching.count
         self.program = program
         self._staged = Staged(script, program, holders) if script.staged else None
-        self.watched = list(captured.attributes_read)
-        self.setting: tuple[Any, ...] = ()
+        self._rank, self._holders, self.lacks_groups = rank, holders, True
+        self.fingerprint = captured.fingerprint
+        self.effects = captured.effects + captured.first_effects
+        # What `run` takes: each a table, or the name of a parameter, buffer or input.
+        self.sources = [*program.tensors, *(self._staged.parameters if self._staged else ())]
         self.inputs = {value.name: name for name, value in captured.inputs.items()}
         self.buffers = list(captured.new_buffers)
         self.assemble = captured.assemble
         self.draws = any(op.draws for op in captured.ops)
         results = list(dict.fromkeys(x for x in captured.results if x))
         self.positions = [None if x is None else results.index(x) for x in captured.results]
-        # Those that get a gradient whichever results the caller's loss uses.
-        losses = [captured.loss] if captured.loss else results
-        behind = [captured.behind([x]) for x in losses if x.trained] or [set()]
-        self.always_trained = [
-            x.name for x in captured.parameters if x.trained and all(x in own for own in behind)
-        ]
-        if self._staged:  # It adds up gradients in tensors of its own.
-            self.always_trained = []
         outputs = [
             feeding.Output(ending, dim, rank, parts)
             for ending, dim in zip(program.endings, batch_dims, strict=True)
@@ -50,6 +45,12 @@ class Variant:
         feeding.share_gradients(self._results, captured.call.batch, rank, parts)
         self._new_buffers = [by_value.get(x) for x in captured.new_buffers.values()]
         self.run = {way: self._as_one_operator(way) for way in feeding.WAYS}
+
+    @torch.compiler.disable
+    def connect(self) -> None:
+        """Every rank must call this before the first run."""
+        self._rank.connect(self._holders.values())
+        self.lacks_groups = False
 
     def _as_one_operator(self, way: str) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
         """torch.compile traces this by running it, and does not read its Python."""

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
@@ -19,7 +18,7 @@ from shardwright._capture.capture import Captured
 from shardwright._errors import BadInputError, PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._results import Verification
-from shardwright._runtime import matching, processes
+from shardwright._runtime import dtensors, matching, processes
 from shardwright._runtime.apply import apply_checked
 
 _MOST_RANKS = 64
@@ -84,6 +83,8 @@ def _error(found: Tensor | None, wanted: Tensor | None, floor: float) -> float:
     """Relative to the largest element of what is wanted, or to `floor` if that is larger."""
     scale = max(_largest(wanted), floor, torch.finfo(torch.float64).tiny)
     if isinstance(found, DTensor):
+        if dtensors.shard_of(found).is_meta:  # Its owners check it.
+            return 0.0
         if wanted is not None:
             wanted = wanted[_own_slices(found)]
         found = found.to_local()
@@ -123,13 +124,11 @@ class _Job:
         # A gradient that is zero but for rounding has no size of its own to be compared with.
         floor = math.sqrt(self.precision) * max(map(_largest, wanted.gradients.values()), default=0)
         off = abs(own.loss - wanted.loss) / max(abs(wanted.loss), wanted.scale, 1e-300)
-        holders = self.plan._holders
         return {
             "loss": {"": math.inf if math.isnan(off) else off},
             "gradient": {
                 n: _error(own.gradients[n], x, floor)
                 for n, x in wanted.gradients.items()
-                if dist.get_rank() // self.plan._stage_mesh.devices in holders[n]
             },
             "buffer": {
                 n: _error(own.buffers[n], x, math.sqrt(self.precision))

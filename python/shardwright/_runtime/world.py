@@ -15,6 +15,14 @@ from shardwright._errors import PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._runtime.groups import Rank
 
+# The variables in which each gives a process's number on its node, and the count of all processes.
+_LAUNCHERS = (
+    ("SLURM_LOCALID", "SLURM_NTASKS"),
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("MPI_LOCALRANKID", "PMI_SIZE"),
+)
+
 
 def check_size(plan: Plan) -> None:
     size = (
@@ -25,6 +33,21 @@ def check_size(plan: Plan) -> None:
             f"the plan is for a world size of {plan.world_size}, but this job's is {size}; start "
             f"{plan.world_size} ranks with torchrun, or plan for a cluster of {size} devices"
         )
+
+
+def _local_rank(current: int) -> int:
+    """This rank's number on its node. `current` is the device that the process is set to."""
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    if current:
+        return current
+    ready = dist.is_initialized()
+    size = dist.get_world_size() if ready else int(os.environ.get("WORLD_SIZE", "1"))
+    for local, count in _LAUNCHERS:
+        # A launcher that started another number of processes has not numbered these.
+        if local in os.environ and os.environ.get(count) == str(size):
+            return int(os.environ[local])
+    return dist.get_rank() if ready else int(os.environ.get("RANK", "0"))
 
 
 def choose_device(given: torch.device | str | None, placed: Iterable[Tensor] = ()) -> torch.device:
@@ -39,7 +62,7 @@ def choose_device(given: torch.device | str | None, placed: Iterable[Tensor] = (
         return device
     module = torch.get_device_module(device.type)
     if device.index is None:
-        index = int(os.environ.get("LOCAL_RANK", module.current_device())) % module.device_count()
+        index = _local_rank(module.current_device()) % module.device_count()
         device = torch.device(device.type, index)
     module.set_device(device)
     return device
@@ -56,9 +79,7 @@ def join(plan: Plan, model: nn.Module, given: torch.device | str | None) -> Rank
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     mesh = plan._mesh
     whole = init_device_mesh(kind, mesh.sizes, mesh_dim_names=mesh.names)
-    rank = Rank(plan._stage_mesh, whole, device)
-    rank.join_across(plan._holders.values())
-    return rank
+    return Rank(plan._stage_mesh, whole, device)
 
 
 def _digest(content: object) -> int:

@@ -17,7 +17,7 @@ def _dropout(b: Builder, call: AtenCall) -> Lowered:
         return None
     independent = call.x.rank if call.name == "dropout" else min(call.x.rank, 2)
     kernel = basic.dropout(ratio, active, independent)
-    return b.emit("dropout", [call.x], call.results, kernel, ratio=ratio)
+    return b.emit("dropout", [call.x], call.results, kernel, detail=bool(active), ratio=ratio)
 
 
 def _draw(b: Builder, result: Type, kind: str, probability: float = 0.0) -> Value:

@@ -1,6 +1,7 @@
 """Fused attention on a shard of the batch, the heads or the queries, and the rotary embedding."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -119,10 +120,29 @@ def _attention(
         return _fused(tensors, causal, dropout, scale)
 
 
-def _band(queries: Sequence[int], keys: int, window: int, dtype: torch.dtype) -> Tensor:
-    behind = torch.tensor(queries, device="cpu")[:, None] - torch.arange(keys, device="cpu")
+def _diagonals(last: int, count: int, window: int, dtype: torch.dtype) -> Tensor:
+    """Element n is the mask for a key that lies `last` - n before its query."""
+    behind = last - torch.arange(count, device="cpu")
     hidden = (behind < 0) | (behind >= (window or math.inf))
-    return torch.zeros(hidden.shape, dtype=dtype, device="cpu").masked_fill_(hidden, -math.inf)
+    return torch.zeros(count, dtype=dtype, device="cpu").masked_fill_(hidden, -math.inf)
+
+
+def _every(x: Tensor, *, start: int, step: int) -> Tensor:
+    """Some queries, from the last but `start` backward."""
+    return x.index_select(2, torch.arange(x.shape[2] - 1 - start, -1, -step, device=x.device))
+
+
+def _in_order(*parts: Tensor) -> Tensor:
+    """The inverse of `_every`, for each start in turn."""
+    count, device = sum(x.shape[2] for x in parts), parts[0].device
+    places = [torch.arange(count - 1 - i, -1, -len(parts), device=device) for i in range(len(parts))]
+    joined = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+    return joined.index_select(2, torch.cat(places).argsort())
+
+
+def _mask_step(device: torch.device) -> int:
+    """The elements between a mask's rows. A GPU's kernel copies a mask whose rows are unaligned."""
+    return 1 if device.type in ("cpu", "meta") else 8
 
 
 def _swap(x: Tensor, *, group: Group, partner: int) -> Tensor:
@@ -158,33 +178,44 @@ def attention(spec: Attention) -> Kernel:
         if not spec.causal or not (spec.window or layout.splits([2])):
             return attend(0, spec.causal, q, k, v, *mask)
 
-        def attend_rows(block: int, rows: fx.Node, own: Sequence[int]) -> fx.Node:
-            """They meet only the keys that they can see, under a mask that layers share."""
-            first = max(own[0] - spec.window + 1, 0) if spec.window else 0
-            stop = min(own[-1] + 1, keys)
-            band = (tuple(i - first for i in own), stop - first, spec.window, site.input_dtypes[0])
-            seen = [site.call(aten.slice.Tensor, t, 2, first, stop) for t in (k, v)]
-            table = site.writer.table(band, functools.partial(_band, *band))
-            return attend(block, False, rows, *seen, table)
+        blocks = itertools.count()
 
-        queries = [index for run in layout.runs(2, site.rank.at) for index in run]
+        def attend_rows(rows: fx.Node, own: range) -> fx.Node:
+            """They meet only the keys that they can see. Taken backward, each row of their mask is
+            the one before it, shifted; so all are views of one vector, which layers share."""
+            first = max(own[0] - spec.window + 1, 0) if spec.window else 0
+            count = min(own[-1] + 1, keys) - first
+            seen = [site.call(aten.slice.Tensor, t, 2, first, first + count) for t in (k, v)]
+            if own[0] == 0 and len(own) <= (spec.window or keys):
+                return attend(next(blocks), True, rows, *seen)
+            step, parts = _mask_step(site.rank.device), []
+            for start in range(min(step, len(own))):
+                last, dtype = own[-1] - start - first, site.input_dtypes[0]
+                band = (last, len(own) + count, spec.window, dtype)
+                table = site.writer.table(band, functools.partial(_diagonals, *band))
+                shape = [len(own[start::step]), count]
+                mask = site.call(aten.as_strided.default, table, shape, [step, 1])
+                some = site.call(_every, rows, start=start, step=step)
+                parts.append(attend(next(blocks), False, some, *seen, mask))
+            return site.call(_in_order, *parts)
+
+        runs = layout.runs(2, site.rank.at)
         if _balances(spec, site):
-            axes, half = tuple(layout.splits([2])), len(queries) // 2
-            group = site.rank.group(axes)
+            axes, (queries,) = tuple(layout.splits([2])), runs
+            group, half = site.rank.group(axes), len(queries) // 2
             partner = group.size - 1 - layout.mesh.position(site.rank.at, axes)
             swap = functools.partial(site.call, _swap, group=group, partner=partner)
             early, late = (site.call(aten.slice.Tensor, q, 2, i, i + half) for i in (0, half))
             theirs = range(keys - queries[0] - half, keys - queries[0])
-            results = [attend_rows(0, early, queries[:half])]
-            results.append(swap(attend_rows(1, swap(late), theirs)))
+            results = [attend_rows(early, queries[:half]), swap(attend_rows(swap(late), theirs))]
         else:
-            size = spec.window or len(queries)
-            results = [
-                attend_rows(
-                    i, site.call(aten.slice.Tensor, q, 2, n, n + size), queries[n : n + size]
-                )
-                for i, n in enumerate(range(0, len(queries), size))
-            ]
+            results, done = [], 0
+            for run in runs:
+                size = spec.window or len(run)
+                for own in (run[n : n + size] for n in range(0, len(run), size)):
+                    rows = site.call(aten.slice.Tensor, q, 2, done, done + len(own))
+                    results.append(attend_rows(rows, own))
+                    done += len(own)
         return results[0] if len(results) == 1 else site.call(aten.cat.default, results, 2)
 
     return kernel

@@ -1,0 +1,158 @@
+"""What a forward leaves in Python's objects, such as the features that a hook records.
+
+The trace's changes are made again after each call, with real tensors. That is right if every call
+makes the same ones, so a forward that makes any is also traced as its second call.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from shardwright._capture import objects
+from shardwright._capture.ir import Unsupported, Value
+from shardwright._capture.objects import MISSING, Reads, is_a
+from shardwright._capture.snapshots import Snapshot, put
+
+WHOLE: Any = object()  # As a key: all the entries of a sequence.
+
+
+@dataclass(frozen=True)
+class _Slot:
+    index: int  # Among the tensors of one effect.
+
+
+@dataclass
+class Effect:
+    owner: Any
+    key: Any
+    how: Literal["item", "field", "extend", "replace"]
+    structure: Any
+    leaves: list[Any]
+    tensors: range  # Its own, among those of the trace and then of the capture.
+    name: str
+
+    @staticmethod
+    def of(owner: Any, key: Any, how: Any, value: Any, found: list[Tensor], name: str) -> "Effect":
+        """Adds the value's tensors to `found`."""
+        (leaves, structure), first = pytree.tree_flatten(value), len(found)
+        for position, leaf in enumerate(leaves):
+            if isinstance(leaf, Tensor):
+                leaves[position] = _Slot(len(found) - first)
+                found.append(leaf)
+        return Effect(owner, key, how, structure, leaves, range(first, len(found)), name)
+
+    @staticmethod
+    def note(attributes: dict[str, Any], key: str, index: int) -> "Effect":
+        """That of setting an attribute to one tensor."""
+        leaves, structure = pytree.tree_flatten(_Slot(0))
+        return Effect(attributes, key, "item", structure, leaves, range(index, index + 1), key)
+
+    @property
+    def place(self) -> tuple[int, Any]:
+        return id(self.owner), self.key
+
+    @property
+    def is_data(self) -> bool:
+        """Whether it holds nothing that the trace made, but for tensors."""
+        return all(
+            objects.is_scalar(leaf) or leaf is MISSING or is_a(leaf, (_Slot, nn.Module, tuple))
+            for leaf in self.leaves
+        )
+
+    def make(self, owner: Any, tensors: Sequence[Any]) -> None:
+        own = [tensors[self.tensors[x.index]] if is_a(x, _Slot) else x for x in self.leaves]
+        value = pytree.tree_unflatten(own, self.structure)
+        if self.how in ("item", "field"):
+            put(owner, self.key, value, self.how == "field")
+            return
+        if self.how == "replace":
+            owner.clear()
+        owner.extend(value)
+
+
+def find(snapshots: Sequence[Snapshot], found: list[Tensor], names: dict[int, str]) -> list[Effect]:
+    """`names` has the paths of modules, by the ids of their dicts."""
+    effects = []
+    for snapshot in snapshots:
+        owner, changes, before = snapshot.owner, snapshot.changes(), snapshot.content
+        name = f"a {type(owner).__name__}"
+        if changes and snapshot.is_sequence and len(owner) != len(before):
+            grown = min(changes) == len(before)
+            entries = list(changes.values() if grown else owner)
+            how = "extend" if grown else "replace"
+            effects.append(Effect.of(owner, WHOLE, how, entries, found, name))
+            continue
+        for key, value in changes.items():
+            own = f"the entry {key!r} of {name}"
+            if id(owner) in names:
+                own = "the attribute " + repr(f"{names[id(owner)]}.{key}".lstrip("."))
+            elif key == "cell_contents":
+                own = "a variable of an enclosing function"
+            how = "field" if snapshot.by_field else "item"
+            effects.append(Effect.of(owner, key, how, value, found, own))
+    return effects
+
+
+def _carries_over(effect: Effect) -> Unsupported:
+    return Unsupported(
+        f"it carries state from call to call in {effect.name}, which a graph cannot hold; keep "
+        "that in a buffer of its final shape, or change it outside the module"
+    )
+
+
+def _rewrites(first: Effect, later: Sequence[Effect]) -> bool:
+    """A list that is emptied and filled again keeps its length from the second call on."""
+    return first.key is WHOLE and [each.key for each in later] == list(
+        range(len(first.structure.children()))
+    )
+
+
+@dataclass
+class Call:
+    """The effects of one traced call."""
+
+    effects: Sequence[Effect]
+    values: Sequence[Value]  # Of their tensors.
+    results: str  # The fingerprint of all else that it computes.
+    fingerprint: Callable[[Sequence[Value]], str]
+
+    def content(self, effects: Sequence[Effect]) -> tuple[list[Any], str]:
+        leaves = [leaf for each in effects for leaf in each.leaves if not is_a(leaf, _Slot)]
+        return leaves, self.fingerprint([self.values[i] for each in effects for i in each.tensors])
+
+
+def settle(first: Call, second: Call, reads: Reads) -> tuple[list[Effect], list[Effect]]:
+    """Returns those of the first call's effects that every call has, and those that only it has.
+
+    Left out is a cache that it fills with constants: the second call shows that nothing comes of it.
+    """
+    repeated, once = [], []
+    left = list(second.effects)
+    for effect in first.effects:
+        later = [each for each in left if each.place == effect.place]
+        if _rewrites(effect, entries := [each for each in left if each.owner is effect.owner]):
+            later, effect.how = entries, "replace"
+        left = [each for each in left if not any(each is own for own in later)]
+        if later:
+            (ours, digest), (theirs, other) = first.content([effect]), second.content(later)
+            if not effect.is_data:
+                raise Unsupported(
+                    f"it keeps an object in {effect.name}; keep tensors, numbers, text, or "
+                    "tuples, lists or dicts of those"
+                )
+            if digest != other or ours != theirs:
+                raise _carries_over(effect)
+            repeated.append(effect)
+        elif any(first.values[i].role != "constant" for i in effect.tensors):
+            raise _carries_over(effect)
+        elif effect.is_data and not effect.tensors:
+            if effect.key not in reads.keys.get(id(effect.owner), ()):
+                once.append(effect)
+    if left or first.results != second.results:
+        if not (culprits := left or first.effects):
+            raise Unsupported("its result depends on the time; pass that in as a tensor")
+        raise _carries_over(culprits[0])
+    return repeated, once

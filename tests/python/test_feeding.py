@@ -1,0 +1,64 @@
+"""The way in which ranks feed the batch is settled once, and checked."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from models import Stack, stack_inputs
+from ranks import as_fake_rank, close, on_ranks
+
+import shardwright as sw
+
+
+def rows_of(inputs, rows):
+    return {key: x[rows.start : rows.stop] for key, x in inputs.items()}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_first_call_settles_the_way(compiled):
+    model, inputs = Stack(1), stack_inputs()
+    plan = sw.evaluate(model, inputs, cluster="2xH100", layout="dp=2")
+
+    def on_rank():
+        own, losses = rows_of(inputs, plan.batch_rows()), []
+        twin = copy.deepcopy(plan.apply(model))
+        for each, first, other in [(model, inputs, own), (twin, own, inputs)]:
+            run = torch.compile(each, backend="aot_eager", fullgraph=True) if compiled else each
+            run(**first)
+            with pytest.raises(sw.PlanMismatchError, match="the first call settled"):
+                run(**other)
+            losses.append(run(**first)["loss"].detach())
+        return losses
+
+    close(on_ranks(2, on_rank), [[model(**inputs)["loss"].detach()] * 2] * 2)
+
+
+def test_a_stated_way_holds_from_the_start():
+    plan = sw.evaluate(Stack(1), stack_inputs(), cluster="2xH100", layout="dp=2")
+    with as_fake_rank(0, 2):
+        for feed, wrong in [("batch", 2), ("rows", 4)]:
+            with pytest.raises(sw.PlanMismatchError, match=f"feed='{feed}' says"):
+                plan.apply(Stack(1), feed=feed)(**stack_inputs(batch=wrong))
+        with pytest.raises(sw.BadInputError, match="give 'rows' or 'batch'"):
+            plan.apply(Stack(1), feed="whole")
+
+
+def test_ranks_that_must_feed_alike_and_do_not_are_all_refused():
+    model, inputs = Stack(), stack_inputs()
+    plan = sw.evaluate(model, inputs, cluster="4xH100", layout="pp=2,dp=2,micro=1")
+
+    def on_rank():
+        plan.apply(model)
+        odd, rows = int(dist.get_rank() == 3), plan.batch_rows()
+        for fed, text in [
+            (stack_inputs(odd), "each as the whole global batch"),
+            (rows_of(stack_inputs(odd), rows), "the same plan.batch_rows"),
+            (inputs if odd else rows_of(inputs, rows), "but another does not"),
+            (stack_inputs(batch=4 - odd), "has the shape" if odd else "rank 3 has refused"),
+        ]:
+            with pytest.raises(sw.PlanMismatchError, match=text):
+                model(**fed)
+        return model(**rows_of(inputs, rows))["loss"].detach()
+
+    close(on_ranks(4, on_rank), [model(**inputs)["loss"].detach()] * 4)
