@@ -1,10 +1,11 @@
-cc_library(
+load("//bazel:part.bzl", "cc_part")
+
+cc_part(
     name = "base",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
-    visibility = ["//:__subpackages__"],
+    hot = True,
     deps = [
         "@conda//:absl",
+        "@conda//:boost",
         "@conda//:glog",
     ],
 )

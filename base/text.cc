@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/locale/utf.hpp>
 #include <cmath>
 #include <numeric>
 
@@ -16,19 +17,10 @@ namespace {
 
 // The length of the printable UTF-8 character at the start of `text`, or 0.
 size_t PrintableLength(std::string_view text) {
-  const auto byte = [&](size_t i) { return static_cast<unsigned char>(text[i]); };
-  if (byte(0) < 0x80) return absl::ascii_isprint(byte(0)) ? 1 : 0;
-  if (byte(0) < 0xC2 || byte(0) > 0xF4) return 0;
-  const size_t length = byte(0) < 0xE0 ? 2 : byte(0) < 0xF0 ? 3 : 4;
-  if (text.size() < length) return 0;
-  uint32_t code = byte(0) & (0xFF >> (length + 1));
-  for (size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xC0) != 0x80) return 0;
-    code = code << 6 | (byte(i) & 0x3F);
-  }
-  const uint32_t least = length == 2 ? 0xA0 : length == 3 ? 0x800 : 0x10000;
-  const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-  return code < least || code > 0x10FFFF || surrogate ? 0 : length;
+  const char* end = text.begin();
+  const char32_t code = boost::locale::utf::utf_traits<char>::decode(end, text.end());
+  const bool control = code < 0x20 || (code >= 0x7F && code < 0xA0);
+  return control || !boost::locale::utf::is_valid_codepoint(code) ? 0 : end - text.begin();
 }
 
 size_t EditDistance(std::string_view a, std::string_view b) {

@@ -1,3 +1,5 @@
+// Loops nest, and a caller that waits must help without taking on an outer iteration. The pools of
+// Boost.Asio and Eigen block such a caller, and OpenMP gives each nested loop threads of its own.
 #include "base/thread_pool.h"
 
 #include <algorithm>

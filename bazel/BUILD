@@ -15,3 +15,9 @@ config_setting(
     define_values = {"prelude": "sanitizer"},
     visibility = ["//visibility:public"],
 )
+
+config_setting(
+    name = "without_unity",
+    define_values = {"unity": "off"},
+    visibility = ["//visibility:public"],
+)

@@ -1,5 +1,6 @@
 // The libraries' headers that most files read. The ordinary build precompiles them, and reads them
 // before each source file. A file still includes what it uses, since no other build does that.
+#include <google/protobuf/descriptor.pb.h>
 #include <google/protobuf/extension_set.h>
 #include <google/protobuf/generated_message_reflection.h>
 #include <google/protobuf/generated_message_tctable_decl.h>

@@ -38,6 +38,8 @@ cc_library(name = "boost")
 
 cc_library(name = "cli11")
 
+cc_library(name = "eigen")
+
 cc_library(
     name = "glog",
     defines = [
@@ -118,8 +120,8 @@ cc_library(
 )
 
 cc_library(
-    name = "simdjson",
-    linkopts = ["-lsimdjson"],
+    name = "re2",
+    linkopts = ["-lre2"],
 )
 
 cc_library(

@@ -1,5 +1,7 @@
 """C++ code generation with the conda environment's protoc."""
 
+load(":part.bzl", "unity_sources")
+
 def _generate(name, srcs, imports, suffix, flags, tools):
     stems = [src.removesuffix(".proto") + suffix for src in srcs]
     root = native.package_name()
@@ -13,11 +15,12 @@ def _generate(name, srcs, imports, suffix, flags, tools):
             ["$(location %s)" % src for src in srcs],
         ),
     )
-    return {"srcs": [stem + ".cc" for stem in stems], "hdrs": [stem + ".h" for stem in stems], "includes": ["."]}
+    return {"srcs": [stem + ".cc" for stem in stems], "hdrs": [stem + ".h" for stem in stems], "includes": ["."], "copts": ["-O1"]}
 
-def cc_messages(name, srcs, **kwargs):
+def cc_messages(name, srcs, units = 1, **kwargs):
     """The message classes of `srcs`, whose import paths start at this package."""
     files = _generate(name, srcs, [], ".pb", "--cpp_out=$(RULEDIR)", [])
+    files["srcs"] = unity_sources(name, files["srcs"], units)
     native.cc_library(name = name, deps = ["@conda//:protobuf"], **(files | kwargs))
 
 def cc_service(name, src, imports, messages, **kwargs):

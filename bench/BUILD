@@ -19,16 +19,6 @@ cc_binary(
     srcs = ["solve_versus_highs.cc"],
     deps = [
         ":integer_programme",
-        "//formats:iopddl",
-    ],
-)
-
-cc_binary(
-    name = "versus_highs",
-    srcs = ["versus_highs.cc"],
-    deps = [
-        ":integer_programme",
-        "//formats:readers",
-        "//service:api",
+        "//formats/import/iopddl",
     ],
 )

@@ -1,5 +1,6 @@
 """Calls a server with grpcio alone: no retries and no checks. The service's tests use this too."""
 
+import functools
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -7,14 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from measure import ROOT
 from served import PATIENCE_SECONDS
-
-from shardwright._grpc_client import message
 
 SERVICE = "shardwright.v1.PlannerService"
 HEALTH_CHECK = "/grpc.health.v1.Health/Check"
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"  # A HealthCheckResponse, serialized.
+
+
+@functools.cache
+def _classes() -> dict[str, Any]:
+    protoset = subprocess.check_output(["shardwright", "protoset"])
+    files = descriptor_pb2.FileDescriptorSet.FromString(protoset).file
+    return dict(message_factory.GetMessages(files, descriptor_pool.DescriptorPool()))
+
+
+def message(name: str) -> Any:
+    """The class of a message of shardwright.v1, from the binary's own descriptors."""
+    return _classes()[f"shardwright.v1.{name}"]
 
 
 def request_of(verb: str, *flags: object) -> Any:

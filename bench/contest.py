@@ -149,7 +149,7 @@ def write_chain(source: Path, target: Path, copies: int) -> None:
 def chain(options: argparse.Namespace) -> None:
     """The problems with the most text, the most nodes, and the most left after reducing."""
     for name in "LPT":
-        figures = []
+        measured = []
         for copies in (1, COPIES):
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, "chain.json.gz")
@@ -158,7 +158,7 @@ def chain(options: argparse.Namespace) -> None:
                 runs = [solve(path, "--work-budget", 1e-9) for _ in range(3)]
             result, megabytes = sorted(runs, key=lambda run: run[0]["wall_seconds"])[1]
             reading = result["improvements"][0]["wall_seconds"]
-            figures.append((reading, result["wall_seconds"] - reading, megabytes))
+            measured.append((reading, result["wall_seconds"] - reading, megabytes))
         labels = ("reading, s", "reducing, s", "memory, MB")
-        for label, one, many in zip(labels, *figures, strict=True):
+        for label, one, many in zip(labels, *measured, strict=True):
             print(f"{name}, {label}: {one:.2f}, and {many:.2f} chained: {many / one:.1f} times")

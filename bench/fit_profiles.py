@@ -2,7 +2,7 @@
 
 Usage: SHARDWRIGHT_DATA=DIR ./dev python bench/fit_profiles.py
 
-The fitting is that of `shardwright calibrate`. It starts from the typical figures, so the program
+The fitting is that of `shardwright calibrate`. It starts from the typical constants, so the program
 is built again without the old profiles, and after each stage.
 """
 
@@ -29,11 +29,13 @@ ROWS_OF_A_SOURCE, MOST_OF_A_SOURCE = 20, 250
 
 
 def build_with(name: str, rows: list[str]) -> None:
-    (ROOT / "costmodel" / name).write_text(HEADER + "".join(f"{{{row}}},\n" for row in rows))
+    (ROOT / "costmodel/profiles" / name).write_text(
+        HEADER + "".join(f"{{{row}}},\n" for row in rows)
+    )
     subprocess.run([ROOT / "dev", "build"], check=True, capture_output=True)
 
 
-def figure_rows(profile: str, calibration: dict[str, Any]) -> list[str]:
+def constant_rows(profile: str, calibration: dict[str, Any]) -> list[str]:
     owners = {"device": profile, "node": f"{profile} node", "network": f"{profile} network"}
     return [
         f'"{owners.get(each["owner"], each["owner"])}", "{each["field"]}", {each["value"]:.3g}'
@@ -58,7 +60,7 @@ def fit_steps(steps: list[Step], folder: Path) -> list[str]:
         for own in by_source.values():
             for step in _evenly(own):
                 table.writerow(step.job | {"step_seconds": step.measured})
-    return figure_rows("A100", calibrate(folder / "steps.csv", "--cluster", "8xA100-80GB"))
+    return constant_rows("A100", calibrate(folder / "steps.csv", "--cluster", "8xA100-80GB"))
 
 
 def _pair(step: Step) -> tuple[str, str]:
@@ -116,13 +118,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         rows: list[str] = []
-        build_with("fitted_figures.inc", rows)
+        build_with("fitted_constants.inc", rows)
         for profile, calibration in calibrate_devices(data, folder, fitted=True):
-            rows += figure_rows(profile, calibration)
-        build_with("fitted_figures.inc", rows)
+            rows += constant_rows(profile, calibration)
+        build_with("fitted_constants.inc", rows)
         steps = measured_steps.load(data, folder)
         unmeasured = unmeasured_error(steps)
-        build_with("fitted_figures.inc", rows + fit_steps(steps, folder))
+        build_with("fitted_constants.inc", rows + fit_steps(steps, folder))
         build_with("measured_errors.inc", error_rows(steps, unmeasured))
 
 

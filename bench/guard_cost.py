@@ -13,8 +13,8 @@ import torch.distributed as dist
 from transformers import LlamaForCausalLM
 
 import shardwright as sw
-from shardwright._runtime.roll_call import RollCall
-from shardwright._runtime.variants import Variants
+from shardwright._runtime.consistency import ConsistencyCheck
+from shardwright._runtime.variant_cache import Variants
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parent.parent / "examples/train_llama.py"))
 STEPS = 200
@@ -39,7 +39,7 @@ def main() -> None:
     steps: list[float] = []
     parts: dict[str, list[float]] = {"the guards": [], "the ranks' comparison": []}
     Variants.current = timed(Variants.current, parts["the guards"])  # type: ignore[method-assign]
-    RollCall.answer = timed(RollCall.answer, parts["the ranks' comparison"])  # type: ignore[method-assign]
+    ConsistencyCheck.check = timed(ConsistencyCheck.check, parts["the ranks' comparison"])  # type: ignore[method-assign]
     for _ in range(STEPS):
         dist.barrier()
         timed(sw.step, steps)(model, inputs, optimizer, max_grad_norm=1.0)

@@ -65,8 +65,8 @@ class Programme {
     to.cost += problem_.tables[option.cost].At(row, column);
     for (const solver::Usage& usage : option.usages) {
       for (size_t k = 0; k < steps_.size(); ++k) {
-        to.loads[k] +=
-            solver::PriceOf(usage, {{steps_[k], problem_.tables[usage.table].At(row, column)}});
+        to.loads[k] += solver::MultiplierOf(
+            usage, {{steps_[k], problem_.tables[usage.table].At(row, column)}});
       }
     }
   }

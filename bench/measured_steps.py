@@ -181,7 +181,7 @@ def _inspect(model: str, seq: str) -> tuple[int, float]:
 
 
 def quantities(step: Step) -> dict[str, float]:
-    """Of a step that was replayed, as costmodel/quantities.cc defines them."""
+    """Of a step that was replayed, as costmodel/profiles/quantities.cc defines them."""
     parameters, flops = _inspect(step.job["model"], step.job["seq"])
     wide, devices = step.job["dtype"] == "f32", int(step.row["n_gpus"])
     peak = 1e12 * step.device["f32_teraflops" if wide else "f16_teraflops"]

@@ -1,4 +1,4 @@
-"""Runs the benchmarks whose figures stand in docs/benchmarks.md and docs/accuracy.md."""
+"""Runs the benchmarks whose results stand in docs/benchmarks.md and docs/accuracy.md."""
 
 import argparse
 import json
@@ -94,29 +94,6 @@ def kernel(_: argparse.Namespace) -> None:
         )
 
 
-def highs(options: argparse.Namespace) -> None:
-    """A small model shows that the two solvers agree, since HiGHS may not finish the large one."""
-    config = json.loads(LLAMA_8B.read_text())
-    with tempfile.TemporaryDirectory() as folder:
-        small = Path(folder) / "config.json"
-        small.write_text(json.dumps({**config, "num_hidden_layers": 4}))
-        for label, model, memory in [
-            ("4 layers", small, "16.5GiB"),
-            ("32 layers", LLAMA_8B, "55GiB"),
-        ]:
-            job = [model, "8x8xH100", "8x8", 64, 8192, memory, options.highs_seconds]
-            row = json.loads(measure(BIN / "bench/versus_highs", *job).output)
-            found = f"{row['highs_cost']:.6f} s" if row["highs_cost"] else "none returned"
-            print(
-                f"Llama 3 8B, {label}, mesh 8x8, {memory}:\n",
-                f" ours: {row['seconds']:.3f} s; step {row['cost']:.6f} s,",
-                f"bound {row['bound']:.6f} s\n",
-                f" HiGHS ({row['columns']:,} columns, {row['rows']:,} rows):",
-                f"{row['highs_seconds']:.1f} s; step {found}, bound {row['highs_bound']:.6f} s:",
-                f"{row['highs_seconds'] / row['seconds']:,.0f} times as long",
-            )
-
-
 def _with_pytorch(script: str, *launcher: str) -> None:
     subprocess.run([ROOT / "dev", "python", *launcher, ROOT / "bench" / script], check=True)
 
@@ -151,8 +128,7 @@ def main() -> None:
     running = (capture, fsdp, guards, closed_loop)
     need_data = (steps, kernels, wide, paddle, contest, contest_highs, chain)
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
-        each.__name__: each
-        for each in (*planning, kernel, highs, *running, *serving, *need_data)
+        each.__name__: each for each in (*planning, kernel, *running, *serving, *need_data)
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"of {', '.join(benchmarks)}; by default all")

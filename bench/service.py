@@ -22,14 +22,13 @@ from bare_client import (
     SERVICE,
     SERVING,
     BareClient,
+    message,
     pushback_ms,
     request_of,
     with_seed,
 )
 from measure import ROOT, SHARDWRIGHT, measure
 from served import PATIENCE_SECONDS, Server, resident_bytes, wait_for
-
-from shardwright._grpc_client import message
 
 SMALL = "mlp.json --cluster 8xH100"
 MEDIUM = "gpt2.json --cluster 8xH100 --batch 8 --seq 256"

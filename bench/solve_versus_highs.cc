@@ -12,7 +12,7 @@
 
 #include "base/machine.h"
 #include "bench/integer_programme.h"
-#include "formats/iopddl/read.h"
+#include "formats/import/iopddl/read.h"
 #include "strategy/solver/integer_solver.h"
 
 namespace shardwright {

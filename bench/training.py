@@ -86,7 +86,7 @@ def sweep(options: argparse.Namespace) -> None:
             full_run, full = _plan(*job, "--full-sweep", "--time-limit", 3600)
             same = pruned["baselines"] == full["baselines"]
             print(
-                f"{label}: priced {int(pruned['search']['layouts_priced']):,} of",
+                f"{label}: evaluated {int(pruned['search']['layouts_priced']):,} of",
                 f"{int(full['search']['layouts_priced']):,} layouts;",
                 f"planned in {run.seconds:.1f} s against {full_run.seconds:.1f} s;",
                 "the same baselines" if same else "THE BASELINES DIFFER",

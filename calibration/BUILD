@@ -1,12 +1,14 @@
-cc_library(
+load("//bazel:part.bzl", "cc_part")
+
+cc_part(
     name = "calibration",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
-    visibility = ["//:formats_and_below"],
     deps = [
         "//base",
-        "//costmodel",
-        "//strategy",
-        "@conda//:boost",
+        "//costmodel/collectives",
+        "//costmodel/profiles",
+        "//costmodel/step",
+        "//strategy/baselines",
+        "//strategy/space",
+        "@conda//:eigen",
     ],
 )

@@ -16,7 +16,7 @@ bool IsWireBound(std::string_view field) {
   return field == "send_factor" || field == "all_to_all_factor";
 }
 
-// Beyond this, a figure would have a collective beat its wire.
+// Beyond this, a constant would have a collective beat its wire.
 template <typename Own>
 double Ceiling(const Own& own, std::string_view field) {
   if constexpr (std::is_same_v<Own, Link>) {
@@ -27,9 +27,9 @@ double Ceiling(const Own& own, std::string_view field) {
 }
 
 // The unknowns, which timings of one device, level or runtime share.
-class Knobs {
+class FreeConstants {
  public:
-  explicit Knobs(const FitOptions& options) : options_(options) {}
+  explicit FreeConstants(const FitOptions& options) : options_(options) {}
 
   std::vector<int> Of(const Cluster& cluster) {
     std::vector<int> own;
@@ -46,14 +46,14 @@ class Knobs {
   }
 
   const std::vector<Unknown>& unknowns() const { return unknowns_; }
-  void Set(int knob, double value, Cluster& cluster) const { setters_[knob](cluster, value); }
+  void Set(int unknown, double value, Cluster& cluster) const { setters_[unknown](cluster, value); }
 
   std::vector<Change> Changes(const std::vector<double>& values) const {
     const auto fitted = std::ranges::find(changes_, "efficiency", &Change::field);
     std::vector<Change> changes;
-    for (size_t knob = 0; knob < values.size(); ++knob) {
-      Change change = changes_[knob];
-      change.after = values[knob];
+    for (size_t unknown = 0; unknown < values.size(); ++unknown) {
+      Change change = changes_[unknown];
+      change.after = values[unknown];
       if (fitted != changes_.end() && IsWireBound(change.field)) {
         change.after = std::min(change.after, 1 / values[fitted - changes_.begin()]);
       }
@@ -66,24 +66,25 @@ class Knobs {
   template <typename Own, typename Find>
   void Add(Owner owner, const std::string& name, const Own& start, std::vector<int>& own,
            Find find) {
-    for (const Figure<Own>& figure : FiguresOf<Own>()) {
-      const double value = start.*figure.member / figure.unit;
-      if (figure.evidence != options_.evidence || value == 0 ||
-          options_.held.contains(figure.field)) {
+    for (const Constant<Own>& constant : ConstantsOf<Own>()) {
+      const double value = start.*constant.member / constant.unit;
+      if (constant.evidence != options_.evidence || value == 0 ||
+          options_.held.contains(constant.field)) {
         continue;
       }
       const auto [known, added] =
-          index_.try_emplace({owner, name, figure.field}, static_cast<int>(unknowns_.size()));
+          index_.try_emplace({owner, name, constant.field}, static_cast<int>(unknowns_.size()));
       own.push_back(known->second);
       if (!added) continue;
-      const double ceiling = std::clamp(Ceiling(start, figure.field), figure.least, figure.most);
+      const double ceiling =
+          std::clamp(Ceiling(start, constant.field), constant.least, constant.most);
       // While the efficiency is fitted, the ceiling moves with it.
-      const bool moves = !options_.held.contains("efficiency") && IsWireBound(figure.field);
-      unknowns_.push_back(
-          {std::min(value, ceiling), figure.least, moves ? figure.most : ceiling, figure.spread});
-      changes_.push_back({owner, name, figure.field, value, value});
-      setters_.emplace_back([find, figure](Cluster& cluster, double to) {
-        find(cluster).*figure.member = to * figure.unit;
+      const bool moves = !options_.held.contains("efficiency") && IsWireBound(constant.field);
+      unknowns_.push_back({std::min(value, ceiling), constant.least,
+                           moves ? constant.most : ceiling, constant.spread});
+      changes_.push_back({owner, name, constant.field, value, value});
+      setters_.emplace_back([find, constant](Cluster& cluster, double to) {
+        find(cluster).*constant.member = to * constant.unit;
       });
     }
   }
@@ -113,21 +114,23 @@ FitErrors ErrorsOf(const std::vector<int>& members, const std::vector<Timing>& t
           error(estimate.left_out)};
 }
 
-Fit FitFigures(const std::vector<Timing>& timings, const FitOptions& options, ThreadPool& pool) {
-  Knobs knobs(options);
+Fit FitConstants(const std::vector<Timing>& timings, const FitOptions& options, ThreadPool& pool) {
+  FreeConstants constants(options);
   std::vector<Observation> observations;
   observations.reserve(timings.size());
   for (const Timing& timing : timings) {
-    observations.push_back({timing.seconds, timing.weight, knobs.Of(*timing.cluster)});
+    observations.push_back({timing.seconds, timing.weight, constants.Of(*timing.cluster)});
   }
   const auto predict = [&](int i, absl::Span<const double> values) {
     Cluster cluster = *timings[i].cluster;
-    for (const int knob : observations[i].unknowns) knobs.Set(knob, values[knob], cluster);
-    return std::max(timings[i].price(cluster), std::numeric_limits<double>::min());
+    for (const int unknown : observations[i].unknowns) {
+      constants.Set(unknown, values[unknown], cluster);
+    }
+    return std::max(timings[i].predict(cluster), std::numeric_limits<double>::min());
   };
   Estimate estimate =
-      FitLogarithms(knobs.unknowns(), observations, predict, pool, options.should_stop);
-  return {knobs.Changes(estimate.values), std::move(estimate)};
+      FitLogarithms(constants.unknowns(), observations, predict, pool, options.should_stop);
+  return {constants.Changes(estimate.values), std::move(estimate)};
 }
 
 }  // namespace shardwright

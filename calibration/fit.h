@@ -1,4 +1,4 @@
-// Fits the figures of devices, links and runtimes that one kind of timing bears on.
+// Fits the constants of devices, links and runtimes that one kind of timing bears on.
 #pragma once
 
 #include <set>
@@ -7,7 +7,7 @@
 
 #include "calibration/least_squares.h"
 #include "calibration/timings.h"
-#include "costmodel/figures.h"
+#include "costmodel/profiles/constants.h"
 
 namespace shardwright {
 
@@ -28,7 +28,7 @@ struct FitOptions {
 };
 
 struct Fit {
-  std::vector<Change> changes;  // Of the figures that moved.
+  std::vector<Change> changes;  // Of the constants that moved.
   Estimate estimate;            // Its predictions are by timing.
 };
 
@@ -38,10 +38,10 @@ struct FitErrors {
   double before, after, left_out;
 };
 
-// With `merge_repeats`, the timings that are priced alike count as one.
+// With `merge_repeats`, the timings that are evaluated alike count as one.
 FitErrors ErrorsOf(const std::vector<int>& members, const std::vector<Timing>& timings,
                    const Estimate& estimate, bool merge_repeats);
 
-Fit FitFigures(const std::vector<Timing>& timings, const FitOptions& options, ThreadPool& pool);
+Fit FitConstants(const std::vector<Timing>& timings, const FitOptions& options, ThreadPool& pool);
 
 }  // namespace shardwright

@@ -1,203 +1,153 @@
 #include "calibration/least_squares.h"
 
 #include <algorithm>
-#include <boost/numeric/ublas/lu.hpp>
-#include <boost/numeric/ublas/matrix.hpp>
 #include <cmath>
+#include <eigen3/Eigen/Cholesky>
+#include <eigen3/unsupported/Eigen/LevenbergMarquardt>
 #include <map>
 #include <tuple>
 
 namespace shardwright {
 namespace {
 
-namespace ublas = boost::numeric::ublas;
-using Matrix = ublas::matrix<double>;
-using Vector = ublas::vector<double>;
+using Eigen::MatrixXd;
+using Eigen::VectorXd;
 
 constexpr double kNoise = 0.04;  // Of a timing. Beyond it, errors count by their size.
 // Slopes are taken downward, since a rate that has reached its ceiling has none upward.
 constexpr double kDifference = -0.01;
-constexpr double kLongestStep = 1;
-constexpr double kEnoughGain = 5e-4;
+constexpr double kFirstStep = 1;
+constexpr double kEnoughGain = 1e-4;
 constexpr double kLeastRest = 0.1;
-constexpr int kMostRounds = 40;
-constexpr int kMostRetreats = 6;
+constexpr int kMostEvaluations = 100;
 constexpr int kChunks = 64;
 
-Matrix Inverse(Matrix matrix) {
-  ublas::permutation_matrix<size_t> order(matrix.size1());
-  ublas::lu_factorize(matrix, order);
-  Matrix inverse = ublas::identity_matrix<double>(matrix.size1());
-  ublas::lu_substitute(matrix, order, inverse);
-  return inverse;
-}
-
-class Fitter {
+// The problem as Eigen's solver takes it, which fixes the names operator() and df. Its variables
+// are log(value / start). It has a residual for each observation, and then a prior for each
+// unknown.
+class Residuals : public Eigen::DenseFunctor<double> {
  public:
-  Fitter(const std::vector<Unknown>& unknowns, const std::vector<Observation>& observations,
-         const Predictor& predict, ThreadPool& pool)
-      : unknowns_(unknowns),
+  Residuals(const std::vector<Unknown>& unknowns, const std::vector<Observation>& observations,
+            const Predictor& predict, ThreadPool& pool)
+      : DenseFunctor(static_cast<int>(unknowns.size()),
+                     static_cast<int>(observations.size() + unknowns.size())),
+        unknowns_(unknowns),
         observations_(observations),
         predict_(predict),
-        pool_(pool),
-        slopes_(observations.size()) {}
+        pool_(pool) {}
 
-  Estimate Run(const std::function<bool()>& should_stop) && {
-    values_.reserve(unknowns_.size());
-    for (const Unknown& unknown : unknowns_) values_.push_back(unknown.start);
-    predicted_ = Predict(values_);
-    Estimate estimate{.before = predicted_};
-    for (int round = 0; round < kMostRounds; ++round) {
-      Linearize();
-      if (should_stop() || !Improve()) break;
+  // Moves to `x`, or to the nearest point within the bounds.
+  void MoveTo(const VectorXd& x) {
+    std::vector<double> values(inputs());
+    for (int u = 0; u < inputs(); ++u) {
+      const Unknown& unknown = unknowns_[u];
+      values[u] = std::clamp(unknown.start * std::exp(x[u]), unknown.least, unknown.most);
     }
-    LeaveOut(estimate);
-    estimate.values = std::move(values_);
-    estimate.after = std::move(predicted_);
-    return estimate;
+    if (values == point_ && predicted_.size() == count()) return;
+    point_ = std::move(values);
+    predicted_.resize(count());
+    ForEach([&](int i) { predicted_[i] = predict_(i, point_); });
+  }
+  const std::vector<double>& point() const { return point_; }
+  const std::vector<double>& predicted() const { return predicted_; }
+
+  int operator()(const VectorXd& x, VectorXd& residuals) {
+    MoveTo(x);
+    for (int i = 0; i < count(); ++i) residuals[i] = Error(i) * Scale(i);
+    for (int u = 0; u < inputs(); ++u) residuals[count() + u] = Moved(u) / unknowns_[u].spread;
+    return 0;
   }
 
- private:
+  // The solver knows no bounds. So `x` is put back within them, and an unknown that presses against
+  // one is held there.
+  int df(VectorXd& x, MatrixXd& jacobian) {
+    VectorXd residuals(values());
+    (*this)(x, residuals);
+    jacobian = Slopes();
+    for (int i = 0; i < count(); ++i) jacobian.row(i) *= Weight(i) / Scale(i);
+    for (int u = 0; u < inputs(); ++u) {
+      const double bound =
+          jacobian.col(u).dot(residuals) > 0 ? unknowns_[u].least : unknowns_[u].most;
+      if (point_[u] == bound) {
+        jacobian.col(u).setZero();
+      } else {
+        x[u] = Moved(u);
+      }
+    }
+    return 0;
+  }
+
+  // To first order, from each observation's leverage in the weighted linear fit at this point.
   void LeaveOut(Estimate& estimate) const {
-    std::map<std::tuple<std::vector<int>, double, double>, std::vector<size_t>> alike;
-    for (size_t i = 0; i < observations_.size(); ++i) {
+    const MatrixXd slopes = Slopes();
+    MatrixXd weighted = slopes;
+    std::map<std::tuple<std::vector<int>, double, double>, std::vector<int>> alike;
+    for (int i = 0; i < count(); ++i) {
+      weighted.row(i) *= Weight(i);
       alike[{observations_[i].unknowns, estimate.before[i], predicted_[i]}].push_back(i);
     }
-    estimate.left_out.resize(observations_.size());
-    estimate.repeats.resize(observations_.size());
-    const Matrix inverse = Inverse(curvature_);
+    const Eigen::LDLT<MatrixXd> curvature(slopes.transpose().lazyProduct(weighted));
+    estimate.left_out.resize(count());
+    estimate.repeats.resize(count());
     for (const auto& [key, members] : alike) {
-      const std::vector<int>& own = observations_[members[0]].unknowns;
-      const std::vector<double>& slopes = slopes_[members[0]];
-      double variance = 0;
-      for (size_t a = 0; a < own.size(); ++a) {
-        for (size_t b = 0; b < own.size(); ++b) {
-          variance += slopes[a] * inverse(own[a], own[b]) * slopes[b];
-        }
-      }
+      const VectorXd own = slopes.row(members[0]);
       double weight = 0;
-      double residual = 0;
-      for (const size_t i : members) {
+      double error = 0;
+      for (const int i : members) {
         weight += Weight(i);
-        residual += Weight(i) * Residual(predicted_, i);
+        error += Weight(i) * Error(i);
       }
-      // The share of their prediction that the other observations and the start account for.
-      const double rest =
-          std::max(1 - weight * variance, kLeastRest / static_cast<double>(members.size()));
-      for (const size_t i : members) {
-        estimate.left_out[i] = predicted_[i] * std::exp(residual / weight * (1 / rest - 1));
+      // The share of their prediction that the other observations and the priors account for.
+      const double rest = std::max(1 - weight * own.dot(curvature.solve(own)),
+                                   kLeastRest / static_cast<double>(members.size()));
+      for (const int i : members) {
+        estimate.left_out[i] = predicted_[i] * std::exp(error / weight * (1 / rest - 1));
         estimate.repeats[i] = static_cast<int>(members.size());
       }
     }
   }
 
+ private:
+  int count() const { return static_cast<int>(observations_.size()); }
+
   void ForEach(absl::FunctionRef<void(int)> body) const {
     pool_.ParallelFor(kChunks, [&](int first) {
-      for (int i = first; i < observations_.size(); i += kChunks) body(i);
+      for (int i = first; i < count(); i += kChunks) body(i);
     });
   }
 
-  std::vector<double> Predict(const std::vector<double>& values) const {
-    std::vector<double> predicted(observations_.size());
-    ForEach([&](int i) { predicted[i] = predict_(i, values); });
-    return predicted;
+  double Moved(int u) const { return std::log(point_[u] / unknowns_[u].start); }
+  double Error(int i) const { return std::log(predicted_[i] / observations_[i].measured); }
+
+  // Half the square of Error * Scale is the pseudo-Huber loss, whose derivative is Error * Weight.
+  double Scale(int i) const {
+    return std::sqrt(2 * observations_[i].weight /
+                     (kNoise * (kNoise + std::hypot(kNoise, Error(i)))));
+  }
+  double Weight(int i) const {
+    return observations_[i].weight / (kNoise * std::hypot(kNoise, Error(i)));
   }
 
-  double Residual(const std::vector<double>& predicted, size_t i) const {
-    return std::log(predicted[i] / observations_[i].measured);
-  }
-  double Weight(size_t i) const {
-    return observations_[i].weight / (kNoise * std::hypot(kNoise, Residual(predicted_, i)));
-  }
-
-  double Loss(const std::vector<double>& values, const std::vector<double>& predicted) const {
-    double loss = 0;
-    for (size_t i = 0; i < predicted.size(); ++i) {
-      loss += observations_[i].weight * (std::hypot(1, Residual(predicted, i) / kNoise) - 1);
-    }
-    for (size_t u = 0; u < values.size(); ++u) {
-      loss += std::pow(std::log(values[u] / unknowns_[u].start) / unknowns_[u].spread, 2) / 2;
-    }
-    return loss;
-  }
-
-  void Linearize() {
+  // Of the errors, and then of the priors.
+  MatrixXd Slopes() const {
+    MatrixXd slopes = MatrixXd::Zero(values(), inputs());
     ForEach([&](int i) {
-      slopes_[i].clear();
-      std::vector<double> values = values_;
+      std::vector<double> nearby = point_;
       for (const int u : observations_[i].unknowns) {
-        values[u] *= std::exp(kDifference);
-        slopes_[i].push_back(std::log(predict_(i, values) / predicted_[i]) / kDifference);
-        values[u] = values_[u];
+        nearby[u] *= std::exp(kDifference);
+        slopes(i, u) = std::log(predict_(i, nearby) / predicted_[i]) / kDifference;
+        nearby[u] = point_[u];
       }
     });
-    curvature_ = ublas::zero_matrix<double>(unknowns_.size());
-    gradient_.resize(unknowns_.size());
-    for (size_t u = 0; u < unknowns_.size(); ++u) {
-      curvature_(u, u) = std::pow(unknowns_[u].spread, -2);
-      gradient_(u) = curvature_(u, u) * std::log(values_[u] / unknowns_[u].start);
-    }
-    for (size_t i = 0; i < observations_.size(); ++i) {
-      const std::vector<int>& own = observations_[i].unknowns;
-      for (size_t a = 0; a < own.size(); ++a) {
-        const double pull = Weight(i) * slopes_[i][a];
-        gradient_(own[a]) += pull * Residual(predicted_, i);
-        for (size_t b = 0; b < own.size(); ++b) curvature_(own[a], own[b]) += pull * slopes_[i][b];
-      }
-    }
-  }
-
-  // An unknown that presses against its limit is held there.
-  std::vector<double> Stepped() const {
-    Matrix damped = curvature_;
-    Vector gradient = gradient_;
-    for (size_t u = 0; u < unknowns_.size(); ++u) {
-      damped(u, u) *= 1 + damping_;
-      if (gradient(u) > 0 ? values_[u] > unknowns_[u].least : values_[u] < unknowns_[u].most) {
-        continue;
-      }
-      for (size_t other = 0; other < unknowns_.size(); ++other) {
-        damped(u, other) = damped(other, u) = other == u ? 1 : 0;
-      }
-      gradient(u) = 0;
-    }
-    const Vector step = ublas::prod(Inverse(damped), gradient);
-    const double scale = kLongestStep / std::max(kLongestStep, ublas::norm_inf(step));
-    std::vector<double> values = values_;
-    for (size_t u = 0; u < values.size(); ++u) {
-      values[u] =
-          std::clamp(values[u] * std::exp(-scale * step(u)), unknowns_[u].least, unknowns_[u].most);
-    }
-    return values;
-  }
-
-  // Returns whether the gain is worth another round.
-  bool Improve() {
-    const double before = Loss(values_, predicted_);
-    for (int retreat = 0; retreat < kMostRetreats; ++retreat) {
-      std::vector<double> values = Stepped();
-      std::vector<double> predicted = Predict(values);
-      const double after = Loss(values, predicted);
-      if (after < before) {
-        values_ = std::move(values);
-        predicted_ = std::move(predicted);
-        damping_ /= 4;
-        return after < before * (1 - kEnoughGain);
-      }
-      damping_ = std::max(8 * damping_, 0.01);
-    }
-    return false;
+    for (int u = 0; u < inputs(); ++u) slopes(count() + u, u) = 1 / unknowns_[u].spread;
+    return slopes;
   }
 
   const std::vector<Unknown>& unknowns_;
   const std::vector<Observation>& observations_;
   const Predictor& predict_;
   ThreadPool& pool_;
-  std::vector<double> values_, predicted_;
-  std::vector<std::vector<double>> slopes_;  // As each observation's `unknowns`.
-  Matrix curvature_;
-  Vector gradient_;
-  double damping_ = 1e-3;
+  std::vector<double> point_, predicted_;
 };
 
 }  // namespace
@@ -205,7 +155,25 @@ class Fitter {
 Estimate FitLogarithms(const std::vector<Unknown>& unknowns,
                        const std::vector<Observation>& observations, const Predictor& predict,
                        ThreadPool& pool, const std::function<bool()>& should_stop) {
-  return Fitter(unknowns, observations, predict, pool).Run(should_stop);
+  Residuals residuals(unknowns, observations, predict, pool);
+  VectorXd x = VectorXd::Zero(residuals.inputs());
+  residuals.MoveTo(x);
+  Estimate estimate{.before = residuals.predicted()};
+  Eigen::LevenbergMarquardt<Residuals> solver(residuals);
+  solver.setExternalScaling(true);
+  solver.diag().setOnes(x.size());
+  solver.setFactor(kFirstStep);
+  solver.setFtol(kEnoughGain);
+  solver.setMaxfev(kMostEvaluations);
+  bool running = solver.minimizeInit(x) == Eigen::LevenbergMarquardtSpace::NotStarted;
+  while (running && !should_stop()) {
+    running = solver.minimizeOneStep(x) == Eigen::LevenbergMarquardtSpace::Running;
+  }
+  residuals.MoveTo(x);
+  residuals.LeaveOut(estimate);
+  estimate.values = residuals.point();
+  estimate.after = residuals.predicted();
+  return estimate;
 }
 
 }  // namespace shardwright

@@ -1,4 +1,4 @@
-// Fits positive unknowns to measured times, by Levenberg-Marquardt on the logarithms of both.
+// Fits positive unknowns to measured times, by Eigen's Levenberg-Marquardt on their logarithms.
 //
 // Large errors count by their size and not their square, so a few wild timings do little harm. Each
 // unknown is drawn toward where it starts, so one that the timings say nothing of stays there.

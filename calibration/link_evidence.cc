@@ -59,7 +59,7 @@ double WireSeconds(const Timing& timing) {
       .switch_reduction_efficiency = real.switch_reduction_efficiency > 0 ? 1.0 : 0.0,
       .fill_share = 0,
       .peers = real.peers};
-  return timing.price(ideal);
+  return timing.predict(ideal);
 }
 
 // By how many times the timings beat the link's bandwidth; 0 if none clearly does.
@@ -92,9 +92,9 @@ void WarnOfIdleDevices(const std::vector<Timing>& timings, int64_t node_size, Wa
 
 }  // namespace
 
-std::set<std::string_view> HeldLinkFigures(const std::vector<Timing>& timings,
-                                           const Cluster& cluster, LinkFacts facts,
-                                           Warnings& warnings) {
+std::set<std::string_view> HeldLinkConstants(const std::vector<Timing>& timings,
+                                             const Cluster& cluster, LinkFacts facts,
+                                             Warnings& warnings) {
   const bool between = timings[0].transfer->nodes > 1;
   const std::string_view place = between ? "between nodes" : "in a node";
   const double rate = cluster.levels[between ? 1 : 0].link.bytes_per_second / 1e9;

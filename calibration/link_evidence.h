@@ -16,8 +16,8 @@ struct LinkFacts {
 
 // The fields of the link that a fit to `timings` must leave alone. Warns of what stays assumed, and
 // of timings that contradict a stated bandwidth. There is a timing at least, each with a transfer.
-std::set<std::string_view> HeldLinkFigures(const std::vector<Timing>& timings,
-                                           const Cluster& cluster, LinkFacts facts,
-                                           Warnings& warnings);
+std::set<std::string_view> HeldLinkConstants(const std::vector<Timing>& timings,
+                                             const Cluster& cluster, LinkFacts facts,
+                                             Warnings& warnings);
 
 }  // namespace shardwright

@@ -1,9 +1,9 @@
 #include "calibration/timings.h"
 
 #include "base/status.h"
-#include "costmodel/timeline.h"
-#include "costmodel/tracer.h"
-#include "strategy/conventional.h"
+#include "costmodel/step/timeline.h"
+#include "costmodel/step/tracer.h"
+#include "strategy/baselines/conventional.h"
 
 namespace shardwright {
 namespace {
@@ -13,16 +13,16 @@ constexpr double kLargeKernelSeconds = 50e-6;
 constexpr double kSmallWeight = 0.25;
 
 struct Step {
-  Skeleton skeleton;
+  FoldedModel folded;
   Sharding sharding;
   std::vector<int> cuts;
   Optimizer optimizer;
   bool overlap;
 
   absl::StatusOr<double> Seconds(const Cluster& cluster) const {
-    const Job job{skeleton.model, cluster, optimizer, kInfinity, overlap};
+    const Job job{folded.model, cluster, optimizer, kInfinity, overlap};
     SW_ASSIGN_OR_RETURN(const std::vector<BlockTrace> traces, Tracer(job, sharding).Play(sharding));
-    return Timeline(job, Repeat(skeleton.stand_in, traces), sharding.staging.pipeline, cuts)
+    return Timeline(job, Repeat(folded.representative, traces), sharding.staging.pipeline, cuts)
         .Seconds();
   }
 };
@@ -91,7 +91,7 @@ Timing CollectiveTiming(const Transfer& transfer, double seconds, Cluster cluste
           [kind = transfer.kind, bytes = transfer.bytes, gain](Cluster own) {
             own.levels.back().link.bytes_per_second *= gain;
             if (kind == CollectiveKind::kSendRecv) return SendSeconds(own, 2, 0, 1, bytes);
-            return Fabric(own, Mesh::Of({own.devices()})).Seconds({kind, 1, bytes});
+            return MeshTopology(own, Mesh::Of({own.devices()})).Seconds({kind, 1, bytes});
           },
           transfer};
 }
@@ -99,16 +99,16 @@ Timing CollectiveTiming(const Transfer& transfer, double seconds, Cluster cluste
 absl::StatusOr<Timing> LayoutTiming(const Workload& workload, const LayoutSpec& spec,
                                     double seconds) {
   const Job& job = workload.job();
-  const Skeleton& skeleton = workload.MicroSkeleton(spec.micro_batches);
-  return StepTiming({skeleton, ConventionalSharding(skeleton.model, spec),
+  const FoldedModel& folded = workload.FoldedMicroModel(spec.micro_batches);
+  return StepTiming({folded, ConventionalSharding(folded.model, spec),
                      EvenCuts(job.model, spec.pipeline().stages()), job.optimizer, job.overlap},
                     job.cluster, seconds);
 }
 
 absl::StatusOr<Timing> PlanTiming(const Job& job, Sharding sharding, double seconds) {
   SW_RETURN_IF_ERROR(Evaluate(job, sharding).status());
-  Skeleton whole{job.model};
-  for (int b = 0; b < job.model.blocks.size(); ++b) whole.stand_in.push_back(b);
+  FoldedModel whole{job.model};
+  for (int b = 0; b < job.model.blocks.size(); ++b) whole.representative.push_back(b);
   std::vector<int> cuts = sharding.staging.Cuts();
   return StepTiming(
       {std::move(whole), std::move(sharding), std::move(cuts), job.optimizer, job.overlap},

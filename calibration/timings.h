@@ -7,9 +7,9 @@
 #include <string>
 
 #include "base/limits.h"
-#include "costmodel/collectives.h"
-#include "strategy/layout_spec.h"
-#include "strategy/workload.h"
+#include "costmodel/collectives/collectives.h"
+#include "strategy/space/layout_spec.h"
+#include "strategy/space/workload.h"
 
 namespace shardwright {
 
@@ -30,9 +30,9 @@ struct Timing {
   std::string subject;  // Errors are reported for each.
   double seconds;
   double weight;
-  std::shared_ptr<const Cluster> cluster;       // As it is before the fit.
-  std::function<double(const Cluster&)> price;  // Thread-safe.
-  std::optional<Transfer> transfer;             // For a collective.
+  std::shared_ptr<const Cluster> cluster;         // As it is before the fit.
+  std::function<double(const Cluster&)> predict;  // Thread-safe.
+  std::optional<Transfer> transfer;               // For a collective.
 };
 
 // `model` has the one operator.

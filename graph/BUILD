@@ -1,8 +1,8 @@
-cc_library(
+load("//bazel:part.bzl", "cc_part")
+
+cc_part(
     name = "graph",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
-    visibility = ["//:ops_info_and_below"],
+    hot = True,
     deps = [
         "//base",
         "@conda//:boost",

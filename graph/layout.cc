@@ -29,6 +29,15 @@ AxisSet Layout::AxesSplitting(const Part& part) const {
   return result;
 }
 
+std::vector<int> Layout::AxesOfDim(int dim) const {
+  std::vector<int> result;
+  for (int axis = 0; axis < kMaxMeshAxes; ++axis) {
+    if (axes[axis].split() && axes[axis].part.dim == dim) result.push_back(axis);
+  }
+  std::ranges::sort(result, {}, [&](int a) { return std::pair(axes[a].part, axes[a].order); });
+  return result;
+}
+
 Layout Normalize(Layout layout, const Shape& shape, const Mesh& mesh) {
   for (int axis = 0; axis < mesh.rank(); ++axis) {
     if (mesh.sizes[axis] > 1) continue;

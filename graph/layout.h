@@ -5,6 +5,7 @@
 #include <compare>
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "base/limits.h"
 #include "graph/mesh.h"
@@ -54,6 +55,7 @@ struct Layout {
   const Placement& operator[](int axis) const { return axes[axis]; }
   AxisSet AxesIn(State state) const;
   AxisSet AxesSplitting(const Part& part) const;
+  std::vector<int> AxesOfDim(int dim) const;  // Those that split it, major first.
   bool operator==(const Layout&) const = default;
   template <typename H>
   friend H AbslHashValue(H h, const Layout& layout) {

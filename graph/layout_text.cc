@@ -74,15 +74,11 @@ absl::StatusOr<Layout> ParseLayout(std::string_view text, const Shape& shape, co
 }
 
 std::vector<std::string> TensorMap(const Layout& layout, const Shape& shape, const Mesh& mesh) {
-  std::vector<int> axes;
-  for (int axis = 0; axis < mesh.rank(); ++axis) {
-    if (layout[axis].split()) axes.push_back(axis);
-  }
-  std::ranges::sort(axes, {}, [&](int a) { return std::pair(layout[a].part, layout[a].order); });
   std::vector<std::string> map(shape.size());
-  for (const int axis : axes) {
-    std::string& entry = map[layout[axis].part.dim];
-    absl::StrAppend(&entry, entry.empty() ? "" : "*", mesh.names[axis]);
+  for (int dim = 0; dim < shape.size(); ++dim) {
+    for (const int axis : layout.AxesOfDim(dim)) {
+      absl::StrAppend(&map[dim], map[dim].empty() ? "" : "*", mesh.names[axis]);
+    }
   }
   return map;
 }

@@ -1,5 +1,7 @@
 #include "graph/mesh.h"
 
+#include <utility>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -23,6 +25,20 @@ int64_t Mesh::GroupSize(AxisSet axes) const {
     if (Contains(axes, axis)) size *= sizes[axis];
   }
   return size;
+}
+
+std::vector<int64_t> Mesh::GroupOf(AxisSet axes, int64_t device) const {
+  std::vector<int64_t> group = {device};
+  int64_t stride = devices();
+  for (int axis = 0; axis < rank(); ++axis) {
+    stride /= sizes[axis];
+    if (!Contains(axes, axis)) continue;
+    const int64_t own = device / stride % sizes[axis];
+    for (const int64_t member : std::exchange(group, {})) {
+      for (int64_t i = 0; i < sizes[axis]; ++i) group.push_back(member + (i - own) * stride);
+    }
+  }
+  return group;
 }
 
 std::string Mesh::ToString() const { return absl::StrJoin(sizes, "x"); }

@@ -24,6 +24,8 @@ struct Mesh {
 
   int rank() const { return static_cast<int>(sizes.size()); }
   int64_t GroupSize(AxisSet axes) const;
+  // The devices that differ from `device` only along `axes`, ascending.
+  std::vector<int64_t> GroupOf(AxisSet axes, int64_t device) const;
   int64_t devices() const { return GroupSize(~AxisSet{0}); }
   std::string ToString() const;  // "8x8"
 };

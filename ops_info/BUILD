@@ -1,11 +1,10 @@
-cc_library(
+load("//bazel:part.bzl", "cc_part")
+
+cc_part(
     name = "ops_info",
-    srcs = glob([
-        "*.cc",
-        "families/*",
-    ]),
-    hdrs = glob(["*.h"]),
-    visibility = ["//:passes_and_below"],
+    files = "**/*",
+    hot = True,
+    units = 2,
     deps = [
         "//base",
         "//graph",

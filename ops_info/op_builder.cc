@@ -106,6 +106,12 @@ constexpr std::string_view kHarmless[] = {"alpha",
 // rounded as f32, since it is the job's type that has narrowed it, and that changes no shape.
 double RoundedTo(DType dtype, double value) {
   if (dtype == DType::kBool) return value != 0 ? 1 : 0;
+  const bool is_signed = dtype == DType::kI16 || dtype == DType::kI8;
+  if (is_signed || dtype == DType::kU16 || dtype == DType::kU8) {  // It wraps around.
+    const double span = std::exp2(8 * DTypeBytes(dtype));
+    const double whole = std::trunc(value), least = is_signed ? -span / 2 : 0;
+    return whole - span * std::floor((whole - least) / span);
+  }
   if (!IsFloat(dtype)) return std::trunc(value);
   return dtype == DType::kF64 ? value : static_cast<float>(value);
 }
@@ -433,10 +439,7 @@ absl::StatusOr<OpBuilder::Result> OpBuilder::Finish() && {
   if (element_ && (output_count() == 1 || folds_each_) &&
       std::all_of(rule_.operands.begin() + input_count(), rule_.operands.end(), small) &&
       (from_shapes_ || std::ranges::all_of(inputs_, known))) {
-    if (output_count() == 1) result.values = Evaluate(0);
-    for (int i = 0; i < output_count() && !result.values; ++i) {
-      result.values_of_each.push_back(Evaluate(i));
-    }
+    for (int i = 0; i < output_count(); ++i) result.values.push_back(Evaluate(i));
     SW_RETURN_IF_ERROR(error_);
   }
   for (const auto& [name, value] : attrs_) {

@@ -96,8 +96,7 @@ class OpBuilder {
 
   struct Result {
     Rule rule;
-    std::optional<std::vector<double>> values;        // Of a sole result that was folded.
-    std::vector<std::vector<double>> values_of_each;  // Of several that were.
+    std::vector<std::vector<double>> values;  // By result, if they were folded into constants.
     std::vector<std::string> unread_attributes;
   };
   absl::StatusOr<Result> Finish() &&;

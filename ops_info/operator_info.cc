@@ -139,7 +139,7 @@ absl::StatusOr<OpBuilder::Result> Describe(const OperatorInfo& info, const Attri
     SW_ASSIGN_OR_RETURN(OpBuilder::Result result,
                         Describe(forward, attrs, std::move(inputs), std::move(usage)));
     SW_ASSIGN_OR_RETURN(result.rule, GradientRule(result.rule, incoming, results));
-    result.values.reset();
+    result.values.clear();
     return result;
   }
   SW_RETURN_IF_ERROR(CheckChannelsFirst(info, attrs));

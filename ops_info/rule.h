@@ -19,7 +19,7 @@ enum class FactorKind : uint8_t {
   kWhole,       // It cannot be split.
 };
 
-// A factor's place in the matrix product that prices a contraction. Each row meets only one of
+// A factor's place in the matrix product that estimates a contraction. Each row meets only one of
 // the kExperts.
 enum class GemmRole : uint8_t { kNone, kBatch, kRows, kColumns, kInner, kExperts };
 
@@ -66,7 +66,7 @@ enum class Saves : uint8_t {
 enum class Kernel : uint8_t { kView, kMemory, kMatmul, kConvolution, kAttention, kExperts };
 
 // How the activation that was fused onto an operator runs.
-enum class Follower : uint8_t { kNone, kSameKernel, kOwnKernel };
+enum class Epilogue : uint8_t { kNone, kSameKernel, kOwnKernel };
 
 // What an operator does beyond its factors. The defaults describe an ordinary activation function.
 struct Traits {
@@ -83,7 +83,7 @@ struct Traits {
   bool dropout = false;  // Of attention's weights.
   bool unfused = false;  // Attention runs as separate kernels, and stores its scores.
 
-  Follower follower = Follower::kNone;
+  Epilogue epilogue = Epilogue::kNone;
   bool saves_result = false;  // Whatever `saves` says.
 
   // For a gradient operator, a bit for each input whose gradient is a result. Its last input is

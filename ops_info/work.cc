@@ -95,7 +95,7 @@ Traffic CountTraffic(const Rule& rule, const Strategy& strategy, const Mesh& mes
     }
     const double width = StoredBytes(operand.type.dtype);
     traffic.largest_elements = std::max(traffic.largest_elements, read / width);
-    const int basis = rule.traits.follower == Follower::kNone ? 0 : rule.input_count;
+    const int basis = rule.traits.epilogue == Epilogue::kNone ? 0 : rule.input_count;
     if (i == basis) traffic.first_elements = bytes[i] / width;
   }
   if (!reduces_gradient) traffic.backward = 0;
@@ -249,7 +249,7 @@ Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
     case Kernel::kView:  // One that is not merged with its source has to copy.
     case Kernel::kMemory: {
       const double flops = traits.flops_per_element * traffic.largest_elements;
-      const bool apart = traits.follower == Follower::kOwnKernel;
+      const bool apart = traits.epilogue == Epilogue::kOwnKernel;
       const double extra = apart ? 0 : work.extra_saved_bytes;
       work.forward = {{flops, traits.memory_passes * traffic.forward + extra}};
       if (backward && traffic.backward > 0) {

@@ -1,8 +1,8 @@
-cc_library(
+load("//bazel:part.bzl", "cc_part")
+
+cc_part(
     name = "passes",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
-    visibility = ["//:costmodel_and_below"],
+    hot = True,
     deps = [
         "//base",
         "//graph",

@@ -1,5 +1,3 @@
-#include "passes/blocks.h"
-
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -7,6 +5,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "passes/passes.h"
 
 namespace shardwright {
 namespace {

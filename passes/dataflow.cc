@@ -1,8 +1,7 @@
-#include "passes/dataflow.h"
-
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
+#include "passes/passes.h"
 
 namespace shardwright {
 namespace {

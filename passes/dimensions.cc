@@ -128,8 +128,8 @@ std::string BatchName(const GraphSource& source, const std::vector<std::string>&
   return "";
 }
 
-absl::Status ApplyStatedRanges(const GraphSource& source, bool use_examples, Sizes& sizes,
-                               Warnings& warnings) {
+absl::Status ApplyDeclaredRanges(const GraphSource& source, bool use_examples, Sizes& sizes,
+                                 Warnings& warnings) {
   for (const DimSource& dim : source.dims) {
     const int64_t assumed = use_examples && dim.example > 0 ? dim.example : dim.assumed;
     if (assumed > 0 && sizes.emplace(dim.name, Saturate(assumed)).second) {
@@ -178,7 +178,7 @@ absl::StatusOr<Dimensions> Dimensions::Bind(const GraphSource& source,
   if (options.seq > 0 && !has_sequence) {
     warnings.emplace_back("--seq is ignored: the model has no symbolic sequence dimension");
   }
-  SW_RETURN_IF_ERROR(ApplyStatedRanges(source, options.use_examples, dims.sizes_, warnings));
+  SW_RETURN_IF_ERROR(ApplyDeclaredRanges(source, options.use_examples, dims.sizes_, warnings));
 
   std::vector<std::string> unbound;
   std::string flags;

@@ -182,11 +182,11 @@ std::vector<ClassFacts> GatherFacts(const Graph& graph, const std::vector<Rule>&
     const bool weight = tensor.role == Role::kParameter && tensor.type.shape.size() > 1;
     for (size_t k = 0; k < parts[t].size(); ++k) {
       const Part& part = parts[t][k].part;
-      ClassFacts& fact = facts[classes.Of(t, k)];
-      fact.batch |= part.StartsWith({tensor.batch_dim});
-      fact.weight_dim |= weight && part.outer == 1 && part.inner == 1;
-      fact.weight_tail |= weight && part.outer > 1 && part.inner == 1 && k > 0 &&
-                          parts[t][k - 1].part.dim == part.dim;
+      ClassFacts& setting = facts[classes.Of(t, k)];
+      setting.batch |= part.StartsWith({tensor.batch_dim});
+      setting.weight_dim |= weight && part.outer == 1 && part.inner == 1;
+      setting.weight_tail |= weight && part.outer > 1 && part.inner == 1 && k > 0 &&
+                             parts[t][k - 1].part.dim == part.dim;
     }
   }
   return facts;

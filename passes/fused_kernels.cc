@@ -1,7 +1,4 @@
-#include "passes/fused_kernels.h"
-
-#include "passes/blocks.h"
-#include "passes/patterns.h"
+#include "passes/passes.h"
 
 namespace shardwright {
 

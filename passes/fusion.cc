@@ -1,9 +1,7 @@
-#include "passes/fusion.h"
-
 #include <algorithm>
 
 #include "passes/infer.h"
-#include "passes/patterns.h"
+#include "passes/passes.h"
 
 namespace shardwright {
 namespace {
@@ -54,21 +52,21 @@ bool OnlyActivates(const Graph& graph, const Op& op, TensorId input) {
 }
 
 // It keeps for backward what the two would have kept.
-void Fuse(Rule& rule, const Rule& activation, Follower follower) {
+void Fuse(Rule& rule, const Rule& activation, Epilogue epilogue) {
   const double width = DTypeBytes(rule.output(0).type.dtype);
   Traits& traits = rule.traits;
-  traits.follower = follower;
+  traits.epilogue = epilogue;
   traits.linearity = Linearity::kNone;
   traits.flops_per_element += activation.traits.flops_per_element;
   traits.saves_result = activation.traits.saves == Saves::kResult;
   traits.extra_saved_bytes = activation.traits.saves == Saves::kInputs ? width : 0;
-  if (follower == Follower::kOwnKernel) traits.scratch_bytes = width;
-  if (follower == Follower::kSameKernel) traits.free_backward = false;
+  if (epilogue == Epilogue::kOwnKernel) traits.scratch_bytes = width;
+  if (epilogue == Epilogue::kSameKernel) traits.free_backward = false;
 }
 
 }  // namespace
 
-void FuseActivations(Graph& graph, std::vector<Rule>& rules, Follower follower) {
+void FuseActivations(Graph& graph, std::vector<Rule>& rules, Epilogue epilogue) {
   const std::vector<Chain> chains = FindChains(graph, {kArithmetic, kActivations});
   if (chains.empty()) return;
   const std::vector<bool> sums = FindSums(graph, rules);
@@ -80,7 +78,7 @@ void FuseActivations(Graph& graph, std::vector<Rule>& rules, Follower follower) 
         HasOwnRule(activation)) {
       continue;
     }
-    Fuse(rules[chain[0]], rules[chain[1]], follower);
+    Fuse(rules[chain[0]], rules[chain[1]], epilogue);
     op.outputs = activation.outputs;
     op.fused.push_back(activation.name);
     folded[chain[1]] = true;

@@ -90,7 +90,7 @@ class Inferrer {
       inferred.unknown_types.push_back(type);
       inferred.warnings.push_back(absl::StrCat(
           "unknown operator type ", Quote(type), " (", QuoteList(names, 3),
-          ") is replicated on every device, and priced as one pass over its operands"));
+          ") is replicated on every device, and estimated as one pass over its operands"));
     }
     for (const auto& [type, names] : custom_) {
       inferred.warnings.push_back(absl::StrCat(
@@ -100,7 +100,7 @@ class Inferrer {
     if (!control_flow_.empty()) {
       inferred.warnings.push_back(absl::StrCat(
           "control flow (", QuoteList(control_flow_, 3), ") is replicated as a unit on every ",
-          "device, and priced as one pass over its operands, whatever its body does"));
+          "device, and estimated as one pass over its operands, whatever its body does"));
     }
     for (const auto& [what, names] : unread_) {
       inferred.warnings.push_back(absl::StrCat("ignored ", what, " (", QuoteList(names, 3), ")"));
@@ -167,14 +167,11 @@ class Inferrer {
       graph_.tensors[op.outputs[i]].type = result.rule.output(i).type;
       graph_.tensors[op.outputs[i]].typed = true;
     }
-    for (size_t i = 0; i < result.values_of_each.size(); ++i) {
+    if (result.values.empty()) return std::move(result.rule);
+    for (size_t i = 0; i < result.values.size(); ++i) {
       graph_.tensors[op.outputs[i]].role = Role::kConstant;
-      graph_.tensors[op.outputs[i]].values = std::move(result.values_of_each[i]);
+      graph_.tensors[op.outputs[i]].values = std::move(result.values[i]);
     }
-    if (!result.values_of_each.empty()) return std::nullopt;
-    if (!result.values) return std::move(result.rule);
-    graph_.tensors[op.outputs[0]].role = Role::kConstant;
-    graph_.tensors[op.outputs[0]].values = std::move(result.values);
     return std::nullopt;
   }
 

@@ -1,11 +1,10 @@
-#include "passes/link.h"
-
 #include <algorithm>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "passes/passes.h"
 
 namespace shardwright {
 namespace {
@@ -173,8 +172,8 @@ class Linker {
 
 }  // namespace
 
-absl::StatusOr<Graph> Link(const GraphSource& source, const Dimensions& dims, bool inference,
-                           Warnings& warnings) {
+absl::StatusOr<Graph> LinkGraph(const GraphSource& source, const Dimensions& dims, bool inference,
+                                Warnings& warnings) {
   if (source.ops.size() > kMaxOperators) {
     return BadInput("the graph has ", source.ops.size(), " operators; the limit is ",
                     FormatCount(kMaxOperators));

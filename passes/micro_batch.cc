@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "passes/blocks.h"
+#include "passes/passes.h"
 
 namespace shardwright {
 namespace {

@@ -6,22 +6,22 @@
 
 namespace shardwright {
 
-std::optional<Layout> Model::Restate(const Layout& layout, TensorId from, TensorId to,
-                                     const Mesh& mesh) const {
+std::optional<Layout> Model::TranslateLayout(const Layout& layout, TensorId from, TensorId to,
+                                             const Mesh& mesh) const {
   const Shape& shape = graph.tensors[from].type.shape;
   if (from == to) return Normalize(layout, shape, mesh);
   Layout own = layout;
-  Layout restated = layout;
+  Layout translated = layout;
   for (int axis = 0; axis < mesh.rank(); ++axis) {
     if (!layout[axis].split()) continue;
     const auto found = std::ranges::find_if(
         parts[from], [&](const TensorPart& p) { return p.part.StartsWith(layout[axis].part); });
     if (found == parts[from].end()) return std::nullopt;
     own[axis].part = found->part;
-    restated[axis].part = parts[to][found - parts[from].begin()].part;
+    translated[axis].part = parts[to][found - parts[from].begin()].part;
   }
   if (Normalize(own, shape, mesh) != Normalize(layout, shape, mesh)) return std::nullopt;
-  return Normalize(restated, graph.tensors[to].type.shape, mesh);
+  return Normalize(translated, graph.tensors[to].type.shape, mesh);
 }
 
 int64_t Model::Batch() const {

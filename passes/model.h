@@ -83,10 +83,10 @@ struct Model {
   const Tensor& tensor(const Value& value) const { return graph.tensors[value.tensor]; }
   const Value& value(TensorId tensor) const { return values[value_of[tensor]]; }
 
-  // Restates a layout of `from` for `to`, both being one value or its views. Nothing if the layout
-  // splits something other than the tensor's parts.
-  std::optional<Layout> Restate(const Layout& layout, TensorId from, TensorId to,
-                                const Mesh& mesh) const;
+  // Translates a layout of `from` for `to`, both being one value or its views. Nothing if the
+  // layout splits something other than the tensor's parts.
+  std::optional<Layout> TranslateLayout(const Layout& layout, TensorId from, TensorId to,
+                                        const Mesh& mesh) const;
 
   bool IsLoss(TensorId output) const {
     return value(output).gradient && Elements(graph.tensors[output].type.shape) == 1;

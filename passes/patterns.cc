@@ -1,9 +1,8 @@
-#include "passes/patterns.h"
-
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_split.h"
+#include "passes/passes.h"
 
 namespace shardwright {
 namespace {

@@ -2,11 +2,7 @@
 
 #include "base/limits.h"
 #include "base/status.h"
-#include "passes/blocks.h"
-#include "passes/dataflow.h"
-#include "passes/fusion.h"
-#include "passes/link.h"
-#include "passes/rebatch.h"
+#include "passes/passes.h"
 
 namespace shardwright {
 namespace {
@@ -41,7 +37,7 @@ absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& opt
               .warnings = source.warnings};
   SW_ASSIGN_OR_RETURN(const Dimensions dims,
                       Dimensions::Bind(source, options.dimensions, model.warnings));
-  SW_ASSIGN_OR_RETURN(model.graph, Link(source, dims, options.inference, model.warnings));
+  SW_ASSIGN_OR_RETURN(model.graph, LinkGraph(source, dims, options.inference, model.warnings));
 
   const InferOptions infer{.training = model.training || source.holds_backward,
                            .float_type = options.float_type};
@@ -54,7 +50,7 @@ absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& opt
 
   if (options.fusion) {
     FuseActivations(model.graph, inferred.rules,
-                    source.eager ? Follower::kOwnKernel : Follower::kSameKernel);
+                    source.eager ? Epilogue::kOwnKernel : Epilogue::kSameKernel);
   }
   model.parts = Factorize(model.graph, inferred.rules);
   TraceDataflow(model, std::move(inferred.rules));

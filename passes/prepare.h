@@ -15,7 +15,7 @@ struct ModelOptions {
   bool fusion = true;
 };
 
-// Checks a graph and runs every pass on it. This is the door: what comes out is valid.
+// Checks a graph and runs every pass on it. What comes out is valid.
 absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& options);
 
 }  // namespace shardwright

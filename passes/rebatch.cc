@@ -1,11 +1,10 @@
-#include "passes/rebatch.h"
-
 #include <algorithm>
 #include <functional>
 
 #include "base/limits.h"
 #include "base/status.h"
 #include "ops_info/operator_info.h"
+#include "passes/passes.h"
 
 namespace shardwright {
 namespace {

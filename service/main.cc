@@ -9,11 +9,11 @@
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
-#include "service/arguments.h"
-#include "service/search_thread.h"
-#include "service/server/worker.h"
-#include "service/time_limit.h"
-#include "service/verbs.h"
+#include "service/cli/time_limit.h"
+#include "service/cli/verbs.h"
+#include "service/flags/arguments.h"
+#include "service/handlers/search_thread.h"
+#include "service/server/core/worker.h"
 
 namespace shardwright {
 namespace {

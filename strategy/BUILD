@@ -1,14 +1,18 @@
-cc_library(
+load("//bazel:part.bzl", "cc_part")
+
+# The job and the planner.
+cc_part(
     name = "strategy",
-    srcs = glob(["*.cc"]),
-    hdrs = glob(["*.h"]),
-    visibility = ["//:calibration_and_below"],
+    hot = True,
     deps = [
         "//base",
-        "//costmodel",
-        "//graph",
-        "//ops_info",
+        "//costmodel/collectives",
+        "//costmodel/profiles",
+        "//costmodel/step",
         "//passes",
-        "//strategy/solver",
+        "//strategy/baselines",
+        "//strategy/intra_op",
+        "//strategy/search",
+        "//strategy/space",
     ],
 )

@@ -6,18 +6,17 @@
 #include <map>
 
 #include "base/status.h"
-#include "costmodel/routes.h"
-#include "strategy/conventional.h"
-#include "strategy/layout_check.h"
-#include "strategy/phrases.h"
-#include "strategy/verdict.h"
+#include "costmodel/collectives/resharding_cache.h"
+#include "strategy/baselines/conventional.h"
+#include "strategy/search_result.h"
+#include "strategy/space/layout_check.h"
 
 namespace shardwright {
 namespace {
 
 // In the solver's units, of which a core does about 10^10 a second.
 constexpr double kWorkBudget = 1.2e11;
-constexpr double kRefiningBudget = 3e10;  // Beyond that, for the regimes near the best plan.
+constexpr double kRefiningBudget = 3e10;  // Beyond that, for the configurations near the best plan.
 constexpr double kSmallJobBudget = 5e9;
 constexpr double kMeshWorkBudget = 4e10;
 constexpr double kBranchingBudget = 1e10;  // For all meshes together.
@@ -27,9 +26,9 @@ constexpr double kFewestBranches = 10;  // A mesh too costly for so many is not 
 // not depend on the threads; and few large cost graphs are in memory together.
 constexpr std::array<size_t, kMaxListedAxes + 1> kWaveSize = {0, 1, 4, 2, 1};
 
-// A stand-in this far above the best step may still stand for a better one.
-constexpr double kStandInSlack = 1.02;
-// Meshes of three axes are searched in the regimes that come this near to the best with two.
+// A surrogate this far above the best step may still stand for a better one.
+constexpr double kSurrogateSlack = 1.02;
+// Meshes of three axes are searched in the configurations that come this near to the best with two.
 constexpr double kNearTheBest = 1.03;
 constexpr int kMostRefinements = 3;
 
@@ -43,14 +42,14 @@ class Planner {
         search_(workload, pins_, options_.fixed, pool_, [this] { return ShouldStop(); }) {}
 
   absl::StatusOr<PlannerResult> Run() && {
-    const Regime simplest = SimplestRegime(workload_, options_.fixed);
+    const ParallelConfig simplest = SimplestConfig(workload_, options_.fixed);
     SW_RETURN_IF_ERROR(CheckPinRank(simplest));
     found_.bound = StepBound::Of(workload_, options_.fixed);
-    SW_ASSIGN_OR_RETURN(const std::vector<Regime> promising, StartFromConventions());
+    SW_ASSIGN_OR_RETURN(const std::vector<ParallelConfig> promising, StartFromConventions());
     if (found_.best) ReportProgress();
-    for (const Regime& regime : promising) Open(regime, std::nullopt);
+    for (const ParallelConfig& config : promising) Open(config, std::nullopt);
     Open(simplest, std::nullopt);
-    SW_RETURN_IF_ERROR(SearchCampaigns(0));
+    SW_RETURN_IF_ERROR(SearchConfigs(0));
     if (BestSeconds() == kInfinity && !ShouldStop()) SW_RETURN_IF_ERROR(FindSmallest());
     SW_RETURN_IF_ERROR(SearchOtherSeeds());
     SW_RETURN_IF_ERROR(Refine());
@@ -59,17 +58,15 @@ class Planner {
       return absl::CancelledError("the search was cancelled");
     }
     if (!found_.best) {
-      return first_refusal_.ok() ? BadInput("the pins and fixed choices", kCannotHold, " together")
+      return first_refusal_.ok() ? Unsatisfiable("the pins and fixed choices", " together")
                                  : first_refusal_;
     }
-    PlannerResult result = Conclude(found_, workload_, options_, search_.IsExact(simplest));
-    if (options_.OutOfTime()) {
-      result.warnings.insert(result.warnings.begin(), options_.StopWarning());
-    }
-    const auto [campaign, chosen] = BestCandidate();
+    PlannerResult result = MakeResult(found_, workload_, options_, search_.IsExact(simplest));
+    result.caveats.stopped = options_.ReasonToStop();
+    const auto [config_search, chosen] = BestCandidate();
     if (options_.keep_cost_graph && chosen != nullptr) {
       SW_ASSIGN_OR_RETURN(result.cost_graph, MeshSearch(workload_, pins_, options_.fixed, pool_)
-                                                 .Build(campaign->regime, chosen->mesh));
+                                                 .Build(config_search->config, chosen->mesh));
     }
     return result;
   }
@@ -86,15 +83,15 @@ class Planner {
   }
   double BestSeconds() const { return found_.BestSeconds(); }
 
-  std::pair<const Campaign*, const Candidate*> BestCandidate() const {
-    std::pair<const Campaign*, const Candidate*> best = {};
-    for (const Campaign& campaign : found_.campaigns) {
-      for (const Candidate& c : campaign.candidates) {
-        if (!c.searched || !campaign.regime.bounds()) continue;
+  std::pair<const ConfigSearch*, const Candidate*> BestCandidate() const {
+    std::pair<const ConfigSearch*, const Candidate*> best = {};
+    for (const ConfigSearch& config_search : found_.config_searches) {
+      for (const Candidate& c : config_search.candidates) {
+        if (!c.searched || !config_search.config.bounds()) continue;
         if (best.second == nullptr ||
-            std::pair(!found_.Leads(campaign), c.objective) <
+            std::pair(!found_.Leads(config_search), c.objective) <
                 std::pair(!found_.Leads(*best.first), best.second->objective)) {
-          best = {&campaign, &c};
+          best = {&config_search, &c};
         }
       }
     }
@@ -105,108 +102,112 @@ class Planner {
     SW_ASSIGN_OR_RETURN(
         found_.sweep, SweepLayouts(workload_, {options_.fixed, options_.mesh, full, stop}, pool_));
     SW_ASSIGN_OR_RETURN(found_.baselines,
-                        PriceBaselines(workload_, found_.sweep, options_.mesh, pool_, stop));
-    const std::optional<PricedSharding> earlier = std::exchange(found_.best, std::nullopt);
-    for (const Baseline& baseline : found_.baselines) OfferConventional(*baseline.priced);
+                        EvaluateBaselines(workload_, found_.sweep, options_.mesh, pool_, stop));
+    const std::optional<EvaluatedSharding> earlier = std::exchange(found_.best, std::nullopt);
+    for (const Baseline& baseline : found_.baselines) OfferConventional(*baseline.evaluated);
     if (earlier) Offer(*earlier);  // Last, so that it wins no tie.
     if (found_.best) ReportProgress();
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<Regime>> StartFromConventions() {
+  absl::StatusOr<std::vector<ParallelConfig>> StartFromConventions() {
     const auto stop = [&] { return options_.OutOfTime(); };
     // The simplest layouts come alone, so that there is a plan to return during the sweep.
     const auto start = std::chrono::steady_clock::now();
     SW_RETURN_IF_ERROR(OfferBaselines([] { return true; }, /*full=*/false));
-    // Whatever is in hand when the search stops takes about as long as they did to price.
+    // Whatever is in hand when the search stops takes about as long as they did to evaluate.
     options_.deadline -= std::chrono::steady_clock::now() - start;
     if (!stop()) SW_RETURN_IF_ERROR(OfferBaselines(stop, options_.full_sweep));
     SW_ASSIGN_OR_RETURN(
-        seeds_, ArrangeSeeds(workload_, found_.sweep, search_.FixedRecompute(), pool_, stop));
+        seeds_, PartitionSeeds(workload_, found_.sweep, search_.FixedRecompute(), pool_, stop));
     for (const Seed& seed : seeds_) {
-      VLOG(1) << "seed " << seed.spec.ToString() << ": " << seed.arrangement.seconds << " s";
+      VLOG(1) << "seed " << seed.spec.ToString() << ": " << seed.partition.seconds << " s";
     }
-    if (!seeds_.empty() && seeds_[0].arrangement.seconds < BestSeconds() && !ShouldStop()) {
-      SW_ASSIGN_OR_RETURN(const PricedSharding even,
-                          PriceLayout(workload_, seeds_[0].spec, options_.mesh));
-      SW_ASSIGN_OR_RETURN(const PricedSharding arranged,
-                          search_.Arranged({even.model}, even.sharding, work_));
-      OfferConventional(arranged);
+    if (!seeds_.empty() && seeds_[0].partition.seconds < BestSeconds() && !ShouldStop()) {
+      SW_ASSIGN_OR_RETURN(const EvaluatedSharding even,
+                          EvaluateLayout(workload_, seeds_[0].spec, options_.mesh));
+      SW_ASSIGN_OR_RETURN(const EvaluatedSharding partitioned,
+                          search_.Partitioned({even.model}, even.sharding, work_));
+      OfferConventional(partitioned);
     }
-    return ShouldStop() ? std::vector<Regime>() : PromisingRegimes(workload_, seeds_);
+    return ShouldStop() ? std::vector<ParallelConfig>() : PromisingConfigs(workload_, seeds_);
   }
 
-  void OfferConventional(const PricedSharding& plan) {
+  void OfferConventional(const EvaluatedSharding& plan) {
     if (pins_.HoldIn(*plan.model, plan.sharding)) Offer(plan);
   }
 
-  std::vector<Candidate> ListCandidates(const Regime& regime) const {
-    const int64_t devices = workload_.job().cluster.devices() / regime.staging.pipeline.ranks;
+  std::vector<Candidate> ListCandidates(const ParallelConfig& config) const {
+    const int64_t devices = workload_.job().cluster.devices() / config.staging.pipeline.ranks;
     std::vector<Candidate> candidates;
     for (int rank = 1; rank <= MostSearchedAxes(options_.mesh); ++rank) {
       if (!options_.mesh && pins_.rank() != 0 && pins_.rank() != rank) continue;
       for (MeshChoice& mesh :
            options_.mesh ? CoarseningsOfRank(*options_.mesh, rank) : MeshesOfRank(devices, rank)) {
-        if (InputsArriveAlike(*regime.model, mesh)) candidates.push_back({std::move(mesh)});
+        if (InputsArriveAlike(*config.model, mesh)) candidates.push_back({std::move(mesh)});
       }
     }
     return candidates;
   }
 
-  absl::Status CheckPinRank(const Regime& regime) const {
+  absl::Status CheckPinRank(const ParallelConfig& config) const {
     const int pinned = pins_.rank();
     if (options_.mesh && pinned != 0 && pinned != options_.mesh->rank()) {
-      return BadInput("a pin", kCannotHold, ": it has ", pinned, " placements, but mesh ",
-                      options_.mesh->ToString(), " has ", options_.mesh->rank(), " axes");
+      return Unsatisfiable("a pin", absl::StrCat(": it has ", pinned, " placements, but mesh ",
+                                                 options_.mesh->ToString(), " has ",
+                                                 options_.mesh->rank(), " axes"));
     }
-    if (!ListCandidates(regime).empty()) return absl::OkStatus();
-    return BadInput("a pin", kCannotHold, ": it has ", pinned,
-                    " placements, and no searched mesh of ",
-                    workload_.job().cluster.devices() / regime.staging.pipeline.ranks,
-                    " devices has that many axes; give one with --mesh");
+    if (!ListCandidates(config).empty()) return absl::OkStatus();
+    return Unsatisfiable(
+        "a pin", absl::StrCat(": it has ", pinned, " placements, and no searched mesh of ",
+                              workload_.job().cluster.devices() / config.staging.pipeline.ranks,
+                              " devices has that many axes; give one with --mesh"));
   }
 
   // With `only`, on that mesh and those of at most two axes.
-  void Open(const Regime& regime, const std::optional<Mesh>& only) {
+  void Open(const ParallelConfig& config, const std::optional<Mesh>& only) {
     if (workload_.TooLarge() ||
-        std::ranges::count(found_.campaigns, regime, &Campaign::regime) > 0) {
+        std::ranges::count(found_.config_searches, config, &ConfigSearch::config) > 0) {
       return;
     }
     std::vector<Candidate>& candidates =
-        found_.campaigns.emplace_back(regime, ListCandidates(regime)).candidates;
+        found_.config_searches.emplace_back(config, ListCandidates(config)).candidates;
     std::erase_if(candidates, [&](const Candidate& c) {
       return only && c.mesh.searched.rank() >= kLeanAxes && c.mesh.searched.sizes != only->sizes;
     });
   }
 
-  absl::Status SearchRank(Campaign& campaign, int rank) {
-    const std::vector<Candidate*> order = found_.ByPromise(campaign, rank, workload_.job().cluster);
+  absl::Status SearchRank(ConfigSearch& config_search, int rank) {
+    const std::vector<Candidate*> order =
+        found_.ByPromise(config_search, rank, workload_.job().cluster);
     for (size_t first = 0; first < order.size() && !Spent(); first += kWaveSize[rank]) {
       SW_RETURN_IF_ERROR(
-          SearchWave(campaign, absl::MakeConstSpan(order).subspan(first, kWaveSize[rank]), 0));
+          SearchWave(config_search, absl::MakeConstSpan(order).subspan(first, kWaveSize[rank]), 0));
     }
     return absl::OkStatus();
   }
 
   // All those from `first` on, with few axes; and then the most promising with more.
-  absl::Status SearchCampaigns(size_t first) {
-    std::multimap<double, Campaign*> by_promise;
-    for (size_t i = first; i < found_.campaigns.size(); ++i) {
-      Campaign& campaign = found_.campaigns[i];
-      for (int rank = 1; rank < kLeanAxes; ++rank) SW_RETURN_IF_ERROR(SearchRank(campaign, rank));
-      double promise = campaign.seconds;
-      for (const Candidate& c : campaign.candidates) {
+  absl::Status SearchConfigs(size_t first) {
+    std::multimap<double, ConfigSearch*> by_promise;
+    for (size_t i = first; i < found_.config_searches.size(); ++i) {
+      ConfigSearch& config_search = found_.config_searches[i];
+      for (int rank = 1; rank < kLeanAxes; ++rank) {
+        SW_RETURN_IF_ERROR(SearchRank(config_search, rank));
+      }
+      double promise = config_search.seconds;
+      for (const Candidate& c : config_search.candidates) {
         if (c.visited) promise = std::min(promise, c.searched ? c.bound : kInfinity);
       }
-      by_promise.emplace(found_.Leads(campaign) || pins_.rank() >= kLeanAxes ? 0 : promise,
-                         &campaign);
+      by_promise.emplace(found_.Leads(config_search) || pins_.rank() >= kLeanAxes ? 0 : promise,
+                         &config_search);
     }
-    for (const auto& [promise, campaign] : by_promise) {
+    for (const auto& [promise, config_search] : by_promise) {
       if (promise > BestSeconds() * kNearTheBest && !options_.mesh) {
-        std::erase_if(campaign->candidates, [](const Candidate& c) { return !c.visited; });
+        std::erase_if(config_search->candidates, [](const Candidate& c) { return !c.visited; });
       }
       for (int rank = kLeanAxes; rank <= kMaxListedAxes; ++rank) {
-        SW_RETURN_IF_ERROR(SearchRank(*campaign, rank));
+        SW_RETURN_IF_ERROR(SearchRank(*config_search, rank));
       }
     }
     if (found_.best) ReportProgress();
@@ -217,24 +218,24 @@ class Planner {
   absl::Status SearchOtherSeeds() {
     for (const Seed& seed : seeds_) {
       if (!found_.best || work_ >= kSmallJobBudget || ShouldStop()) break;
-      const size_t first = found_.campaigns.size();
-      Open(seed.RegimeIn(workload_), found_.best->sharding.mesh);
-      SW_RETURN_IF_ERROR(SearchCampaigns(first));
+      const size_t first = found_.config_searches.size();
+      Open(seed.ConfigIn(workload_), found_.best->sharding.mesh);
+      SW_RETURN_IF_ERROR(SearchConfigs(first));
     }
     return absl::OkStatus();
   }
 
   // The best plan's own sharding, with more and with fewer stages at each rank.
   absl::Status VaryChunks() {
-    const PricedSharding plan = *found_.best;
+    const EvaluatedSharding plan = *found_.best;
     for (const Pipeline& pipeline : NearbyPipelines(options_.fixed, plan)) {
       if (ShouldStop()) break;
       Sharding sharding = plan.sharding;
       sharding.staging = EvenStaging(*plan.model, pipeline);
       sharding.staging.recompute = plan.sharding.staging.recompute;
-      SW_ASSIGN_OR_RETURN(const PricedSharding arranged,
-                          search_.Arranged({plan.model}, std::move(sharding), work_));
-      Offer(arranged);
+      SW_ASSIGN_OR_RETURN(const EvaluatedSharding partitioned,
+                          search_.Partitioned({plan.model}, std::move(sharding), work_));
+      Offer(partitioned);
     }
     return absl::OkStatus();
   }
@@ -243,13 +244,13 @@ class Planner {
     budget_ = std::max(work_, budget_) + kRefiningBudget;
     for (int round = 0; round < kMostRefinements && BestSeconds() < kInfinity; ++round) {
       if (ShouldStop() || Proved()) break;
-      const size_t first = found_.campaigns.size();
+      const size_t first = found_.config_searches.size();
       const double before = BestSeconds();
       SW_RETURN_IF_ERROR(VaryChunks());
-      for (const Regime& regime : NearbyRegimes(workload_, options_.fixed, *found_.best)) {
-        Open(regime, found_.best->sharding.mesh);
+      for (const ParallelConfig& config : NearbyConfigs(workload_, options_.fixed, *found_.best)) {
+        Open(config, found_.best->sharding.mesh);
       }
-      SW_RETURN_IF_ERROR(SearchCampaigns(first));
+      SW_RETURN_IF_ERROR(SearchConfigs(first));
       if (BestSeconds() >= before * (1 - options_.gap)) break;
     }
     return absl::OkStatus();
@@ -257,15 +258,15 @@ class Planner {
 
   // What this offers does not depend on the limit, so a limit of the least found is then met.
   absl::Status FindSmallest() {
-    const size_t first = found_.campaigns.size();
-    std::vector<Regime> regimes = LeanestRegimes(workload_, options_.fixed);
+    const size_t first = found_.config_searches.size();
+    std::vector<ParallelConfig> configs = LeanestConfigs(workload_, options_.fixed);
     const double last_work = work_ + kRefiningBudget;
-    for (const Regime& regime : regimes) {
-      std::vector<Candidate> candidates = ListCandidates(regime);
+    for (const ParallelConfig& config : configs) {
+      std::vector<Candidate> candidates = ListCandidates(config);
       for (const Candidate& c : candidates) {
         const bool costly = c.mesh.searched.rank() >= kLeanAxes && !options_.mesh;
         if (ShouldStop() || (found_.best && (costly || work_ >= last_work))) break;
-        absl::StatusOr<MeshAttempt> attempt = search_.Smallest(regime, c.mesh, SolveOptions());
+        absl::StatusOr<MeshAttempt> attempt = search_.Smallest(config, c.mesh, SolveOptions());
         SW_RETURN_IF_ERROR(Note(attempt.status(), c.mesh));
         if (!attempt.ok()) continue;
         work_ += attempt->work;
@@ -273,18 +274,19 @@ class Planner {
       }
     }
     budget_ = std::max(work_ + kRefiningBudget, budget_);
-    for (const Regime& regime : regimes) Open(regime, std::nullopt);
-    return SearchCampaigns(first);
+    for (const ParallelConfig& config : configs) Open(config, std::nullopt);
+    return SearchConfigs(first);
   }
 
   // Branches on the meshes whose bounds are still too low, the lowest first.
   absl::Status CloseGaps() {
-    std::multimap<double, std::pair<Campaign*, Candidate*>> open;
-    for (Campaign& campaign : found_.campaigns) {
-      for (Candidate& c : campaign.candidates) {
-        if (c.searched && campaign.regime.bounds() && c.work < kBranchingBudget / kFewestBranches &&
-            campaign.regime.staging.pipeline.ranks == 1) {
-          open.emplace(c.bound, std::pair(&campaign, &c));
+    std::multimap<double, std::pair<ConfigSearch*, Candidate*>> open;
+    for (ConfigSearch& config_search : found_.config_searches) {
+      for (Candidate& c : config_search.candidates) {
+        if (c.searched && config_search.config.bounds() &&
+            c.work < kBranchingBudget / kFewestBranches &&
+            config_search.config.staging.pipeline.ranks == 1) {
+          open.emplace(c.bound, std::pair(&config_search, &c));
         }
       }
     }
@@ -319,35 +321,35 @@ class Planner {
     return absl::OkStatus();
   }
 
-  absl::Status SearchWave(Campaign& campaign, absl::Span<Candidate* const> wave,
+  absl::Status SearchWave(ConfigSearch& config_search, absl::Span<Candidate* const> wave,
                           double branching_budget) {
     solver::SolveOptions options = SolveOptions();
     options.branching_budget = branching_budget;
-    options.prices = campaign.prices;
+    options.multipliers = config_search.multipliers;
     const Runtime& runtime = workload_.job().cluster.runtime;
     const bool plain = runtime.bucket_bytes == 0 && runtime.backward_overlap == 0;
-    const double slack = plain && search_.IsExact(campaign.regime) ? 1 : kStandInSlack;
-    options.cutoff =
-        std::min(campaign.objective, BestSeconds() * slack * (1 + campaign.regime.host_weight));
+    const double slack = plain && search_.IsExact(config_search.config) ? 1 : kSurrogateSlack;
+    options.cutoff = std::min(config_search.objective,
+                              BestSeconds() * slack * (1 + config_search.config.host_weight));
     std::vector<absl::StatusOr<MeshAttempt>> attempts(wave.size());
     pool_.ParallelFor(static_cast<int>(wave.size()), [&](int i) {
-      attempts[i] = search_.Fastest(campaign.regime, wave[i]->mesh, options);
+      attempts[i] = search_.Fastest(config_search.config, wave[i]->mesh, options);
     });
     for (size_t i = 0; i < wave.size(); ++i) {
       if (absl::IsCancelled(attempts[i].status())) continue;
       wave[i]->visited = true;
       SW_RETURN_IF_ERROR(Note(attempts[i].status(), wave[i]->mesh));
-      if (attempts[i].ok()) Record(campaign, *wave[i], *attempts[i]);
+      if (attempts[i].ok()) Record(config_search, *wave[i], *attempts[i]);
     }
     if (found_.best) ReportProgress();
     return absl::OkStatus();
   }
 
-  void Record(Campaign& campaign, Candidate& candidate, const MeshAttempt& attempt) {
+  void Record(ConfigSearch& config_search, Candidate& candidate, const MeshAttempt& attempt) {
     const double seconds = attempt.plan ? attempt.plan->evaluation.step_seconds() : kInfinity;
-    const Staging& staging = campaign.regime.staging;
+    const Staging& staging = config_search.config.staging;
     VLOG(1) << "pp " << staging.pipeline.ranks << ", vpp " << staging.pipeline.chunks << ", "
-            << campaign.regime.model->micro_batches << " micro-batches, "
+            << config_search.config.model->micro_batches << " micro-batches, "
             << staging.RecomputedBlocks() << " recomputed, mesh "
             << candidate.mesh.searched.ToString() << ": best " << attempt.objective << " s, bound "
             << attempt.bound << " s, step " << seconds << " s, work " << attempt.work;
@@ -358,26 +360,26 @@ class Planner {
     candidate.work = attempt.work;
     candidate.objective = std::min(candidate.objective, attempt.objective);
     candidate.bound = std::max(candidate.bound, attempt.bound);
-    if (attempt.objective < campaign.objective || campaign.prices.empty()) {
-      campaign.prices = attempt.prices;
+    if (attempt.objective < config_search.objective || config_search.multipliers.empty()) {
+      config_search.multipliers = attempt.multipliers;
     }
-    campaign.objective = std::min(campaign.objective, attempt.objective);
-    campaign.seconds = std::min(campaign.seconds, seconds);
+    config_search.objective = std::min(config_search.objective, attempt.objective);
+    config_search.seconds = std::min(config_search.seconds, seconds);
     if (attempt.plan) Offer(*attempt.plan);
   }
 
   void ReportProgress() const {
     Progress progress{0, 0, BestSeconds(),
-                      [this] { return Conclude(found_, workload_, options_, /*exact=*/false); }};
-    for (const Campaign& campaign : found_.campaigns) {
+                      [this] { return MakeResult(found_, workload_, options_, /*exact=*/false); }};
+    for (const ConfigSearch& config_search : found_.config_searches) {
       progress.meshes_done +=
-          static_cast<int>(std::ranges::count_if(campaign.candidates, &Candidate::visited));
-      progress.mesh_count += static_cast<int>(campaign.candidates.size());
+          static_cast<int>(std::ranges::count_if(config_search.candidates, &Candidate::visited));
+      progress.mesh_count += static_cast<int>(config_search.candidates.size());
     }
     options_.on_progress(progress);
   }
 
-  void Offer(const PricedSharding& plan) {
+  void Offer(const EvaluatedSharding& plan) {
     if (!found_.best || plan.Beats(*found_.best)) found_.best = plan;
   }
 
@@ -410,17 +412,10 @@ absl::Status SettlePipeline(const Pins& pins, int64_t devices, PlannerOptions& o
 
 }  // namespace
 
-std::string PlannerOptions::StopWarning() const {
-  std::string_view cause = "the time limit stopped the search";
-  if (hurried()) cause = kHurried;
-  if (cancelled()) cause = kInterrupted;
-  return absl::StrCat(cause, kBestSoFar);
-}
-
 absl::StatusOr<PlannerResult> FindPlan(const Job& job, const PlannerOptions& options) {
-  SW_ASSIGN_OR_RETURN(Pins pins, Pins::Resolve(job.model, options.pins, options.dialect));
+  SW_ASSIGN_OR_RETURN(Pins pins, Pins::Resolve(job.model, options.pins, options.framework));
   PlannerOptions settled = options;
-  SW_ASSIGN_OR_RETURN(settled.fixed, ChoicesWithin(options.dialect, options.fixed));
+  SW_ASSIGN_OR_RETURN(settled.fixed, ChoicesWithin(options.framework, options.fixed));
   SW_RETURN_IF_ERROR(SettlePipeline(pins, job.cluster.devices(), settled));
   const Workload workload(job, options.fixed.attention == 1);
   SW_RETURN_IF_ERROR(

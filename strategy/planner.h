@@ -1,11 +1,11 @@
 // Finds the fastest plan that fits.
 //
 // The sweep of conventional layouts (sweep.h) gives a first plan, and shows which micro-batches,
-// pipelines and recomputation are promising: the regimes. In each, meshes are taken in order of
-// rank, as cost graphs for the solver (mesh_search.h). The best plan so far and its prices on
-// memory carry over, so that one pass of elimination dismisses most meshes. Every plan has its
-// stages and recomputation chosen (arrange.h) and goes through the evaluator, whose figures are
-// reported. What is claimed of the result is decided in verdict.h.
+// pipelines and recomputation are promising: the configurations. In each, meshes are taken in order
+// of rank, as cost graphs for the solver (mesh_search.h). The best plan so far and its multipliers
+// on memory carry over, so that one pass of elimination dismisses most meshes. Every plan has its
+// stages and recomputation chosen (stage_partitioning.h) and goes through the evaluator, whose
+// numbers are reported. What is claimed of the result is decided in search_result.h.
 #pragma once
 
 #include <chrono>
@@ -14,8 +14,9 @@
 #include <string>
 #include <vector>
 
-#include "strategy/baselines.h"
-#include "strategy/cost_graph.h"
+#include "strategy/baselines/baselines.h"
+#include "strategy/baselines/conventional.h"
+#include "strategy/intra_op/cost_graph.h"
 
 namespace shardwright {
 
@@ -24,21 +25,24 @@ struct PlannerResult;
 struct Progress {
   int meshes_done, mesh_count;
   double best_seconds;  // Infinite until a plan fits.
-  // What the search would return if it ended now, with no warning of that. Valid during the report.
+  // What the search would return if it ended now, with no StopReason. Valid during the report.
   std::function<PlannerResult()> best;
 };
 
+enum class StopReason : uint8_t { kNone, kDeadline, kHurried, kCancelled };
+
 struct PlannerOptions {
-  bool OutOfTime() const {
-    return cancelled() || hurried() || std::chrono::steady_clock::now() >= deadline;
+  StopReason ReasonToStop() const {
+    if (cancelled()) return StopReason::kCancelled;
+    if (hurried()) return StopReason::kHurried;
+    return std::chrono::steady_clock::now() >= deadline ? StopReason::kDeadline : StopReason::kNone;
   }
-  // For the plan of a search that is out of time.
-  std::string StopWarning() const;
+  bool OutOfTime() const { return ReasonToStop() != StopReason::kNone; }
 
   std::optional<Mesh> mesh;  // Of a stage, or with the pipeline's axis before it.
   std::vector<std::string> pins;
   Choices fixed;
-  Dialect dialect = Dialect::kAny;
+  TargetFramework framework = TargetFramework::kAny;
   bool full_sweep = false;
   double gap = 0.005;
   int threads = 1;
@@ -55,7 +59,7 @@ struct PlannerOptions {
 
 enum class PlanStatus : uint8_t { kOptimal, kFeasible, kInfeasible, kUnknown };
 
-// Its times are those of the surrogate (stand_in.h).
+// Its times are those of the surrogate (surrogate.h).
 struct MeshOutcome {
   Mesh mesh;
   Pipeline pipeline;
@@ -65,15 +69,28 @@ struct MeshOutcome {
   double lower_bound_seconds;
 };
 
+// What a search left undone, and what is wasteful in its plan.
+struct SearchCaveats {
+  StopReason stopped = StopReason::kNone;
+  std::vector<IdleAxis> idle_axes;
+  absl::Status micro_batching;              // If no plan fits: why the batch cannot run in parts.
+  bool host_bound = false;                  // Much of the step waits for kernel launches.
+  int64_t unreached_layouts = 0;            // Conventional ones.
+  std::vector<std::string> skipped_meshes;  // Too large to search.
+  bool gap_left_open = false;               // On a graph too wide for exact search.
+  // If the search was limited so: the most runs of adjacent axes for an operator, and for the mesh.
+  std::optional<int> operator_runs, mesh_runs;
+};
+
 struct PlannerResult {
   PlanStatus status;
-  PricedSharding plan;         // If none fits, the one that needs least memory.
+  EvaluatedSharding plan;      // If none fits, the one that needs least memory.
   double lower_bound_seconds;  // On the step time of any plan that the options allow.
   double floor_seconds;        // On the step time of any plan.
-  int64_t layouts_priced, layouts_pruned;
+  int64_t layouts_evaluated, layouts_pruned;
   std::vector<MeshOutcome> meshes;
   std::vector<Baseline> baselines;
-  Warnings warnings;
+  SearchCaveats caveats;
   // If asked for, and if any mesh was searched: that of the one that gave the best plan.
   std::optional<CostGraph> cost_graph;
 };

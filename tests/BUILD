@@ -1,11 +1,19 @@
+load("//bazel:part.bzl", "unity_sources")
+
 cc_library(
     name = "support",
     testonly = True,
-    srcs = glob(["support/*.cc"]),
+    srcs = unity_sources(
+        name = "support",
+        srcs = glob(["support/*.cc"]),
+    ),
     hdrs = glob(["support/*.h"]),
+    copts = ["-O1"],
     deps = [
-        "//formats:convert",
-        "//formats:readers",
+        "//calibration",
+        "//formats/import",
+        "//formats/proto",
+        "//service/server/core",
         "//strategy",
         "@conda//:gtest_main",
     ],
@@ -15,7 +23,10 @@ cc_library(
 [
     cc_test(
         name = folder.replace("/", "_"),
-        srcs = glob([folder + "/*_test.cc"]),
+        srcs = unity_sources(
+            name = folder.replace("/", "_"),
+            srcs = glob([folder + "/*_test.cc"]),
+        ),
         copts = ["-O1"],
         data = ["//:examples"],
         deps = [":support"],
@@ -27,17 +38,8 @@ cc_library(
         "graph",
         "ops_info",
         "passes",
+        "service/server",
         "strategy",
         "strategy/solver",
     ]
 ]
-
-cc_test(
-    name = "service_server",
-    srcs = glob(["service/server/*_test.cc"]),
-    copts = ["-O1"],
-    deps = [
-        "//service/server:core",
-        "@conda//:gtest_main",
-    ],
-)

@@ -1,6 +1,7 @@
 """Fixtures for the tests that drive the built binary, which ./dev puts on PATH."""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -11,6 +12,11 @@ from pathlib import Path
 import pytest
 from checkout import ROOT, words_of
 from served import Server
+
+
+def pytest_collection_finish():
+    """PyTorch's modules are millions of objects, which each forked rank would copy to collect."""
+    gc.freeze()
 
 
 class Cli:
@@ -100,7 +106,7 @@ def connect():
 @pytest.fixture
 def occupy(connect, hard_problem):
     """Starts a search that lasts until it is cancelled, and returns its stream once it runs."""
-    from shardwright._grpc_client import message
+    from bare_client import message
 
     seeds = itertools.count()
 

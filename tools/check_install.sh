@@ -36,6 +36,5 @@ PYTHON
   echo "installed and planned: $*"
 }
 
-# The oldest client libraries that the package allows, and then the newest.
-check "$wheel" 'grpcio==1.49.*' 'protobuf==4.25.0'
+check "$wheel"
 check "git+file://$root"

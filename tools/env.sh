@@ -54,7 +54,7 @@ env_prefix() {
 }
 
 install_venv() {
-  "$(env_prefix python)/bin/python" -m venv "$2" && "$2/bin/pip" install --quiet -r "$1"
+  "$(env_prefix python)/bin/python" -m venv "$2" && "$2/bin/pip" install --quiet --no-compile -r "$1"
 }
 
 # The same, for packages from PyPI.

@@ -11,6 +11,8 @@ from functools import cache
 from pathlib import Path
 
 INCLUDE = re.compile(r'^#include "([^"]+)"', re.MULTILINE)
+# Starts each source in a unit that bazel/part.bzl has joined.
+MARKER = re.compile(r'^#line 1 "([^"]+)"', re.MULTILINE)
 PASSED = Path(os.environ["SHARDWRIGHT_CACHE"]) / "tidy"
 COMMON_HEADERS = "bazel/common_headers.h"
 # The flags that say what the code means; the rest are GCC's own.
@@ -23,10 +25,15 @@ def bazel(*arguments: str) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def compile_flags() -> dict[str, list[str]]:
-    """By source file, with paths that hold from the root of the checkout."""
+def compile_flags(joined: bool) -> dict[str, list[str]]:
+    """By translation unit, with paths that hold from the root of the checkout."""
+    if joined:
+        bazel("build", *bazel("query", "kind(_join, //...)").split())
+    unity = [] if joined else ["--define=unity=off"]
     external = Path(bazel("info", "output_base").strip()) / "external"
-    query = bazel("aquery", "--output=jsonproto", 'mnemonic("CppCompile", //...)')
+    query = bazel(
+        "aquery", *unity, "--output=jsonproto", 'mnemonic("CppCompile", //... - //protos:all)'
+    )
     flags = {}
     for action in json.loads(query)["actions"]:
         words = [re.sub("^external/", f"{external}/", word) for word in action["arguments"]]
@@ -54,6 +61,22 @@ def includes(name: str) -> list[str]:
     return [each for each in found if Path(each).is_file()]
 
 
+def sources_of(unit: str) -> list[str]:
+    return MARKER.findall(Path(unit).read_text()) if ".unity" in unit else [unit]
+
+
+def in_sources(report: str, unit: str) -> str:
+    """Turns the places in a joined unit into places in its sources."""
+    lines = Path(unit).read_text().splitlines() if ".unity" in unit else []
+    starts = [(n, found[1]) for n, line in enumerate(lines, 1) if (found := MARKER.match(line))]
+
+    def place(found: re.Match[str]) -> str:
+        start, source = max(each for each in starts if each[0] <= int(found[1]))
+        return f"{source}:{int(found[1]) - start}"
+
+    return re.sub(rf"\S*{re.escape(Path(unit).name)}:(\d+)", place, report) if starts else report
+
+
 def closure(name: str) -> list[str]:
     seen = [name]
     for each in seen:
@@ -68,10 +91,12 @@ def check_one(name: str, flags: list[str]) -> bool:
     if stamp.exists():
         return True
     done = subprocess.run(
-        ["clang-tidy", "--quiet", name, "--", *flags], capture_output=True, text=True
+        ["clang-tidy", "--quiet", "--config-file=.clang-tidy", name, "--", *flags],
+        capture_output=True,
+        text=True,
     )
     if done.returncode != 0:
-        print(done.stdout or done.stderr, flush=True)
+        print(in_sources(done.stdout or done.stderr, name), flush=True)
         return False
     stamp.touch()
     return True
@@ -88,11 +113,16 @@ def precompile(flags: list[str], path: Path) -> list[str]:
 def check(names: list[str], quickly: bool) -> bool:
     """Checks the sources among `names`, and each header through a source that includes it.
 
-    quickly: Saves a third of the time, but does not notice a missing common header.
+    quickly: Takes the units that the build joins, and precompiles the common headers. That is
+        several times as fast, but does not notice an include that a file lacks.
     """
-    flags = {name: own for name, own in compile_flags().items() if not name.startswith("bazel-")}
-    sources = [name for name in names if name in flags]
-    for header in set(names) - set(sources):
+    flags = {
+        unit: own
+        for unit, own in compile_flags(joined=quickly).items()
+        if ".unity" in unit or not unit.startswith("bazel-")
+    }
+    sources = [unit for unit in flags if set(names).intersection(sources_of(unit))]
+    for header in (name for name in names if name.endswith(".h")):
         if not any(header in closure(source) for source in sources):
             sources.extend([source for source in sorted(flags) if header in closure(source)][:1])
     PASSED.mkdir(parents=True, exist_ok=True)

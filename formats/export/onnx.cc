@@ -1,14 +1,13 @@
-#include "formats/export/onnx.h"
-
 #include <algorithm>
 #include <map>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "base/status.h"
-#include "formats/export/statements.h"
-#include "formats/onnx/functions.h"
-#include "formats/onnx/model.h"
+#include "formats/export/annotations.h"
+#include "formats/export/exporters.h"
+#include "formats/import/onnx/functions.h"
+#include "formats/import/onnx/import.h"
 
 namespace shardwright {
 namespace {
@@ -19,11 +18,11 @@ constexpr double kBytesForEachDevice = 4;  // In a list of devices.
 
 // Returns the axes that split the tensor, in the order that numbers its shards. A dimension that is
 // split by its factors has a sharding for each factor, outermost first.
-std::vector<int> AddDims(const StatedTensor& tensor, const Mesh& mesh,
+std::vector<int> AddDims(const AnnotatedTensor& tensor, const Mesh& mesh,
                          onnx::ShardingSpecProto& spec) {
   std::vector<int> all;
   for (int dim = 0; dim < tensor.shape.size(); ++dim) {
-    const std::vector<int> axes = tensor.AxesOf(dim);
+    const std::vector<int> axes = tensor.layout.AxesOfDim(dim);
     if (axes.empty()) continue;
     onnx::ShardedDimProto& own = *spec.add_sharded_dim();
     own.set_axis(dim);
@@ -48,7 +47,8 @@ std::vector<int> AddDims(const StatedTensor& tensor, const Mesh& mesh,
 }
 
 // A shard that several devices hold has a negative number, which is the key of their group.
-onnx::ShardingSpecProto SpecOf(const StatedTensor& tensor, const Mesh& mesh, int64_t first_device) {
+onnx::ShardingSpecProto SpecOf(const AnnotatedTensor& tensor, const Mesh& mesh,
+                               int64_t first_device) {
   onnx::ShardingSpecProto spec;
   const std::vector<int> axes = AddDims(tensor, mesh, spec);
   std::map<int64_t, std::vector<int64_t>> holders;
@@ -70,16 +70,18 @@ onnx::ShardingSpecProto SpecOf(const StatedTensor& tensor, const Mesh& mesh, int
   return spec;
 }
 
-void Annotate(const StatedPlan& stated, const StatedOperator& op, onnx::NodeProto& node) {
+void Annotate(const AnnotatedPlan& annotations, const AnnotatedOperator& op,
+              onnx::NodeProto& node) {
   onnx::NodeDeviceConfigurationProto& own = *node.add_device_configurations();
   own.set_configuration_id(kConfiguration);
-  if (stated.ranks > 1) own.set_pipeline_stage(op.stage);
+  if (annotations.ranks > 1) own.set_pipeline_stage(op.stage);
   absl::flat_hash_set<std::string_view> done;
-  const auto add = [&](const std::vector<StatedTensor>& tensors, const auto& names) {
+  const auto add = [&](const std::vector<AnnotatedTensor>& tensors, const auto& names) {
     for (const std::string& name : names) {
-      const auto tensor = std::ranges::find(tensors, Printable(name), &StatedTensor::name);
+      const auto tensor = std::ranges::find(tensors, Printable(name), &AnnotatedTensor::name);
       if (tensor == tensors.end() || !done.insert(name).second) continue;
-      (*own.add_sharding_spec() = SpecOf(*tensor, stated.mesh, stated.FirstDevice(op.stage)))
+      (*own.add_sharding_spec() =
+           SpecOf(*tensor, annotations.mesh, annotations.FirstDevice(op.stage)))
           .set_tensor_name(name);
     }
   };
@@ -103,22 +105,23 @@ void SetConfiguration(onnx::ModelProto& model, int64_t devices) {
   model.set_ir_version(std::max(model.ir_version(), kIrVersion));
 }
 
-absl::Status CheckSize(const StatedPlan& stated, size_t model_bytes) {
+absl::Status CheckSize(const AnnotatedPlan& annotations, size_t model_bytes) {
   double lists = 0;
-  for (const StatedOperator& op : stated.operators) {
+  for (const AnnotatedOperator& op : annotations.operators) {
     lists += static_cast<double>(op.inputs.size() + op.outputs.size());
   }
-  const double bytes = lists * static_cast<double>(stated.mesh.devices()) * kBytesForEachDevice;
+  const double bytes =
+      lists * static_cast<double>(annotations.mesh.devices()) * kBytesForEachDevice;
   if (bytes + static_cast<double>(model_bytes) < kMaxFileBytes) return absl::OkStatus();
   return BadInput("ONNX lists the devices of every operand, and the model would then be over its ",
                   "limit of 2 GiB");
 }
 
 // Annotations state sizes, and a plan may be for another batch than the model was saved with.
-absl::Status CheckSameSizes(const onnx::GraphProto& graph, const StatedPlan& stated) {
+absl::Status CheckSameSizes(const onnx::GraphProto& graph, const AnnotatedPlan& annotations) {
   absl::flat_hash_map<std::string_view, const Shape*> planned;
-  for (const StatedOperator& op : stated.operators) {
-    for (const StatedTensor& input : op.inputs) planned[input.name] = &input.shape;
+  for (const AnnotatedOperator& op : annotations.operators) {
+    for (const AnnotatedTensor& input : op.inputs) planned[input.name] = &input.shape;
   }
   for (const onnx::ValueInfoProto& input : graph.input()) {
     const auto found = planned.find(Printable(input.name()));
@@ -142,17 +145,18 @@ absl::StatusOr<std::string> AnnotateOnnx(const v1::Plan& plan, std::string_view 
                                          Warnings& warnings) {
   SW_ASSIGN_OR_RETURN(onnx::ModelProto annotated, At("graph", ParseOnnx(model)));
   SW_RETURN_IF_ERROR(At("graph", AdoptModelOpset(annotated)));
-  SW_ASSIGN_OR_RETURN(StatedPlan stated, At("plan", StatePlan(plan, Dialect::kOnnx)));
-  SW_RETURN_IF_ERROR(At("plan", CheckSize(stated, model.size())));
-  SetConfiguration(annotated, stated.ranks * stated.mesh.devices());
+  SW_ASSIGN_OR_RETURN(AnnotatedPlan annotations,
+                      At("plan", AnnotatePlan(plan, TargetFramework::kOnnx)));
+  SW_RETURN_IF_ERROR(At("plan", CheckSize(annotations, model.size())));
+  SetConfiguration(annotated, annotations.ranks * annotations.mesh.devices());
   absl::flat_hash_map<std::string, onnx::NodeProto*> producers;
   for (onnx::NodeProto& node : *annotated.mutable_graph()->mutable_node()) {
     for (const std::string& output : node.output()) producers[Printable(output)] = &node;
   }
-  for (size_t i = stated.operators.size(); i-- > 0;) {
-    StatedOperator& op = stated.operators[i];
+  for (size_t i = annotations.operators.size(); i-- > 0;) {
+    AnnotatedOperator& op = annotations.operators[i];
     const auto found = std::ranges::find_if(
-        op.outputs, [&](const StatedTensor& output) { return producers.contains(output.name); });
+        op.outputs, [&](const AnnotatedTensor& output) { return producers.contains(output.name); });
     if (found == op.outputs.end() && op.name.find("/rebatch_") != std::string::npos) continue;
     if (found == op.outputs.end()) {
       return BadInput("plan: the model lacks its operator ", Quote(op.name),
@@ -160,12 +164,12 @@ absl::StatusOr<std::string> AnnotateOnnx(const v1::Plan& plan, std::string_view 
     }
     onnx::NodeProto& node = *producers[found->name];
     if (op.type.empty() && i > 0 && node.input_size() > 0) {  // It was fused onto the one before.
-      op.inputs[0].name = stated.operators[i - 1].outputs[0].name = Printable(node.input(0));
+      op.inputs[0].name = annotations.operators[i - 1].outputs[0].name = Printable(node.input(0));
     }
-    Annotate(stated, op, node);
+    Annotate(annotations, op, node);
   }
-  SW_RETURN_IF_ERROR(At("plan", CheckSameSizes(annotated.graph(), stated)));
-  warnings = std::move(stated.warnings);
+  SW_RETURN_IF_ERROR(At("plan", CheckSameSizes(annotated.graph(), annotations)));
+  warnings = std::move(annotations.warnings);
   if (std::ranges::any_of(annotated.graph().initializer(),
                           [](const auto& weight) { return weight.external_data_size() > 0; })) {
     warnings.emplace_back("the model's weights are in other files; keep those beside this one");

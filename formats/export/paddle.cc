@@ -1,16 +1,14 @@
-#include "formats/export/paddle.h"
-
 #include "base/status.h"
-#include "formats/export/statements.h"
-#include "formats/version.h"
+#include "formats/export/annotations.h"
+#include "formats/export/exporters.h"
+#include "formats/proto/version.h"
+#include "formats/text/warnings.h"
 
 namespace shardwright {
 namespace {
 
-using Annotations = v1::PaddleAnnotations;
-
-Annotations::Tensor Annotate(const StatedTensor& tensor, const Mesh& mesh) {
-  Annotations::Tensor out;
+v1::PaddleAnnotations::Tensor PaddleTensor(const AnnotatedTensor& tensor, const Mesh& mesh) {
+  v1::PaddleAnnotations::Tensor out;
   out.set_name(tensor.name);
   out.mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
   out.mutable_dims_mapping()->resize(out.shape_size(), -1);
@@ -27,12 +25,12 @@ Annotations::Tensor Annotate(const StatedTensor& tensor, const Mesh& mesh) {
   return out;
 }
 
-Annotations::ProcessMesh MeshOfStage(const StatedPlan& stated, int stage) {
-  Annotations::ProcessMesh out;
-  for (const int64_t size : stated.mesh.sizes) out.add_shape(static_cast<int32_t>(size));
-  out.mutable_dim_names()->Assign(stated.mesh.names.begin(), stated.mesh.names.end());
-  for (int64_t i = 0; i < stated.mesh.devices(); ++i) {
-    out.add_process_ids(static_cast<int32_t>(stated.FirstDevice(stage) + i));
+v1::PaddleAnnotations::ProcessMesh MeshOfStage(const AnnotatedPlan& annotations, int stage) {
+  v1::PaddleAnnotations::ProcessMesh out;
+  for (const int64_t size : annotations.mesh.sizes) out.add_shape(static_cast<int32_t>(size));
+  out.mutable_dim_names()->Assign(annotations.mesh.names.begin(), annotations.mesh.names.end());
+  for (int64_t i = 0; i < annotations.mesh.devices(); ++i) {
+    out.add_process_ids(static_cast<int32_t>(annotations.FirstDevice(stage) + i));
   }
   return out;
 }
@@ -40,28 +38,23 @@ Annotations::ProcessMesh MeshOfStage(const StatedPlan& stated, int stage) {
 }  // namespace
 
 absl::StatusOr<v1::PaddleAnnotations> ToPaddle(const v1::Plan& plan) {
-  SW_ASSIGN_OR_RETURN(const StatedPlan stated, StatePlan(plan, Dialect::kPaddle));
-  Annotations out;
+  SW_ASSIGN_OR_RETURN(const AnnotatedPlan annotations,
+                      AnnotatePlan(plan, TargetFramework::kPaddle));
+  v1::PaddleAnnotations out;
   out.set_format_version(kFormatVersion);
-  *out.mutable_process_mesh() = MeshOfStage(stated, 0);
+  *out.mutable_process_mesh() = MeshOfStage(annotations, 0);
   for (int stage = 0; stage < plan.pipeline().stages_size(); ++stage) {
-    *out.add_stage_meshes() = MeshOfStage(stated, stage);
+    *out.add_stage_meshes() = MeshOfStage(annotations, stage);
   }
   out.set_micro_batches(std::max<int64_t>(plan.micro_batches(), 1));
-  for (const auto& [given, tensor] : stated.parameters) {
-    *(*out.add_parameters() = Annotate(tensor, stated.mesh)).mutable_stages() = given->stages();
+  for (const auto& [given, tensor] : annotations.parameters) {
+    *(*out.add_parameters() = PaddleTensor(tensor, annotations.mesh)).mutable_stages() =
+        given->stages();
   }
-  for (const StatedOperator& op : stated.operators) {
-    Annotations::Operator& own = *out.add_operators();
-    own.set_name(op.name);
-    own.set_stage(op.stage);
-    own.set_recomputed(op.recomputed);
-    for (const StatedTensor& input : op.inputs) *own.add_inputs() = Annotate(input, stated.mesh);
-    for (const StatedTensor& output : op.outputs) {
-      *own.add_outputs() = Annotate(output, stated.mesh);
-    }
+  for (const AnnotatedOperator& op : annotations.operators) {
+    WriteOperator(op, annotations.mesh, PaddleTensor, *out.add_operators());
   }
-  out.mutable_warnings()->Assign(stated.warnings.begin(), stated.warnings.end());
+  AddWarnings(annotations.warnings, out);
   return out;
 }
 

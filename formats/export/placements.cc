@@ -1,18 +1,17 @@
-#include "formats/export/placements.h"
-
 #include <algorithm>
 #include <map>
 
 #include "base/status.h"
 #include "base/text.h"
-#include "formats/export/statements.h"
-#include "formats/version.h"
+#include "formats/export/annotations.h"
+#include "formats/export/exporters.h"
+#include "formats/proto/version.h"
 #include "graph/layout_text.h"
 
 namespace shardwright {
 namespace {
 
-// The parameters that a format misstates, by the reason.
+// The parameters that a format cannot express exactly, by the reason.
 using Misses = std::map<std::string, std::vector<std::string>>;
 
 struct Stored {
@@ -36,9 +35,9 @@ bool SameElements(const v1::Parameter& parameter, const Stored& stored, const Me
   return layout.ok() && *layout == stored.layout;
 }
 
-// `state` fills in one parameter, and returns why it is not exact, if it is not.
-template <typename Document, typename StateParameter>
-absl::StatusOr<Document> Restate(const v1::Plan& plan, StateParameter state) {
+// `write` fills in one parameter, and returns why it is not exact, if it is not.
+template <typename Document, typename WriteParameter>
+absl::StatusOr<Document> ExportParameters(const v1::Plan& plan, WriteParameter write) {
   SW_ASSIGN_OR_RETURN(const Mesh mesh, StageMeshOf(plan));
   Document document;
   document.set_format_version(kFormatVersion);
@@ -53,7 +52,7 @@ absl::StatusOr<Document> Restate(const v1::Plan& plan, StateParameter state) {
       out.set_name(parameter.name());
       *out.mutable_shape() = parameter.shape();
       *out.mutable_stages() = parameter.stages();
-      const std::string reason = state(stored, mesh, out);
+      const std::string reason = write(stored, mesh, out);
       out.set_exact(reason.empty());
       if (!reason.empty()) misses[reason].push_back(parameter.name());
       if (parameter.has_optimizer_layout() && !SameElements(parameter, stored, mesh)) {
@@ -75,20 +74,14 @@ absl::StatusOr<Document> Restate(const v1::Plan& plan, StateParameter state) {
   return document;
 }
 
-std::string StateSpec(const Stored& stored, const Mesh& mesh, v1::JaxShardings::Parameter& out) {
-  std::vector<int> order(mesh.rank());
-  for (int axis = 0; axis < mesh.rank(); ++axis) order[axis] = axis;
-  std::ranges::sort(order, {}, [&](int axis) {
-    return std::pair(stored.layout[axis].part, stored.layout[axis].order);
-  });
+std::string WriteSpec(const Stored& stored, const Mesh& mesh, v1::JaxShardings::Parameter& out) {
   std::string reason;
   google::protobuf::ListValue& spec = *out.mutable_spec();
   for (int dim = 0; dim < stored.shape.size(); ++dim) {
     google::protobuf::ListValue axes;
     int64_t ways = 1;
-    for (const int axis : order) {
+    for (const int axis : stored.layout.AxesOfDim(dim)) {
       const Placement& p = stored.layout[axis];
-      if (!p.split() || p.part.dim != dim) continue;
       if (stored.shape[dim] % (ways * mesh.sizes[axis]) != 0) {
         reason = "JAX needs even splits, so an uneven one is replicated, which takes more memory";
         continue;
@@ -110,7 +103,7 @@ std::string StateSpec(const Stored& stored, const Mesh& mesh, v1::JaxShardings::
   return reason;
 }
 
-std::string StatePlacements(const Stored& stored, const Mesh& mesh,
+std::string WritePlacements(const Stored& stored, const Mesh& mesh,
                             v1::TorchPlacements::Parameter& out) {
   for (int axis = 0; axis < mesh.rank(); ++axis) {
     const Placement& p = stored.layout[axis];
@@ -124,11 +117,11 @@ std::string StatePlacements(const Stored& stored, const Mesh& mesh,
 }  // namespace
 
 absl::StatusOr<v1::JaxShardings> ToJax(const v1::Plan& plan) {
-  return Restate<v1::JaxShardings>(plan, StateSpec);
+  return ExportParameters<v1::JaxShardings>(plan, WriteSpec);
 }
 
 absl::StatusOr<v1::TorchPlacements> ToTorch(const v1::Plan& plan) {
-  return Restate<v1::TorchPlacements>(plan, StatePlacements);
+  return ExportParameters<v1::TorchPlacements>(plan, WritePlacements);
 }
 
 }  // namespace shardwright

@@ -1,12 +1,11 @@
-#include "formats/export/schedule.h"
-
 #include <algorithm>
 
 #include "base/status.h"
-#include "costmodel/evaluator.h"
-#include "costmodel/wiring.h"
-#include "formats/convert/plan.h"
-#include "formats/version.h"
+#include "costmodel/step/evaluator.h"
+#include "costmodel/step/resharding_graph.h"
+#include "formats/export/exporters.h"
+#include "formats/proto/plan.h"
+#include "formats/proto/version.h"
 #include "graph/layout_text.h"
 #include "passes/micro_batch.h"
 
@@ -15,10 +14,10 @@ namespace {
 
 class ScheduleWriter {
  public:
-  ScheduleWriter(const Model& model, const Sharding& sharding, const Wiring& wiring)
+  ScheduleWriter(const Model& model, const Sharding& sharding, const ReshardingGraph& reshardings)
       : model_(model),
         sharding_(sharding),
-        wiring_(wiring),
+        reshardings_(reshardings),
         view_of_(model_.graph.tensors.size(), kNone) {
     for (OpId op = 0; op < model_.op_count(); ++op) {
       if (model_.is_view[op]) view_of_[model_.graph.ops[op].outputs[0]] = op;
@@ -37,7 +36,7 @@ class ScheduleWriter {
       out.mutable_fused()->Assign(model_.graph.ops[op].fused.begin(),
                                   model_.graph.ops[op].fused.end());
       out.set_block(model_.block_of[op]);
-      if (!wiring_.reruns[op].empty()) out.set_rerun(wiring_.reruns[op].begin);
+      if (!reshardings_.reruns[op].empty()) out.set_rerun(reshardings_.reruns[op].begin);
       for (const auto [v, u] : model_.reads[op]) *out.add_inputs() = WriteRead(v, u);
     }
     for (const auto [v, u] : model_.reads.back()) *schedule.add_outputs() = WriteRead(v, u);
@@ -54,21 +53,21 @@ class ScheduleWriter {
     v1::Schedule::Stage out;
     out.set_first_block(block);
     for (int v = 0; v < model_.values.size(); ++v) {
-      const std::optional<Crossing> crossing = CrossingInto(model_, sharding_, v, block);
-      if (!crossing) continue;
+      const std::optional<BoundaryTensor> boundary = BoundaryTensorAt(model_, sharding_, v, block);
+      if (!boundary) continue;
       v1::Schedule::Stage::Arrival& arrival = *out.add_arrivals();
       arrival.set_value(model_.tensor(model_.values[v]).name);
-      arrival.set_layout(Text(crossing->layout));
-      arrival.set_held(crossing->held);
-      arrival.set_gradient(crossing->gradient);
+      arrival.set_layout(Text(boundary->layout));
+      arrival.set_held(boundary->held);
+      arrival.set_gradient(boundary->gradient);
     }
     return out;
   }
 
-  v1::Schedule::Route WriteRoute(const Hop& hop) const {
+  v1::Schedule::Route WritePath(const Hop& hop) const {
     v1::Schedule::Route out;
     out.set_regather(hop.regathers);
-    for (const Step& step : hop.route->steps) {
+    for (const Step& step : hop.path->steps) {
       v1::Schedule::Step& own = *out.add_steps();
       for (int axis = 0; axis < sharding_.mesh.rank(); ++axis) {
         if (Contains(step.axes, axis)) own.add_axes(sharding_.mesh.names[axis]);
@@ -87,24 +86,25 @@ class ScheduleWriter {
     out.set_layout(Text(source));
     if (own.optimizer != own.stored) {
       out.set_layout(Text(own.optimizer));
-      *out.mutable_to_stored() = WriteRoute({wiring_.to_stored[v]});
+      *out.mutable_to_stored() = WritePath({reshardings_.to_stored[v]});
       out.set_gradient_with_optimizer(own.gradient_with_optimizer);
     }
-    if (value.shared()) *out.mutable_to_held() = WriteRoute(wiring_.holdings[v].to_held);
+    if (value.shared()) *out.mutable_to_held() = WritePath(reshardings_.held_values[v].to_held);
     return out;
   }
 
   v1::Schedule::Read WriteRead(int v, int u) {
     const Value& value = model_.values[v];
     const Use& use = value.uses[u];
-    const Reading& reading = wiring_.readings[use.op][use.index];
+    const OperandRead& read = reshardings_.reads[use.op][use.index];
     const Layout to = UseLayout(model_, sharding_, use).value_or(Layout{});
     const auto as = [&](TensorId view) {
-      return Text(model_.Restate(to, value.tensor, view, sharding_.mesh).value_or(Layout{}));
+      return Text(
+          model_.TranslateLayout(to, value.tensor, view, sharding_.mesh).value_or(Layout{}));
     };
     v1::Schedule::Read out;
     out.set_value(model_.tensor(value).name);
-    *out.mutable_route() = WriteRoute(reading.hop);
+    *out.mutable_route() = WritePath(read.hop);
     for (TensorId t = use.tensor; t != value.tensor; t = model_.graph.ops[view_of_[t]].inputs[0]) {
       v1::Schedule::View& view = *out.add_views();
       view.set_operator_(model_.graph.ops[view_of_[t]].name);
@@ -113,13 +113,13 @@ class ScheduleWriter {
     std::ranges::reverse(*out.mutable_views());
     out.set_layout(as(use.tensor));
     out.set_gradient(use.gradient);
-    out.set_saved(reading.saved);
+    out.set_saved(read.saved);
     return out;
   }
 
   const Model& model_;
   const Sharding& sharding_;
-  const Wiring& wiring_;
+  const ReshardingGraph& reshardings_;
   std::vector<OpId> view_of_;  // By tensor: the view that makes it.
 };
 
@@ -142,10 +142,11 @@ void AddBatches(const Model& whole, const BatchParts& parts, v1::Schedule& sched
 absl::StatusOr<v1::Schedule> ToSchedule(const Job& job, const Model& micro,
                                         const Sharding& sharding) {
   SW_RETURN_IF_ERROR(Evaluate(job.With(micro), sharding).status());
-  const Fabric fabric(job.cluster, sharding.mesh);
-  Routes routes(micro, fabric, sharding.direct_routes);
-  SW_ASSIGN_OR_RETURN(const Wiring wiring, Wiring::Of(micro, sharding, routes));
-  v1::Schedule schedule = ScheduleWriter(micro, sharding, wiring).Run();
+  const MeshTopology topology(job.cluster, sharding.mesh);
+  ReshardingCache paths(micro, topology, sharding.direct_routes);
+  SW_ASSIGN_OR_RETURN(const ReshardingGraph reshardings,
+                      ReshardingGraph::Of(micro, sharding, paths));
+  v1::Schedule schedule = ScheduleWriter(micro, sharding, reshardings).Run();
   schedule.set_overlap(job.overlap);
   if (micro.micro_batches == 1) return schedule;
   SW_ASSIGN_OR_RETURN(const BatchParts parts, SeparateSamples(job.model));

@@ -1,13 +1,15 @@
+load("//bazel:part.bzl", "cc_part")
+
 # From a plan to pictures and comparisons for people.
-cc_library(
+cc_part(
     name = "report",
-    srcs = glob(["*.cc"]) + [":assets"],
-    hdrs = glob(["*.h"]),
-    copts = ["-O1"],
-    visibility = ["//:service_and_below"],
+    srcs = [":assets"],
     deps = [
-        "//costmodel",
-        "//formats:text",
+        "//base",
+        "//costmodel/step",
+        "//formats/text",
+        "//graph",
+        "//protos:messages",
     ],
 )
 

@@ -2,7 +2,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
-#include "formats/report/drawings.h"
+#include "formats/report/report.h"
 #include "formats/text/plan_terms.h"
 
 namespace shardwright {
@@ -18,7 +18,7 @@ constexpr std::array kThreadNames = {"device", "gathers", "reductions", "sends"}
 
 }  // namespace
 
-std::string ToChromeTrace(const v1::Plan& plan, const Playback& playback) {
+std::string ToChromeTrace(const v1::Plan& plan, const StepEvents& step_events) {
   std::string events;
   const auto next = [&] {
     events += events.empty() ? "\n" : ",\n";
@@ -36,7 +36,7 @@ std::string ToChromeTrace(const v1::Plan& plan, const Playback& playback) {
   }
   std::vector<double> sent_until(Ranks(plan));
   int64_t sends = 0;
-  for (const Span& span : playback.spans) {
+  for (const Span& span : step_events.spans) {
     std::string args;
     if (span.stage >= 0) absl::StrAppendFormat(&args, R"("stage":%d)", span.stage);
     if (span.micro_batch >= 0) {
@@ -44,7 +44,7 @@ std::string ToChromeTrace(const v1::Plan& plan, const Playback& playback) {
     }
     if (span.kind <= Span::kBackward) {
       absl::StrAppendFormat(&args, R"(,"exposed_communication_share":%.4f)",
-                            playback.SharesOf(span).waiting);
+                            step_events.FractionsOf(span).waiting);
     }
     const std::string common = absl::StrFormat(
         R"("name":"%s","cat":"%s","pid":%d,"tid":%d)", kNames[span.kind],
@@ -63,9 +63,9 @@ std::string ToChromeTrace(const v1::Plan& plan, const Playback& playback) {
                           rounded(start), rounded(end) - rounded(start), args);
   }
   const auto kinds = MemoryKinds(plan.cost().memory());
-  for (const Playback::Sample& sample : playback.memory) {
+  for (const StepEvents::Sample& sample : step_events.memory) {
     absl::StrAppendFormat(next(), R"({"ph":"C","name":"bytes","pid":%d,"ts":%.3f,"args":{)",
-                          playback.fullest_rank, sample.start * kMicroseconds);
+                          step_events.fullest_rank, sample.start * kMicroseconds);
     for (size_t kind = 0; kind < kinds.size(); ++kind) {
       absl::StrAppendFormat(&events, R"(%s"%s":%.0f)", kind > 0 ? "," : "", kinds[kind].first,
                             sample.bytes.bytes[kind]);

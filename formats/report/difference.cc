@@ -1,11 +1,10 @@
-#include "formats/report/difference.h"
-
 #include <algorithm>
 #include <cmath>
 #include <map>
 
 #include "absl/strings/str_cat.h"
 #include "formats/report/owners.h"
+#include "formats/report/report.h"
 #include "formats/text/plan_terms.h"
 #include "formats/text/table.h"
 
@@ -18,17 +17,17 @@ struct Decision {
   std::string part, text;
 };
 
-struct Account {
+struct Breakdown {
   std::map<std::string, double> seconds;  // By part.
   // By name, and whether that is a parameter's.
   std::map<std::pair<std::string, bool>, Decision> decisions;
 };
 
-Account AccountOf(const v1::Plan& plan) {
+Breakdown BreakdownOf(const v1::Plan& plan) {
   const v1::Cost& cost = plan.cost();
   const auto ranks = static_cast<double>(Ranks(plan));
   const std::vector<Owned> owned = Owners(plan);
-  Account account;
+  Breakdown breakdown;
   std::map<std::string, double> background;
   double compute_left = cost.compute_seconds() - cost.host_seconds();
   double exposed_left = cost.exposed_communication_seconds();
@@ -39,32 +38,32 @@ Account AccountOf(const v1::Plan& plan) {
     const std::string part = LayerName(op.name()).Pattern();
     const double compute = (op.compute_seconds() + op.recompute_seconds()) *
                            static_cast<double>(plan.micro_batches()) / ranks;
-    account.seconds[part] += compute;
+    breakdown.seconds[part] += compute;
     compute_left -= compute;
-    account.decisions[{op.name(), false}] = {
+    breakdown.decisions[{op.name(), false}] = {
         part, FormatOperands(op) + (op.recomputed() ? ", recomputed" : "")};
     for (const v1::Parameter* each : owned[i].parameters) {
-      const std::string upkeep = UpkeepOf(*each);
-      account.decisions[{each->name(), true}] = {
-          part, absl::StrCat(each->layout(), upkeep.empty() ? "" : ", ", upkeep)};
+      const std::string per_step = PerStepWorkOf(*each);
+      breakdown.decisions[{each->name(), true}] = {
+          part, absl::StrCat(each->layout(), per_step.empty() ? "" : ", ", per_step)};
     }
     for (const v1::Collective* each : owned[i].collectives) {
       const double seconds = each->seconds() / ranks;
-      (each->background() ? background : account.seconds)[part] += seconds;
+      (each->background() ? background : breakdown.seconds)[part] += seconds;
       (each->background() ? all_background : exposed_left) +=
           each->background() ? seconds : -seconds;
     }
   }
   if (all_background > 0 && exposed_left > 0) {
     const double share = std::min(exposed_left / all_background, 1.0);
-    for (const auto& [part, seconds] : background) account.seconds[part] += share * seconds;
+    for (const auto& [part, seconds] : background) breakdown.seconds[part] += share * seconds;
     exposed_left -= share * all_background;
   }
-  account.seconds["(pipeline bubbles)"] += cost.bubble_seconds();
-  account.seconds["(waiting for the host)"] += cost.host_seconds();
-  account.seconds["(optimizer, copies and uneven stages)"] += compute_left;
-  account.seconds["(other communication, less what is hidden)"] += exposed_left;
-  return account;
+  breakdown.seconds["(pipeline bubbles)"] += cost.bubble_seconds();
+  breakdown.seconds["(waiting for the host)"] += cost.host_seconds();
+  breakdown.seconds["(optimizer, copies and uneven stages)"] += compute_left;
+  breakdown.seconds["(other communication, less what is hidden)"] += exposed_left;
+  return breakdown;
 }
 
 std::vector<std::pair<std::string, std::string>> SettingsOf(const v1::Plan& plan) {
@@ -119,8 +118,8 @@ v1::Difference Compare(const v1::Plan& before, const v1::Plan& after) {
     Fill(*difference.add_settings(), name, text, new_settings[i].second, 1);
   }
 
-  Account old = AccountOf(before);
-  Account now = AccountOf(after);
+  Breakdown old = BreakdownOf(before);
+  Breakdown now = BreakdownOf(after);
   for (const auto& [key, own] : old.decisions) now.decisions.insert({key, {own.part, "absent"}});
   for (const auto& [key, own] : now.decisions) old.decisions.insert({key, {own.part, "absent"}});
   std::map<std::array<std::string, 4>, int> changes;

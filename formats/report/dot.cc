@@ -5,7 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/text.h"
-#include "formats/report/drawings.h"
+#include "formats/report/report.h"
 #include "formats/text/plan_terms.h"
 
 namespace shardwright {

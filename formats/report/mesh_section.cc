@@ -89,10 +89,11 @@ Markup MeshSection(const Report& report) {
   const v1::Plan& plan = report.plan;
   int64_t stride = 1;
   for (const v1::Mesh::Axis& axis : plan.mesh().axes()) stride *= axis.size();
-  Markup figures = Tag("p.note", absl::StrCat("For each axis, the group of the first of the ",
-                                              FormatCount(static_cast<double>(stride)),
-                                              " devices, and the links that it uses. A collective "
-                                              "over several axes counts for each, hidden or not."));
+  Markup pictures =
+      Tag("p.note", absl::StrCat("For each axis, the group of the first of the ",
+                                 FormatCount(static_cast<double>(stride)),
+                                 " devices, and the links that it uses. A collective "
+                                 "over several axes counts for each, hidden or not."));
   for (const v1::Mesh::Axis& axis : plan.mesh().axes()) {
     const Group group{axis.size(), stride /= axis.size()};
     const std::vector<bool> crossed = Crossed(plan.cluster(), group);
@@ -110,10 +111,10 @@ Markup MeshSection(const Report& report) {
             links.empty() ? "uses no link" : "over the " + absl::StrJoin(links, " and the ")) +
         Tag("span",
             FormatSeconds(seconds / static_cast<double>(Ranks(plan))) + " of collectives a step");
-    figures += Tag("figure.axis." + AxisColour(plan.mesh(), axis.name()),
-                   Tag("figcaption", caption) + Picture(plan.cluster(), group, crossed));
+    pictures += Tag("figure.axis." + AxisColour(plan.mesh(), axis.name()),
+                    Tag("figcaption", caption) + Picture(plan.cluster(), group, crossed));
   }
-  return figures;
+  return pictures;
 }
 
 }  // namespace shardwright

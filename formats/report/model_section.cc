@@ -73,7 +73,7 @@ Markup Tensors(const v1::Plan& plan, const v1::Operator& op, const Owned& owned)
   for (const v1::Parameter* each : owned.parameters) {
     markup +=
         Tag("div.line", Tag("code", LayerName(each->name()).Pattern()) + Tag("span", "stored") +
-                            Split(plan, *each) + Tag("span", UpkeepOf(*each)));
+                            Split(plan, *each) + Tag("span", PerStepWorkOf(*each)));
   }
   return markup;
 }

@@ -1,5 +1,4 @@
-#include "formats/report/page.h"
-
+#include "formats/report/report.h"
 #include "formats/report/sections.h"
 #include "formats/text/plan_terms.h"
 
@@ -13,7 +12,7 @@ std::string ToHtml(const Report& report) {
   Markup links;
   Markup sections;
   for (const auto& [id, title, draw] :
-       {Part{"verdict", "Verdict", VerdictSection}, Part{"mesh", "Mesh", MeshSection},
+       {Part{"summary", "Summary", StatusSection}, Part{"mesh", "Mesh", MeshSection},
         Part{"step", "Step", StepSection}, Part{"collectives", "Collectives", CollectivesSection},
         Part{"fronts", "Fronts", FrontsSection}, Part{"model", "Model", ModelSection}}) {
     const Markup content = draw(report);

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "formats/report/markup.h"
-#include "formats/report/page.h"
+#include "formats/report/report.h"
 
 namespace shardwright {
 
-Markup VerdictSection(const Report& report);
+Markup StatusSection(const Report& report);
 Markup MeshSection(const Report& report);
 Markup ModelSection(const Report& report);
 Markup StepSection(const Report& report);

@@ -19,13 +19,13 @@ int64_t Units(double value, double most) {
   return most > 0 ? std::lround(kChartUnits * value / most) : 0;
 }
 
-Markup TimeChart(const v1::Plan& plan, const Playback& playback) {
+Markup TimeChart(const v1::Plan& plan, const StepEvents& step_events) {
   const int64_t ranks = Ranks(plan);
   const int64_t rows = std::min(ranks, kMostRows);
   const double row_height = kChartUnits / static_cast<double>(rows);
   Chart chart{.description = "What each pipeline rank's device and network do over the step",
               .height = static_cast<int>(rows * (rows > 4 ? 24 : 52)),
-              .across = TimeTicks(playback.seconds),
+              .across = TimeTicks(step_events.seconds),
               .grid = false,
               .zoomable = true};
   std::map<int64_t, int64_t> row_of;
@@ -40,22 +40,22 @@ Markup TimeChart(const v1::Plan& plan, const Playback& playback) {
   const auto draw = [&](const std::string& colour, int64_t row, double start, double end) {
     const double middle =
         colour == "network" ? kNetworkTop + kNetworkHeight / 2 : kDeviceTop + kDeviceHeight / 2;
-    const int64_t left = Units(start, playback.seconds);
-    const int64_t width = Units(end, playback.seconds) - left;
+    const int64_t left = Units(start, step_events.seconds);
+    const int64_t width = Units(end, step_events.seconds) - left;
     if (width <= 0) return;
     absl::StrAppendFormat(&paths[colour], "M%d %.0fh%d", left,
                           (static_cast<double>(row) + middle) * row_height, width);
   };
-  for (const auto& [rank, row] : row_of) draw("idle", row, 0, playback.seconds);
+  for (const auto& [rank, row] : row_of) draw("idle", row, 0, step_events.seconds);
   const std::string idle = std::exchange(paths["idle"], {});
-  for (const Span& span : playback.spans) {
+  for (const Span& span : step_events.spans) {
     const auto row = row_of.find(span.rank);
     if (row == row_of.end()) continue;
     if (span.kind > Span::kBackward) {
       draw(span.kind == Span::kUpdate ? "update" : "network", row->second, span.start, span.end);
       continue;
     }
-    const Playback::Shares& shares = playback.SharesOf(span);
+    const StepEvents::TimeFractions& shares = step_events.FractionsOf(span);
     const double seconds = span.end - span.start;
     const double computed = span.end - shares.waiting * seconds;
     draw(absl::StrCat(span.kind == Span::kForward ? "forward" : "backward",
@@ -83,14 +83,14 @@ Markup TimeChart(const v1::Plan& plan, const Playback& playback) {
          Tag("p.note", note);
 }
 
-Markup MemoryChart(const v1::Plan& plan, const Playback& playback) {
+Markup MemoryChart(const v1::Plan& plan, const StepEvents& step_events) {
   constexpr double kFarBelow = 4;  // Then the limit is left off the chart.
   const auto peak = static_cast<double>(plan.cost().peak_memory_bytes());
   const auto limit = static_cast<double>(plan.cost().memory_limit_bytes());
   const bool near = peak * kFarBelow > limit;
   const double top = 1.1 * std::max(peak, near ? limit : 1);
   Chart chart{.description = "Memory of the fullest device over the step, by kind",
-              .across = TimeTicks(playback.seconds),
+              .across = TimeTicks(step_events.seconds),
               .up = MemoryTicks(top),
               .zoomable = true};
   const auto kinds = MemoryKinds(plan.cost().memory());
@@ -98,15 +98,15 @@ Markup MemoryChart(const v1::Plan& plan, const Playback& playback) {
   for (size_t count = kinds.size(); count > 0; --count) {
     std::string steps = absl::StrFormat("M0 %.0f", kChartUnits);
     int64_t level = 0;
-    for (const Playback::Sample& sample : playback.memory) {
+    for (const StepEvents::Sample& sample : step_events.memory) {
       const auto& bytes = sample.bytes.bytes;
       const int64_t own = Units(std::accumulate(bytes.begin(), bytes.begin() + count, 0.0), top);
       if (own == level) continue;
-      absl::StrAppendFormat(&steps, "H%dv%d", Units(sample.start, playback.seconds),
+      absl::StrAppendFormat(&steps, "H%dv%d", Units(sample.start, step_events.seconds),
                             std::exchange(level, own) - own);
     }
-    const double end = playback.memory.empty() ? 0 : playback.memory.back().end;
-    absl::StrAppendFormat(&steps, "H%dV%.0fz", Units(end, playback.seconds), kChartUnits);
+    const double end = step_events.memory.empty() ? 0 : step_events.memory.back().end;
+    absl::StrAppendFormat(&steps, "H%dV%.0fz", Units(end, step_events.seconds), kChartUnits);
     const std::string colour = absl::StrCat("c", count - 1);
     chart.marks += Path("area." + colour, steps);
     legend.emplace(legend.begin(), colour,
@@ -120,7 +120,7 @@ Markup MemoryChart(const v1::Plan& plan, const Playback& playback) {
          Tag("p.note",
              absl::StrCat(
                  "Each block's fullest moment, from the first pass to the last",
-                 plan.has_pipeline() ? absl::StrCat(", at rank ", playback.fullest_rank) : "",
+                 plan.has_pipeline() ? absl::StrCat(", at rank ", step_events.fullest_rank) : "",
                  ". The sizes are those at the peak of ", FormatBytes(peak), "."));
 }
 
@@ -128,20 +128,20 @@ Markup MemoryChart(const v1::Plan& plan, const Playback& playback) {
 
 Markup StepSection(const Report& report) {
   const v1::Plan& plan = report.plan;
-  const Playback& playback = report.playback;
+  const StepEvents& step_events = report.step_events;
   const Markup zoom = Tag(
       "label.control",
       "Zoom " +
           Tag("input", {},
               {{"id", "zoom"}, {"type", "range"}, {"min", "0"}, {"max", "12"}, {"value", "0"}}));
   const Markup shortened =
-      playback.micro_batches == plan.micro_batches()
+      step_events.micro_batches == plan.micro_batches()
           ? Markup()
-          : Tag("p.note", absl::StrCat(playback.micro_batches, " of the ", plan.micro_batches(),
+          : Tag("p.note", absl::StrCat(step_events.micro_batches, " of the ", plan.micro_batches(),
                                        " micro-batches are drawn; the others repeat the middle."));
   return zoom + shortened + Tag("h3", "Compute, communication and bubbles") +
-         TimeChart(plan, playback) + Tag("h3", "Memory of the fullest device") +
-         MemoryChart(plan, playback);
+         TimeChart(plan, step_events) + Tag("h3", "Memory of the fullest device") +
+         MemoryChart(plan, step_events);
 }
 
 }  // namespace shardwright

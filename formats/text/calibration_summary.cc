@@ -1,10 +1,9 @@
-#include "formats/text/calibration_summary.h"
-
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/summaries.h"
 #include "formats/text/table.h"
 
 namespace shardwright {
@@ -12,9 +11,9 @@ namespace {
 
 std::string Count(int64_t count) { return FormatCount(static_cast<double>(count)); }
 
-// The figures of other devices that steps ran on are fitted too, but are not part of the cluster.
-bool IsApplied(const v1::Calibration::Figure& figure, const v1::Cluster& cluster) {
-  const std::string& owner = figure.owner();
+// The constants of other devices that steps ran on are fitted too, but are not part of the cluster.
+bool IsApplied(const v1::Calibration::Figure& constant, const v1::Cluster& cluster) {
+  const std::string& owner = constant.owner();
   return owner == "device" || owner == "node" || owner == "network" ||
          std::ranges::any_of(cluster.runtimes(), [&](const v1::Runtime& runtime) {
            return Keyword(runtime.name()) == Keyword(owner);
@@ -36,12 +35,13 @@ std::string SummarizeCalibration(const v1::Cluster& cluster) {
          Count(fit.timings()), Percent(fit.error_before()), Percent(fit.error()),
          Percent(fit.expected_error())});
   }
-  std::vector<TextRow> figures = {{"", "", "before", "now"}};
-  for (const v1::Calibration::Figure& figure : calibration.figures()) {
-    if (!IsApplied(figure, cluster) || figure.before() == figure.value()) continue;
-    figures.push_back({figure.owner(), figure.field(),
-                       figure.before() == 0 ? "none" : absl::StrFormat("%.4g", figure.before()),
-                       absl::StrFormat("%.4g", figure.value())});
+  std::vector<TextRow> constants = {{"", "", "before", "now"}};
+  for (const v1::Calibration::Figure& constant : calibration.figures()) {
+    if (!IsApplied(constant, cluster) || constant.before() == constant.value()) continue;
+    constants.push_back(
+        {constant.owner(), constant.field(),
+         constant.before() == 0 ? "none" : absl::StrFormat("%.4g", constant.before()),
+         absl::StrFormat("%.4g", constant.value())});
   }
   std::vector<TextRow> steps = {{"", "measured", "before", "fitted"}};
   for (const v1::Calibration::Step& step : calibration.steps()) {
@@ -52,7 +52,7 @@ std::string SummarizeCalibration(const v1::Cluster& cluster) {
                       FormatTable(sources, "lrr"),
                       fits.size() > 1 ? Section("Mean absolute error", fits, "lrrrr") : "",
                       steps.size() > 1 ? Section("Steps", steps, "lrrr") : "",
-                      figures.size() > 1 ? Section("Figures", figures, "llrr") : "");
+                      constants.size() > 1 ? Section("Constants", constants, "llrr") : "");
 }
 
 }  // namespace shardwright

@@ -1,5 +1,3 @@
-#include "formats/text/explanation_summary.h"
-
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -11,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/summaries.h"
 #include "formats/text/table.h"
 
 namespace shardwright {

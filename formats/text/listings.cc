@@ -1,8 +1,7 @@
-#include "formats/text/listings.h"
-
 #include "absl/strings/str_join.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/summaries.h"
 #include "formats/text/table.h"
 
 namespace shardwright {
@@ -12,8 +11,7 @@ template <typename Tensors>
 std::string TensorTable(std::string_view title, const Tensors& tensors) {
   std::vector<TextRow> rows;
   for (const auto& tensor : tensors) {
-    rows.push_back({tensor.name(), tensor.dtype(),
-                    absl::StrCat("[", absl::StrJoin(tensor.shape(), ", "), "]")});
+    rows.push_back({tensor.name(), tensor.dtype(), Brackets(tensor.shape())});
   }
   return rows.empty() ? "" : absl::StrCat("\n", title, "\n", FormatTable(FoldLayers(rows)));
 }
@@ -66,8 +64,7 @@ std::string Summarize(const v1::ListStrategiesResponse& op) {
                     FormatSeconds(strategy.backward().compute_seconds()),
                     FormatSeconds(strategy.forward().communication_seconds() +
                                   strategy.backward().communication_seconds()),
-                    FormatBytes(static_cast<double>(strategy.result_bytes())),
-                    FormatBytes(static_cast<double>(strategy.saved_bytes()))});
+                    Bytes(strategy.result_bytes()), Bytes(strategy.saved_bytes())});
   }
   return absl::StrCat(op.strategies_size(), " strategies of ", Printable(op.name()), " (",
                       Printable(op.type()), ") on the mesh ", Printable(FormatMesh(op.mesh())),

@@ -1,8 +1,7 @@
-#include "formats/text/operator_summary.h"
-
 #include "absl/strings/str_join.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/summaries.h"
 #include "formats/text/table.h"
 
 namespace shardwright {

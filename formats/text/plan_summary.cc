@@ -1,13 +1,13 @@
-#include "formats/text/plan_summary.h"
-
 #include <algorithm>
 #include <cmath>
 #include <map>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/summaries.h"
 #include "formats/text/table.h"
 
 namespace shardwright {
@@ -45,18 +45,54 @@ std::string HostNote(const v1::Cost& cost) {
   return absl::StrCat(" (", FormatSeconds(cost.host_seconds()), " of it waiting for the host)");
 }
 
-std::string Verdict(const v1::Plan& plan) {
+// "x=64 (64 devices along one axis, x)"
+std::string DescribeMesh(const v1::Plan& plan) {
+  const auto& axes = plan.mesh().axes();
+  const std::string sizes = absl::StrJoin(
+      axes, " by ", [](std::string* out, const auto& axis) { absl::StrAppend(out, axis.size()); });
+  const std::string words = axes.size() == 1
+                                ? absl::StrCat(sizes, " devices along one axis, ", axes[0].name())
+                                : absl::StrCat("a grid of ", sizes, " devices");
+  return absl::StrCat(FormatMesh(plan.mesh()), " (", sizes == "1" ? "one device" : words,
+                      plan.has_pipeline() ? "; the pipeline runs along pp)" : ")");
+}
+
+std::string DescribeStatus(const v1::Plan& plan) {
+  const v1::Plan::Status status = ProvedStatus(plan);
+  std::string_view meaning = "it does not fit in memory";
+  if (Fits(plan.cost())) meaning = "it fits in memory, and is not proved the fastest";
+  if (status == v1::Plan::STATUS_OPTIMAL) meaning = "it fits, and is within --gap of the bound";
+  return absl::StrCat(Plain(v1::Plan::Status_Name(status)), " (", meaning, ")");
+}
+
+// Indented lines that explain each term whose mark occurs in `text`.
+using LegendTerm = std::pair<std::string_view, std::string_view>;
+std::string Legend(std::string_view text, std::initializer_list<LegendTerm> terms) {
+  constexpr size_t kWidth = 100;
+  std::vector<std::string> lines;
+  for (const auto& [mark, meaning] : terms) {
+    if (!absl::StrContains(text, mark)) continue;
+    if (lines.empty() || lines.back().size() + meaning.size() >= kWidth) lines.emplace_back(" ");
+    absl::StrAppend(&lines.back(), " ", meaning, ".");
+  }
+  return lines.empty() ? "" : absl::StrJoin(lines, "\n") + "\n";
+}
+
+std::string Headline(const v1::Plan& plan) {
   const v1::Cost& cost = plan.cost();
   std::vector<TextRow> rows = {
-      {"mesh", FormatMesh(plan.mesh())},
+      {"mesh", DescribeMesh(plan)},
       {"step time",
        absl::StrCat(FormatSeconds(cost.step_seconds()), " predicted: compute ",
                     FormatSeconds(cost.compute_seconds()), HostNote(cost),
                     ", exposed communication ", FormatSeconds(cost.exposed_communication_seconds()),
-                    plan.has_pipeline() ? ", bubble " + FormatSeconds(cost.bubble_seconds()) : "")},
+                    " (not overlapped)",
+                    plan.has_pipeline()
+                        ? ", bubble " + FormatSeconds(cost.bubble_seconds()) + " (stages idle)"
+                        : "")},
       {"peak memory",
        absl::StrCat(Bytes(cost.peak_memory_bytes()), " of ", Bytes(cost.memory_limit_bytes()),
-                    Fits(cost) ? "" : ": DOES NOT FIT")}};
+                    Fits(cost) ? " on the fullest device" : ": DOES NOT FIT")}};
   if (plan.has_accuracy()) {
     rows.insert(rows.end() - 1,
                 {"expected error",
@@ -69,11 +105,14 @@ std::string Verdict(const v1::Plan& plan) {
     rows.push_back({"framework", "only plans that " + search.framework() + " can express"});
   }
   if (search.has_objective_seconds()) {
+    const bool free = search.fixed().empty() && search.framework().empty() &&
+                      search.pins().empty() && search.mesh_sizes().empty();
     rows.push_back(
         {"lower bound",
          search.has_proved_gap()
-             ? absl::StrFormat("%s (gap %.2f%%)", FormatSeconds(search.lower_bound_seconds()),
-                               100 * search.proved_gap())
+             ? absl::StrFormat("%s (gap %.2f%%): no plan%s can be predicted faster than this",
+                               FormatSeconds(search.lower_bound_seconds()),
+                               100 * search.proved_gap(), free ? "" : " within your constraints")
              : "none on the step time; plan again to get one"});
     rows.push_back(
         {"searched", absl::StrFormat("%d mesh%s and %s conventional layouts in %.1f s%s",
@@ -83,13 +122,15 @@ std::string Verdict(const v1::Plan& plan) {
                                      search.wall_seconds(),
                                      search.fixed().empty() ? "" : ", with " + search.fixed())});
   }
-  rows.push_back({"status", Plain(v1::Plan::Status_Name(ProvedStatus(plan)))});
+  rows.push_back({"status", DescribeStatus(plan)});
   return FormatTable(rows);
 }
 
 std::string BaselineSection(const v1::Plan& plan) {
   std::vector<TextRow> rows;
+  std::string layouts;
   for (const v1::Baseline& baseline : plan.baselines()) {
+    layouts += "," + baseline.layout();
     const double ratio =
         plan.cost().step_seconds() > 0 ? baseline.step_seconds() / plan.cost().step_seconds() : 1;
     rows.push_back(
@@ -97,7 +138,15 @@ std::string BaselineSection(const v1::Plan& plan) {
          Bytes(baseline.peak_memory_bytes()),
          baseline.fits() ? absl::StrFormat("%.3f x this plan's time", ratio) : "does not fit"});
   }
-  return Section("Baselines, under the same cost model", rows, "llrr");
+  return Section("Baselines, under the same cost model", rows, "llrr") +
+         Legend(layouts, {{",dp=", "dp, tp: data- and tensor-parallel degrees"},
+                          {",sp=", "sp=1: sequence parallelism"},
+                          {",zero=", "zero: the ZeRO stage"},
+                          {",pp=", "pp: pipeline ranks"},
+                          {",vpp=", "vpp: stages on each rank"},
+                          {",cp=", "cp: context-parallel degree"},
+                          {",ep=", "ep: expert-parallel degree"},
+                          {",micro=", "micro: samples in a micro-batch"}});
 }
 
 std::string StageSection(const v1::Plan& plan) {
@@ -121,12 +170,12 @@ std::string StageSection(const v1::Plan& plan) {
 }
 
 std::string SearchSection(const v1::Search& search) {
-  std::map<std::tuple<int, int, int64_t, int>, int> regimes;
+  std::map<std::tuple<int, int, int64_t, int>, int> configs;
   for (const v1::Search::MeshResult& mesh : search.meshes()) {
-    ++regimes[{mesh.pp(), mesh.vpp(), mesh.micro_batches(), mesh.recomputed_blocks()}];
+    ++configs[{mesh.pp(), mesh.vpp(), mesh.micro_batches(), mesh.recomputed_blocks()}];
   }
   std::vector<TextRow> rows;
-  for (const auto& [key, meshes] : regimes) {
+  for (const auto& [key, meshes] : configs) {
     const auto& [pp, vpp, micro_batches, recomputed] = key;
     rows.push_back({absl::StrCat("pp=", pp, ",vpp=", vpp, ",micro_batches=", micro_batches),
                     absl::StrCat(recomputed, " recomputed"),
@@ -163,29 +212,41 @@ std::string CollectiveSection(const v1::Plan& plan) {
 }
 
 std::string LayoutSections(const v1::Plan& plan) {
+  std::string layouts;
   std::vector<TextRow> parameters;
   for (const v1::Parameter& each : plan.parameters()) {
+    absl::StrAppend(&layouts, each.layout(), each.optimizer_layout());
     parameters.push_back({each.name(), each.layout(),
                           Brackets(each.shape()) + " -> " + Brackets(each.local_shape()),
-                          UpkeepOf(each)});
+                          PerStepWorkOf(each)});
   }
   std::vector<TextRow> operators;
   for (const v1::Operator& each : plan.operators()) {
     if (each.view()) continue;
     operators.push_back(
         {each.name(), each.type() + (each.fused().empty() ? "" : ", fused"), FormatOperands(each)});
+    layouts += operators.back().back();
   }
   return absl::StrCat(
-      "\nA layout has one entry for each mesh axis but pp: S(d) splits dimension d, I and R "
-      "replicate\n(under R the gradient is a partial sum), and P is a partial sum. * is gathered "
-      "again for backward.\n",
+      "\nA layout says how a tensor lies along each mesh axis",
+      plan.has_pipeline() ? " but pp" : "", ":\n",
+      Legend(layouts, {{"S", "S(d): split along dimension d"},
+                       {"I", "I: whole on every device"},
+                       {"R", "R: whole, with a gradient to sum"},
+                       {"P", "P: a partial sum"},
+                       {"outer", "outer=n: each of the dimension's n pieces is split"},
+                       {"inner", "inner=n: in runs of n elements"},
+                       {"order", "order: which axis splits first"},
+                       {"*", "*: gathered again for backward"}}),
+      "  A parameter shows its whole shape -> a device's part. An operator shows inputs -> "
+      "outputs.\n",
       Section("Parameters", FoldLayers(parameters)), Section("Operators", FoldLayers(operators)));
 }
 
 }  // namespace
 
 std::string SummarizePlan(const v1::Plan& plan) {
-  return absl::StrCat(Printable(Title(plan)), "\n", Verdict(plan), BaselineSection(plan),
+  return absl::StrCat(Printable(Title(plan)), "\n", Headline(plan), BaselineSection(plan),
                       SearchSection(plan.search()), StageSection(plan), MemorySection(plan.cost()),
                       CollectiveSection(plan), LayoutSections(plan));
 }

@@ -47,7 +47,7 @@ std::string Recomputation(const v1::Plan& plan) {
                       " selectively");
 }
 
-std::string UpkeepOf(const v1::Parameter& parameter) {
+std::string PerStepWorkOf(const v1::Parameter& parameter) {
   if (!parameter.has_optimizer_layout()) return "";
   return absl::StrCat(parameter.gradient_with_optimizer() ? "gradient and " : "", "optimizer ",
                       parameter.optimizer_layout());
@@ -68,6 +68,12 @@ int64_t Ranks(const v1::Plan& plan) {
   return plan.has_pipeline() && !plan.mesh().axes().empty()
              ? std::max<int64_t>(plan.mesh().axes(0).size(), 1)
              : 1;
+}
+
+bool WasCutShort(const v1::Plan& plan) {
+  return std::ranges::any_of(plan.warnings(), [](const std::string& text) {
+    return text.starts_with(kInterrupted) || text.starts_with(kHurried);
+  });
 }
 
 v1::Plan::Status ProvedStatus(const v1::Plan& plan) {

@@ -1,4 +1,4 @@
-// The words and small figures that every view of a plan shares.
+// The words and small numbers that every view of a plan shares.
 #pragma once
 
 #include <string>
@@ -15,9 +15,9 @@ std::string Title(const v1::Plan& plan);       // "Plan for llama on 8xH100, bat
 std::string FormatMesh(const v1::Mesh& mesh);  // "x=8, y=8"
 std::string Plain(std::string_view name);      // "KIND_ALL_REDUCE" as "all-reduce".
 std::string Bytes(int64_t bytes);
-std::string Percent(double share);                     // "4.2%"
-std::string Recomputation(const v1::Plan& plan);       // Empty if there is none.
-std::string UpkeepOf(const v1::Parameter& parameter);  // "optimizer S(0)", if that differs.
+std::string Percent(double share);                          // "4.2%"
+std::string Recomputation(const v1::Plan& plan);            // Empty if there is none.
+std::string PerStepWorkOf(const v1::Parameter& parameter);  // "optimizer S(0)", if that differs.
 
 template <typename Numbers>
 std::string Brackets(const Numbers& numbers) {
@@ -29,6 +29,11 @@ std::vector<std::pair<std::string, int64_t>> MemoryKinds(const v1::Memory& memor
 
 bool Fits(const v1::Cost& cost);
 int64_t Ranks(const v1::Plan& plan);  // Of its pipeline; 1 without one.
+// Each starts the warning of a search that something other than its own time limit ended.
+inline constexpr std::string_view kInterrupted = "the search was interrupted";
+inline constexpr std::string_view kHurried = "the search had no time to end";
+bool WasCutShort(const v1::Plan& plan);  // Whether it has such a warning.
+
 // A plan of release 0.1.0 that says it is optimal is known only to be feasible.
 v1::Plan::Status ProvedStatus(const v1::Plan& plan);
 

@@ -1,10 +1,9 @@
-#include "formats/text/series_summary.h"
-
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/summaries.h"
 #include "formats/text/table.h"
 
 namespace shardwright {
@@ -23,11 +22,9 @@ TextRow Heading(TextRow row) {
   return row;
 }
 
-std::string Peak(const v1::PlanPoint& point) {
-  return FormatBytes(static_cast<double>(point.cost().peak_memory_bytes()));
-}
+std::string PeakCell(const v1::PlanPoint& point) { return Bytes(point.cost().peak_memory_bytes()); }
 
-std::string Step(const v1::PlanPoint& point) {
+std::string StepCell(const v1::PlanPoint& point) {
   return point.fits() ? FormatSeconds(point.cost().step_seconds()) : "does not fit";
 }
 
@@ -38,7 +35,7 @@ std::string Summarize(const v1::FrontierResponse& front) {
   for (const v1::PlanPoint& point : front.points()) {
     const double fastest = front.points(0).cost().step_seconds();
     const double more = fastest > 0 ? point.cost().step_seconds() / fastest - 1 : 0;
-    rows.push_back(Row({Peak(point), Step(point), absl::StrFormat("%.1f%%", 100 * more)}, point));
+    rows.push_back(Row({PeakCell(point), StepCell(point), Percent(more)}, point));
   }
   return "Predicted time against memory\n" + FormatTable(rows, "rrrlrrr");
 }
@@ -55,8 +52,8 @@ std::string Summarize(const v1::ScalingResponse& scaling) {
         point.fits() && device_seconds(point) > 0
             ? absl::StrFormat("%.0f%%", 100 * device_seconds(*first) / device_seconds(point))
             : "";
-    rows.push_back(Row({absl::StrCat(point.nodes()), absl::StrCat(point.devices()), Step(point),
-                        efficiency, Peak(point)},
+    rows.push_back(Row({absl::StrCat(point.nodes()), absl::StrCat(point.devices()), StepCell(point),
+                        efficiency, PeakCell(point)},
                        point));
   }
   return absl::StrCat(

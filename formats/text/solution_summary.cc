@@ -1,9 +1,8 @@
-#include "formats/text/solution_summary.h"
-
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
+#include "formats/text/summaries.h"
 
 namespace shardwright {
 

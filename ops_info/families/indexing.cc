@@ -164,8 +164,9 @@ absl::Status ScatterNd(OpBuilder& op) {
     do {
       Index place = list;
       place.push_back(0);
-      while (place.back() < depth && PlaceOn(op, place.back(), place) == at[place.back()])
+      while (place.back() < depth && PlaceOn(op, place.back(), place) == at[place.back()]) {
         ++place.back();
+      }
       if (place.back() < depth) continue;
       place.insert(place.erase(place.end() - 1), at.begin() + depth, at.end());
       value = op.At(2, place);

@@ -9,7 +9,7 @@ struct Scores {
   Dims all, rows;
 };
 
-std::string Reduction(OpBuilder& op) {
+std::string ReductionMode(OpBuilder& op) {
   return op.Text("reduction", op.framework() == Framework::kPaddle ? "none" : "mean");
 }
 
@@ -40,7 +40,7 @@ absl::StatusOr<Scores> BindScores(OpBuilder& op, int scores, int labels) {
     SW_RETURN_IF_ERROR(op.Bind(labels + 1, {op.Whole(op.Size(dims.all[axis]))}));
     op.NoGradient(labels + 1);
   }
-  const std::string reduction = Reduction(op);
+  const std::string reduction = ReductionMode(op);
   if (reduction != "mean" && reduction != "sum" && reduction != "none") {
     return BadInput("reduction is ", Quote(reduction), "; use mean, sum or none");
   }
@@ -57,7 +57,7 @@ absl::StatusOr<Scores> BindScores(OpBuilder& op, int scores, int labels) {
 
 absl::Status CrossEntropy(OpBuilder& op) {
   SW_ASSIGN_OR_RETURN(Scores dims, BindScores(op, 0, 1));
-  if (Reduction(op) != "none") {
+  if (ReductionMode(op) != "none") {
     for (const Dim& dim : std::exchange(dims.rows, {})) op.Set(dim, FactorKind::kSummed);
   }
   op.Output(dims.rows, op.dtype(0) == DType::kF64 ? DType::kF64 : DType::kF32);

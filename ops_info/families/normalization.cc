@@ -1,4 +1,4 @@
-// Operators that scale each element by statistics of its row. The row may be split, at the price
+// Operators that scale each element by statistics of its row. The row may be split, at the cost
 // of all-reducing those statistics.
 #include "ops_info/families/families.h"
 

@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 
-from shardwright._binary import find_binary
+from shardwright._client.binary import find_binary
 
 
 def main() -> None:

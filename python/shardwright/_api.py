@@ -1,16 +1,15 @@
 """The package's functions. docs/python.md is their manual."""
 
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Union
 
-from shardwright import _binary, _flags, _remote
-from shardwright._agreement import once_for_all_ranks
-from shardwright._connection import KEYWORDS as _SERVER
-from shardwright._connection import Connection
+from shardwright._client import binary, connection, flags
+from shardwright._client.agreement import once_for_all_ranks
+from shardwright._client.flags import Cluster
 from shardwright._errors import BadInputError, NoFitError
-from shardwright._flags import Cluster
 from shardwright._graph import Graph
 from shardwright._plan import Plan
 from shardwright._results import OnProgress, Verification
@@ -50,7 +49,7 @@ def capture(
     from shardwright._capture.arguments import Call
     from shardwright._capture.capture import capture_module
 
-    batch, seq = _flags.whole_number("batch", batch), _flags.whole_number("seq", seq)
+    batch, seq = flags.whole_number("batch", batch), flags.whole_number("seq", seq)
     call = Call.of(
         model, inputs, batch, seq, dtype, batch_dim, rules or {}, keep_outputs, bool(inference)
     )
@@ -58,8 +57,8 @@ def capture(
 
 
 def _model_arguments(
-    model: Model, inputs: Inputs | None, options: dict[str, Any]
-) -> list[_binary.Argument]:
+    verb: str, model: Model, inputs: Inputs | None, options: dict[str, Any]
+) -> list[binary.Argument]:
     own = {key: options.pop(key) for key in _CAPTURE if key in options}
     if isinstance(model, str | os.PathLike | Graph):
         if own or inputs is not None:
@@ -70,8 +69,8 @@ def _model_arguments(
         own |= {key: options.pop(key, None) for key in _FIXED_BY_CAPTURE}
         model = capture(model, inputs, inference=bool(options.get("inference")), **own)
     if isinstance(model, Graph):
-        return [_binary.Content("the model", model._text), *_flags.to_flags(options)]
-    return [_binary.path_argument(model), *_flags.to_flags(options)]
+        return [binary.Content("the model", model._text), *flags.to_flags(verb, options)]
+    return [binary.path_argument(model), *flags.to_flags(verb, options)]
 
 
 def _as_plan(plan: Plan | str | os.PathLike[str]) -> Plan:
@@ -82,17 +81,13 @@ def _as_plan(plan: Plan | str | os.PathLike[str]) -> Plan:
 
 def _make_plan(
     verb: str,
-    arguments: list[_binary.Argument],
-    connection: Connection | None,
+    arguments: list[binary.Argument],
+    server: list[binary.Argument],
     progress: OnProgress | None = None,
 ) -> Plan:
-    def answer() -> str:
-        text = _remote.result_of(verb, arguments, connection, progress)
-        return Plan._read(_binary.Content("the server's plan", text))._text if connection else text
-
-    texts = [each if isinstance(each, str) else each.text for each in arguments]
-    question = json.dumps([verb, connection and connection.replicas, texts])
-    return Plan._of(once_for_all_ranks(question, answer))
+    texts = [each if isinstance(each, str) else each.text for each in [*server[:1], *arguments]]
+    answer = functools.partial(binary.result_of, verb, [*server, *arguments], progress)
+    return Plan._of(once_for_all_ranks(json.dumps([verb, texts]), answer))
 
 
 def plan(
@@ -110,11 +105,10 @@ def plan(
     options: The flags of `shardwright plan`, and for a module the keywords of `capture`.
         With `server="HOST:PORT"` a server does the work; a bearer token may be given as `token`.
     """
-    known = (*_flags.MODEL, *_flags.CLUSTER, *_flags.SEARCH, *_CAPTURE, *_SERVER)
-    _flags.check_keywords("plan", options, known)
-    connection = Connection.take_from(options)
-    arguments = _model_arguments(model, inputs, {"cluster": cluster, **options})
-    result = _make_plan("plan", arguments, connection, progress)
+    flags.check_keywords("plan", "plan", options, also=_CAPTURE)
+    server = connection.take_flags("plan", options)
+    arguments = _model_arguments("plan", model, inputs, {"cluster": cluster, **options})
+    result = _make_plan("plan", arguments, server, progress)
     if result._fields["status"] not in ("STATUS_OPTIMAL", "STATUS_FEASIBLE"):
         raise NoFitError(result.export("summary").rstrip(), result)
     return result
@@ -129,10 +123,9 @@ def evaluate(
     plan: Plan | str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Plan:
-    """Prices a conventional `layout` such as "dp=8,zero=3", or a `plan`. It need not fit."""
-    known = (*_flags.MODEL, *_flags.CLUSTER, "threads", "baselines", *_CAPTURE, *_SERVER)
-    _flags.check_keywords("evaluate", options, known)
-    connection = Connection.take_from(options)
+    """Evaluates a conventional `layout` such as "dp=8,zero=3", or a `plan`. It need not fit."""
+    flags.check_keywords("evaluate", "evaluate", options, also=_CAPTURE)
+    server = connection.take_flags("evaluate", options)
     if (layout is None) == (plan is None):
         raise BadInputError("give either layout or plan")
     saved = None if plan is None else _as_plan(plan)
@@ -142,34 +135,32 @@ def evaluate(
         options.setdefault("dtype", call["dtype"] or None)
         for key in ("inference", "keep_outputs"):
             options.setdefault(key, call[key])
-    arguments = _model_arguments(model, inputs, {"cluster": cluster, "layout": layout, **options})
+    options |= {"cluster": cluster, "layout": layout}
+    arguments = _model_arguments("evaluate", model, inputs, options)
     if saved:
-        arguments += ["--plan", _binary.Content("the plan", saved._text)]
-    return _make_plan("evaluate", arguments, connection)
+        arguments += ["--plan", binary.Content("the plan", saved._text)]
+    return _make_plan("evaluate", arguments, server)
 
 
-def _series(
-    verb: str, model: Model, inputs: Inputs | None, options: dict[str, Any], own: str
-) -> dict[str, Any]:
-    known = (*_flags.MODEL, *_flags.CLUSTER, *_flags.SEARCH, *_CAPTURE, *_SERVER, own)
-    _flags.check_keywords(verb, options, [k for k in known if (verb, k) != ("scaling", "mesh")])
-    connection = Connection.take_from(options)
-    arguments = _model_arguments(model, inputs, options)
-    return dict(json.loads(_remote.result_of(verb, arguments, connection)))
+def _ask(verb: str, model: Model, inputs: Inputs | None, options: dict[str, Any]) -> dict[str, Any]:
+    flags.check_keywords(verb, verb, options, also=_CAPTURE)
+    server = connection.take_flags(verb, options)
+    arguments = _model_arguments(verb, model, inputs, options)
+    return dict(json.loads(binary.result_of(verb, [*server, *arguments])))
 
 
 def frontier(
     model: Model, inputs: Inputs | None = None, *, cluster: Cluster, **options: Any
 ) -> dict[str, Any]:
     """What `shardwright frontier --json` says: the `points` of time against memory."""
-    return _series("frontier", model, inputs, {"cluster": cluster, **options}, "points")
+    return _ask("frontier", model, inputs, {"cluster": cluster, **options})
 
 
 def scaling(
     model: Model, inputs: Inputs | None = None, *, cluster: Cluster, **options: Any
 ) -> dict[str, Any]:
     """What `shardwright scaling --json` says: `points` by node count, and the `fewest_nodes`."""
-    return _series("scaling", model, inputs, {"cluster": cluster, **options}, "nodes")
+    return _ask("scaling", model, inputs, {"cluster": cluster, **options})
 
 
 def calibrate(
@@ -185,26 +176,24 @@ def calibrate(
         or what `shardwright.probe.measure` returned.
     options: `server`, and how to call it.
     """
-    _flags.check_keywords("calibrate", options, ("cluster", "nic_gbps", "threads", *_SERVER))
-    connection = Connection.take_from(options)
+    flags.check_keywords("calibrate", "calibrate", options)
+    server = connection.take_flags("calibrate", options)
     if not measurements:
         raise BadInputError("give at least one file of measurements")
     files = [
-        _binary.Content("the measurements", json.dumps(dict(each)))
+        binary.Content("the measurements", json.dumps(dict(each)))
         if isinstance(each, Mapping)
-        else _binary.path_argument(each)
+        else binary.path_argument(each)
         for each in measurements
     ]
-    flags = _flags.to_flags({"cluster": cluster, "nic_gbps": nic_gbps, "threads": threads})
-    return dict(json.loads(_remote.result_of("calibrate", [*files, *flags], connection)))
+    options |= {"cluster": cluster, "nic_gbps": nic_gbps, "threads": threads}
+    arguments = [*server, *files, *flags.to_flags("calibrate", options)]
+    return dict(json.loads(binary.result_of("calibrate", arguments)))
 
 
 def inspect(model: Model, inputs: Inputs | None = None, **options: Any) -> dict[str, Any]:
     """What `shardwright inspect --json` says of a model, such as its `unknown_ops`."""
-    _flags.check_keywords("inspect", options, (*_flags.MODEL, *_CAPTURE, *_SERVER))
-    connection = Connection.take_from(options)
-    arguments = _model_arguments(model, inputs, options)
-    return dict(json.loads(_remote.result_of("inspect", arguments, connection)))
+    return _ask("inspect", model, inputs, options)
 
 
 def verify(

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from shardwright._binary import write_atomically
+from shardwright._client.binary import write_atomically
 
 
 class Graph:

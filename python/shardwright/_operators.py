@@ -4,9 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardwright import _flags, _remote
-from shardwright._connection import KEYWORDS, Connection
-from shardwright._flags import Cluster
+from shardwright._client import binary, connection, flags
+from shardwright._client.flags import Cluster
 
 Input = Sequence[int] | tuple[Sequence[int], str] | str
 
@@ -35,14 +34,13 @@ def describe_operator(
     options: `outputs`, `rank`, `dtype`, `inference`, `nic_gbps`, `runtime`; and `server`, with
         how to call it.
     """
-    known = ("outputs", "rank", "dtype", "inference", "nic_gbps", "runtime", *KEYWORDS)
-    _flags.check_keywords("describe_operator", options, known)
-    connection = Connection.take_from(options)
-    flags = {
+    flags.check_keywords("describe_operator", "operator", options, without=("input", "attr"))
+    server = connection.take_flags("operator", options)
+    options |= {
         "cluster": cluster,
         "input": [_input_text(each) for each in inputs],
         "attr": attrs or {},
         "strategy": None if strategy is None else str(strategy),
     }
-    arguments = [*_flags.to_flags(flags | options), "--", type]
-    return dict(json.loads(_remote.result_of("operator", arguments, connection)))
+    arguments = [*server, *flags.to_flags("operator", options), "--", type]
+    return dict(json.loads(binary.result_of("operator", arguments)))

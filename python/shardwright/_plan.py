@@ -9,11 +9,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from shardwright import _binary, _flags, _remote
-from shardwright._connection import KEYWORDS, Connection
+from shardwright._client import binary, connection, flags
 from shardwright._errors import BadInputError
-from shardwright._layout import Layout, Mesh
 from shardwright._results import Findings
+from shardwright._spmd.layout import Layout, Mesh
 
 if TYPE_CHECKING:
     import torch
@@ -42,19 +41,19 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        return cls._read(_binary.path_argument(path))
+        return cls._read(binary.path_argument(path))
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Plan":
-        return cls._read(_binary.Content("the plan", json.dumps(dict(fields))))
+        return cls._read(binary.Content("the plan", json.dumps(dict(fields))))
 
     @classmethod
-    def _read(cls, source: _binary.Argument) -> "Plan":
-        return cls._of(_binary.run(["export", source, "--format=json"]).decode())
+    def _read(cls, source: binary.Argument) -> "Plan":
+        return cls._of(binary.run(["export", source, "--format=json"]).decode())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the JSON that the command line writes, atomically."""
-        _binary.write_atomically(path, self._text)
+        binary.write_atomically(path, self._text)
 
     def to_dict(self) -> dict[str, Any]:
         """A copy of that JSON, in which 64-bit integers are strings."""
@@ -65,8 +64,8 @@ class Plan:
         return self._export(format, warn=True)
 
     def _export(self, format: str, warn: bool = False) -> str:
-        source = _binary.Content("the plan", self._text)
-        return _binary.run(["export", source, f"--format={format}"], warn=warn).decode()
+        source = binary.Content("the plan", self._text)
+        return binary.run(["export", source, f"--format={format}"], warn=warn).decode()
 
     def export_onnx(self, model: str | os.PathLike[str], path: str | os.PathLike[str]) -> list[str]:
         """Writes the ONNX `model` to `path` with this plan as its device configuration.
@@ -74,8 +73,8 @@ class Plan:
         Returns what ONNX cannot express.
         """
         files = [f"--model={os.fspath(model)}", f"--output={os.fspath(path)}"]
-        source = _binary.Content("the plan", self._text)
-        answer = _binary.run(["export", source, "--format=onnx", *files, "--json"])
+        source = binary.Content("the plan", self._text)
+        answer = binary.run(["export", source, "--format=onnx", *files, "--json"])
         return list(json.loads(answer)["warnings"])
 
     def report(
@@ -91,20 +90,22 @@ class Plan:
         frontier, scaling: What the functions of those names returned, or their verbs saved.
         options: `server`, and how to call it.
         """
-        _flags.check_keywords("report", options, KEYWORDS)
-        connection = Connection.take_from(options)
-        arguments: list[_binary.Argument] = [_binary.Content("the plan", self._text)]
+        flags.check_keywords("report", "report", options)
+        arguments = [
+            binary.Content("the plan", self._text),
+            *connection.take_flags("report", options),
+        ]
         for name, front in (("frontier", frontier), ("scaling", scaling)):
             if isinstance(front, Mapping):
-                arguments += [f"--{name}", _binary.Content(f"the {name}", json.dumps(dict(front)))]
+                arguments += [f"--{name}", binary.Content(f"the {name}", json.dumps(dict(front)))]
             elif front is not None:
-                arguments += [f"--{name}", _binary.path_argument(front)]
-        answer = json.loads(_remote.result_of("report", arguments, connection))
+                arguments += [f"--{name}", binary.path_argument(front)]
+        answer = json.loads(binary.result_of("report", arguments))
         for text in answer["warnings"]:
             warnings.warn(text, stacklevel=2)
         page: str = answer["html"]
         if path is not None:
-            _binary.write_atomically(path, page)
+            binary.write_atomically(path, page)
         return page
 
     def explain(self, op: str | None = None, **options: Any) -> Findings:
@@ -112,11 +113,8 @@ class Plan:
 
         options: `alternatives`, `time_limit`, `threads`; and `server`, with how to call it.
         """
-        _flags.check_keywords(
-            "explain", options, ("alternatives", "time_limit", "threads", *KEYWORDS)
-        )
-        connection = Connection.take_from(options)
-        return self._ask("explain", _flags.to_flags({"op": op, **options}), connection)
+        flags.check_keywords("explain", "explain", options)
+        return self._ask("explain", [], {"op": op, **options})
 
     def diff(
         self, other: "Plan | str | os.PathLike[str] | Mapping[str, Any]", **options: Any
@@ -125,25 +123,20 @@ class Plan:
 
         options: `server`, and how to call it.
         """
-        _flags.check_keywords("diff", options, KEYWORDS)
-        connection = Connection.take_from(options)
+        flags.check_keywords("diff", "diff", options, without=["layout"])
         if isinstance(other, Plan):
-            return self._ask("diff", [_binary.Content("the other plan", other._text)], connection)
+            return self._ask("diff", [binary.Content("the other plan", other._text)], options)
         if isinstance(other, Mapping):
-            return self._ask("diff", _flags.to_flags({"layout": other}), connection)
-        return self._ask("diff", [_binary.path_argument(other)], connection)
+            return self._ask("diff", [], {"layout": other, **options})
+        return self._ask("diff", [binary.path_argument(other)], options)
 
-    def _ask(
-        self, verb: str, flags: list[_binary.Argument], connection: Connection | None
-    ) -> Findings:
-        arguments = [_binary.Content("the plan", self._text), *flags]
-        if connection:
-            answer = json.loads(_remote.result_of(verb, arguments, connection))
-            summary = answer.pop("summary")
-            return Findings(answer["difference" if verb == "diff" else "explanation"], summary)
+    def _ask(self, verb: str, files: list[binary.Argument], options: dict[str, Any]) -> Findings:
+        server = connection.take_flags(verb, options)
+        source = binary.Content("the plan", self._text)
+        arguments = [source, *files, *server, *flags.to_flags(verb, options)]
         with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
             path = Path(folder, "findings.json")
-            summary = _binary.run([verb, *arguments, f"--output={path}"]).decode()
+            summary = binary.run([verb, *arguments, f"--output={path}"]).decode()
             return Findings(json.loads(path.read_bytes()), summary)
 
     def _repr_html_(self) -> str:

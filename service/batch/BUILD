@@ -1,28 +1,15 @@
-package(default_visibility = ["//:service_and_below"])
+load("//bazel:part.bzl", "cc_part")
 
 # The `batch` verb. It runs each job as a `plan` of this same program.
-cc_library(
+cc_part(
     name = "batch",
-    srcs = glob(
-        [
-            "*.cc",
-            "*.h",
-        ],
-        exclude = ["batch.h"],
-    ),
-    hdrs = ["batch.h"],
-    implementation_deps = [
-        "//formats:jobs",
-        "//formats:readers",
-        "//formats:temporary_file",
-        "//formats:text",
+    deps = [
+        "//base",
+        "//formats/import",
+        "//formats/io",
+        "//formats/text",
         "//protos:batch",
-        "//service:client",
-        "//service:digest",
-        "//service:flag_values",
-        "//service:interrupt",
-        "//service:memory_cap",
-        "//strategy",
+        "//service/client",
+        "//service/flags",
     ],
-    deps = ["//service:arguments"],
 )

@@ -5,13 +5,13 @@
 #include <iostream>
 #include <set>
 
+#include "base/interrupt.h"
 #include "base/status.h"
-#include "formats/file.h"
-#include "formats/jobs.h"
-#include "formats/json.h"
+#include "formats/import/jobs.h"
+#include "formats/io/file.h"
+#include "formats/io/json.h"
 #include "service/batch/fingerprint.h"
 #include "service/batch/runner.h"
-#include "service/interrupt.h"
 
 namespace shardwright::batch {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "service/arguments.h"
+#include "service/flags/arguments.h"
 
 namespace shardwright {
 

@@ -15,9 +15,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/interrupt.h"
 #include "base/text.h"
-#include "service/digest.h"
-#include "service/interrupt.h"
+#include "formats/io/digest.h"
 
 namespace shardwright::batch {
 namespace {

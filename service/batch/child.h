@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "service/memory_cap.h"
+#include "base/memory_cap.h"
 
 namespace shardwright::batch {
 

@@ -2,9 +2,9 @@
 
 #include "base/limits.h"
 #include "base/status.h"
-#include "formats/byte_stream.h"
-#include "formats/readers.h"
-#include "service/digest.h"
+#include "formats/import/readers.h"
+#include "formats/io/byte_stream.h"
+#include "formats/io/digest.h"
 
 namespace shardwright::batch {
 

@@ -9,7 +9,7 @@
 #include <tuple>
 
 #include "absl/status/statusor.h"
-#include "formats/jobs.h"
+#include "formats/import/jobs.h"
 
 namespace shardwright::batch {
 

@@ -1,8 +1,8 @@
 #include "service/batch/remote.h"
 
+#include "base/interrupt.h"
 #include "base/status.h"
-#include "service/interrupt.h"
-#include "service/remote_api.h"
+#include "service/client/remote_api.h"
 
 namespace shardwright::batch {
 namespace {
@@ -35,7 +35,7 @@ std::optional<std::string> Remote::program() const {
 
 // The token and the certificates are read each time, since they may have been rotated.
 absl::Status Remote::Ask(const Arguments& arguments) {
-  SW_ASSIGN_OR_RETURN(const Connection connection, Connection::From(arguments, Interrupted));
+  SW_ASSIGN_OR_RETURN(const Connection connection, Connection::From(arguments));
   const absl::StatusOr<std::string> program = ProgramOfServer(connection);
   if (Interrupted()) return absl::CancelledError("interrupted");
   SW_RETURN_IF_ERROR(program.status());

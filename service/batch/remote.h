@@ -6,8 +6,8 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "service/arguments.h"
 #include "service/batch/report.h"
+#include "service/flags/arguments.h"
 
 namespace shardwright::batch {
 

@@ -114,12 +114,12 @@ std::string SummaryCsv(const v1::Summary& summary) {
       "line,name,state,step_seconds,peak_memory_bytes,search_seconds,mesh,plan_file,warnings,"
       "error\r\n";
   for (const v1::Job& job : summary.jobs()) {
-    const std::string figures = job.has_plan_file()
+    const std::string numbers = job.has_plan_file()
                                     ? absl::StrFormat("%.9g,%d,%.3f", job.step_seconds(),
                                                       job.peak_memory_bytes(), job.search_seconds())
                                     : ",,";
     absl::StrAppendFormat(&csv, "%d,%s,%s,%s,%s,%s,%s,%s\r\n", job.line(), CsvText(job.name()),
-                          StateName(job.state()), figures, CsvText(job.mesh()),
+                          StateName(job.state()), numbers, CsvText(job.mesh()),
                           CsvText(job.plan_file()), CsvText(absl::StrJoin(job.warnings(), " | ")),
                           CsvText(job.error()));
   }

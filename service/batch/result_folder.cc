@@ -2,9 +2,9 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "formats/file.h"
-#include "formats/temporary_file.h"
-#include "service/digest.h"
+#include "formats/io/digest.h"
+#include "formats/io/file.h"
+#include "formats/io/temporary_file.h"
 
 namespace shardwright::batch {
 namespace {

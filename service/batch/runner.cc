@@ -5,20 +5,19 @@
 #include <mutex>
 
 #include "absl/strings/numbers.h"
+#include "base/interrupt.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/thread_pool.h"
-#include "formats/json.h"
-#include "formats/temporary_file.h"
-#include "formats/text/plan_summary.h"
+#include "formats/io/digest.h"
+#include "formats/io/json.h"
+#include "formats/io/temporary_file.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/summaries.h"
 #include "service/batch/child.h"
 #include "service/batch/fingerprint.h"
 #include "service/batch/remote.h"
-#include "service/connection.h"
-#include "service/digest.h"
-#include "service/interrupt.h"
-#include "strategy/phrases.h"
+#include "service/client/connection.h"
 
 namespace shardwright::batch {
 namespace {
@@ -43,13 +42,6 @@ absl::StatusOr<Plan> ParsePlan(const std::string& json) {
   Plan plan;
   SW_RETURN_IF_ERROR(document.ReadInto(plan));
   return plan;
-}
-
-// By a signal, a server's drain or --timeout. The job's own time limit is a proper end.
-bool WasCutShort(const Plan& plan) {
-  return std::ranges::any_of(plan.warnings(), [](const std::string& text) {
-    return text.starts_with(kInterrupted) || text.starts_with(kHurried);
-  });
 }
 
 class Runner {

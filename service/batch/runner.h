@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "formats/jobs.h"
+#include "formats/import/jobs.h"
 #include "service/batch/report.h"
 #include "service/batch/result_folder.h"
 #include "service/batch/settings.h"

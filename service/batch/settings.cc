@@ -4,10 +4,10 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "base/memory_cap.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "service/flag_values.h"
-#include "service/memory_cap.h"
+#include "service/flags/flag_values.h"
 
 namespace shardwright::batch {
 namespace {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "service/arguments.h"
+#include "service/flags/arguments.h"
 
 namespace shardwright::batch {
 

@@ -10,23 +10,23 @@
 namespace shardwright {
 namespace {
 
-class LoadFigures final : public prometheus::Collectable {
+class LoadGauges final : public prometheus::Collectable {
  public:
-  explicit LoadFigures(const Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
+  explicit LoadGauges(const Dispatcher& dispatcher) : dispatcher_(dispatcher) {}
 
   std::vector<prometheus::MetricFamily> Collect() const override {
     const Dispatcher::Load load = dispatcher_.load();
     return {
-        Figure("running_calls", "Workers at work.", load.running),
-        Figure("queued_calls", "Distinct calls that wait for a worker.", load.queued),
-        Figure("open_calls", "Callers who wait for an answer, identical ones too.", load.open),
-        Figure("workers_total", "Workers started.", load.workers_started),
-        Figure("held_bytes", "Requests and responses in memory, the cache's too.", load.held_bytes),
-        Figure("cache_bytes", "The size of the result cache.", load.cache_bytes)};
+        Gauge("running_calls", "Workers at work.", load.running),
+        Gauge("queued_calls", "Distinct calls that wait for a worker.", load.queued),
+        Gauge("open_calls", "Callers who wait for an answer, identical ones too.", load.open),
+        Gauge("workers_total", "Workers started.", load.workers_started),
+        Gauge("held_bytes", "Requests and responses in memory, the cache's too.", load.held_bytes),
+        Gauge("cache_bytes", "The size of the result cache.", load.cache_bytes)};
   }
 
  private:
-  static prometheus::MetricFamily Figure(const std::string& name, const char* help, int64_t value) {
+  static prometheus::MetricFamily Gauge(const std::string& name, const char* help, int64_t value) {
     prometheus::ClientMetric metric;
     metric.counter.value = metric.gauge.value = static_cast<double>(value);
     using prometheus::MetricType;
@@ -42,7 +42,7 @@ class LoadFigures final : public prometheus::Collectable {
 }  // namespace
 
 struct Metrics::Impl {
-  std::shared_ptr<LoadFigures> load;
+  std::shared_ptr<LoadGauges> load;
   std::shared_ptr<prometheus::Registry> registry = std::make_shared<prometheus::Registry>();
   prometheus::Family<prometheus::Counter>& calls = prometheus::BuildCounter()
                                                        .Name("shardwright_calls_total")
@@ -57,7 +57,7 @@ struct Metrics::Impl {
 };
 
 Metrics::Metrics(const Dispatcher& dispatcher)
-    : impl_(new Impl{.load = std::make_shared<LoadFigures>(dispatcher)}) {}
+    : impl_(new Impl{.load = std::make_shared<LoadGauges>(dispatcher)}) {}
 
 Metrics::~Metrics() = default;
 

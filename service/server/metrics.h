@@ -1,10 +1,10 @@
-// The server's figures, for Prometheus.
+// The server's metrics, for Prometheus.
 #pragma once
 
 #include <memory>
 #include <string>
 
-#include "service/server/dispatcher.h"
+#include "service/server/core/dispatcher.h"
 
 namespace shardwright {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "service/server/capacity.h"
+#include "service/server/core/capacity.h"
 
 namespace shardwright {
 

@@ -4,7 +4,8 @@
 #include <ranges>
 
 #include "absl/status/status.h"
-#include "service/protoset.h"
+#include "service/api/protoset.h"
+#include "shardwright/v1/flag.pb.h"
 
 namespace shardwright {
 
@@ -23,6 +24,14 @@ grpc::reflection::v1::ServerReflectionResponse Reflect(
     return response;
   }
   const pb::DescriptorPool& pool = *pb::DescriptorPool::generated_pool();
+  // The protos have one extension.
+  const pb::FieldDescriptor& flag =
+      *pool.FindExtensionByNumber(pb::FieldOptions::descriptor(), v1::kFlagFieldNumber);
+  const std::string_view extended = flag.containing_type()->full_name();
+  const bool asks_for_flag =
+      request.file_containing_extension().containing_type() == extended &&
+      request.file_containing_extension().extension_number() == flag.number();
+  const std::string wanted(asks_for_flag ? flag.full_name() : request.file_containing_symbol());
   // Only the services' own files are searched, since the pool remembers each name that it lacks.
   const auto holds = [&](const pb::FileDescriptorProto& file, const std::string& symbol) {
     const auto within = [&](const auto& part) {
@@ -30,18 +39,19 @@ grpc::reflection::v1::ServerReflectionResponse Reflect(
     };
     return std::ranges::any_of(file.message_type(), within) ||
            std::ranges::any_of(file.enum_type(), within) ||
+           std::ranges::any_of(file.extension(), within) ||
            std::ranges::any_of(file.service(), within);
   };
   for (const pb::ServiceDescriptor* service : services) {
     for (const pb::FileDescriptorSet set = Protoset(*service->file());
          const pb::FileDescriptorProto& file : set.file()) {
-      if (holds(file, request.all_extension_numbers_of_type())) {  // None has extensions.
-        response.mutable_all_extension_numbers_response()->set_base_type_name(
-            request.all_extension_numbers_of_type());
+      if (const std::string& type = request.all_extension_numbers_of_type(); holds(file, type)) {
+        auto& numbers = *response.mutable_all_extension_numbers_response();
+        numbers.set_base_type_name(type);
+        if (type == extended) numbers.add_extension_number(flag.number());
         return response;
       }
-      if (file.name() != request.file_by_filename() &&
-          !holds(file, request.file_containing_symbol())) {
+      if (file.name() != request.file_by_filename() && !holds(file, wanted)) {
         continue;
       }
       const pb::FileDescriptorSet found = Protoset(*pool.FindFileByName(file.name()));

@@ -7,9 +7,9 @@
 
 #include "base/status.h"
 #include "base/text.h"
-#include "service/digest.h"
-#include "service/server/exchange.h"
-#include "service/server/information.h"
+#include "formats/io/digest.h"
+#include "service/server/health.h"
+#include "service/server/rpc.h"
 #include "shardwright/v1/planner_service.pb.h"
 
 namespace shardwright {
@@ -38,21 +38,21 @@ void SetPort(std::string& address, int port) {
 }
 
 struct Port {
-  // Without a desk, it answers only health checks and reflection.
-  Port(const Capacity& capacity, Desk* desk)
-      : information(Planner(), desk != nullptr, capacity.callers),
-        message_bytes(desk != nullptr ? capacity.message_bytes : kLargestInquiryBytes) {
-    information.AddTo(service);
-    for (int i = 0; desk != nullptr && i < Planner().method_count(); ++i) {
+  // Without `state`, it answers only health checks and reflection.
+  Port(const Capacity& capacity, ServerState* state)
+      : health(Planner(), state != nullptr, capacity.callers),
+        message_bytes(state != nullptr ? capacity.message_bytes : kLargestHealthRequestBytes) {
+    health.AddTo(service);
+    for (int i = 0; state != nullptr && i < Planner().method_count(); ++i) {
       const auto* method = Planner().method(i);
       service.Add(absl::StrCat("/", Planner().full_name(), "/", method->name()),
-                  [desk, method](grpc::CallbackServerContext* context) {
-                    return StartExchange(*desk, *method, context);
+                  [state, method](grpc::CallbackServerContext* context) {
+                    return StartCall(*state, *method, context);
                   });
     }
   }
 
-  Information information;
+  HealthAndReflection health;
   int64_t message_bytes;
   RawService service;
   std::unique_ptr<grpc::Server> server;
@@ -88,23 +88,23 @@ absl::Status Listen(std::string& address, std::shared_ptr<grpc::ServerCredential
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(ServerOptions options, std::unique_ptr<Guard> guard)
-      : options_(std::move(options)), guard_(std::move(guard)) {}
+  GrpcServer(ServerOptions options, std::unique_ptr<Authenticator> authenticator)
+      : options_(std::move(options)), authenticator_(std::move(authenticator)) {}
   GrpcServer(const GrpcServer&) = delete;
   GrpcServer& operator=(const GrpcServer&) = delete;
 
   ~GrpcServer() override {
-    Withdraw();
+    SetNotServing();
     if (!ports_.empty() && ports_.front().server) Drain(*ports_.front().server);
     for (const Port& port : ports_) {
       if (port.server) port.server->Shutdown(std::chrono::system_clock::now() + kLastBytesGrace);
     }
     ports_.clear();
-    intake_.Finish();
+    admission_.Finish();
   }
 
   absl::Status Open() {
-    SW_ASSIGN_OR_RETURN(desk_.program, ProgramDigest());
+    SW_ASSIGN_OR_RETURN(state_.program, ProgramDigest());
     Worker::Prepare();
     if (auto& address = options_.metrics_address) {
       const absl::StatusOr<int> port = metrics_.Listen(*address);
@@ -112,18 +112,18 @@ class GrpcServer final : public Server {
       SetPort(*address, *port);
     }
     const Capacity& capacity = options_.capacity;
-    SW_RETURN_IF_ERROR(Listen(options_.address, guard_->Credentials(), capacity,
-                              ports_.emplace_back(capacity, &desk_)));
+    SW_RETURN_IF_ERROR(Listen(options_.address, authenticator_->Credentials(), capacity,
+                              ports_.emplace_back(capacity, &state_)));
     if (!options_.health_address) return absl::OkStatus();
     return Listen(*options_.health_address, grpc::InsecureServerCredentials(), capacity,
                   ports_.emplace_back(capacity, nullptr));
   }
 
   const ServerOptions& options() const override { return options_; }
-  void Refresh() override { guard_->Refresh(); }
+  void Refresh() override { authenticator_->Refresh(); }
 
-  void Withdraw() override {
-    for (Port& port : ports_) port.information.Withdraw();
+  void SetNotServing() override {
+    for (Port& port : ports_) port.health.SetNotServing();
   }
 
  private:
@@ -135,28 +135,30 @@ class GrpcServer final : public Server {
     shutdown.wait_for(kArrivalGrace);
     dispatcher_.Drain();
     const auto end = std::chrono::steady_clock::now() + kDrainGrace;
-    while (desk_.callers > 0 && std::chrono::steady_clock::now() < end) {
+    while (state_.callers > 0 && std::chrono::steady_clock::now() < end) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
     shutdown.wait_for(kLastBytesGrace);
-    desk_.closed = true;
+    state_.closed = true;
     grpc_server_cancel_all_calls(server.c_server());
   }
 
   ServerOptions options_;
-  std::unique_ptr<Guard> guard_;
+  std::unique_ptr<Authenticator> authenticator_;
   Dispatcher dispatcher_{options_.capacity};
   Metrics metrics_{dispatcher_};
-  Intake intake_{options_.capacity.readers};
-  Desk desk_{*guard_, {}, options_.capacity.callers, dispatcher_, intake_, metrics_};
+  AdmissionQueue admission_{options_.capacity.readers};
+  ServerState state_{*authenticator_, {},         options_.capacity.callers,
+                     dispatcher_,     admission_, metrics_};
   std::deque<Port> ports_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
-  SW_ASSIGN_OR_RETURN(std::unique_ptr<Guard> guard, Guard::Open(options.secrets));
-  auto server = std::make_unique<GrpcServer>(options, std::move(guard));
+  SW_ASSIGN_OR_RETURN(std::unique_ptr<Authenticator> authenticator,
+                      Authenticator::Open(options.secrets));
+  auto server = std::make_unique<GrpcServer>(options, std::move(authenticator));
   SW_RETURN_IF_ERROR(server->Open());
   return server;
 }

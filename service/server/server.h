@@ -22,7 +22,7 @@ class Server {
   virtual void Refresh() = 0;
 
   // From now on health checks say that it is not ready, though it still takes calls.
-  virtual void Withdraw() = 0;
+  virtual void SetNotServing() = 0;
 };
 
 }  // namespace shardwright

@@ -10,10 +10,10 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "base/memory_cap.h"
 #include "base/text.h"
-#include "service/calls.h"
-#include "service/memory_cap.h"
-#include "service/server/worker.h"
+#include "service/handlers/calls.h"
+#include "service/server/core/worker.h"
 
 namespace shardwright {
 namespace {

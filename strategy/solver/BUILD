@@ -1,8 +1,16 @@
-cc_library(
+load("//bazel:part.bzl", "cc_part")
+
+# Minimises a cost graph under a memory limit. It knows nothing of tensors.
+cc_part(
     name = "solver",
-    srcs = glob(["**/*.cc"]),
-    hdrs = glob(["**/*.h"]),
-    visibility = ["//:strategy_and_below"],
+    alone = [
+        "min_plus.cc",
+        "portfolio/lanes.cc",
+        "portfolio/message_passing.cc",
+    ],
+    files = "**/*",
+    hot = True,
+    units = 2,
     deps = [
         "//base",
         "@conda//:boost",

@@ -7,11 +7,11 @@
 namespace shardwright::solver {
 namespace {
 
-double PricedUsage(const Problem& problem, const Assignment& assignment, int term,
-                   const Prices& prices) {
+double WeightedUsage(const Problem& problem, const Assignment& assignment, int term,
+                     const Multipliers& multipliers) {
   double sum = 0;
   for (const Usage& usage : assignment.OptionOf(problem, term).usages) {
-    sum += PriceOf(usage, prices) * assignment.Entry(problem, term, usage.table);
+    sum += MultiplierOf(usage, multipliers) * assignment.Entry(problem, term, usage.table);
   }
   return sum;
 }
@@ -19,8 +19,9 @@ double PricedUsage(const Problem& problem, const Assignment& assignment, int ter
 }  // namespace
 
 std::optional<Restriction> ChooseBranch(const Problem& problem, const Schedule& schedule,
-                                        const Restrictions& restrictions, const Prices& prices,
-                                        const Assignment& leading, const Assignment& rival) {
+                                        const Restrictions& restrictions,
+                                        const Multipliers& multipliers, const Assignment& leading,
+                                        const Assignment& rival) {
   using enum Restriction::Subject;
   std::map<std::pair<Restriction::Subject, int>, Restrictions> by_subject;
   for (const Restriction& r : restrictions) by_subject[{r.subject, r.index}].push_back(r);
@@ -46,9 +47,9 @@ std::optional<Restriction> ChooseBranch(const Problem& problem, const Schedule& 
   };
   for (const int v : schedule.split) consider(kVariable, v, true, 0);
   for (int t = 0; t < problem.terms.size(); ++t) {
-    const double own = PricedUsage(problem, leading, t, prices);
+    const double own = WeightedUsage(problem, leading, t, multipliers);
     const double weight =
-        &leading == &rival ? own : std::abs(own - PricedUsage(problem, rival, t, prices));
+        &leading == &rival ? own : std::abs(own - WeightedUsage(problem, rival, t, multipliers));
     const Term& term = problem.terms[t];
     consider(kVariable, term.row, false, weight);
     if (term.column != kNoVariable) consider(kVariable, term.column, false, weight);

@@ -15,10 +15,10 @@ constexpr double kWorkPerFactor = 4000;
 
 class Eliminator {
  public:
-  Eliminator(PricedProblem priced, const Schedule& schedule, ThreadPool& pool)
-      : priced_(std::move(priced)), schedule_(schedule), pool_(pool) {}
+  Eliminator(LagrangianProblem relaxed, const Schedule& schedule, ThreadPool& pool)
+      : relaxed_(std::move(relaxed)), schedule_(schedule), pool_(pool) {}
 
-  std::optional<PricedResult> Run(const std::function<bool()>& should_stop) && {
+  std::optional<LagrangianResult> Run(const std::function<bool()>& should_stop) && {
     for (const auto& table : tables_) {
       result_.work += kWorkPerEntry * static_cast<double>(table.size());
     }
@@ -47,7 +47,7 @@ class Eliminator {
   int BucketTable(const Bucket& bucket, const Scope& scope) {
     Scope variables = scope;
     variables.push_back(bucket.variable);
-    const std::vector<double>* const mask = priced_.Mask(bucket.variable);
+    const std::vector<double>* const mask = relaxed_.Mask(bucket.variable);
     key_ = {std::ssize(variables), mask == nullptr ? kNoVariable : bucket.variable};
     for (const int v : variables) key_.push_back(problem_.domains[v]);
     for (const int f : bucket.factors) {
@@ -84,7 +84,7 @@ class Eliminator {
     for (auto bucket = schedule_.buckets.rbegin(); bucket != schedule_.buckets.rend();) {
       const int x = bucket->variable;
       costs.assign(problem_.domains[x], 0);
-      if (const std::vector<double>* mask = priced_.Mask(x)) costs = *mask;
+      if (const std::vector<double>* mask = relaxed_.Mask(x)) costs = *mask;
       // Mini-buckets can lead to a dead end, where all costs are infinite; the mask holds even
       // then.
       const auto first_allowed = std::ranges::min_element(costs);
@@ -104,26 +104,27 @@ class Eliminator {
       assignment.values[x] =
           static_cast<int>(std::min_element(first_allowed, costs.end()) - costs.begin());
     }
-    priced_.ChooseOptions(assignment);
+    relaxed_.ChooseOptions(assignment);
   }
 
-  PricedProblem priced_;
-  const Problem& problem_ = priced_.problem;
+  LagrangianProblem relaxed_;
+  const Problem& problem_ = relaxed_.problem;
   const Schedule& schedule_;
   ThreadPool& pool_;
   std::vector<int64_t> key_;
   absl::flat_hash_map<std::vector<int64_t>, int> known_;
   // By factor: the terms' tables, and then the buckets'.
-  std::deque<std::vector<double>>& tables_ = priced_.tables;
-  std::vector<int>& table_of_ = priced_.table_of;
-  PricedResult result_;
+  std::deque<std::vector<double>>& tables_ = relaxed_.tables;
+  std::vector<int>& table_of_ = relaxed_.table_of;
+  LagrangianResult result_;
 };
 
 }  // namespace
 
-std::optional<PricedResult> Eliminate(PricedProblem priced, const Schedule& schedule,
-                                      ThreadPool& pool, const std::function<bool()>& should_stop) {
-  return Eliminator(std::move(priced), schedule, pool).Run(should_stop);
+std::optional<LagrangianResult> Eliminate(LagrangianProblem relaxed, const Schedule& schedule,
+                                          ThreadPool& pool,
+                                          const std::function<bool()>& should_stop) {
+  return Eliminator(std::move(relaxed), schedule, pool).Run(should_stop);
 }
 
 }  // namespace shardwright::solver

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "strategy/solver/wide/search.h"
+#include "strategy/solver/portfolio/search.h"
 
 namespace shardwright::solver {
 namespace {

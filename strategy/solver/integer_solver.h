@@ -1,5 +1,5 @@
-// Solves an IntegerProblem. Every answer is priced again on the problem itself, in exact integers,
-// and comes with a lower bound that rounding cannot make false.
+// Solves an IntegerProblem. Every answer is evaluated again on the problem itself, in exact
+// integers, and comes with a lower bound that rounding cannot make false.
 #pragma once
 
 #include <functional>
@@ -21,7 +21,7 @@ struct Answer {
   std::vector<int> assignment;  // By node, its strategy.
   Exact cost = 0;
   Exact lower_bound = 0;
-  double work = 0;  // In the units of wide/work.h.
+  double work = 0;  // In the units of portfolio/work.h.
   Exact least_peak = 0;
 };
 

@@ -21,10 +21,10 @@ Solution::Solution(const Problem& problem, Assignment given)
   peak_step = static_cast<int>(std::ranges::max_element(loads) - loads.begin());
 }
 
-double PriceOf(const Usage& usage, const Prices& prices) {
+double MultiplierOf(const Usage& usage, const Multipliers& multipliers) {
   double sum = 0;
-  for (const Price& price : prices) {
-    if (price.step >= usage.begin && price.step < usage.end) sum += price.value;
+  for (const Multiplier& multiplier : multipliers) {
+    if (multiplier.step >= usage.begin && multiplier.step < usage.end) sum += multiplier.value;
   }
   return sum * usage.scale;
 }

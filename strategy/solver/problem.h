@@ -65,7 +65,7 @@ struct Assignment {
   bool operator==(const Assignment&) const = default;
 };
 
-// An assignment, priced against the problem itself.
+// An assignment, evaluated against the problem itself.
 struct Solution {
   Solution() = default;
   Solution(const Problem& problem, Assignment assignment);
@@ -79,13 +79,14 @@ struct Solution {
 };
 
 // A Lagrange multiplier: the cost of a unit of usage at one time step.
-struct Price {
+struct Multiplier {
   int step;
   double value;
 };
-using Prices = std::vector<Price>;
+using Multipliers = std::vector<Multiplier>;
 
-// What a unit of the usage's table costs: its scale, times the prices of the steps it is held for.
-double PriceOf(const Usage& usage, const Prices& prices);
+// What a unit of the usage's table costs: its scale, times the multipliers of the steps it is held
+// for.
+double MultiplierOf(const Usage& usage, const Multipliers& multipliers);
 
 }  // namespace shardwright::solver

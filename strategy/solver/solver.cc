@@ -8,9 +8,9 @@
 
 #include "strategy/solver/branching.h"
 #include "strategy/solver/elimination.h"
-#include "strategy/solver/mixture.h"
+#include "strategy/solver/master_problem.h"
+#include "strategy/solver/portfolio/lagrangian_search.h"
 #include "strategy/solver/splice.h"
-#include "strategy/solver/wide/priced_search.h"
 
 namespace shardwright::solver {
 namespace {
@@ -25,7 +25,7 @@ constexpr double kPenaltyGrowth = 8;
 constexpr double kSmallestProvedExcess = 1e-3;
 constexpr size_t kMaxSplicedSolutions = 4;
 constexpr int kMaxStaleRounds = 2;
-// One wide search gets these shares of the gap and of the work budget.
+// One portfolio search gets these shares of the gap and of the work budget.
 constexpr double kWideGapShare = 0.5;
 constexpr double kWideWorkShare = 0.25;
 
@@ -35,14 +35,15 @@ using SolutionPtr = std::shared_ptr<const Solution>;
 struct Node {
   Restrictions restrictions;
   double bound = 0;
-  Prices prices;
-  std::vector<SolutionPtr> solutions;  // After bounding: the mixture's, heaviest first.
+  Multipliers multipliers;
+  std::vector<SolutionPtr> solutions;  // After bounding: the master problem's, heaviest first.
   std::optional<Assignment> last;      // What the last pass decoded, legal or not.
 };
 
-double Sum(const Prices& prices) {
-  return std::accumulate(prices.begin(), prices.end(), 0.0,
-                         [](double sum, const Price& price) { return sum + price.value; });
+double Sum(const Multipliers& multipliers) {
+  return std::accumulate(
+      multipliers.begin(), multipliers.end(), 0.0,
+      [](double sum, const Multiplier& multiplier) { return sum + multiplier.value; });
 }
 
 // No solution costs more.
@@ -78,11 +79,11 @@ class Search {
         grain_(std::ldexp(1.0, std::ilogb(ceiling_) - 50)) {}
 
   SolveResult Run() && {
-    Node root{.prices = options_.prices};
-    for (const Price& price : root.prices) steps_.push_back(price.step);
+    Node root{.multipliers = options_.multipliers};
+    for (const Multiplier& multiplier : root.multipliers) steps_.push_back(multiplier.step);
     Bound(root, &schedule_, schedule_.exact() ? kMaxPassesPerNode : kMaxFirstWidePasses);
     if (!schedule_.exact() && !Closed(root.bound) && !Spent()) Bound(root, nullptr);
-    result_.prices = root.prices;
+    result_.multipliers = root.multipliers;
     result_.exact = schedule_.exact();
     if (!schedule_.exact() && !Closed(root.bound)) ImproveWide(root);
     result_.lower_bound = std::min(Branch(std::move(root)), BestCost());
@@ -105,22 +106,23 @@ class Search {
     }
   }
 
-  // Solves the node at `prices`: by elimination, or without a schedule by the wide search. Returns
-  // whether that met a new solution.
-  bool Pass(Node& node, const Schedule* schedule, const Prices& prices) {
-    PricedProblem priced(problem_, prices, node.restrictions, grain_, pool_);
-    // High prices make sums too large to be exact; allow for their rounding.
-    const double priced_limit = prices.empty() ? 0 : Sum(prices) * problem_.limit * (1 + 1e-12);
-    std::optional<PricedResult> pass =
-        schedule != nullptr ? Eliminate(std::move(priced), *schedule, pool_, options_.should_stop)
-                            : SearchWide(priced, priced_limit);
+  // Solves the node at `multipliers`: by elimination, or without a schedule by the portfolio
+  // search. Returns whether that met a new solution.
+  bool Pass(Node& node, const Schedule* schedule, const Multipliers& multipliers) {
+    LagrangianProblem relaxed(problem_, multipliers, node.restrictions, grain_, pool_);
+    // High multipliers make sums too large to be exact; allow for their rounding.
+    const double weighted_limit =
+        multipliers.empty() ? 0 : Sum(multipliers) * problem_.limit * (1 + 1e-12);
+    std::optional<LagrangianResult> pass =
+        schedule != nullptr ? Eliminate(std::move(relaxed), *schedule, pool_, options_.should_stop)
+                            : SearchWide(relaxed, weighted_limit);
     if (!pass) return false;
     result_.work += pass->work;
-    double bound = pass->least - priced_limit;
+    double bound = pass->least - weighted_limit;
     if (bound > ceiling_) bound = kInfinity;
     if (bound > node.bound) {
       node.bound = bound;
-      node.prices = prices;
+      node.multipliers = multipliers;
     }
     if (pass->least == kInfinity || !pass->assignment) return false;
     node.last = pass->assignment;
@@ -133,20 +135,20 @@ class Search {
     return true;
   }
 
-  PricedResult SearchWide(const PricedProblem& priced, double priced_limit) {
-    return SearchPriced(priced, priced_limit, Enough(),
-                        {.gap = std::max(options_.gap, kOptimalGap) * kWideGapShare,
-                         .work_budget = std::min(options_.work_budget * kWideWorkShare,
-                                                 options_.work_budget - result_.work),
-                         .seed = options_.schedule.seed,
-                         .should_stop = options_.should_stop},
-                        pool_);
+  LagrangianResult SearchWide(const LagrangianProblem& relaxed, double weighted_limit) {
+    return SearchLagrangian(relaxed, weighted_limit, Enough(),
+                            {.gap = std::max(options_.gap, kOptimalGap) * kWideGapShare,
+                             .work_budget = std::min(options_.work_budget * kWideWorkShare,
+                                                     options_.work_budget - result_.work),
+                             .seed = options_.schedule.seed,
+                             .should_stop = options_.should_stop},
+                            pool_);
   }
 
-  static std::vector<SolutionPtr> Support(const Node& node, const Mixture& mixture) {
+  static std::vector<SolutionPtr> Support(const Node& node, const MasterSolution& master) {
     std::multimap<double, SolutionPtr, std::greater<>> by_weight;
-    for (size_t i = 0; i < mixture.weights.size(); ++i) {
-      if (mixture.weights[i] > 0) by_weight.emplace(mixture.weights[i], node.solutions[i]);
+    for (size_t i = 0; i < master.weights.size(); ++i) {
+      if (master.weights[i] > 0) by_weight.emplace(master.weights[i], node.solutions[i]);
     }
     std::vector<SolutionPtr> support;
     for (const auto& [weight, solution] : by_weight) support.push_back(solution);
@@ -164,36 +166,36 @@ class Search {
     }
   }
 
-  // Raises the node's bound as far as prices can, by column generation.
+  // Raises the node's bound as far as multipliers can, by column generation.
   void Bound(Node& node, const Schedule* schedule, int max_passes = kMaxPassesPerNode) {
     const double usage_unit = std::max(problem_.limit, 1.0);
     const double max_penalty = ceiling_ / (kSmallestProvedExcess * usage_unit);
-    Prices prices = node.prices;
+    Multipliers multipliers = node.multipliers;
     double penalty = 0;
     std::vector<SolutionPtr> support;
     for (int pass = 0; pass < max_passes; ++pass) {
-      const bool fresh = Pass(node, schedule, prices);
+      const bool fresh = Pass(node, schedule, multipliers);
       if (node.solutions.empty() || Closed(node.bound) || problem_.limit == kInfinity) break;
       std::vector<const Solution*> known;
       known.reserve(node.solutions.size());
       for (const SolutionPtr& solution : node.solutions) known.push_back(solution.get());
       if (pass == 0) {
-        penalty = std::max(
-            {2 * Sum(prices), kFirstPenalty * known[0]->cost / usage_unit, 1e-12 * max_penalty});
+        penalty = std::max({2 * Sum(multipliers), kFirstPenalty * known[0]->cost / usage_unit,
+                            1e-12 * max_penalty});
       }
-      const Mixture mixture =
-          BestMixture(known, problem_.limit, std::min(penalty, max_penalty), steps_);
-      support = Support(node, mixture);
-      if (mixture.fits && options_.splice) Splice(support);
+      const MasterSolution master =
+          SolveMasterProblem(known, problem_.limit, std::min(penalty, max_penalty), steps_);
+      support = Support(node, master);
+      if (master.fits && options_.splice) Splice(support);
       const bool converged =
-          (pass > 0 && !fresh) || mixture.value - node.bound <=
-                                      mixture.value * std::max(options_.gap / 16, kOptimalGap / 4);
+          (pass > 0 && !fresh) ||
+          master.value - node.bound <= master.value * std::max(options_.gap / 16, kOptimalGap / 4);
       if (Closed(node.bound) || Spent() ||
-          (converged && (mixture.fits || penalty > max_penalty * kPenaltyGrowth))) {
+          (converged && (master.fits || penalty > max_penalty * kPenaltyGrowth))) {
         break;
       }
-      if (!mixture.fits) penalty *= kPenaltyGrowth;
-      prices = mixture.prices;
+      if (!master.fits) penalty *= kPenaltyGrowth;
+      multipliers = master.multipliers;
     }
     if (!support.empty()) node.solutions = std::move(support);
   }
@@ -205,7 +207,7 @@ class Search {
     for (int stale = 0; stale < kMaxStaleRounds && result_.smallest && !Spent(); ++varied.seed) {
       const Schedule schedule = MakeSchedule(problem_, varied);
       const Solution from = result_.best ? *result_.best : *result_.smallest;
-      Node node{.prices = root.prices};
+      Node node{.multipliers = root.multipliers};
       for (const int v : schedule.split) {
         node.restrictions.push_back({Restriction::kVariable, v, from.assignment.values[v], true});
       }
@@ -229,12 +231,12 @@ class Search {
       const Assignment& leading =
           node.solutions.empty() ? *node.last : node.solutions[0]->assignment;
       std::optional<Restriction> branch =
-          ChooseBranch(problem_, schedule_, node.restrictions, node.prices, leading,
+          ChooseBranch(problem_, schedule_, node.restrictions, node.multipliers, leading,
                        node.solutions.size() > 1 ? node.solutions[1]->assignment : leading);
       if (!branch) continue;  // It holds one assignment, and that has been offered.
       for (const bool equal : {true, false}) {
         branch->equal = equal;
-        Node child{node.restrictions, node.bound, node.prices};
+        Node child{node.restrictions, node.bound, node.multipliers};
         child.restrictions.push_back(*branch);
         std::ranges::copy_if(node.solutions, std::back_inserter(child.solutions),
                              [&](const SolutionPtr& s) { return branch->Allows(s->assignment); });

@@ -1,5 +1,5 @@
-// A price on usage flips identical layers all together, so the solutions on either side of the
-// right price are far apart: one wastes room, and the other does not fit. Taking the early
+// A multiplier on usage flips identical layers all together, so the solutions on either side of the
+// right multiplier are far apart: one wastes room, and the other does not fit. Taking the early
 // variables from one and the late ones from the other fills the room to within part of a layer.
 #pragma once
 

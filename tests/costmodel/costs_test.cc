@@ -1,6 +1,7 @@
 #include <cmath>
 
-#include "costmodel/comp_op_cost.h"
+#include "costmodel/kernels/comp_op_cost.h"
+#include "costmodel/profiles/devices.h"
 #include "tests/support/models.h"
 
 namespace shardwright {
@@ -8,7 +9,7 @@ namespace {
 
 using enum CollectiveKind;
 
-// Round figures: 100 GB/s in a node of 8, and 10 GB/s a device between nodes.
+// Round numbers: 100 GB/s in a node of 8, and 10 GB/s a device between nodes.
 Cluster PlainCluster(int64_t nodes) {
   return {.device = {.memory_bytes_per_second = 1e12,
                      .f32_flops = 1e13,
@@ -32,17 +33,18 @@ Model Product(int64_t m, int64_t n, int64_t k, DType dtype) {
 }
 
 TEST(Collectives, FollowTheirClosedForms) {
-  const Fabric fabric(PlainCluster(4), Mesh::Of({4, 8}));
-  EXPECT_DOUBLE_EQ(fabric.Seconds({kAllGather, 2, 8e9}), 1e-6 + 3 * 2e-6 + 7e9 / 100e9);
-  EXPECT_DOUBLE_EQ(fabric.Seconds({kAllReduce, 2, 8e9}), 1e-6 + 2 * (3 * 2e-6 + 7e9 / 100e9));
-  EXPECT_DOUBLE_EQ(fabric.Seconds({kAllToAll, 3, 32e9}), 1e-6 + 3 * 2e-6 + 2 * 10e-6 + 24e9 / 10e9);
+  const MeshTopology topology(PlainCluster(4), Mesh::Of({4, 8}));
+  EXPECT_DOUBLE_EQ(topology.Seconds({kAllGather, 2, 8e9}), 1e-6 + 3 * 2e-6 + 7e9 / 100e9);
+  EXPECT_DOUBLE_EQ(topology.Seconds({kAllReduce, 2, 8e9}), 1e-6 + 2 * (3 * 2e-6 + 7e9 / 100e9));
+  EXPECT_DOUBLE_EQ(topology.Seconds({kAllToAll, 3, 32e9}),
+                   1e-6 + 3 * 2e-6 + 2 * 10e-6 + 24e9 / 10e9);
 }
 
 TEST(Collectives, APairIsSlowerAndAPipelineTakesTimeToFill) {
   Cluster cluster = PlainCluster(1);
   cluster.levels[0].link = {
       .bytes_per_second = 100e9, .latency_seconds = 3e-6, .efficiency = 1, .pair_factor = 0.5};
-  EXPECT_DOUBLE_EQ(Fabric(cluster, Mesh::Of({4, 2})).Seconds({kAllGather, 2, 1e7}),
+  EXPECT_DOUBLE_EQ(MeshTopology(cluster, Mesh::Of({4, 2})).Seconds({kAllGather, 2, 1e7}),
                    4e-6 + 100e-6 + 10e-6);
 }
 
@@ -53,20 +55,20 @@ TEST(Collectives, WithNoSwitchAGroupHasOnlyTheLinksBetweenItsMembers) {
     for (const int64_t size : {2, 4, 8}) {
       // Each link carries one member's share, all at once.
       const double seconds = 1e15 / static_cast<double>(size) / rate;
-      const Fabric fabric(cluster, Mesh::Of({8 / size, size}));
-      EXPECT_NEAR(fabric.Seconds({kAllGather, 2, 1e15}) / seconds, 1, 1e-3) << name << size;
-      EXPECT_NEAR(fabric.Seconds({kAllToAll, 2, 1e15}) / seconds, 1, 1e-3) << name << size;
-      EXPECT_NEAR(fabric.Seconds({kAllReduce, 2, 1e15}) / seconds, 2, 1e-3) << name << size;
+      const MeshTopology topology(cluster, Mesh::Of({8 / size, size}));
+      EXPECT_NEAR(topology.Seconds({kAllGather, 2, 1e15}) / seconds, 1, 1e-3) << name << size;
+      EXPECT_NEAR(topology.Seconds({kAllToAll, 2, 1e15}) / seconds, 1, 1e-3) << name << size;
+      EXPECT_NEAR(topology.Seconds({kAllReduce, 2, 1e15}) / seconds, 2, 1e-3) << name << size;
     }
     EXPECT_NEAR(SendSeconds(cluster, 2, 0, 1, 1e15) * rate / 1e15, 1, 1e-3) << name;
   }
 }
 
 TEST(Collectives, AGroupGetsOnlyTheNetworkCardsOfItsOwnDevices) {
-  const Fabric fabric(PlainCluster(4), Mesh::Of({4, 4, 2}));
+  const MeshTopology topology(PlainCluster(4), Mesh::Of({4, 4, 2}));
   const auto rate = [&](AxisSet axes) {
-    const auto size = static_cast<double>(fabric.mesh().GroupSize(axes));
-    return 1e12 * (size - 1) / size / fabric.Seconds({kAllGather, axes, 1e12});
+    const auto size = static_cast<double>(topology.mesh().GroupSize(axes));
+    return 1e12 * (size - 1) / size / topology.Seconds({kAllGather, axes, 1e12});
   };
   EXPECT_NEAR(rate(1), 10e9, 1e6);
   EXPECT_NEAR(rate(1 | 4), 20e9, 1e6);
@@ -74,16 +76,16 @@ TEST(Collectives, AGroupGetsOnlyTheNetworkCardsOfItsOwnDevices) {
 }
 
 TEST(Collectives, AGroupThatStraddlesNodesPaysForTheNetwork) {
-  const Fabric fabric(PlainCluster(3),
-                      Mesh::Of({4, 6}));  // The second group has two devices in one node.
-  EXPECT_NEAR(fabric.Seconds({kAllGather, 2, 6e12}), 5e12 / 20e9, 1e-3);
+  const MeshTopology topology(PlainCluster(3),
+                              Mesh::Of({4, 6}));  // The second group has two devices in one node.
+  EXPECT_NEAR(topology.Seconds({kAllGather, 2, 6e12}), 5e12 / 20e9, 1e-3);
 }
 
 TEST(Collectives, CuttingTheMeshIntoMoreAxesGainsNothing) {
   const Cluster cluster = ShortCluster("8x8xH100");
-  const Fabric flat(cluster, Mesh::Of({64}));
+  const MeshTopology flat(cluster, Mesh::Of({64}));
   for (const Mesh& mesh : {Mesh::Of({4, 4, 4}), Mesh::Of({2, 4, 8}), Mesh::Of({16, 2, 2})}) {
-    const Fabric cut(cluster, mesh);
+    const MeshTopology cut(cluster, mesh);
     for (const double bytes : {1e2, 1e6, 1e10}) {
       const double merged = flat.Seconds({kAllGather, 1, bytes});
       double staged = 0;
@@ -98,9 +100,10 @@ TEST(Collectives, CuttingTheMeshIntoMoreAxesGainsNothing) {
 }
 
 TEST(CompOpCost, OfAMatmulIsWorkedOutByHand) {
-  const Fabric fabric(PlainCluster(1), Mesh::Of({8}));
+  const MeshTopology topology(PlainCluster(1), Mesh::Of({8}));
   const Model model = Product(8192, 1024, 512, DType::kBF16);
-  const CompOpCost cost(model.rule(0), {LegalChoices(model.rule(0))[0]}, fabric);  // Split by rows.
+  const CompOpCost cost(model.rule(0), {LegalChoices(model.rule(0))[0]},
+                        topology);  // Split by rows.
   const double flops = 2.0 * 1024 * 1024 * 512;
   const double bytes = 2.0 * (1024 * 512 + 512 * 1024 + 1024 * 1024);
   EXPECT_EQ(cost.forward.flops, flops);
@@ -114,7 +117,8 @@ TEST(CompOpCost, OfAMatmulIsWorkedOutByHand) {
 }
 
 double ProductSeconds(const Cluster& cluster, int64_t m, int64_t n, int64_t k) {
-  return CompOpCost(Product(m, n, k, DType::kBF16).rule(0), {}, Fabric(cluster, Mesh::Of({1})))
+  return CompOpCost(Product(m, n, k, DType::kBF16).rule(0), {},
+                    MeshTopology(cluster, Mesh::Of({1})))
       .forward.compute_seconds;
 }
 
@@ -149,10 +153,10 @@ TEST(CompOpCost, DividingAProductNeverShortensTheWhole) {
 TEST(Collectives, SmallParametersShareABucket) {
   Cluster cluster = PlainCluster(1);
   cluster.runtime.bucket_bytes = 1e8;
-  const Fabric fabric(cluster, Mesh::Of({8}));
-  EXPECT_DOUBLE_EQ(100 * fabric.BucketedSeconds({kAllReduce, 1, 1e6}),
-                   fabric.Seconds({kAllReduce, 1, 1e8}));
-  EXPECT_EQ(fabric.BucketedSeconds({kAllReduce, 1, 1e9}), fabric.Seconds({kAllReduce, 1, 1e9}));
+  const MeshTopology topology(cluster, Mesh::Of({8}));
+  EXPECT_DOUBLE_EQ(100 * topology.BucketedSeconds({kAllReduce, 1, 1e6}),
+                   topology.Seconds({kAllReduce, 1, 1e8}));
+  EXPECT_EQ(topology.BucketedSeconds({kAllReduce, 1, 1e9}), topology.Seconds({kAllReduce, 1, 1e9}));
 }
 
 TEST(Devices, AreKnownByTheirDriversNames) {
@@ -170,21 +174,21 @@ TEST(Devices, AreKnownByTheirDriversNames) {
 }
 
 TEST(CompOpCost, ASplitSoftmaxExchangesItsStatistics) {
-  const Fabric fabric(PlainCluster(1), Mesh::Of({8}));
+  const MeshTopology topology(PlainCluster(1), Mesh::Of({8}));
   const Model model = Must(Net().Parameter("x", {100, 4096}).Op("y", "softmax", {"x"}).Build());
-  const CompOpCost cost(model.rule(0), {LegalChoices(model.rule(0))[1]}, fabric);
+  const CompOpCost cost(model.rule(0), {LegalChoices(model.rule(0))[1]}, topology);
   EXPECT_EQ(cost.forward.memory_traffic_bytes, 2 * 4 * 100 * 512);
   EXPECT_EQ(cost.backward.memory_traffic_bytes, 3 * 4 * 100 * 512);
-  EXPECT_DOUBLE_EQ(cost.forward.communication_seconds, 2 * fabric.Seconds({kAllReduce, 1, 400}));
-  EXPECT_DOUBLE_EQ(cost.backward.communication_seconds, fabric.Seconds({kAllReduce, 1, 400}));
+  EXPECT_DOUBLE_EQ(cost.forward.communication_seconds, 2 * topology.Seconds({kAllReduce, 1, 400}));
+  EXPECT_DOUBLE_EQ(cost.backward.communication_seconds, topology.Seconds({kAllReduce, 1, 400}));
 }
 
 TEST(CompOpCost, AResidualSumHandsOnItsGradientForNothing) {
-  const Fabric fabric(PlainCluster(1), Mesh::Of({8}));
+  const MeshTopology topology(PlainCluster(1), Mesh::Of({8}));
   const auto backward = [&](const Shape& other) {
     const Model model = Must(
         Net().Parameter("a", {64, 64}).Parameter("b", other).Op("y", "add", {"a", "b"}).Build());
-    return CompOpCost(model.rule(0), {}, fabric).backward.memory_traffic_bytes;
+    return CompOpCost(model.rule(0), {}, topology).backward.memory_traffic_bytes;
   };
   EXPECT_EQ(backward({64, 64}), 0);
   EXPECT_EQ(backward({64}), 4 * (64 * 64 + 64));

@@ -7,10 +7,10 @@ namespace {
 using enum CollectiveKind;
 using enum MemoryKind;
 
-Evaluation Price(const Model& model, const std::string& layout,
-                 Optimizer optimizer = Optimizer::kAdamW) {
+Evaluation Evaluated(const Model& model, const std::string& layout,
+                     Optimizer optimizer = Optimizer::kAdamW) {
   const Cluster cluster = ShortCluster("8xH100");
-  return PriceListed({model, cluster, optimizer, 80 * kGiB, /*overlap=*/false}, layout);
+  return EvaluateListed({model, cluster, optimizer, 80 * kGiB, /*overlap=*/false}, layout);
 }
 
 int64_t Calls(const Evaluation& evaluation, CollectiveKind kind, double bytes) {
@@ -34,16 +34,16 @@ double Moved(const Evaluation& evaluation, CollectiveKind kind) {
 TEST(Megatron, ALayerMovesFourAllReducesOfItsActivations) {
   const double bytes = 2.0 * 8 * 1000 * 4096;
   // The embedding and the head add one each.
-  EXPECT_EQ(Calls(Price(Llama8B(8, 1000, 3), "tp=8"), kAllReduce, bytes), 4 * 3 + 2);
+  EXPECT_EQ(Calls(Evaluated(Llama8B(8, 1000, 3), "tp=8"), kAllReduce, bytes), 4 * 3 + 2);
   const Model gpt = LanguageModel(
       R"({"model_type": "gpt2", "n_embd": 4096, "n_head": 32, "n_layer": 3})", 8, 1000);
-  const Evaluation evaluation = Price(gpt, "tp=8");
+  const Evaluation evaluation = Evaluated(gpt, "tp=8");
   EXPECT_EQ(Moved(evaluation, kAllReduce), (4 * 3 + 2) * bytes);
   EXPECT_EQ(Moved(evaluation, kAllGather), 2 * 8 * 8 * 1000);  // The token ids and the labels.
 }
 
 TEST(Megatron, SequenceParallelismTradesEachForAGatherAndAScatter) {
-  const Evaluation evaluation = Price(Llama8B(8, 1000, 3), "tp=8,sp=1");
+  const Evaluation evaluation = Evaluated(Llama8B(8, 1000, 3), "tp=8,sp=1");
   const double bytes = 2.0 * 8 * 1000 * 4096;
   EXPECT_EQ(Calls(evaluation, kAllReduce, bytes), 0);
   EXPECT_EQ(Calls(evaluation, kReduceScatter, bytes), 4 * 3 + 2);
@@ -59,7 +59,7 @@ TEST(Megatron, ActivationsFollowThePublishedFormula) {
     const auto saved = [&](const std::string& layers) {
       const std::string config =
           R"({"model_type": "gpt2", "n_embd": 4096, "n_head": 32, "n_layer": )" + layers + "}";
-      return Price(LanguageModel(config, 8, 1024), layout).peak[kActivations];
+      return Evaluated(LanguageModel(config, 8, 1024), layout).peak[kActivations];
     };
     return (saved("3") - saved("2")) / (1024.0 * 8 * 4096);
   };
@@ -81,7 +81,7 @@ TEST(Zero, StagesFollowThePublishedFormula) {
   const Model model = Llama8B(8, 128, 2);
   const auto count = static_cast<double>(model.ParameterCount());
   for (int stage = 0; stage <= 3; ++stage) {
-    const Evaluation evaluation = Price(model, "zero=" + std::to_string(stage));
+    const Evaluation evaluation = Evaluated(model, "zero=" + std::to_string(stage));
     EXPECT_EQ(evaluation.peak[kOptimizerState], 12 * count / (stage >= 1 ? 8 : 1));
     EXPECT_EQ(evaluation.peak[kGradients], 2 * count / (stage >= 2 ? 8 : 1));
     EXPECT_EQ(evaluation.peak[kParameters], 2 * count / (stage >= 3 ? 8 : 1));
@@ -90,7 +90,7 @@ TEST(Zero, StagesFollowThePublishedFormula) {
     const std::array gathered = {0.0, 2 * count, 2 * count, 4 * count - 2.0 * 128256 * 4096};
     EXPECT_EQ(Moved(evaluation, kAllGather), gathered[stage]);
   }
-  EXPECT_EQ(Price(model, "dp=8", Optimizer::kSgd).peak[kOptimizerState], 4 * count);
+  EXPECT_EQ(Evaluated(model, "dp=8", Optimizer::kSgd).peak[kOptimizerState], 4 * count);
 }
 
 TEST(Zero, GatheredWeightsSumTheirMicroBatchesInFp32) {
@@ -99,7 +99,7 @@ TEST(Zero, GatheredWeightsSumTheirMicroBatchesInFp32) {
   Cluster cluster = ShortCluster("8xH100");
   cluster.runtime.widens_sums = true;
   const auto gradients = [&](const std::string& layout) {
-    return PriceListed({model, cluster, Optimizer::kAdamW, 80 * kGiB}, layout).peak[kGradients];
+    return EvaluateListed({model, cluster, Optimizer::kAdamW, 80 * kGiB}, layout).peak[kGradients];
   };
   EXPECT_EQ(gradients("micro=1,zero=1"), 4 * count);
   EXPECT_EQ(gradients("micro=4,zero=1"), 2 * count);  // One micro-batch has no sum.
@@ -109,11 +109,11 @@ TEST(Zero, GatheredWeightsSumTheirMicroBatchesInFp32) {
 TEST(Zero, StagesDifferInWhatTheyMoveForEachMicroBatch) {
   const Model model = Llama8B(32, 128, 2);
   const double bytes = 2 * static_cast<double>(model.ParameterCount());
-  EXPECT_EQ(Moved(Price(model, "micro=1"), kAllReduce), bytes);
-  EXPECT_EQ(Moved(Price(model, "micro=1,zero=1"), kReduceScatter), bytes);
-  EXPECT_EQ(Moved(Price(model, "micro=1,zero=2"), kReduceScatter), 4 * bytes);
-  EXPECT_EQ(Moved(Price(model, "micro=1,zero=2"), kAllGather), bytes);
-  EXPECT_EQ(Moved(Price(model, "micro=1,zero=3"), kAllGather),
+  EXPECT_EQ(Moved(Evaluated(model, "micro=1"), kAllReduce), bytes);
+  EXPECT_EQ(Moved(Evaluated(model, "micro=1,zero=1"), kReduceScatter), bytes);
+  EXPECT_EQ(Moved(Evaluated(model, "micro=1,zero=2"), kReduceScatter), 4 * bytes);
+  EXPECT_EQ(Moved(Evaluated(model, "micro=1,zero=2"), kAllGather), bytes);
+  EXPECT_EQ(Moved(Evaluated(model, "micro=1,zero=3"), kAllGather),
             4 * (2 * bytes - 2.0 * 128256 * 4096));
 }
 
@@ -121,11 +121,11 @@ TEST(Context, ARingGathersKeysAndUlyssesTradesHeads) {
   const Model model = Llama8B(1, 8192, 3);
   const double keys = 2.0 * 8192 * 1024;
   const double queries = 2.0 * 8192 * 4096 / 8;
-  const Evaluation ring = Price(model, "cp=8");
+  const Evaluation ring = Evaluated(model, "cp=8");
   EXPECT_EQ(Calls(ring, kAllGather, keys), 3 * 2 * 2);  // Keys and values, and again for backward.
   EXPECT_EQ(Calls(ring, kReduceScatter, keys), 3 * 2);
   EXPECT_EQ(Calls(ring, kAllToAll, queries / 2), 3 * 4);  // Balancing the causal mask.
-  const Evaluation ulysses = Price(model, "cp=8,cp_mode=ulysses");
+  const Evaluation ulysses = Evaluated(model, "cp=8,cp_mode=ulysses");
   EXPECT_EQ(Calls(ulysses, kAllGather, keys), 0);
   EXPECT_EQ(Calls(ulysses, kAllToAll, queries), 3 * 4);
   EXPECT_EQ(Calls(ulysses, kAllToAll, keys / 8), 3 * 4);
@@ -134,8 +134,8 @@ TEST(Context, ARingGathersKeysAndUlyssesTradesHeads) {
 
 TEST(Experts, AreSharedOutAndTheirRowsTravel) {
   const Model model = LanguageModel(R"({"model_type": "mixtral", "num_hidden_layers": 2})", 8, 512);
-  const Evaluation whole = Price(model, "dp=8");
-  const Evaluation spread = Price(model, "ep=8");
+  const Evaluation whole = Evaluated(model, "dp=8");
+  const Evaluation spread = Evaluated(model, "ep=8");
   const double experts = 2.0 * 2 * 8 * 3 * 4096 * 14336;
   EXPECT_EQ(whole.peak[kParameters] - spread.peak[kParameters], experts * 7 / 8);
   EXPECT_EQ(Moved(whole, kAllReduce) - Moved(spread, kAllReduce), experts);
@@ -148,11 +148,11 @@ TEST(Peak, OfOneLayerIsWorkedOutByHand) {
       .Parameter("w", {100, 1000})
       .Op("h", "matmul", {"x", "w"})
       .Op("y", "relu", {"h"});
-  const Evaluation evaluation = Price(Must(net.Build()), "dp=8");
+  const Evaluation evaluation = Evaluated(Must(net.Build()), "dp=8");
   EXPECT_EQ(evaluation.peak[kActivations], 4 * (10 * 100 + 10 * 1000));  // x, and y for backward.
   EXPECT_EQ(evaluation.peak[kTemporary], 2 * 4 * 10 * 1000);  // The gradients of y and h.
   EXPECT_EQ(evaluation.peak.total(), 16 * 100 * 1000 + 4 * 31000);
-  EXPECT_EQ(Price(Must(net.Build({.inference = true})), "dp=8").peak.total(),
+  EXPECT_EQ(Evaluated(Must(net.Build({.inference = true})), "dp=8").peak.total(),
             4 * (100 * 1000 + 1000 + 2 * 10000));
 }
 

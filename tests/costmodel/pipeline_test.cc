@@ -1,6 +1,6 @@
 // Pipelines and overlap, against closed forms.
 #include "absl/strings/str_cat.h"
-#include "costmodel/footprint.h"
+#include "costmodel/step/peak_memory.h"
 #include "tests/support/models.h"
 
 namespace shardwright {
@@ -69,7 +69,7 @@ TEST(Pipeline, ARealModelFollowsBothForms) {
   const Model model = LanguageModel(config, 32, 1024);
   const Cluster cluster = ShortCluster("4xH100");
   for (const int v : {1, 3}) {
-    const Evaluation cost = PriceListed({model, cluster}, absl::StrCat("pp=4,micro=1,vpp=", v));
+    const Evaluation cost = EvaluateListed({model, cluster}, absl::StrCat("pp=4,micro=1,vpp=", v));
     EXPECT_NEAR(cost.bubble_seconds / cost.compute_seconds, 3.0 / (32 * v), 0.005);
     const double expected = 34.0 * 1024 * 4096 * 24 * (v == 1 ? 1 : 1 + 3.0 / (4 * v));
     EXPECT_NEAR(cost.peak[kActivations] / expected, 1, 0.04);
@@ -79,7 +79,7 @@ TEST(Pipeline, ARealModelFollowsBothForms) {
 TEST(Pipeline, ATiedWeightIsKeptAtBothEndsAndItsGradientsAreAdded) {
   const Model model = LanguageModel(R"({"model_type": "gpt2", "n_layer": 4})", 8, 16);
   const Cluster cluster = ShortCluster("4xH100");
-  const Evaluation cost = PriceListed({model, cluster}, "pp=4,micro=1");
+  const Evaluation cost = EvaluateListed({model, cluster}, "pp=4,micro=1");
   const double table = 2.0 * 50257 * 768;
   EXPECT_GT(cost.stages[0].peak_bytes, cost.stages[1].peak_bytes + 8 * table);
   EXPECT_GT(cost.stages[3].peak_bytes, cost.stages[1].peak_bytes + 7.9 * table);

@@ -170,6 +170,11 @@ SHAPE_ARITHMETIC = [
     [constant("k", 5), node("Clip", ["s", "", "k"], ["r"])],
     [constant("k", 0), node("CumSum", ["s", "k"], ["r"])],
     [constant("k", 0), node("CumSum", ["s", "k"], ["r"], reverse=1, exclusive=1)],
+    [
+        constant("k", 257),
+        node("Mul", ["s", "k"], ["wide"]),
+        node("Cast", ["wide"], ["r"], to=TensorProto.UINT8),
+    ],
     [node("Sum", ["s"], ["r"])],
     [node("Sum", ["s", "s", "s"], ["r"])],
     [constant("k", 12), node("BitwiseAnd", ["s", "k"], ["r"])],

@@ -53,8 +53,8 @@ def test_an_open_batch_a_new_batch_and_a_training_step_are_the_same_network(save
         sw.evaluate(saved[name][0], **JOB, batch=64, layout="dp=8").to_dict()["cost"]
         for name in ("convolutional", "any_batch", "training", "scaled_training")
     ]
-    figures = {(cost["step_seconds"], cost["peak_memory_bytes"]) for cost in costs}
-    assert len(figures) == 1
+    constants = {(cost["step_seconds"], cost["peak_memory_bytes"]) for cost in costs}
+    assert len(constants) == 1
 
 
 @pytest.mark.parametrize("name", ["transformer", "assorted", "upsampling"])

@@ -1,17 +1,16 @@
+load("//bazel:part.bzl", "unity_sources")
+
 # All of the fuzzer but libFuzzer, so that any build compiles it and clang-tidy sees it.
 cc_library(
     name = "harness",
     testonly = True,
-    srcs = glob(["*.cc"]),
+    srcs = unity_sources(
+        name = "harness",
+        srcs = glob(["*.cc"]),
+    ),
     hdrs = glob(["*.h"]),
     copts = ["-O1"],
-    deps = [
-        "//formats:jobs",
-        "//formats:readers",
-        "//service:api",
-        "//service:requests",
-        "//service/server:core",
-    ],
+    deps = ["//service/cli"],
 )
 
 # ./dev fuzz builds and runs it.

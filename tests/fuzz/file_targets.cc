@@ -5,19 +5,16 @@
 #include "base/limits.h"
 #include "foreign/mindir.pb.h"
 #include "foreign/paddle.pb.h"
-#include "formats/csv.h"
-#include "formats/file.h"
-#include "formats/json.h"
-#include "formats/measured/read.h"
-#include "formats/measured/steps.h"
-#include "formats/mindspore/import.h"
-#include "formats/onnx/import.h"
-#include "formats/paddle/program_desc.h"
-#include "formats/readers.h"
-#include "formats/text/calibration_summary.h"
-#include "formats/text/listings.h"
-#include "formats/text/plan_summary.h"
-#include "service/local_api.h"
+#include "formats/import/measurements/read.h"
+#include "formats/import/mindspore/import.h"
+#include "formats/import/onnx/import.h"
+#include "formats/import/paddle/import.h"
+#include "formats/import/readers.h"
+#include "formats/io/csv.h"
+#include "formats/io/file.h"
+#include "formats/io/json.h"
+#include "formats/text/summaries.h"
+#include "service/handlers/local_api.h"
 #include "tests/fuzz/findings.h"
 #include "tests/fuzz/targets.h"
 
@@ -26,9 +23,9 @@ namespace {
 
 // Larger graphs take long by right, and would show nothing new.
 constexpr int kMostPreparedOps = 2000;
-constexpr int kMostPricedOps = 40;
+constexpr int kMostEvaluatedOps = 40;
 
-bool Price(const v1::EvaluateRequest& request) {
+bool Evaluates(const v1::EvaluateRequest& request) {
   const auto response = LocalApi(BriefLimits()).Evaluate(request);
   return Accepted(response) && !SummarizePlan(response->plan()).empty();
 }
@@ -43,7 +40,7 @@ bool RunCluster(const v1::Cluster& cluster) {
     devices = SaturatingProduct(devices, level.size());
   }
   request.mutable_options()->set_batch(devices);
-  return Price(request);
+  return Evaluates(request);
 }
 
 bool RunPlan(const v1::Plan& plan) {
@@ -62,7 +59,7 @@ bool RunPlan(const v1::Plan& plan) {
   *again.mutable_plan() = plan;
   *again.mutable_graph() = request.graph();
   *again.mutable_cluster() = plan.cluster();
-  return Price(again);
+  return Evaluates(again);
 }
 
 }  // namespace
@@ -78,12 +75,12 @@ bool RunModel(std::string_view input) {
     const auto found = LocalApi(BriefLimits()).Inspect(request);
     if (Accepted(found) && !Summarize(*found).empty()) accepted = true;
   }
-  if (!accepted || graph->ops_size() > kMostPricedOps) return accepted;
-  v1::EvaluateRequest priced;
-  *priced.mutable_graph() = *graph;
-  *priced.mutable_cluster() = ReadCluster("2xH100").value();
-  priced.set_layout(input.size() % 2 == 0 ? "tp=2" : "dp=2,zero=3");
-  Price(priced);
+  if (!accepted || graph->ops_size() > kMostEvaluatedOps) return accepted;
+  v1::EvaluateRequest evaluated;
+  *evaluated.mutable_graph() = *graph;
+  *evaluated.mutable_cluster() = ReadCluster("2xH100").value();
+  evaluated.set_layout(input.size() % 2 == 0 ? "tp=2" : "dp=2,zero=3");
+  Evaluates(evaluated);
   return true;
 }
 

@@ -7,7 +7,7 @@
 #include "absl/log/globals.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "formats/file.h"
+#include "formats/io/file.h"
 #include "tests/fuzz/findings.h"
 #include "tests/fuzz/seeds.h"
 #include "tests/fuzz/targets.h"

@@ -3,8 +3,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "service/calls.h"
-#include "service/server/call_key.h"
+#include "service/handlers/calls.h"
+#include "service/server/core/call_key.h"
 #include "tests/fuzz/findings.h"
 #include "tests/fuzz/targets.h"
 

@@ -3,7 +3,7 @@
 #include <fstream>
 #include <memory>
 
-#include "formats/readers.h"
+#include "formats/import/readers.h"
 
 namespace shardwright::fuzz {
 

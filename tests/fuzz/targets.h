@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "service/call_limits.h"
+#include "service/api/call_limits.h"
 #include "shardwright/v1/planner_service.pb.h"
 #include "tests/fuzz/mutator.h"
 

@@ -3,21 +3,29 @@
 
 #include "absl/strings/match.h"
 #include "base/text.h"
-#include "formats/iopddl/whole_number.h"
-#include "formats/jobs.h"
-#include "formats/readers.h"
+#include "formats/import/jobs.h"
+#include "formats/import/readers.h"
+#include "formats/proto/graph.h"
+#include "formats/proto/job.h"
 #include "graph/layout_text.h"
-#include "service/local_api.h"
-#include "service/operator_request.h"
-#include "service/prepared_job.h"
-#include "service/requests.h"
-#include "strategy/layout_spec.h"
-#include "strategy/pins.h"
+#include "service/cli/requests.h"
+#include "service/flags/options.h"
+#include "service/handlers/local_api.h"
+#include "strategy/space/layout_spec.h"
+#include "strategy/space/pins.h"
 #include "tests/fuzz/findings.h"
 #include "tests/fuzz/targets.h"
 
 namespace shardwright::fuzz {
 namespace {
+
+absl::StatusOr<Model> PrepareModel(const v1::Graph& graph, const v1::JobOptions& options,
+                                   bool use_examples) {
+  SW_ASSIGN_OR_RETURN(ModelOptions own, ModelOptionsFromProto(options));
+  own.dimensions.use_examples = use_examples;
+  SW_ASSIGN_OR_RETURN(const GraphSource source, GraphFromProto(graph));
+  return Prepare(source, own);
+}
 
 bool AsLayout(const std::string& text) {
   const Shape shape = {12, 8, 0, 1};
@@ -55,14 +63,18 @@ bool AsChoices(const std::string& text) {
 bool AsNumbers(const std::string& text) {
   const bool mesh = Accepted(ParseMeshSizes(text));
   const bool bytes = Accepted(ParseBytes(text));
-  const bool whole = Accepted(ParseWholeNumber(text));
-  return Accepted(MakeJobOptions({.dims = {text}})) || mesh || bytes || whole;
+  bool option = false;
+  for (const char* name : {"dim", "dtype", "optimizer", "nic-gbps", "reserve"}) {
+    v1::JobOptions options;
+    option |= Accepted(ReadOptions({.options = {{name, {text}}}}, options));
+  }
+  return option || mesh || bytes;
 }
 
 bool AsCluster(const std::string& text) {
   if (absl::StrContains(text, '/')) return false;  // It would be a path.
   const absl::StatusOr<v1::Cluster> cluster = ReadCluster(text);
-  return Accepted(cluster) && Accepted(PreparedJob::From(KnownGraph("mlp"), *cluster, {}));
+  return Accepted(cluster) && Accepted(JobFromProto(KnownGraph("mlp"), *cluster, {}));
 }
 
 // Arithmetic on symbolic dimensions.

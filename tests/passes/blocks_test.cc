@@ -1,9 +1,9 @@
-// Blocks, micro-batches and skeletons.
-#include "costmodel/tracer.h"
-#include "passes/fused_kernels.h"
+// Blocks, micro-batches and folded models.
+#include "costmodel/step/tracer.h"
+#include "passes/folded_model.h"
 #include "passes/micro_batch.h"
-#include "passes/skeleton.h"
-#include "strategy/conventional.h"
+#include "passes/passes.h"
+#include "strategy/baselines/conventional.h"
 #include "tests/support/models.h"
 
 namespace shardwright {
@@ -66,15 +66,15 @@ TEST(MicroBatches, AreRefusedWhereSamplesMeet) {
       IsBadInput("'p' needs the whole batch"));
 }
 
-TEST(Skeletons, HaveTheTracesOfTheWholeModel) {
+TEST(FoldedModels, HaveTheTracesOfTheWholeModel) {
   const Cluster cluster = ShortCluster("4x8xH100");
   std::array models = {LanguageModel(kMixed, 4, 256), LanguageModel(kMixed, 4, 256),
                        LanguageModel(R"({"model_type": "gpt2", "n_layer": 7})", 4, 256)};
   FuseGates(models[1]);
   FuseLoss(models[1]);
   for (const Model& whole : models) {
-    const Skeleton skeleton = SkeletonOf(whole);
-    EXPECT_LT(skeleton.model.op_count(), whole.op_count());
+    const FoldedModel folded = FoldRepeatedLayers(whole);
+    EXPECT_LT(folded.model.op_count(), whole.op_count());
     for (const Recompute level : {Recompute::kNone, Recompute::kSelective, Recompute::kFull}) {
       const LayoutSpec spec{4, 2, true, 3, 2, 1, 2, 1, 1, 1, level};
       const auto trace = [&](const Model& model) {
@@ -82,13 +82,13 @@ TEST(Skeletons, HaveTheTracesOfTheWholeModel) {
         return Must(Tracer({model, cluster}, sharding).Play(sharding));
       };
       const std::vector<BlockTrace> all = trace(whole);
-      const std::vector<BlockTrace> few = trace(skeleton.model);
+      const std::vector<BlockTrace> few = trace(folded.model);
       for (size_t b = 0; b < all.size(); ++b) {
-        const BlockTrace& own = few[skeleton.stand_in[b]];
+        const BlockTrace& own = few[folded.representative[b]];
         EXPECT_EQ(own.held.bytes, all[b].held.bytes) << b;
         EXPECT_EQ(own.backward.peak.total(), all[b].backward.peak.total()) << b;
         EXPECT_EQ(own.backward.busy_seconds(), all[b].backward.busy_seconds()) << b;
-        EXPECT_EQ(own.upkeep.resident.bytes, all[b].upkeep.resident.bytes) << b;
+        EXPECT_EQ(own.per_step.resident.bytes, all[b].per_step.resident.bytes) << b;
       }
     }
   }

@@ -83,11 +83,13 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self, *existing):
         super().__init__()
         self.live, self.peak, self.seen = 0, 0, set()
+        self.on_meta = all(x.is_meta for x in pytree.tree_leaves(existing))
         self.add(existing)
 
     def add(self, tree):
         for tensor in pytree.tree_leaves(tree):
-            if not isinstance(tensor, torch.Tensor):
+            # What other stages own is on the meta device.
+            if not isinstance(tensor, torch.Tensor) or (tensor.is_meta and not self.on_meta):
                 continue
             storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
             if storage._cdata not in self.seen:

@@ -10,7 +10,7 @@ import torch
 from onnx import TensorProto, helper
 
 import shardwright as sw
-from shardwright._layout import Layout, Mesh
+from shardwright._spmd.layout import Layout, Mesh
 
 MESH, SHAPE = Mesh(("x", "y"), (2, 4)), (16, 24, 6)
 # A layout; Paddle's dims_mapping and MindSpore's tensor_map, or None; and whether ONNX has it.

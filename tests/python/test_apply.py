@@ -420,7 +420,7 @@ def test_weights_that_only_some_ranks_have_are_refused():
     on_ranks(2, on_rank)
 
 
-def test_a_plan_is_priced_again_at_its_own_batch_and_type():
+def test_a_plan_is_evaluated_again_at_its_own_batch_and_type():
     model, x = Gated(), torch.zeros(4, 6)
     plan = sw.plan(model, x, cluster="2xH100", batch=64, dtype="bf16")
     again = sw.evaluate(model, x, cluster="2xH100", plan=plan)

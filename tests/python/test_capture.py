@@ -252,6 +252,19 @@ def test_an_autograd_function_keeps_its_own_backward_and_verify_finds_a_wrong_ru
         assert sw.verify(model, x, plan).ok == ok
 
 
+reverse = Reversed.apply
+
+
+def test_an_autograd_function_keeps_its_backward_under_another_name():
+    model, x = Function(lambda x, w: reverse(x @ w, 2.0), 5, 6), CUSTOM[1]
+    assert sw.verify(model, x, sw.plan(model, x, cluster="2xH100")).ok
+
+
+def test_a_histogram_counts_its_edges_as_pytorch_does():
+    model = Function(lambda x, w: (x * 2).round().histc(4, -1, 1).square().sum() * (x @ w), 5, 6)
+    assert sw.verify(model, CUSTOM[1], sw.plan(model, CUSTOM[1], cluster="2xH100")).ok
+
+
 def test_checkpointed_code_is_captured_with_its_gradients():
     def checkpointed(x, w):
         y = torch.utils.checkpoint.checkpoint(torch.sin, x @ w, use_reentrant=True)

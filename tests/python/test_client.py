@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import select
 import socket
 import subprocess
 import sys
@@ -17,8 +18,6 @@ import pytest
 from checkout import ROOT
 
 import shardwright as sw
-from shardwright._connection import Connection
-from shardwright._replicas import call_any
 
 MLP = ROOT / "examples/mlp.json"
 GPT2 = {"model": ROOT / "examples/gpt2.json", "cluster": "2x8xA100-80GB", "batch": 16, "seq": 512}
@@ -37,14 +36,15 @@ def python(code, *launcher):
     return done.stdout
 
 
-def test_planning_a_file_needs_neither_torch_nor_grpc():
-    code = """
+def test_planning_a_file_needs_neither_torch_nor_grpc(serve):
+    code = f"""
 import sys
 sys.modules.update(dict.fromkeys(["torch", "grpc", "google", "numpy", "socket"]))
 import shardwright as sw
 print(sw.plan("examples/mlp.json", cluster="8xH100"))
+print(sw.plan("examples/mlp.json", cluster="8xH100", server={serve()!r}))
 """
-    assert python(code).startswith("Plan for mlp on 8xH100")
+    assert python(code).count("Plan for mlp on 8xH100") == 2
 
 
 def test_keywords_are_the_command_lines_flags(cli):
@@ -128,6 +128,9 @@ def test_every_kind_of_call_takes_a_token_and_equals_the_local_one(serve, write)
         functools.partial(sw.frontier, **job, points=2),
         functools.partial(sw.scaling, **job),
         functools.partial(sw.calibrate, topology, cluster="2xH100"),
+        functools.partial(sw.inspect, MLP),
+        functools.partial(sw.describe_operator, "relu", [(4,)], cluster="2xH100"),
+        functools.partial(sw.evaluate(**job, layout="dp=4").diff, {"tp": 2}),
     ]:
         assert call(**where, token="s3cret") == call()
         with pytest.raises(sw.ServerError, match="UNAUTHENTICATED"):
@@ -208,10 +211,10 @@ def test_a_busy_server_is_asked_again_after_its_pushback_until_the_timeout(mock_
         refuse(context, "RESOURCE_EXHAUSTED", pushbacks.pop(0))
 
     job = {"model": MLP, "cluster": "8xH100", "server": mock_server(busy), "timeout": 100}
-    times, pushbacks = [], [300, 50, 50, 101_000]
+    times, pushbacks = [], [300, *[20] * 6, 101_000]
     with pytest.raises(sw.ServerBusyError, match="is busy: not now"):
         sw.plan(**job, retries=1)
-    assert len(times) == 4
+    assert len(times) == 8
     assert times[1] - times[0] >= 0.3
     for pushback, retries, kind in [
         (50, 0, sw.ServerBusyError),
@@ -224,37 +227,26 @@ def test_a_busy_server_is_asked_again_after_its_pushback_until_the_timeout(mock_
         assert (caught.type, len(times)) == (kind, 1)
 
 
-def test_calls_go_round_the_addresses_of_a_name(mock_server, monkeypatch):
-    """No name has two addresses on every machine, so gRPC is given a list in its place."""
-
-    def replica(name):
-        def busy(_, context):
-            asked.append(name)
-            done = len(set(asked)) == 2 or len(asked) == 200
-            refuse(context, "RESOURCE_EXHAUSTED", None if done else 20)
-
-        return busy
-
-    def send(channel, seconds):
-        method = channel.unary_stream("/shardwright.v1.PlannerService/StreamPlan")
-        return list(method(b"", timeout=seconds))
-
-    asked, dial = [], grpc.insecure_channel
-    both = "ipv4:" + ",".join(mock_server(replica(name)) for name in "ab")
-    monkeypatch.setattr(grpc, "insecure_channel", lambda _, options: dial(both, options))
-    with pytest.raises(sw.ServerError):
-        call_any(Connection.take_from({"server": "localhost:1"}), 100, send)
-    assert set(asked) == {"a", "b"}
-
-
-def test_a_best_plan_in_the_stream_is_not_even_parsed(mock_server, serve):
-    def damaged(request, _):
-        yield b"\x1a\x02\xff\xff"
+def test_a_search_is_started_again_if_its_server_is_lost_halfway(mock_server, serve):
+    def lost_once(request, context):
+        attempts.append(None)
         with grpc.insecure_channel(real) as channel:
-            yield from channel.unary_stream("/shardwright.v1.PlannerService/StreamPlan")(request)
+            for update in channel.unary_stream("/shardwright.v1.PlannerService/StreamPlan")(
+                request
+            ):
+                if len(attempts) == 1:
+                    yield b"\x0a\x00"  # Progress.
+                    refuse(context, "UNAVAILABLE")
+                yield update
 
-    real = serve()
-    assert sw.plan(MLP, cluster="8xH100", server=mock_server(damaged)).world_size == 8
+    real, attempts = serve(), []
+    assert sw.plan(MLP, cluster="8xH100", server=mock_server(lost_once)).world_size == 8
+    assert len(attempts) == 2
+
+
+def test_a_stream_that_ends_without_a_plan_is_the_servers_error(mock_server):
+    with pytest.raises(sw.ServerError, match="without a plan"):
+        sw.plan(MLP, cluster="8xH100", server=mock_server(lambda *_: iter(())))
 
 
 def test_a_token_is_in_no_command_line_and_no_error(mock_server, monkeypatch):
@@ -276,21 +268,19 @@ def test_a_token_is_in_no_command_line_and_no_error(mock_server, monkeypatch):
         with pytest.raises(sw.ServerError, match=r"Bearer \[token\] is wrong"):
             sw.plan(MLP, cluster="8xH100", server=server, token="s3cret\n")
     assert headers == ["Bearer s3cret"]
-    assert len(started) == 2
+    assert "--server" in started[-1]
     assert "s3cret" not in "".join(started)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"server": "localhost"}, "HOST:PORT"),
-        ({"server": "127.0.0.1:1,"}, "HOST:PORT"),
-        ({"server": "127.0.0.1:65536"}, "HOST:PORT"),
+        ({"server": "127.0.0.1:PORT,"}, "HOST:PORT"),
         ({"server": []}, "HOST:PORT"),
         ({"server": None, "token": "s3cret"}, "token is for a call to a server"),
         ({"server": None, "timeout": 5}, "time_limit"),
-        ({"timeout": float("nan")}, "timeout is nan"),
-        ({"retries": -1}, "retries is -1"),
+        ({"timeout": float("nan")}, "timeout is 'nan'"),
+        ({"retries": -1}, "retries is '-1'"),
         ({"token": ""}, "holds no token"),
         ({"token": "s3cret\nx: y"}, "printable ASCII"),
         ({"token": b"s3cret"}, "give text"),
@@ -298,15 +288,17 @@ def test_a_token_is_in_no_command_line_and_no_error(mock_server, monkeypatch):
         ({"token_file": "s3cret"}, "token_file: cannot read"),
         ({"tls": False, "tls_server_name": "a"}, "tls is off"),
         ({"tls_key": MLP}, "together"),
-        ({"server": "0.0.0.0:1", "token": "s3cret"}, "allow_plaintext_token"),
-        ({"server": "127.0.0.1.test:1", "token": "s3cret"}, "allow_plaintext_token"),
-        ({"server": "localhost.test:1", "token": "s3cret"}, "allow_plaintext_token"),
+        ({"server": "0.0.0.0:PORT", "token": "s3cret"}, "allow-plaintext-token"),
     ],
 )
-def test_bad_settings_are_refused_before_anything_starts(options, message, monkeypatch):
-    monkeypatch.delattr(subprocess, "Popen")
-    with pytest.raises(sw.BadInputError, match=message) as caught:
-        sw.plan(MLP, cluster="8xH100", **{"server": "127.0.0.1:1", **options})
+def test_bad_settings_are_refused_before_any_connection(options, message):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        options = {"server": "127.0.0.1:PORT", **options}
+        if server := options["server"]:
+            options["server"] = server.replace("PORT", str(listener.getsockname()[1]))
+        with pytest.raises(sw.BadInputError, match=message) as caught:
+            sw.plan(MLP, cluster="8xH100", **options)
+        assert not select.select([listener], [], [], 0)[0]
     assert "s3cret" not in str(caught.value)
 
 

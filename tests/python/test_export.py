@@ -12,7 +12,7 @@ from ranks import on_ranks
 from torch.distributed.tensor import distribute_tensor
 
 import shardwright as sw
-from shardwright._layout import Layout, Mesh
+from shardwright._spmd.layout import Layout, Mesh
 
 MESH = Mesh(("x", "y"), (2, 4))
 # A layout, and whether JAX and PyTorch can state it.

@@ -3,11 +3,13 @@
 import collections
 import contextlib
 import copy
+import ctypes
 import dataclasses
-import functools
+import datetime
 import itertools
 import os
 import random
+import threading
 import time
 import types
 import warnings
@@ -23,7 +25,7 @@ from ranks import as_fake_rank, close, on_ranks, whole_gradients
 from torch import nn
 
 import shardwright as sw
-from shardwright._runtime import generation
+from shardwright._runtime import variant_factory
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 GAIN = 2.0
@@ -37,7 +39,9 @@ def applied(model):
     plan = sw.evaluate(model, X, cluster="1xH100", layout="dp=1")
     with as_fake_rank(0, 1):
         plan.apply(model)
-        with mock.patch.object(generation, "capture_module", wraps=generation.capture_module) as spy:
+        with mock.patch.object(
+            variant_factory, "capture_module", wraps=variant_factory.capture_module
+        ) as spy:
             yield spy
 
 
@@ -74,7 +78,9 @@ def enclosing():
 
 
 def change(target, key, value=3.0):
-    target.__setitem__(key, value) if hasattr(target, "__setitem__") else setattr(target, key, value)
+    target.__setitem__(key, value) if hasattr(target, "__setitem__") else setattr(
+        target, key, value
+    )
 
 
 STATES = {  # How to make it, read it and change it.
@@ -96,6 +102,24 @@ STATES = {  # How to make it, read it and change it.
         lambda s: float(os.environ.get("TEST_GAIN", 2)),
         lambda s: change(os.environ, "TEST_GAIN", "3"),
     ),
+    "variable by a name": (
+        lambda: "TEST_GAIN",
+        lambda s: float(os.environ[s]),
+        lambda s: change(os.environ, s, "3"),
+    ),
+    "event": (threading.Event, lambda s: 2.0 + s.is_set(), lambda s: s.set()),
+    "thread's own": (threading.local, lambda s: getattr(s, "a", 2.0), lambda s: change(s, "a")),
+    "buffer": (lambda: ctypes.c_double(2), lambda s: s.value, lambda s: change(s, "value")),
+    "optimizer": (
+        lambda: torch.optim.SGD([torch.zeros(1)], lr=2.0),
+        lambda s: s.param_groups[0]["lr"],
+        lambda s: change(s.param_groups[0], "lr"),
+    ),
+    "distribution": (
+        lambda: torch.distributions.Normal(2.0, 1.0),
+        lambda s: s.mean,
+        lambda s: change(s, "loc", torch.tensor(3.0)),
+    ),
     "tensor": (lambda: [torch.tensor(2.0)], lambda s: s[0], lambda s: s[0].data.add_(1)),
     "array": (lambda: np.array([2.0]), lambda s: float(s[0]), lambda s: change(s, 0)),
 }
@@ -114,6 +138,42 @@ def test_state_that_forward_reads_is_followed(kind, monkeypatch):
         assert captures.call_count == 0
         alter(model.state)
         close(model(X), plain * 3)
+
+
+def test_a_parameters_own_attributes_are_followed():
+    def forward(net, x):
+        return net.linear(x) * net.linear.weight.gain * getattr(net.linear.bias, "gain", 1.0)
+
+    model = Net(forward)
+    model.linear.weight.gain, plain = 2.0, model.linear(X)
+    with applied(model):
+        close(model(X), plain * 2)
+        model.linear.weight.gain = 3.0
+        close(model(X), plain * 3)
+        model.linear.bias.gain = 2.0
+        close(model(X), plain * 6)
+
+
+def test_a_replaced_function_of_pytorchs_is_followed(monkeypatch):
+    model = Net(lambda net, x: nn.functional.gelu(net.linear(x)))
+    plain = model.linear(X)
+    with applied(model):
+        model(X)
+        monkeypatch.setattr(nn.functional, "gelu", torch.relu)
+        close(model(X), plain.relu())
+
+
+def test_a_hook_may_start_the_list_that_it_appends_to():
+    model = Net(lambda net, x: net.linear(x) * 2)
+    plain, by_default, by_hand = model.linear(X), collections.defaultdict(list), {}
+    model.linear.register_forward_hook(lambda m, a, y: by_default["y"].append(y))
+    model.linear.register_forward_hook(lambda m, a, y: by_hand.setdefault("y", []).append(y))
+    with applied(model) as captures:
+        for calls in (3, 1):
+            for _ in range(calls):
+                model(X)
+            close([by_default.pop("y"), by_hand.pop("y")], [[plain] * calls] * 2)
+        assert captures.call_count == 0
 
 
 def test_only_a_new_value_of_what_was_read_is_captured():
@@ -162,7 +222,7 @@ def test_compiled_code_follows_state_too():
     plain = model.linear(X)
     with applied(model):
         compiled = torch.compile(model, backend="aot_eager")
-        for gain in (2.0, 3.0, 2.0):
+        for gain in (2.0, 3.0, 2.0, 4.0, 3.0):
             model.state["gain"] = gain
             close(compiled(X), plain * gain)
 
@@ -260,7 +320,12 @@ def hooks_a_tensor(net, x):
         (adds_up, "a tensor that an earlier call made"),
         (hooks_a_tensor, "register_hook"),
         (lambda net, x: x * next(net.schedule), "it uses a count"),
-        (lambda net, x: x * time.time(), "depends on the time"),
+        (lambda net, x: x * time.time(), "reads the time"),
+        (lambda net, x: x * (datetime.date.today().year > 2000), "reads the time"),
+        (lambda net, x: net.log.append(1) or x * (len(net.log) > 3), "from call to call in a list"),
+        (lambda net, x: net.log.append(x.sum().item()) or x, "result of item"),
+        (lambda net, x: torch.manual_seed(0) and torch.rand_like(x), "seeds PyTorch's generator"),
+        (lambda net, x: x * (net.linear.weight.grad is None), "a parameter's .grad"),
         (lambda net, x: x * random.random(), "random numbers from Python"),
         (lambda net, x: x * net.python.gauss(0, 1), "random numbers from Python"),
         (lambda net, x: x * np.random.rand(), "random numbers from NumPy"),
@@ -271,7 +336,7 @@ def hooks_a_tensor(net, x):
 )
 def test_python_that_a_graph_cannot_hold_is_refused(function, text):
     generators = {"python": random.Random(0), "numpy": np.random.default_rng(0)}
-    model = Net(function, step=0, first=None, totals={"sum": 0.0}, **generators)
+    model = Net(function, step=0, log=[], first=None, totals={"sum": 0.0}, **generators)
     model.schedule, model.derived = itertools.count(), model.linear.bias.sum()
     with pytest.raises(sw.CaptureError, match=text):
         sw.capture(model, X)

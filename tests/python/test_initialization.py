@@ -130,6 +130,18 @@ class Replacing(Plain):
         self.linear.weight = nn.Parameter(torch.randn(50, 6) * 0.02)
 
 
+class NarrowLinear(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 50)
+        self.weight = nn.Parameter(torch.randn(50, 6) * 0.02)
+
+
+class Subclassing(Plain):
+    def __init__(self):
+        super().__init__()
+        self.linear = NarrowLinear()
+
+
 class Resetting(Plain):
     def __init__(self):
         super().__init__()
@@ -145,7 +157,7 @@ def afterwards():
     return model
 
 
-@pytest.mark.parametrize("make", [Direct, ByMethod, Replacing, afterwards, Resetting])
+@pytest.mark.parametrize("make", [Direct, ByMethod, Replacing, Subclassing, afterwards, Resetting])
 def test_weights_that_a_meta_model_set_by_itself_are_right_or_refused(make):
     plan = sw.evaluate(Plain(), torch.zeros(4, 6), cluster="1xH100", layout="dp=1")
     with torch.device("meta"):

@@ -46,7 +46,9 @@ def test_the_passes_are_in_the_order_of_pytorchs_interleaved_schedule():
     for ranks, chunks, count in (each for each in SHAPES if each[1] > 1 and each[2] >= each[0]):
         with as_fake_rank(0, ranks):
             stages = [
-                pipelining.PipelineStage(torch.nn.Identity(), i, ranks * chunks, torch.device("cpu"))
+                pipelining.PipelineStage(
+                    torch.nn.Identity(), i, ranks * chunks, torch.device("cpu")
+                )
                 for i in range(0, ranks * chunks, ranks)
             ]
             theirs = pipelining.ScheduleInterleaved1F1B(stages, count).pipeline_order
@@ -60,7 +62,10 @@ def test_any_rank_of_a_pipeline_can_be_rehearsed(device):
     inputs = stack_inputs()
     plan = sw.evaluate(Stack(4), inputs, cluster="2xH100", layout="pp=2,vpp=2,micro=1")
     for rank in range(2):
-        with as_fake_rank(rank, 2), mock.patch.object(dist, "batch_isend_irecv", autospec=True) as sent:
+        with (
+            as_fake_rank(rank, 2),
+            mock.patch.object(dist, "batch_isend_irecv", autospec=True) as sent,
+        ):
             sent.side_effect = dist.distributed_c10d.batch_isend_irecv
             model = plan.apply(Stack(4), device=device)
             sw.step(model, inputs, torch.optim.AdamW(model.parameters()), max_grad_norm=1)

@@ -12,10 +12,10 @@ from random_plans import RandomPlans
 import shardwright as sw
 from shardwright._capture import huggingface
 from shardwright._capture.state import held_tensors
-from shardwright._layout import Layout
 from shardwright._runtime import matching, program, regather
 from shardwright._runtime.micro_batches import MicroBatch
-from shardwright._runtime.reading import Script
+from shardwright._runtime.operand_resharding import RankPlan
+from shardwright._spmd.layout import Layout
 
 SEEDS = int(os.environ.get("SHARDWRIGHT_RANDOM_PLANS", "2"))
 
@@ -35,11 +35,11 @@ def check(plan, captured, tensors, loss):
             for name, x in tensors.items()
             if name in layouts
         }
-        generated = program.generate(Script(captured, schedule, rank, {}), dropout=False)
+        generated = program.generate(RankPlan(captured, schedule, rank, {}), dropout=False)
         given = [(tensors | own)[x] if isinstance(x, str) else x for x in generated.tensors]
-        with regather.Notes() as notes:
+        with regather.SavedTensorHooks() as hooks:
             (found, *_), _ = generated.stages[0].forward(
-                torch.tensor(0), notes, given, MicroBatch(), ()
+                torch.tensor(0), hooks, given, MicroBatch(), ()
             )
         found.backward()
         torch.testing.assert_close(found, loss, rtol=1e-6, atol=0)

@@ -16,9 +16,9 @@ from shardwright._capture.arguments import Call
 from shardwright._capture.capture import capture_module
 from shardwright._capture.lowerings import pointwise
 from shardwright._capture.state import held_tensors
-from shardwright._layout import Layout, Mesh
 from shardwright._runtime.micro_batches import MicroBatch
-from shardwright._runtime.site import Site, Writer
+from shardwright._runtime.op_context import Site, Writer
+from shardwright._spmd.layout import Layout, Mesh
 
 ONE = Mesh(("x",), (1,))
 MESHES = [Mesh(("x",), (3,)), Mesh(("x", "y"), (2, 2))]

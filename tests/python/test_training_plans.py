@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.nn import functional as F  # noqa: N812
 
 import shardwright as sw
-from shardwright._runtime.groups import Group
+from shardwright._spmd.groups import Group
 
 
 @functools.cache

@@ -62,11 +62,13 @@ class Run:
         self.model.settings["scale"] = draw.random()
 
     def edit_weight(self, draw):
-        parameter, way = self.some_parameter(draw), draw.randrange(3)
+        parameter, way = self.some_parameter(draw), draw.randrange(4)
         if way == 0:
             parameter.data = parameter.data * 0.5
         elif way == 1:
             parameter.data += 0.1
+        elif way == 2:
+            parameter.data.view(-1)[draw.randrange(parameter.numel())] = 0
         else:
             with torch.no_grad():
                 parameter.copy_(torch.full(parameter.shape, 0.1))

@@ -8,10 +8,10 @@ def config(write):
 
 
 @pytest.fixture
-def priced(cli, config, tmp_path):
+def evaluated(cli, config, tmp_path):
     """Saves a conventional layout of the small job, and returns its path."""
 
-    def priced(layout=PIPELINE, flags=""):
+    def evaluated(layout=PIPELINE, flags=""):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.plan.json"
         cli.run(
             "evaluate",
@@ -25,7 +25,7 @@ def priced(cli, config, tmp_path):
         )
         return path
 
-    return priced
+    return evaluated
 
 
 @pytest.fixture

@@ -38,8 +38,8 @@ def show(browser, cli, tmp_path):
     assert not events
 
 
-def test_it_works_by_keyboard(show, priced):
-    page = show(priced())
+def test_it_works_by_keyboard(show, evaluated):
+    page = show(evaluated())
     page.keyboard.press("Tab")
     page.keyboard.press("Tab")
     page.keyboard.press("Tab")
@@ -72,8 +72,8 @@ def luminance(colour):
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_text_is_legible_in_both_schemes(show, priced, scheme):
-    page = show(priced(flags="--memory 1GiB"), color_scheme=scheme)
+def test_text_is_legible_in_both_schemes(show, evaluated, scheme):
+    page = show(evaluated(flags="--memory 1GiB"), color_scheme=scheme)
     pairs = page.eval_on_selector_all(
         "h1, a, .note, .card dt, .card dd, .warnings li, summary span, td, .side span",
         """all => all.map(each => {
@@ -89,8 +89,8 @@ def test_text_is_legible_in_both_schemes(show, priced, scheme):
         assert (light + 0.05) / (dark + 0.05) >= 4.5, pair  # WCAG's level AA.
 
 
-def test_a_narrow_window_does_not_scroll_sideways(show, priced):
-    page = show(priced(), viewport={"width": 400, "height": 800})
+def test_a_narrow_window_does_not_scroll_sideways(show, evaluated):
+    page = show(evaluated(), viewport={"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 400
 
 

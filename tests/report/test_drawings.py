@@ -17,8 +17,8 @@ from plans import HOSTILE, PIPELINE
         ("pp=4,micro=2", "--inference"),
     ],
 )
-def test_a_trace_is_the_step_that_was_priced(cli, priced, layout, flags):
-    path = priced(layout, flags)
+def test_a_trace_is_the_step_that_was_evaluated(cli, evaluated, layout, flags):
+    path = evaluated(layout, flags)
     plan = json.loads(path.read_text())
     events = json.loads(cli.run("export", path, "--format trace").stdout)["traceEvents"]
     spans = [each for each in events if each["ph"] == "X"]
@@ -36,8 +36,8 @@ def test_a_trace_is_the_step_that_was_priced(cli, priced, layout, flags):
     assert peak == pytest.approx(int(plan["cost"]["peak_memory_bytes"]), abs=6)
 
 
-def test_dot_has_every_operator_and_marks_what_moves(cli, priced):
-    path = priced()
+def test_dot_has_every_operator_and_marks_what_moves(cli, evaluated):
+    path = evaluated()
     text = cli.run("export", path, "--format dot").stdout
     operators = json.loads(path.read_text())["operators"]
     assert all(f'label="{each["name"]}\\n' in text for each in operators)

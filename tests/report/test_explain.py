@@ -60,8 +60,8 @@ def test_the_printed_flags_repeat_a_search_of_a_pipeline(cli, config, tmp_path):
         ("dp=1", "--cluster 1xH100 --batch 1 --seq 16", "HOST", ""),
     ],
 )
-def test_the_limit_is_named(cli, priced, layout, flags, limit, link):
-    found = cli.json("explain", priced(layout, flags))
+def test_the_limit_is_named(cli, evaluated, layout, flags, limit, link):
+    found = cli.json("explain", evaluated(layout, flags))
     assert (found["limit"], found["link"]) == (f"LIMIT_{limit}", link)
     times = [each["step_seconds"] for each in found["remedies"]]
     assert times == sorted(times)
@@ -82,8 +82,8 @@ def test_a_remedys_figure_is_what_the_change_gives(cli, config, write):
     assert remedy["step_seconds"] == pytest.approx(fast["cost"]["step_seconds"])
 
 
-def test_what_a_search_gains_is_not_put_down_to_memory_or_to_a_layout(cli, config, priced):
-    path = priced(
+def test_what_a_search_gains_is_not_put_down_to_memory_or_to_a_layout(cli, config, evaluated):
+    path = evaluated(
         "tp=4,micro=1,runtime=megatron,attention=plain", "--cluster 4xH100 --batch 2 --seq 128"
     )
     assert [r["limit"] for r in cli.json("explain", path)["remedies"] if r["searched"]] == [
@@ -112,8 +112,10 @@ def test_a_name_with_brackets_is_not_also_a_glob(cli, write):
     assert cli.json("explain", write(plan), "--op w[0]")["alternatives"][0]["layout"] == "S(1)"
 
 
-def test_an_unknown_name_gets_a_suggestion(cli, priced):
-    assert "did you mean 'lm_head.weight'" in cli.error("explain", priced(), "--op lm_head.wieght")
+def test_an_unknown_name_gets_a_suggestion(cli, evaluated):
+    assert "did you mean 'lm_head.weight'" in cli.error(
+        "explain", evaluated(), "--op lm_head.wieght"
+    )
 
 
 def test_python_has_the_fields_and_prints_the_summary(serve):
@@ -125,7 +127,7 @@ def test_python_has_the_fields_and_prints_the_summary(serve):
         plan.explain("nothing")
 
 
-def test_a_plan_that_is_priced_differently_now_keeps_its_pins(cli, write):
+def test_a_plan_that_is_evaluated_differently_now_keeps_its_pins(cli, write):
     plan = cli.json("plan", MLP, "--mesh 4 --pin act=S(0)")
     plan["cost"]["step_seconds"] *= 2
     others = cli.json("explain", write(plan), "--op w")["alternatives"][1:]
@@ -138,7 +140,7 @@ def test_python_raises_the_warnings_that_its_result_cannot_hold():
     fields["cost"]["step_seconds"] *= 2
     edited = sw.Plan.from_dict(fields)
     for show in (edited.report, lambda: edited.export("dot")):
-        with pytest.warns(UserWarning, match="this release prices it at"):
+        with pytest.warns(UserWarning, match="this release estimates it at"):
             show()
 
 

@@ -27,12 +27,12 @@ class Page(HTMLParser):
         return self.texts[self.texts.index(text) + 1]
 
 
-def test_the_verdict_comes_first_and_has_the_plans_figures(cli, config, tmp_path):
+def test_the_summary_comes_first_and_has_the_plans_numbers(cli, config, tmp_path):
     plan = cli.json("plan", config, JOB, "--mesh 2x4 -o", tmp_path / "plan.json")
     assert cli.run("report", tmp_path / "plan.json", "-o", tmp_path / "plan.html").stdout == ""
     page = Page((tmp_path / "plan.html").read_text())
     sections = [attributes["id"] for tag, attributes in page.tags if tag == "section"]
-    assert sections == ["verdict", "mesh", "step", "collectives", "model"]
+    assert sections == ["summary", "mesh", "step", "collectives", "model"]
     step = plan["cost"]["step_seconds"]
     assert page.after("Step time") == f"{step * 1e3:.2f} ms"
     assert page.after("Tokens a second") == f"{round(16 * 2048 / step):,}"
@@ -51,8 +51,8 @@ def test_a_gradient_that_is_not_needed_does_not_count_as_utilisation(cli, hostil
     assert shown == f"{2 * (2 * 64 * 1024 * 4096) / possible:.1%}"
 
 
-def test_layers_are_folded_and_redistributions_priced(cli, priced):
-    text = cli.run("report", priced()).stdout
+def test_layers_are_folded_and_redistributions_evaluated(cli, evaluated):
+    text = cli.run("report", evaluated()).stdout
     page = Page(text)
     assert any(re.fullmatch(r"model\.layers\.\{0-7\}\.mlp\.down_proj.*", t) for t in page.texts)
     assert "reduce-scatter, forward " in page.texts
@@ -61,8 +61,8 @@ def test_layers_are_folded_and_redistributions_priced(cli, priced):
     assert "url(" not in text
 
 
-def test_a_group_is_drawn_on_the_links_that_it_crosses(cli, priced):
-    page = Page(cli.run("report", priced()).stdout)
+def test_a_group_is_drawn_on_the_links_that_it_crosses(cli, evaluated):
+    page = Page(cli.run("report", evaluated()).stdout)
     assert page.after("pp = 2").startswith("over the network link")
     assert page.after("tp = 2") == "over the node link, 450 GB/s"
 
@@ -104,8 +104,8 @@ def test_a_notebook_shows_the_same_page(hostile_plan):
     assert attributes["srcdoc"] == plan.report()
 
 
-def test_a_long_step_is_shortened_and_says_so(cli, priced):
-    path = priced("pp=2,micro=1", "--cluster 2xH100 --batch 100000 --seq 64")
+def test_a_long_step_is_shortened_and_says_so(cli, evaluated):
+    path = evaluated("pp=2,micro=1", "--cluster 2xH100 --batch 100000 --seq 64")
     text = cli.run("report", path).stdout
     assert len(text) < 1e6
     assert "of the 100000 micro-batches are drawn" in html.unescape(text)
@@ -144,8 +144,8 @@ def damage(name):
         "wrong type",
     ],
 )
-def test_a_damaged_or_later_plan_is_refused(cli, priced, write, tmp_path, name):
-    good = priced()
+def test_a_damaged_or_later_plan_is_refused(cli, evaluated, write, tmp_path, name):
+    good = evaluated()
     bad = write(damage(name)(json.loads(good.read_text())), "bad.json")
     out = tmp_path / "out"
     for command in (
@@ -161,8 +161,8 @@ def test_a_damaged_or_later_plan_is_refused(cli, priced, write, tmp_path, name):
     assert not out.exists()
 
 
-def test_an_edited_figure_is_priced_again_with_a_warning(cli, priced, write):
-    plan = json.loads(priced().read_text())
+def test_an_edited_figure_is_evaluated_again_with_a_warning(cli, evaluated, write):
+    plan = json.loads(evaluated().read_text())
     step, plan["cost"]["step_seconds"] = plan["cost"]["step_seconds"], 1e-3
     done = cli.run("report", write(plan))
     assert "the plan states 1.00 ms" in done.stderr
@@ -179,12 +179,12 @@ def test_an_edited_figure_is_priced_again_with_a_warning(cli, priced, write):
         "--memory 1GiB",
     ],
 )
-def test_a_plan_alone_prices_as_it_did(cli, priced, flags):
-    assert cli.run("report", priced("pp=2,tp=2,micro=2,attention=plain", flags)).stderr == ""
+def test_a_plan_alone_estimates_as_it_did(cli, evaluated, flags):
+    assert cli.run("report", evaluated("pp=2,tp=2,micro=2,attention=plain", flags)).stderr == ""
 
 
-def test_a_server_gives_the_same_answers(cli, priced, serve):
-    path, address = priced("tp=2"), serve()
+def test_a_server_gives_the_same_answers(cli, evaluated, serve):
+    path, address = evaluated("tp=2"), serve()
     for command in (
         ["report", path],
         ["explain", path, "--op lm_head.weight --alternatives 1"],
@@ -193,6 +193,6 @@ def test_a_server_gives_the_same_answers(cli, priced, serve):
         assert cli.run(*command, "--server", address).stdout == cli.run(*command).stdout
 
 
-def test_the_page_does_not_overwrite_its_plan(cli, priced):
-    path = priced()
+def test_the_page_does_not_overwrite_its_plan(cli, evaluated):
+    path = evaluated()
     assert "would overwrite an input" in cli.error("report", path, "-o", path)

@@ -6,11 +6,10 @@ import os
 import subprocess
 
 import pytest
-from bare_client import request_of, with_seed
+from bare_client import message, request_of, with_seed
 from checkout import ROOT
 
 import shardwright as sw
-from shardwright._grpc_client import message
 
 SMALL = {"model": ROOT / "examples/mlp.json", "cluster": "8xH100"}
 # Searches for minutes, and has a plan that fits whenever it is stopped.

@@ -45,8 +45,8 @@ NODES = [{"size": 8}, {"size": 2}]
 
 @pytest.fixture
 def stated(cli, write):
-    def stated(job=LLAMA, runtime="fsdp", device="H100", levels=NODES, figures=None, **cluster):
-        cluster |= {"device": {"name": device, **(figures or {})}, "levels": levels}
+    def stated(job=LLAMA, runtime="fsdp", device="H100", levels=NODES, constants=None, **cluster):
+        cluster |= {"device": {"name": device, **(constants or {})}, "levels": levels}
         file = write(cluster, "cluster.json")
         return cli.json("evaluate", job, "--runtime", runtime, "--cluster", file)["accuracy"]
 
@@ -61,7 +61,9 @@ def rises(accuracies):
 def test_a_job_like_the_measured_runs_states_about_their_error(stated):
     assert stated()["measured"]
     assert 0.048 < stated()["expected_error"] < 0.09
-    assert stated(figures={"memory_gib": 96}) == stated(figures={"f16_teraflops": 989}) == stated()
+    assert (
+        stated(constants={"memory_gib": 96}) == stated(constants={"f16_teraflops": 989}) == stated()
+    )
 
 
 def test_an_unmeasured_runtime_states_the_same_error_on_every_timed_device(stated):
@@ -76,14 +78,14 @@ def test_an_unmeasured_runtime_states_the_same_error_on_every_timed_device(state
 @pytest.mark.parametrize(
     "change",
     [
-        lambda times: {"figures": {"f16_teraflops": 989 / times}},
-        lambda times: {"figures": {"memory_gigabytes_per_second": 3350 * times}},
-        lambda times: {"figures": {"attention_efficiency": 0.5 / times}},
+        lambda times: {"constants": {"f16_teraflops": 989 / times}},
+        lambda times: {"constants": {"memory_gigabytes_per_second": 3350 * times}},
+        lambda times: {"constants": {"attention_efficiency": 0.5 / times}},
         lambda times: {"levels": [{"size": 8, "gigabytes_per_second": 450 / times}, NODES[1]]},
         lambda times: {"runtimes": [{"name": "fsdp", "update_factor": 4 * times}]},
     ],
 )
-def test_an_overridden_figure_widens_the_error(stated, change):
+def test_an_overridden_constant_widens_the_error(stated, change):
     changed = [stated(**change(times)) for times in (1.2, 2, 8)]
     assert rises([stated(), *changed])
     assert not any(each["measured"] for each in changed)

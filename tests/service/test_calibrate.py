@@ -394,7 +394,7 @@ def test_a_later_log_keeps_the_error_of_steps(cli, write, steps):
     assert warned(second, "kept from the earlier calibration")
 
 
-def test_a_plan_is_priced_at_the_size_that_it_ran(cli, write, example):
+def test_a_plan_is_evaluated_at_the_size_that_it_ran(cli, write, example):
     plan = cli.json("evaluate examples/mlp.json --layout dp=4 --cluster 2x2xH100")
     steps = [{"plan": plan, "seconds": 1}]
     probe = {"topology": {"devices": 2}, "graphs": [example("mlp.json")], "steps": steps}
@@ -412,6 +412,14 @@ def test_a_table_may_have_lines_above_it(cli, write, above, separator):
     text = above + rows.replace(",", separator)
     (step,) = cli.json("calibrate --cluster 8xH100", write(text, "a.csv"))["calibration"]["steps"]
     assert step["name"] == f"line {len(text.splitlines())}"
+
+
+def test_a_quoted_cell_may_hold_quotation_marks_and_lines(cli, write):
+    job = f"{ROOT / 'examples/gpt2.json'},8,64,8,1"
+    rows = [' "a ""b"",\r\nc"', '# A 5" note\n5" wide', ""]
+    text = "name,model,batch,seq,dp,step_seconds\n" + "\n".join(f"{row},{job}" for row in rows)
+    steps = cli.json("calibrate --cluster 8xH100", write(text, "a.csv"))["calibration"]["steps"]
+    assert [step["name"] for step in steps] == ['a "b",\\x0ac', '5" wide', "line 6"]
 
 
 def test_a_table_reads_alike_however_it_was_saved(cli, write, steps):

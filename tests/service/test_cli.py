@@ -17,6 +17,9 @@ def test_the_readme_command(cli):
     for part in ["mesh", "step time", "lower bound", "fsdp_tp", "optimizer state"]:
         assert part in summary
     assert "model.layers.{0-31}.mlp.down_proj.weight" in summary
+    assert "x=64 (64 devices along one axis, x)" in summary
+    assert "S(d): split along dimension d" in summary
+    assert "pipeline ranks" not in summary  # A legend has only the terms that appear.
     assert len(summary.splitlines()) < 100
 
 
@@ -80,7 +83,7 @@ def test_a_tied_vocabulary_stands_once_and_splits_unevenly(cli):
     assert [p["local_shape"] for p in parameters if p["shape"][0] == "50257"] == [["6283", "768"]]
 
 
-def test_evaluate_prices_what_does_not_fit_and_says_what_idles(cli):
+def test_evaluate_estimates_what_does_not_fit_and_says_what_idles(cli):
     plan = cli.json("evaluate", LLAMA, "--layout dp=64")
     assert plan["status"] == "STATUS_INFEASIBLE"
     assert "only 8" in cli.json("evaluate", LLAMA, "--layout tp=16")["warnings"][-1]
@@ -191,8 +194,8 @@ def test_a_size_without_its_unit_is_refused_unless_it_could_be_bytes(cli, write)
     small = "evaluate examples/mlp.json --cluster 8xH100 --layout dp=8 --memory"
     for size, limit in [("80B", "80"), ("81920", "81920")]:
         assert cli.json(small, size)["cost"]["memory_limit_bytes"] == limit
-    for figure in ({"memory_gib": 81920}, {"memory_gigabytes_per_second": 3.35}):
-        cluster = write({"device": {"name": "H100", **figure}, "levels": [{"size": 8}]})
+    for constant in ({"memory_gib": 81920}, {"memory_gigabytes_per_second": 3.35}):
+        cluster = write({"device": {"name": "H100", **constant}, "levels": [{"size": 8}]})
         assert "the unit that the key names" in cli.error(
             "plan examples/mlp.json --cluster", cluster
         )
@@ -248,6 +251,7 @@ def test_help(cli, verb):
         (f"plan {GPT2} --memory 80", "did you mean 80GiB?"),
         (f"plan {GPT2} --memory 79.5", "did you mean 79.5GiB?"),
         (f"plan {GPT2} --memory 81920", "did you mean 81920MiB?"),
+        (f"plan {GPT2} --reserve 2048", "did you mean 2048MiB?"),
         (f"plan {GPT2} --reserve 8", "did you mean 8GiB?"),
         (f"plan {GPT2} --dtype i8", "--dtype is 'i8'"),
         (f"plan {GPT2} --dim depth=3", "no such dimension"),

@@ -10,11 +10,10 @@ import subprocess
 
 import grpc
 import pytest
+from bare_client import message
 from checkout import ROOT, slow, words_of
 from measure import measure
 from onnx import TensorProto, helper
-
-from shardwright._grpc_client import message
 
 MLP = "examples/mlp.json"
 
@@ -121,7 +120,7 @@ def test_message_bytes(start_server, connect, flags, size):
         return padded.SerializeToString()
 
     client = connect(start_server(flags).address)
-    assert client.start("ListOps", request(size)).result().ops
+    assert "does not know" in client.start("ListOps", request(size)).details()  # It was read.
     over = client.start("ListOps", request(size + 1))
     assert over.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     assert str(size) in over.details()

@@ -1,4 +1,4 @@
-"""The cost of each of Paddle's operators, against figures worked out by hand."""
+"""The cost of each of Paddle's operators, against values worked out by hand."""
 
 import pytest
 

@@ -11,8 +11,8 @@ def cost(cli, layout, job=LLAMA):
     return cli.json("evaluate", job, "--layout", layout)["cost"]
 
 
-def with_runtime(write, **figures):
-    runtimes = [{"name": "ideal", **figures}]
+def with_runtime(write, **constants):
+    runtimes = [{"name": "ideal", **constants}]
     levels = [{"size": 8}, {"size": 2}]
     cluster = write({"device": {"name": "H100"}, "levels": levels, "runtimes": runtimes}, "c.json")
     return LLAMA.replace("2x8xH100", str(cluster)) + " --runtime ideal"
@@ -53,8 +53,8 @@ def test_four_devices_with_no_switch_have_three_links_each(cli, write, node):
 
 
 def test_fused_kernels_keep_less(cli, write):
-    def saved(**figures):
-        memory = cost(cli, "zero=1", with_runtime(write, **figures))["memory"]
+    def saved(**constants):
+        memory = cost(cli, "zero=1", with_runtime(write, **constants))["memory"]
         return int(memory["activation_bytes"])
 
     tokens = 2 * 4096
@@ -63,8 +63,8 @@ def test_fused_kernels_keep_less(cli, write):
 
 
 def test_ranks_that_hold_the_same_tensor_share_its_send(cli, write):
-    def sent(**figures):
-        plan = cli.json("evaluate", with_runtime(write, **figures), "--layout tp=8,pp=2,micro=1")
+    def sent(**constants):
+        plan = cli.json("evaluate", with_runtime(write, **constants), "--layout tp=8,pp=2,micro=1")
         return {int(each["bytes"]) for each in plan["collectives"] if "SEND" in each["kind"]}
 
     assert sent() == {4096 * 4096 * 2}
@@ -82,11 +82,11 @@ def test_a_slow_host_sets_the_pace_only_of_short_kernels(cli):
 def test_under_a_slow_host_the_search_makes_fewer_launches(cli, tmp_path):
     ideal = tmp_path / "ideal.json"
     cli.run("plan", GPT2, "--runtime ideal -o", ideal)
-    repriced = cli.json("evaluate", GPT2, "--runtime shardwright --plan", ideal)
+    reevaluated = cli.json("evaluate", GPT2, "--runtime shardwright --plan", ideal)
     plan = cli.json("plan", GPT2)
     step = plan["cost"]["step_seconds"]
     assert 0.4 * step < plan["search"]["objective_seconds"] <= step
-    assert step < repriced["cost"]["step_seconds"]
+    assert step < reevaluated["cost"]["step_seconds"]
     assert any("waits for its host" in each for each in plan["warnings"])
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from bare_client import SERVING, pushback_ms
+from bare_client import SERVING, message, pushback_ms
 from callers import (
     FITS,
     SMALL,
@@ -18,8 +18,6 @@ from callers import (
     stream_request,
 )
 from served import wait_for
-
-from shardwright._grpc_client import message
 
 EXHAUSTED = grpc.StatusCode.RESOURCE_EXHAUSTED
 

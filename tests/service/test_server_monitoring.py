@@ -120,6 +120,18 @@ def test_reflection_lists_the_service_and_gives_its_protos(start_server, connect
     assert {"Plan", "StreamPlan"} <= {method.name for method in file.service[0].method}
 
 
+def test_reflection_gives_the_extension_that_makes_a_field_a_flag(start_server, connect):
+    ask = connect(start_server().address).channel.stream_stream(REFLECTION.format("v1"))
+    name = b"google.protobuf.FieldOptions"
+    sized, number = bytes([len(name)]) + name, b"\xd0\x86\x03"  # 50000.
+    extension = b"\x0a" + sized + b"\x10" + number
+    questions = [b"\x32" + sized, bytes([0x2A, len(extension)]) + extension]
+    numbers, files = ask(iter(questions), timeout=PATIENCE_SECONDS)
+    assert fields(fields(numbers, 5)[0], 2) == [number]
+    file = descriptor_pb2.FileDescriptorProto.FromString(fields(fields(files, 4)[0], 1)[0])
+    assert [each.name for each in file.extension] == ["flag"]
+
+
 def test_metrics_count_calls_by_method_code_and_source(start_server, connect):
     server = start_server()
     client, bad = connect(server.address), plan_request()

@@ -7,12 +7,11 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
-from bare_client import SERVING, BareClient
+from bare_client import SERVING, BareClient, message
 from callers import FITS, SMALL, RefusedError, by_command, each_client, plan_request, replace
 from served import wait_for
 
 import shardwright as sw
-from shardwright._grpc_client import message
 
 TOKEN, OTHER = "first-s3cret", "second-s3cret"
 OK, UNAUTHENTICATED = grpc.StatusCode.OK, grpc.StatusCode.UNAUTHENTICATED
@@ -156,6 +155,14 @@ def test_tls_checks_the_servers_authority_and_name(plan, serve, pki):
     ]:
         with pytest.raises(RefusedError):
             plan(**job, **bad)
+
+
+def test_python_trusts_what_its_ssl_module_does(serve, pki, monkeypatch):
+    job = {**SMALL, "server": serve(*serving(pki.ours.server)), "retries": 0, "tls": True}
+    with pytest.raises(sw.ServerUnavailableError):
+        sw.plan(**job)
+    monkeypatch.setenv("SSL_CERT_FILE", str(pki.ours.ca))
+    assert sw.plan(**job).fits
 
 
 @each_client

@@ -11,7 +11,7 @@ import pytest
 MLP = "plan examples/mlp.json --cluster 2x2xH100 --gap 0 --runtime ideal"
 
 
-def price(problem, assignment):
+def cost_of(problem, assignment):
     """The cost of an assignment that must fit."""
     nodes, edges = problem["nodes"], problem["edges"]
     cost = sum(costs[s] for costs, s in zip(nodes["costs"], assignment, strict=True))
@@ -50,7 +50,9 @@ def test_an_early_end_gives_a_valid_answer(cli, hard_problem, flags):
     result = cli.json("solve", hard_problem, flags)
     assert result["status"] == "STATUS_FEASIBLE"
     problem = json.loads(hard_problem.read_text())["problem"]
-    assert int(result["lower_bound"]) < int(result["cost"]) == price(problem, result["assignment"])
+    assert (
+        int(result["lower_bound"]) < int(result["cost"]) == cost_of(problem, result["assignment"])
+    )
 
 
 def test_a_budget_repeats_a_run(cli, hard_problem):
@@ -105,7 +107,7 @@ def test_a_plans_cost_graph_has_the_plans_optimum(cli, tmp_path, tight):
     result = cli.json("solve", tmp_path / "graph.json")
     assert result["status"] == "STATUS_OPTIMAL"
     problem = json.loads((tmp_path / "graph.json").read_text())["problem"]
-    picoseconds = price(problem, result["assignment"])
+    picoseconds = cost_of(problem, result["assignment"])
     assert picoseconds == pytest.approx(plan["cost"]["step_seconds"] * 1e12, abs=20)
 
 
@@ -130,4 +132,4 @@ def test_contest_problems_end_at_their_proved_optima(cli, data, name):
     result = cli.json("solve", path, "--time-limit 500")
     assert (result["status"], result["cost"]) == ("STATUS_OPTIMAL", optimum)
     problem = json.loads(gzip.decompress(path.read_bytes()))["problem"]
-    assert price(problem, result["assignment"]) == int(optimum)
+    assert cost_of(problem, result["assignment"]) == int(optimum)

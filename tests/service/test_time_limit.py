@@ -82,7 +82,7 @@ def catches(pid, number):
     ("verb", "number"),
     [("plan", signal.SIGINT), ("frontier", signal.SIGTERM), ("scaling", signal.SIGINT)],
 )
-def test_a_signal_during_the_sweep_gives_what_was_priced(verb, number):
+def test_a_signal_during_the_sweep_gives_what_was_evaluated(verb, number):
     command = ["shardwright", verb, *LONG.split(), "--json"]
     if verb == "scaling":
         command += ["--nodes", "32,64"]

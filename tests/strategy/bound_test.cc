@@ -2,9 +2,10 @@
 #include <atomic>
 
 #include "absl/strings/str_cat.h"
-#include "strategy/families.h"
+#include "costmodel/profiles/runtimes.h"
+#include "strategy/baselines/families.h"
 #include "strategy/planner.h"
-#include "strategy/step_bound.h"
+#include "strategy/search/step_bound.h"
 #include "tests/support/models.h"
 
 namespace shardwright {
@@ -53,7 +54,7 @@ TEST(StepBound, IsBelowEveryConventionalLayout) {
         const Variations variations(model, {}, spec);
         spec.zero = random.Pick(variations.zeros);
         spec.vpp = random.Pick(variations.vpps);
-        const double step = Must(PriceLayout(workload, spec)).evaluation.step_seconds();
+        const double step = Must(EvaluateLayout(workload, spec)).evaluation.step_seconds();
         const double own =
             StepBound::Of(workload, {.pp = spec.pp, .micro_batches = spec.micro_batches}).seconds;
         ASSERT_LE(own, step * kRounding) << seed << ": " << spec.ToString();
@@ -78,8 +79,8 @@ TEST(StepBound, AllowsForASplitThatWastesLessOfItsTiles) {
   cluster.levels[0].link = {.bytes_per_second = 1e18};
   cluster.device.memory_bytes_per_second = 1e18;
   const Job job{model, cluster, Optimizer::kAdamW, kGiB};
-  EXPECT_NEAR(StepBound::Of(Workload(job), {}).seconds / PriceListed(job, "cp=2").step_seconds(), 1,
-              1e-3);
+  EXPECT_NEAR(StepBound::Of(Workload(job), {}).seconds / EvaluateListed(job, "cp=2").step_seconds(),
+              1, 1e-3);
 }
 
 TEST(Claims, HoldAgainstThePlansOfTighterJobs) {

@@ -1,7 +1,7 @@
 // What a graph that was captured from a trainer asks of its plans.
-#include "costmodel/legality.h"
+#include "costmodel/step/legality.h"
 #include "graph/layout_text.h"
-#include "strategy/conventional.h"
+#include "strategy/baselines/conventional.h"
 #include "strategy/planner.h"
 #include "tests/support/models.h"
 

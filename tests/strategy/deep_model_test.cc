@@ -1,7 +1,7 @@
 // The work on a very deep model grows with its depth and no faster, and stops when it is told to.
 #include "absl/strings/str_cat.h"
-#include "strategy/arrange.h"
-#include "strategy/conventional.h"
+#include "strategy/baselines/conventional.h"
+#include "strategy/pipeline/stage_partitioning.h"
 #include "strategy/planner.h"
 #include "tests/support/models.h"
 
@@ -29,7 +29,7 @@ TEST(DeepModel, HasNoMoreLayoutsForBeingDeeper) {
     const Sweep sweep =
         Must(SweepLayouts(Workload({model, cluster, Optimizer::kAdamW, 70 * kGiB}), {}, pool));
     EXPECT_EQ(sweep.unreached, 0);
-    return sweep.priced + sweep.pruned;
+    return sweep.evaluated + sweep.pruned;
   };
   EXPECT_EQ(layouts(300), layouts(900));
 }
@@ -41,7 +41,8 @@ TEST(DeepModel, IsCutAndRecomputedInLinearWork) {
     Sharding sharding = ConventionalSharding(model, {.pp = 2, .micro = 512});
     Job job{model, cluster, Optimizer::kAdamW};
     job.memory_limit_bytes = 0.95 * Must(Evaluate(job, sharding)).peak.total();
-    const Arrangement best = Must(ArrangeSharding(job, model, nullptr, sharding, std::nullopt));
+    const StagePartition best =
+        Must(PartitionSharding(job, model, nullptr, sharding, std::nullopt));
     sharding.staging = best.staging;
     const Evaluation cost = Must(Evaluate(job, sharding));
     EXPECT_TRUE(cost.fits);
@@ -66,7 +67,7 @@ TEST(DeepModel, ASearchThatIsCancelledAtAnyPointReturnsAPlanAndStartsNothingMore
                                                            if (left >= 0) meshes = now.meshes_done;
                                                          }}));
     EXPECT_TRUE(result.plan.evaluation.fits);
-    EXPECT_THAT(result.warnings.front(), ::testing::HasSubstr("interrupted"));
+    EXPECT_EQ(result.caveats.stopped, StopReason::kCancelled);
     EXPECT_LE(result.meshes.size(), meshes + 1) << allowed;
   }
 }
@@ -74,12 +75,13 @@ TEST(DeepModel, ASearchThatIsCancelledAtAnyPointReturnsAPlanAndStartsNothingMore
 TEST(DeepModel, TheFirstPlanIsReportedBeforeTheSweep) {
   const Model model = Chain(20);
   const Cluster cluster = ShortCluster("4xH100");
-  std::vector<int64_t> priced;
-  Must(FindPlan(
-      {model, cluster, Optimizer::kAdamW, 70 * kGiB},
-      {.on_progress = [&](const Progress& now) { priced.push_back(now.best().layouts_priced); }}));
-  EXPECT_LE(priced.front(), 12);  // Each `zero` and `recompute` of data parallelism.
-  EXPECT_GT(priced.back(), 12);
+  std::vector<int64_t> evaluated;
+  Must(FindPlan({model, cluster, Optimizer::kAdamW, 70 * kGiB},
+                {.on_progress = [&](const Progress& now) {
+                  evaluated.push_back(now.best().layouts_evaluated);
+                }}));
+  EXPECT_LE(evaluated.front(), 12);  // Each `zero` and `recompute` of data parallelism.
+  EXPECT_GT(evaluated.back(), 12);
 }
 
 }  // namespace

@@ -3,8 +3,9 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "costmodel/routes.h"
-#include "strategy/cost_graph.h"
+#include "costmodel/collectives/resharding_cache.h"
+#include "costmodel/profiles/runtimes.h"
+#include "strategy/intra_op/cost_graph.h"
 #include "strategy/planner.h"
 #include "strategy/solver/solver.h"
 #include "tests/support/models.h"
@@ -15,15 +16,16 @@ namespace {
 // Every sharding of a model, legal or not, made with no help from the search.
 class AllShardings {
  public:
-  AllShardings(const Model& model, const Fabric& fabric) : sharding_(model, fabric.mesh()) {
+  AllShardings(const Model& model, const MeshTopology& topology)
+      : sharding_(model, topology.mesh()) {
     const auto all_layouts = [&](const Value& value) {
-      const RouterKey key(model, value, value.gradient, false);
-      return Router(key.type, key.gradient, key.parts, fabric).layouts();
+      const LayoutGraphKey key(model, value, value.gradient, false);
+      return LayoutGraph(key.type, key.gradient, key.parts, topology).layouts();
     };
     for (OpId op = 0; op < model.op_count(); ++op) {
       if (!model.is_view[op]) {
         Vary(sharding_.ops[op].strategy,
-             EnumerateStrategies(LegalChoices(model.rule(op)), fabric.mesh()));
+             EnumerateStrategies(LegalChoices(model.rule(op)), topology.mesh()));
       }
     }
     for (int v = 0; v < model.values.size(); ++v) {
@@ -50,8 +52,8 @@ class AllShardings {
         std::vector<Layout> endings;
         for (const Layout& layout : all_layouts(value)) {
           const std::optional<Layout> ending =
-              model.Restate(layout, value.tensor, use.tensor, fabric.mesh());
-          if (ending && IsLegalEnding(model, use.tensor, *ending, fabric.mesh())) {
+              model.TranslateLayout(layout, value.tensor, use.tensor, topology.mesh());
+          if (ending && IsLegalEnding(model, use.tensor, *ending, topology.mesh())) {
             endings.push_back(*ending);
           }
         }
@@ -103,7 +105,7 @@ TEST(Search, EqualsExhaustiveSearchByTheEvaluator) {
         random.Pick<Mesh>({Mesh::Of({2}), Mesh::Of({3}), Mesh::Of({8}), Mesh::Of({2, 3})});
     const Cluster cluster =
         ShortCluster(absl::StrCat(mesh.devices(), random.OneIn(2) ? "xH100" : "x1xH100"));
-    AllShardings all(model, Fabric(cluster, mesh));
+    AllShardings all(model, MeshTopology(cluster, mesh));
     if (all.count() > 1200) continue;
     ++graphs;
     Job job{.model = model, .cluster = cluster, .overlap = false};
@@ -160,12 +162,12 @@ std::vector<Staging> AllStagings(const Model& model, int ranks, const Choices& f
 
 struct Census {
   std::vector<std::pair<double, double>> plans;  // Seconds and bytes.
-  bool whole = true;  // Or else some mesh had too many plans, and only a sample was priced.
+  bool whole = true;  // Or else some mesh had too many plans, and only a sample was evaluated.
   bool pipelines = false;
 };
 
 // Over every pipeline, count of micro-batches, mesh, sharding and staging.
-Census PriceEveryPlan(const Job& job, const Choices& fixed, Random& random) {
+Census EvaluateEveryPlan(const Job& job, const Choices& fixed, Random& random) {
   constexpr int kMostOnAMesh = 400;
   const Workload workload(job);
   Census census;
@@ -177,7 +179,7 @@ Census PriceEveryPlan(const Job& job, const Choices& fixed, Random& random) {
       if (count != fixed.micro_batches.value_or(count)) continue;
       const std::shared_ptr<const Model> model = workload.MicroModel(count);
       for (const MeshChoice& mesh : meshes) {
-        AllShardings all(*model, Fabric(job.cluster, mesh.searched));
+        AllShardings all(*model, MeshTopology(job.cluster, mesh.searched));
         const double size = all.count() * static_cast<double>(stagings.size());
         census.whole &= size <= kMostOnAMesh;
         for (int i = 0; i < std::min<double>(size, kMostOnAMesh); ++i) {
@@ -212,7 +214,7 @@ TEST(Claims, HoldAgainstExhaustiveSearchUnderEveryRuntime) {
     Job job{.model = model, .cluster = cluster, .overlap = random.OneIn(2)};
     PlannerOptions options{.gap = random.Pick<double>({0, 0.005, 0.2})};
     if (random.OneIn(2)) options.fixed = {.pp = 1, .micro_batches = 1, .recompute = 0};
-    const Census census = PriceEveryPlan(job, options.fixed, random);
+    const Census census = EvaluateEveryPlan(job, options.fixed, random);
     if (census.plans.empty()) continue;
     job.memory_limit_bytes = random.Pick(census.plans).second * random.Pick<double>({0.8, 1, 9});
 

@@ -2,9 +2,10 @@
 
 #include <atomic>
 
+#include "formats/text/warnings.h"
 #include "graph/layout_text.h"
-#include "strategy/conventional.h"
-#include "strategy/meshes.h"
+#include "strategy/baselines/conventional.h"
+#include "strategy/space/meshes.h"
 #include "tests/support/models.h"
 
 namespace shardwright {
@@ -25,7 +26,7 @@ struct Planned {
 
   const Evaluation& cost() const { return result.plan.evaluation; }
 
-  // The search's own figure for its best plan.
+  // The search's own estimate for its best plan.
   double Searched() const {
     return std::ranges::min(result.meshes, {}, &MeshOutcome::best_seconds).best_seconds;
   }
@@ -139,7 +140,7 @@ TEST(Planner, IsNeverSlowerThanABaselineOnAnyNumberOfDevices) {
     EXPECT_NEAR(std::ranges::min(run.result.meshes, {}, &MeshOutcome::best_seconds).best_seconds,
                 run.cost().step_seconds(), 1e-9);
     for (const Baseline& baseline : run.result.baselines) {
-      EXPECT_LE(run.cost().step_seconds(), baseline.priced->evaluation.step_seconds())
+      EXPECT_LE(run.cost().step_seconds(), baseline.evaluated->evaluation.step_seconds())
           << baseline.name;
     }
   }
@@ -172,7 +173,8 @@ TEST(Planner, OutOfTimeReturnsABaselineAndSaysSo) {
   const Planned finished(Llama8B(8, 128, 1), "8xH100", 70, {});
   EXPECT_GT(run.result.lower_bound_seconds, 0);
   EXPECT_LT(run.result.lower_bound_seconds, finished.cost().step_seconds());
-  EXPECT_THAT(run.result.warnings, Contains(HasSubstr("time limit")));
+  EXPECT_EQ(run.result.caveats.stopped, StopReason::kDeadline);
+  EXPECT_THAT(WarningsOf(run.result.caveats), Contains(HasSubstr("time limit")));
 }
 
 TEST(Planner, CarriesPlansOverToFiveAxes) {
@@ -184,9 +186,9 @@ TEST(Planner, CarriesPlansOverToFiveAxes) {
   EXPECT_LE(five.cost().step_seconds(), two.cost().step_seconds() * (1 + 1e-9));
   EXPECT_NEAR(five.Searched() / five.cost().step_seconds(), 1, 1e-9);
   for (const Baseline& baseline : five.result.baselines) {
-    EXPECT_LT(five.cost().step_seconds(), baseline.priced->evaluation.step_seconds());
+    EXPECT_LT(five.cost().step_seconds(), baseline.evaluated->evaluation.step_seconds());
   }
-  EXPECT_THAT(five.result.warnings, Contains(HasSubstr("at most 3 runs")));
+  EXPECT_THAT(WarningsOf(five.result.caveats), Contains(HasSubstr("at most 3 runs")));
 }
 
 TEST(Planner, SearchesFourAxesWhenGivenThem) {
@@ -195,7 +197,7 @@ TEST(Planner, SearchesFourAxesWhenGivenThem) {
   EXPECT_EQ(four.result.meshes.back().mesh.rank(), 4);
   EXPECT_EQ(four.result.status, PlanStatus::kOptimal);
   EXPECT_NEAR(four.result.meshes.back().best_seconds / four.cost().step_seconds(), 1, 1e-9);
-  EXPECT_THAT(four.result.warnings, Not(Contains(HasSubstr("runs"))));
+  EXPECT_THAT(WarningsOf(four.result.caveats), Not(Contains(HasSubstr("runs"))));
 }
 
 // Every layer reads every earlier one.
@@ -215,7 +217,7 @@ TEST(Planner, AWideGraphGetsAPlanWithinTheGapOfItsBound) {
   EXPECT_LE(wide.cost().step_seconds(), narrow.cost().step_seconds());
   EXPECT_LE(wide.result.lower_bound_seconds, wide.cost().step_seconds());
   EXPECT_GE(wide.result.lower_bound_seconds, 0.995 * wide.cost().step_seconds());
-  EXPECT_THAT(wide.result.warnings, Not(Contains(HasSubstr("too wide"))));
+  EXPECT_THAT(WarningsOf(wide.result.caveats), Not(Contains(HasSubstr("too wide"))));
 }
 
 TEST(Planner, ReturnsItsBestPlanWhenCancelled) {
@@ -225,7 +227,7 @@ TEST(Planner, ReturnsItsBestPlanWhenCancelled) {
                      .on_progress = [&](const Progress& now) { cancelled = now.meshes_done > 0; }});
   EXPECT_EQ(run.result.status, PlanStatus::kFeasible);
   EXPECT_EQ(run.result.meshes.size(), 1);
-  EXPECT_THAT(run.result.warnings, Contains(HasSubstr("the search was interrupted")));
+  EXPECT_THAT(WarningsOf(run.result.caveats), Contains(HasSubstr("the search was interrupted")));
 }
 
 TEST(Pins, HoldOnParametersOperatorsAndViews) {

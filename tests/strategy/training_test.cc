@@ -33,8 +33,8 @@ TEST(Sweep, FindsWhatTheFullSweepFinds) {
     const Sweep pruned = Must(SweepLayouts(workload, {}, pool));
     const Sweep full = Must(SweepLayouts(workload, {.full = true}, pool));
     EXPECT_EQ(full.pruned, 0);
-    EXPECT_EQ(pruned.priced + pruned.pruned, full.priced);
-    EXPECT_LT(pruned.priced, full.priced);
+    EXPECT_EQ(pruned.evaluated + pruned.pruned, full.evaluated);
+    EXPECT_LT(pruned.evaluated, full.evaluated);
     ASSERT_EQ(pruned.winners.size(), full.winners.size());
     for (size_t i = 0; i < full.winners.size(); ++i) {
       EXPECT_EQ(pruned.winners[i].second.ToString(), full.winners[i].second.ToString()) << seed;
@@ -49,12 +49,12 @@ TEST(Planner, IsNeverSlowerThanALayoutThatFits) {
   const PlannerResult result = Must(FindPlan(job, {.threads = 2}));
   ASSERT_TRUE(result.plan.evaluation.fits);
   EXPECT_GT(result.plan.sharding.staging.pipeline.ranks, 1);  // The network is slow.
-  const double conventional = result.baselines.back().priced->evaluation.step_seconds();
+  const double conventional = result.baselines.back().evaluated->evaluation.step_seconds();
   EXPECT_LE(result.plan.evaluation.step_seconds(), conventional);
   int fitting = 0;
   for (const char* degrees : {"dp=8", "tp=2,sp=1", "pp=4", "pp=2,vpp=3,cp=2", "pp=4,tp=2"}) {
     for (const char* rest : {"zero=1", "zero=3", "zero=2,recompute=selective", "recompute=full"}) {
-      const Evaluation cost = PriceListed(job, absl::StrCat(degrees, ",micro=1,", rest));
+      const Evaluation cost = EvaluateListed(job, absl::StrCat(degrees, ",micro=1,", rest));
       EXPECT_TRUE(!cost.fits || conventional <= cost.step_seconds() * (1 + 1e-9));
       fitting += cost.fits ? 1 : 0;
     }
@@ -95,7 +95,7 @@ TEST(Fixed, ChoicesHold) {
                          {.fixed = Fixed(text), .threads = 2}))
         .plan;
   };
-  const PricedSharding staged = plan("pp=2,vpp=2,micro_batches=4,recompute=full");
+  const EvaluatedSharding staged = plan("pp=2,vpp=2,micro_batches=4,recompute=full");
   EXPECT_EQ(staged.sharding.staging.pipeline, (Pipeline{2, 2}));
   EXPECT_EQ(staged.model->micro_batches, 4);
   EXPECT_EQ(staged.sharding.staging.RecomputedBlocks(), 4);
@@ -104,7 +104,7 @@ TEST(Fixed, ChoicesHold) {
   const int weight = model.value_of[model.graph.ops[experts].inputs[1]];
   const double whole = model.tensor(model.values[weight]).type.bytes();
   for (const int zero : {0, 1, 2, 3}) {
-    const PricedSharding own = plan(absl::StrCat("pp=1,tp=1,cp=1,ep=2,micro=1,zero=", zero));
+    const EvaluatedSharding own = plan(absl::StrCat("pp=1,tp=1,cp=1,ep=2,micro=1,zero=", zero));
     const Sharding& sharding = own.sharding;
     const auto share = [&](const Layout& layout) {
       return whole / LocalBytes(layout, model.tensor(model.values[weight]).type, sharding.mesh);

@@ -1,13 +1,13 @@
 #include "tests/support/models.h"
 
 #include "absl/strings/str_cat.h"
-#include "formats/convert/cluster.h"
-#include "formats/convert/graph.h"
-#include "formats/huggingface/import.h"
-#include "formats/json.h"
-#include "formats/readers.h"
-#include "strategy/baselines.h"
-#include "strategy/layout_check.h"
+#include "formats/import/huggingface/import.h"
+#include "formats/import/readers.h"
+#include "formats/io/json.h"
+#include "formats/proto/cluster.h"
+#include "formats/proto/graph.h"
+#include "strategy/baselines/baselines.h"
+#include "strategy/space/layout_check.h"
 
 namespace shardwright {
 namespace {
@@ -141,10 +141,10 @@ Cluster ShortCluster(const std::string& text) {
   return Must(ClusterFromProto(Must(ReadCluster(text)), 0, "ideal"));
 }
 
-Evaluation PriceListed(const Job& job, const std::string& layout) {
+Evaluation EvaluateListed(const Job& job, const std::string& layout) {
   const Choices given = Must(Choices::Parse(layout, "layout"));
   const Workload workload(job, given.attention == 1);
-  return Must(PriceLayout(workload, Must(CompleteLayout(given, workload)))).evaluation;
+  return Must(EvaluateLayout(workload, Must(CompleteLayout(given, workload)))).evaluation;
 }
 
 Model Perceptron(int64_t batch, const std::vector<int64_t>& widths) {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "costmodel/evaluator.h"
+#include "costmodel/step/evaluator.h"
 #include "passes/prepare.h"
 #include "tests/support/expect.h"
 
@@ -41,7 +41,7 @@ Model RandomModel(Random& random, int ops);
 Cluster ShortCluster(const std::string& text);
 
 // A conventional layout such as "tp=8,zero=1".
-Evaluation PriceListed(const Job& job, const std::string& layout);
+Evaluation EvaluateListed(const Job& job, const std::string& layout);
 
 // `widths.size() - 1` layers of a perceptron with two activations each, and a mean loss.
 Model Perceptron(int64_t batch, const std::vector<int64_t>& widths);

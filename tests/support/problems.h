@@ -20,7 +20,7 @@ IntegerProblem RandomIntegerProblem(Random& random);
 // A grid of `side` by `side` nodes under a limit that binds, too large for exhaustive search.
 IntegerProblem Grid(Random& random, int side, int strategies);
 
-// Priced apart from the solver's own code. Nothing if the assignment does not fit.
+// Evaluated apart from the solver's own code. Nothing if the assignment does not fit.
 std::optional<Exact> CheckedCost(const IntegerProblem& problem, const std::vector<int>& assignment);
 std::optional<Exact> Optimum(const IntegerProblem& problem);
 

@@ -14,7 +14,8 @@ dependencies:
   - cli11=2.7.2
   - libonnx=1.22.0
   - libhwy=1.4.0
-  - simdjson=4.6.11
+  - eigen=5.0.1
+  - re2=2025.11.05
   - highs=1.15.1
   - zlib=1.3.2
   - prometheus-cpp=1.3.0

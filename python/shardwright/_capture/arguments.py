@@ -12,7 +12,7 @@ import torch
 from shardwright._capture import functions
 from shardwright._capture.ir import DTYPES, dtype_name
 from shardwright._errors import BadInputError
-from shardwright._layout import Shape
+from shardwright._spmd.layout import Shape
 
 
 class Input(NamedTuple):

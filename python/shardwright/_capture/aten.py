@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from shardwright._capture.ir import Type, Value
-from shardwright._layout import Shape
 from shardwright._runtime.kernels import basic
-from shardwright._runtime.site import Kernel
+from shardwright._runtime.op_context import Kernel
+from shardwright._spmd.layout import Shape
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from shardwright._capture.aten import AtenCall, aten
 from shardwright._capture.constants import Constants
 from shardwright._capture.ir import Op, Type, Value, dtype_name
 from shardwright._runtime.kernels import basic
-from shardwright._runtime.site import Kernel
+from shardwright._runtime.op_context import Kernel
 
 
 class Builder:

@@ -14,11 +14,12 @@ from torch.export.graph_signature import InputKind
 
 from shardwright._capture import effects, functions, state
 from shardwright._capture.arguments import Call
+from shardwright._capture.effects import Effect
+from shardwright._capture.interpreter import Interpreter, Tensor
 from shardwright._capture.ir import Op, Unsupported, Value, dtype_name
 from shardwright._capture.objects import Reads, is_library
 from shardwright._capture.outputs import Assemble, is_loss
 from shardwright._capture.trace import Setting, Trace, describe_module, trace
-from shardwright._capture.walk import Tensor, Walker
 from shardwright._errors import BadInputError, CaptureError
 
 _one_at_a_time = threading.RLock()  # Tracing changes the module, and PyTorch's global state.
@@ -40,8 +41,8 @@ class Captured:
     new_buffers: dict[str, Value]
     outputs: list[Value]  # The results and new buffers that the plan has to compute.
     reads: Reads
-    effects: "list[effects.Effect]"  # Of every call.
-    first_effects: "list[effects.Effect]"  # Of a call in just the state that was read.
+    effects: list[Effect]  # Of every call.
+    first_effects: list[Effect]  # Of a call in just the state that was read.
     fingerprint: str  # Of all that it computes.
     warnings: list[str]
 
@@ -86,21 +87,22 @@ def capture_module(model: nn.Module, call: Call, setting: Setting | None = None)
         raise BadInputError("the model is already sharded; start from a model that is not")
     setting = setting or Setting(model.forward, {}, in_eval=call.inference)
     with _one_at_a_time, functions.recording():
-        traced, walker = trace(model, call, setting), Walker(call)
-        unsteady = traced.outcome.effects or traced.outcome.asks_the_time
-        second = trace(model, call, setting, second=True) if unsteady else None
+        traced, interpreter = trace(model, call, setting), Interpreter(call)
+        second = trace(model, call, setting, second=True) if traced.outcome.effects else None
         try:
             with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-                walked = _Walked(traced, call, walker)
-                later = walked if second is None else _Walked(second, call, Walker(call))
-                return _assemble(model, call, walked, later)
+                interpreted = _Interpreted(traced, call, interpreter)
+                later = (
+                    interpreted if second is None else _Interpreted(second, call, Interpreter(call))
+                )
+                return _assemble(model, call, interpreted, later)
         except Unsupported as error:
-            where = describe_module(model, walker.builder.module)
+            where = describe_module(model, interpreter.builder.module)
             raise CaptureError(f"cannot capture {where}: {error}") from None
 
 
 def _arguments(
-    traced: Trace, inputs: Iterable[Value], held: Mapping[Value, Tensor], walker: Walker
+    traced: Trace, inputs: Iterable[Value], held: Mapping[Value, Tensor], interpreter: Interpreter
 ) -> list[Tensor]:
     """One for each placeholder of the exported graph."""
     given, arguments = iter(inputs), []
@@ -114,25 +116,25 @@ def _arguments(
             found = traced.program.constants.get(spec.target or "")
             if not isinstance(found, torch.Tensor):
                 raise Unsupported(f"it uses {path!r}, which is no tensor, parameter or buffer")
-            arguments.append(walker.literal(found))
+            arguments.append(interpreter.literal(found))
             arguments[-1].foreign = True
     return arguments
 
 
-class _Walked:
+class _Interpreted:
     """A trace, with a Value for each of its tensors."""
 
-    def __init__(self, traced: Trace, call: Call, walker: Walker) -> None:
-        self.traced, self.walker = traced, walker
+    def __init__(self, traced: Trace, call: Call, interpreter: Interpreter) -> None:
+        self.traced, self.interpreter = traced, interpreter
         outcome, program = traced.outcome, traced.program
         self.inputs = {key: Value(x.shape, x.dtype, "input", key) for key, x in call.inputs.items()}
         held = {value: Tensor(value) for value in traced.tensors.values()}
         self.parameters = [x for x in held if x.role == "parameter"]
         for value in self.parameters:
             held[value].parameter = value.name
-        arguments = _arguments(traced, self.inputs.values(), held, walker)
-        values = iter(walker.read(walker.walk(program.graph_module, arguments)))
-        walker.builder.module = ""
+        arguments = _arguments(traced, self.inputs.values(), held, interpreter)
+        values = iter(interpreter.read(interpreter.run(program.graph_module, arguments)))
+        interpreter.builder.module = ""
         self.keyed = [(key, next(values)) for key in outcome.keys]
         self.assigned = {traced.tensors[name]: next(values) for name in outcome.assigned}
         self.changed = {old.name: tensor.value for old, tensor in held.items() if tensor.changes}
@@ -140,22 +142,28 @@ class _Walked:
         used = {id(tensor) for node, tensor in placeholders if node.users}
         self.read = {value for value, tensor in held.items() if id(tensor) in used}
         computed = [*(x for _, x in self.keyed), *self.assigned.values(), *self.changed.values()]
-        digests = walker.fingerprints.of
-        self.call = effects.Call(outcome.effects, list(values), digests(computed), digests)
+        digests = interpreter.fingerprints.of
+        self.call = effects.Call(
+            outcome.effects, list(values), digests(computed), digests, outcome.reads
+        )
 
 
 def _is_reparametrized(module: nn.Module) -> bool:
     """As by weight_norm or pruning, whose hook sets a weight that only forward has a use for."""
-    return any(is_library(type(hook).__module__) and not inspect.isfunction(hook)
-               for hook in module._forward_pre_hooks.values())
+    return any(
+        is_library(type(hook).__module__) and not inspect.isfunction(hook)
+        for hook in module._forward_pre_hooks.values()
+    )
 
 
-def _new_buffers(model: nn.Module, walked: _Walked) -> tuple[dict[str, Value], dict[str, Value]]:
+def _new_buffers(
+    model: nn.Module, interpreted: _Interpreted
+) -> tuple[dict[str, Value], dict[str, Value]]:
     """By name: the new values of buffers, and of plain attributes that forward only sets."""
     registered = {name for name, _ in model.named_buffers()}
-    buffers, notes = dict(walked.changed), {}
-    for old, new in walked.assigned.items():
-        if old.name in registered or old in walked.read:
+    buffers, notes = dict(interpreted.changed), {}
+    for old, new in interpreted.assigned.items():
+        if old.name in registered or old in interpreted.read:
             if new.shape != old.shape:
                 raise Unsupported(
                     f"it replaces {old.name!r}, of shape {list(old.shape)}, with a tensor of shape "
@@ -165,7 +173,7 @@ def _new_buffers(model: nn.Module, walked: _Walked) -> tuple[dict[str, Value], d
         elif not _is_reparametrized(model.get_submodule(old.name.rpartition(".")[0])):
             notes[old.name] = new
     for name, held in state.held_tensors(model).items():
-        x, is_read = held.get(), walked.traced.tensors[name] in walked.read
+        x, is_read = held.get(), interpreted.traced.tensors[name] in interpreted.read
         if is_read and not held.is_parameter and (x.requires_grad or isinstance(x, DTensor)):
             raise Unsupported(
                 f"it reads {name!r}, which is computed from parameters; compute that in forward, "
@@ -174,28 +182,30 @@ def _new_buffers(model: nn.Module, walked: _Walked) -> tuple[dict[str, Value], d
     return buffers, notes
 
 
-def _assemble(model: nn.Module, call: Call, walked: _Walked, later: _Walked) -> Captured:
+def _assemble(
+    model: nn.Module, call: Call, interpreted: _Interpreted, later: _Interpreted
+) -> Captured:
     """`later` is the call after that."""
-    builder, outcome = walked.walker.builder, walked.traced.outcome
-    if unused := call.rules.keys() - walked.walker.calls.foreign_types:
+    builder, outcome = interpreted.interpreter.builder, interpreted.traced.outcome
+    if unused := call.rules.keys() - interpreted.interpreter.calls.foreign_types:
         raise BadInputError(f"there is a rule for {min(unused)}, which the model does not call")
-    loss = next((x for key, x in walked.keyed if is_loss(key, x)), None)
+    loss = next((x for key, x in interpreted.keyed if is_loss(key, x)), None)
     lean = loss is not None and not (call.keep_outputs or builder.inference)
-    given = [None if lean and x.numel() > 1 else x for _, x in walked.keyed]
+    given = [None if lean and x.numel() > 1 else x for _, x in interpreted.keyed]
     if not any(given):
         raise Unsupported("it returns no tensor")
 
-    changed, notes = _new_buffers(model, walked)
-    repeated, once = effects.settle(walked.call, later.call, outcome.reads)
+    changed, notes = _new_buffers(model, interpreted)
+    repeated, once = effects.settle(interpreted.call, later.call)
     for effect in repeated:
         first = len(given)
-        given += [walked.call.values[i] for i in effect.tensors]
+        given += [interpreted.call.values[i] for i in effect.tensors]
         effect.tensors = range(first, len(given))
     for name, value in notes.items():
         path, _, key = name.rpartition(".")
-        repeated.append(effects.Effect.note(vars(model.get_submodule(path)), key, len(given)))
+        repeated.append(Effect.note(vars(model.get_submodule(path)), key, len(given)))
         given.append(value)
-    fingerprint = walked.walker.fingerprints.of([*given, *changed.values()])
+    fingerprint = interpreted.interpreter.fingerprints.of([*given, *changed.values()])
 
     results = [x and builder.operand(x) for x in given]
     new_buffers = {name: builder.stop_gradient(x) for name, x in changed.items()}
@@ -204,16 +214,16 @@ def _assemble(model: nn.Module, call: Call, walked: _Walked, later: _Walked) -> 
     ops = _needed(builder.ops, outputs)
     operands = dict.fromkeys([x for op in ops for x in op.inputs] + outputs)
     constants = [x for x in operands if x.role == "constant"]
-    _give_names(ops, constants, list(walked.inputs.values()), set(walked.traced.tensors))
+    _give_names(ops, constants, list(interpreted.inputs.values()), set(interpreted.traced.tensors))
     return Captured(
         name=type(model).__name__,
         call=call,
-        inputs=walked.inputs,
-        parameters=walked.parameters,
+        inputs=interpreted.inputs,
+        parameters=interpreted.parameters,
         constants=constants,
         ops=ops,
         results=results,
-        returned=[x for x in results[: len(walked.keyed)] if x],
+        returned=[x for x in results[: len(interpreted.keyed)] if x],
         loss=loss,
         assemble=outcome.assemble,
         new_buffers=new_buffers,

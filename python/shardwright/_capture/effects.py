@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -28,11 +29,12 @@ class _Slot:
 class Effect:
     owner: Any
     key: Any
-    how: Literal["item", "field", "extend", "replace"]
+    how: Literal["item", "field", "extend", "extend_item", "replace"]
     structure: Any
     leaves: list[Any]
     tensors: range  # Its own, among those of the trace and then of the capture.
     name: str
+    holder: tuple[int, Any] | None = None  # The place of a list that it extends, in a dict.
 
     @staticmethod
     def of(owner: Any, key: Any, how: Any, value: Any, found: list[Tensor], name: str) -> "Effect":
@@ -65,7 +67,10 @@ class Effect:
     def make(self, owner: Any, tensors: Sequence[Any]) -> None:
         own = [tensors[self.tensors[x.index]] if is_a(x, _Slot) else x for x in self.leaves]
         value = pytree.tree_unflatten(own, self.structure)
-        if self.how in ("item", "field"):
+        if self.how == "extend_item" and is_a(owner.get(self.key), list):
+            owner[self.key].extend(value)
+            return
+        if self.how in ("item", "field", "extend_item"):
             put(owner, self.key, value, self.how == "field")
             return
         if self.how == "replace":
@@ -76,6 +81,7 @@ class Effect:
 def find(snapshots: Sequence[Snapshot], found: list[Tensor], names: dict[int, str]) -> list[Effect]:
     """`names` has the paths of modules, by the ids of their dicts."""
     effects = []
+    dicts = [each for each in snapshots if is_a(each.owner, dict)]
     for snapshot in snapshots:
         owner, changes, before = snapshot.owner, snapshot.changes(), snapshot.content
         name = f"a {type(owner).__name__}"
@@ -84,6 +90,8 @@ def find(snapshots: Sequence[Snapshot], found: list[Tensor], names: dict[int, st
             entries = list(changes.values() if grown else owner)
             how = "extend" if grown else "replace"
             effects.append(Effect.of(owner, WHOLE, how, entries, found, name))
+            places = ((id(x.owner), k) for x in dicts for k, y in x.content.items() if y is owner)
+            effects[-1].holder = next(places, None) if grown else None
             continue
         for key, value in changes.items():
             own = f"the entry {key!r} of {name}"
@@ -118,26 +126,38 @@ class Call:
     values: Sequence[Value]  # Of their tensors.
     results: str  # The fingerprint of all else that it computes.
     fingerprint: Callable[[Sequence[Value]], str]
+    reads: Reads
 
     def content(self, effects: Sequence[Effect]) -> tuple[list[Any], str]:
         leaves = [leaf for each in effects for leaf in each.leaves if not is_a(leaf, _Slot)]
         return leaves, self.fingerprint([self.values[i] for each in effects for i in each.tensors])
 
 
-def settle(first: Call, second: Call, reads: Reads) -> tuple[list[Effect], list[Effect]]:
+def settle(first: Call, second: Call) -> tuple[list[Effect], list[Effect]]:
     """Returns those of the first call's effects that every call has, and those that only it has.
 
-    Left out is a cache that it fills with constants: the second call shows that nothing comes of it.
+    Left out is a cache that it fills with constants: the second call shows that to be harmless.
     """
     repeated, once = [], []
     left = list(second.effects)
+    for call in (first, second):
+        for effect in call.effects:
+            if effect.how == "extend" and id(effect.owner) in call.reads.measured:
+                raise _carries_over(effect)
     for effect in first.effects:
         later = [each for each in left if each.place == effect.place]
         if _rewrites(effect, entries := [each for each in left if each.owner is effect.owner]):
             later, effect.how = entries, "replace"
+        elif effect.how == "item" and (growing := [x for x in left if x.holder == effect.place]):
+            later, effect.how = growing, "extend_item"  # As setdefault(key, []).append() does.
         left = [each for each in left if not any(each is own for own in later)]
         if later:
             (ours, digest), (theirs, other) = first.content([effect]), second.content(later)
+            if any(is_a(x, (torch.SymFloat, torch.SymInt, torch.SymBool)) for x in effect.leaves):
+                raise Unsupported(
+                    f"it keeps the result of item() in {effect.name}; keep the tensor, and call "
+                    "item() after the model has run"
+                )
             if not effect.is_data:
                 raise Unsupported(
                     f"it keeps an object in {effect.name}; keep tensors, numbers, text, or "
@@ -149,10 +169,8 @@ def settle(first: Call, second: Call, reads: Reads) -> tuple[list[Effect], list[
         elif any(first.values[i].role != "constant" for i in effect.tensors):
             raise _carries_over(effect)
         elif effect.is_data and not effect.tensors:
-            if effect.key not in reads.keys.get(id(effect.owner), ()):
+            if effect.key not in first.reads.keys.get(id(effect.owner), ()):
                 once.append(effect)
     if left or first.results != second.results:
-        if not (culprits := left or first.effects):
-            raise Unsupported("its result depends on the time; pass that in as a tensor")
-        raise _carries_over(culprits[0])
+        raise _carries_over((left or first.effects)[0])
     return repeated, once

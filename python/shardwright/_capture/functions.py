@@ -9,16 +9,19 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.autograd import Function
 from torch.utils import _pytree as pytree
 
+from shardwright._capture.objects import is_library
 from shardwright._errors import BadInputError
 from shardwright._runtime.kernels.basic import Slot, fill_slots
 
-_base: Any = torch.autograd.function._SingleLevelFunction
+_APPLY = vars(Function)["apply"]
 
 
 @dataclass
@@ -30,6 +33,11 @@ class _Recorded:
 
 
 _recorded: list[_Recorded] = []
+
+
+def _apply(cls: Any) -> Any:
+    """PyTorch's own, even during a recording."""
+    return _APPLY.__get__(None, cls)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -47,7 +55,7 @@ def _marker_shapes(tensors: list[Tensor], index: int) -> list[Tensor]:
     args, kwargs = fill_slots(call.arguments, tensors, torch.device("cpu"))
     call.running = True
     try:
-        call.result = call.function.apply(*args, **kwargs)
+        call.result = _apply(call.function)(*args, **kwargs)
     finally:
         call.running = False
     return [result.new_empty(result.shape) for result in _tensors(call.result)]
@@ -57,7 +65,7 @@ def _record(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if cls is torch.utils.checkpoint.CheckpointFunction:
         return args[0](*args[2:])
     if cls.__module__.startswith("torch.") or any(call.running for call in _recorded):
-        return super(_base, cls).apply(*args, **kwargs)
+        return _apply(cls)(*args, **kwargs)
     tensors = _tensors((args, kwargs))
     slots = map(Slot, range(len(tensors)))
     call = _Recorded(cls, pytree.tree_map_only(Tensor, lambda _: next(slots), (args, kwargs)))
@@ -66,20 +74,38 @@ def _record(cls: Any, *args: Any, **kwargs: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda _: next(results), call.result)
 
 
+def _subclasses(cls: type) -> set[Any]:
+    return {each for own in cls.__subclasses__() for each in (own, *_subclasses(own))}
+
+
+def _recording_forward(cls: Any) -> Callable[..., Any]:
+    """For calls of an `apply` that was looked up earlier, as in `reverse = Reverse.apply`."""
+    forward, takes_context = cls.forward, cls.setup_context is Function.setup_context
+
+    @functools.wraps(forward)
+    def record(*args: Any, **kwargs: Any) -> Any:
+        if any(call.running for call in _recorded):
+            return forward(*args, **kwargs)
+        return _record(cls, *args[takes_context:], **kwargs)
+
+    return record
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
     """Covers the trace and its translation."""
-    _base.apply = classmethod(_record)
-    try:
+    users = [cls for cls in _subclasses(Function) if not is_library(cls.__module__)]
+    with contextlib.ExitStack() as undo:
+        undo.callback(_recorded.clear)
+        undo.enter_context(mock.patch.object(Function, "apply", classmethod(_record)))
+        for cls, forward in [(cls, _recording_forward(cls)) for cls in users]:
+            undo.enter_context(mock.patch.object(cls, "forward", staticmethod(forward)))
         yield
-    finally:
-        del _base.apply
-        _recorded.clear()
 
 
 def type_name(operator: Any) -> str:
     """Of an operator in any of the forms that a user has it in, or of an autograd.Function."""
-    if isinstance(operator, type) and issubclass(operator, torch.autograd.Function):
+    if isinstance(operator, type) and issubclass(operator, Function):
         return f"torch.autograd.{operator.__name__}"
     for attribute in ("_qualname", "_qualified_op_name", "_name"):
         operator = getattr(operator, attribute, operator)
@@ -107,4 +133,4 @@ def describe(
         return type_name(target), functools.partial(_call, target), (args, dict(kwargs))
     call = _recorded[args[1]]
     arguments = fill_slots(call.arguments, args[0], torch.device("cpu"))
-    return type_name(call.function), functools.partial(_call, call.function.apply), arguments
+    return type_name(call.function), functools.partial(_call, _apply(call.function)), arguments

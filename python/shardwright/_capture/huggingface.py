@@ -14,7 +14,7 @@ from shardwright._runtime.kernels.products import grouped_linear
 # The values that each setting may have, and what it then becomes.
 _SETTINGS: dict[str, tuple[tuple[Any, ...], Any]] = {
     "use_cache": ((True,), False),
-    "_experts_implementation_internal": (("grouped_mm", "deepgemm", "sonicmoe"), "eager"),
+    "_experts_implementation_internal": (("auto", "grouped_mm", "deepgemm", "sonicmoe"), "eager"),
     "_attn_implementation_internal": (
         ("flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention"),
         "sdpa",
@@ -30,12 +30,16 @@ _ACTIVATIONS = {
 }
 
 
+def _has_norm(module: Any) -> bool:
+    return getattr(module, "has_post_expert_norm", False)
+
+
 def _plain_activation(module: Any) -> str | None:
     """If the experts are perceptrons that the planner knows, and so can send tokens to."""
     kind = type(getattr(module, "act_fn", None))
     gated = not module.has_gate or module._apply_gate.__name__ == "_default_apply_gate"
     known = kind.__module__.startswith(("torch.", "transformers."))
-    plain = gated and known and not module.has_bias and not module.is_transposed
+    plain = gated and known and not (module.has_bias or module.is_transposed or _has_norm(module))
     return _ACTIVATIONS.get(kind.__name__) if plain else None
 
 
@@ -58,6 +62,8 @@ def _experts(
 
     x = project(hidden_states.unsqueeze(1), first)
     x = project(module._apply_gate(x) if module.has_gate else module.act_fn(x), "down_proj")
+    if _has_norm(module):
+        x = module._apply_post_expert_norm(x.flatten(0, 1), top_k_index.flatten()).view(x.shape)
     return (x * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 

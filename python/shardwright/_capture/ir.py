@@ -9,8 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from shardwright._errors import CaptureError
-from shardwright._layout import Shape
-from shardwright._runtime.site import Kernel
+from shardwright._runtime.op_context import Kernel
+from shardwright._spmd.layout import Shape
 
 DTYPES = {
     "f64": torch.float64,

@@ -1,18 +1,17 @@
 """Python's objects as a graph: what each one links to, and which of those links were read."""
 
-import argparse
 import collections
 import contextvars
 import copyreg
 import enum
 import functools
 import numbers
-import queue
+import re
 import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -26,15 +25,10 @@ _LIBRARIES = {"numpy", "shardwright", "sympy", "torch", "typing_extensions"}
 _LIBRARIES |= sys.stdlib_module_names
 _SCALARS = (numbers.Number, str, bytes, range, type(None), torch.dtype, torch.device)
 SEQUENCES = (list, tuple, collections.deque)
-# The standard library's objects that only hold what they are given.
-_HOLDERS = (
-    types.SimpleNamespace,
-    argparse.Namespace,
-    collections.ChainMap,
-    collections.UserDict,
-    collections.UserList,
-    queue.Queue,
-    threading.local,
+# Their objects are Python's and the tracer's own machinery, and change as any code runs.
+_MACHINERY = re.compile(
+    r"_frozen|builtins|contextlib|dataclasses|functools|importlib|inspect|logging|shardwright"
+    r"|sympy|typing|weakref|torch(?!\.(amp|distributions|optim|utils\.data))"
 )
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -71,16 +65,21 @@ def alike(one: Any, two: Any) -> bool:
 
 
 def has_attributes(value: object) -> bool:
-    """Whether it is a module, or an instance of one of the user's own classes."""
-    own = not is_library(type(value).__module__)
-    special = (type, types.ModuleType, enum.Enum, torch.Tensor, *_SCALARS)
-    return is_a(value, nn.Module) or (own and not is_a(value, special))
+    """Whether it is an instance whose attributes may hold state that a model reads."""
+    if is_a(value, (type, types.ModuleType, enum.Enum, torch.Tensor, *_SCALARS)):
+        return False
+    module = type(value).__module__
+    if is_a(value, nn.Module) or not is_library(module):
+        return True
+    followed_otherwise = is_a(value, (dict, set, Iterator, *SEQUENCES))
+    return not (followed_otherwise or _MACHINERY.match(module) or dict_of(value) is None)
 
 
 def dict_of(value: object) -> dict[str, Any] | None:
     """Without running any of its code."""
+    base: Any = threading.local if is_a(value, threading.local) else object
     try:
-        found = object.__getattribute__(value, "__dict__")
+        found = base.__getattribute__(value, "__dict__")
     except AttributeError:
         return None
     return found if isinstance(found, dict) else None
@@ -99,7 +98,7 @@ def getter(value: Any, link: Link) -> Callable[[], Any]:
     if kind == "member":
         return functools.partial(vars(value).get, key, MISSING)
     if kind == "target":
-        return value if is_a(value, weakref.ref) else functools.partial(value.get, MISSING)  # type: ignore[no-any-return]
+        return value if is_a(value, weakref.ref) else functools.partial(value.get, MISSING)
     if kind == "item":
         if is_a(value, dict):
             return functools.partial(dict.get, value, key, MISSING)
@@ -122,6 +121,8 @@ class Reads:
     keys: dict[int, dict[Any, None]] = field(default_factory=dict)
     members: dict[int, dict[str, None]] = field(default_factory=dict)  # The same, of classes.
     globals: dict[int, dict[str, Any]] = field(default_factory=dict)  # Of the code that ran.
+    names: set[str] = field(default_factory=set)  # That the user's code which ran has in it.
+    measured: dict[int, Any] = field(default_factory=dict)  # Lists whose length or sum it took.
     environment: set[str] = field(default_factory=set)
     grad_mode: bool = False
 
@@ -158,9 +159,9 @@ def _fields(value: Any) -> list[str]:
             names += ["__defaults__", "__kwdefaults__", "__dict__"]
         return [name for name in names if getattr(value, name)]
     if is_a(value, types.ModuleType):
-        return [] if is_library(vars(value).get("__name__")) else ["__dict__"]
+        # People replace attention and other functions there.
+        is_own = value is nn.functional or not is_library(vars(value).get("__name__"))
+        return ["__dict__"] if is_own else []
     if has_attributes(value):
         return ["__class__", *slots(value)] + ["__dict__"] * (dict_of(value) is not None)
-    if is_a(value, _HOLDERS):
-        return ["__dict__"]
     return list(_FIELDS.get(type(value), ()))

@@ -16,7 +16,7 @@ def put(owner: Any, key: Any, value: Any, by_field: bool) -> None:
     if by_field:
         set_field, remove = (type.__setattr__, type.__delattr__)
         if not is_a(owner, type):
-            set_field, remove = (object.__setattr__, object.__delattr__)  # type: ignore[assignment]
+            set_field, remove = (object.__setattr__, object.__delattr__)
         remove(owner, key) if value is MISSING else set_field(owner, key, value)
     elif is_a(owner, set):
         owner.discard(key) if value is MISSING else owner.add(key)

@@ -25,6 +25,15 @@ def _count(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> 
     return (hits if weights is None else hits * weights[:, None]).sum(0)
 
 
+def _histogram(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """histc as a sum, which can be split."""
+    if not (min < max and bins <= _MOST_BINS):
+        return torch.histc(input, bins, min, max)
+    x = input.detach().flatten()
+    places = ((x - min) * bins / (max - min)).clamp(0, bins - 1)
+    return _count(places, ((x >= min) & (x <= max)).float(), bins).to(input.dtype)
+
+
 class _Substitutions(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -38,8 +47,12 @@ class _Substitutions(TorchFunctionMode):
         if getattr(func, "__self__", None) is Tensor.data:
             alias = args[0].detach()
             return alias if func.__name__ == "__get__" else alias.copy_(args[1].detach())
+        if getattr(func, "__self__", None) is Tensor.grad and isinstance(args[0], nn.Parameter):
+            raise Unsupported("it uses a parameter's .grad; do that outside forward")
         if func in (torch.bincount, Tensor.bincount):
             return _count(*args, **kwargs)
+        if func in (torch.histc, Tensor.histc):
+            return _histogram(*args, **kwargs)
         # LayerDrop that is switched off: `if torch.rand([]) < 0.0`.
         compared = func in (Tensor.lt, Tensor.__lt__) and args[0] is self._drawn
         if compared and isinstance(args[1], int | float) and args[1] <= 0:

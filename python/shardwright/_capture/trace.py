@@ -1,4 +1,4 @@
-"""Runs torch.export on stand-ins for a module's tensors, which have shapes but no memory."""
+"""Runs torch.export on fake tensors for a module's tensors, which have shapes but no memory."""
 
 import contextlib
 import functools
@@ -50,7 +50,6 @@ class Outcome:
     assigned: list[str]  # The buffers that forward replaces.
     effects: list[effects.Effect]
     reads: Reads
-    asks_the_time: bool
 
 
 @dataclass
@@ -88,7 +87,7 @@ def _call_once(
     """What it changes in Python's objects lasts until `undo` is closed."""
     before = [(held, held.get()) for held in tensors]
     watcher, found = Watcher(), list[tuple[str, torch.Tensor]]()
-    undo.callback(lambda: [snapshot.restore() for snapshot in watcher.snapshots])
+    undo.callback(watcher.restore)
     with substituted():
         result = watcher.run([model, run], run)
     assemble = outputs.take_apart(result, found)
@@ -98,7 +97,7 @@ def _call_once(
     paths = {id(vars(module)): path for path, module in model.named_modules()}
     made = effects.find(watcher.snapshots, kept, paths)
     keys = [key for key, _ in found]
-    outcome = Outcome(keys, assemble, list(assigned), made, watcher.reads, watcher.asks_the_time)
+    outcome = Outcome(keys, assemble, list(assigned), made, watcher.reads)
     return outcome, [*(x for _, x in found), *assigned.values(), *kept]
 
 
@@ -145,7 +144,7 @@ def _attributes_to_buffers(model: nn.Module) -> None:
 
 @functools.cache
 def _start_autograd() -> None:
-    """Where CUDA has no device, stand-ins leave a pretended one behind. Autograd would start a
+    """Where CUDA has no device, fake tensors leave a pretended one behind. Autograd would start a
     thread for it, after which no forked process, such as verify's, can run a backward pass."""
     if not torch.accelerator.is_available():
         with torch.inference_mode(False), torch.enable_grad():
@@ -155,18 +154,21 @@ def _start_autograd() -> None:
 def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) -> Trace:
     """Of the model's next call, or of the `second` from now.
 
-    The stand-ins pose as CPU tensors, so that the graph is the same wherever the model lies, and
+    The fake tensors pose as CPU tensors, so that the graph is the same wherever the model lies, and
     the constants that it makes keep their values.
     """
     _start_autograd()
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     tensors: dict[str, Value] = {}
     outcomes: list[Outcome] = []
+    attributes = {name: vars(x.get()) for name, x in state.held_tensors(model).items()}
     _refuse_hooks(model)
 
     def run(inputs: Any) -> tuple[torch.Tensor, ...]:
         with ExitStack() as undo:
             held, left = list(state.held_tensors(model).values()), []
+            for each in held:
+                vars(each.get()).update(attributes.get(each.name, {}) | vars(each.get()))
             if second:
                 before = _bound(setting.forward, call, [x.clone() for x in inputs])
                 left = [(x, x._version) for x in _call_before(model, before, held, undo)]
@@ -176,7 +178,7 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
         outcomes.append(outcome)
         return tuple(found)
 
-    def stand_in(held: state.Held) -> torch.Tensor:
+    def make_fake(held: state.Held) -> torch.Tensor:
         real = held.get()
         if nn.parameter.is_lazy(real):
             raise CaptureError(f"{held.name!r} has no shape yet; run the lazy module once first")
@@ -195,7 +197,7 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
     with mode:
         inputs = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in call.inputs.values()]
     with (
-        state.replaced(model, stand_in),
+        state.replaced(model, make_fake),
         huggingface.plainly_configured(model),
         torch.inference_mode(False),
         torch.set_grad_enabled(setting.gradients),
@@ -224,16 +226,17 @@ def describe_module(model: nn.Module, path: str) -> str:
 
 def _explain(model: nn.Module, error: Exception) -> CaptureError:
     paths = {id(module): path for path, module in model.named_modules()}
-    path, place = "", ""
+    path, place, branches = "", "", False
     for frame, line in traceback.walk_tb(error.__traceback__):
         path = paths.get(id(frame.f_locals.get("self")), path)
         file = frame.f_code.co_filename
+        branches |= "_higher_order_ops" in file  # Such as torch.cond.
         if not file.startswith(_LIBRARY_FOLDERS) and not file.startswith("<"):
             place = f" at {file}:{line}"
     kind, text = type(error).__name__, str(error).strip().partition("\n")[0]
     if isinstance(error, Unsupported):
         advice = text
-    elif "DataDependent" in kind or "DynamicOutputShape" in kind:
+    elif "DataDependent" in kind or "DynamicOutputShape" in kind or branches:
         advice = (
             "it branches, loops or sizes a tensor on the values of another; use torch.where or "
             "masks of fixed size, or decide outside the module"

@@ -5,6 +5,8 @@ taken as read once running code names them. Containers and closures are read who
 """
 
 import contextlib
+import datetime
+import os
 import random
 import sys
 import types
@@ -17,10 +19,12 @@ from torch import nn
 from shardwright._capture import objects
 from shardwright._capture.ir import Unsupported
 from shardwright._capture.objects import MISSING, Reads, is_a, is_library
-from shardwright._capture.snapshots import Snapshot
+from shardwright._capture.snapshots import GROWING, Snapshot
 
 _ASKS_FOR_GRAD_MODE = (torch.is_grad_enabled, torch.is_inference_mode_enabled)
 _IMPORTER = "<frozen importlib._bootstrap>"
+_READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_CLOCKS = (datetime.datetime, datetime.date)
 _DRAWS = (
     "it draws random numbers from {}, so one draw would be kept for every step; draw them with "
     "torch and choose with torch.where, or outside the module"
@@ -57,8 +61,6 @@ class Watcher:
     def __init__(self) -> None:
         self.reads = Reads()
         self.snapshots: list[Snapshot] = []
-        self.asks_the_time = False
-        self._names: set[str] = set()  # That the code which ran has in it.
         self._is_users: dict[types.CodeType, bool] = {}
         self._namespaces: list[Any] = []
         self._before: dict[int, Snapshot] = {}  # Of the dicts of objects.
@@ -74,7 +76,8 @@ class Watcher:
             self._patch(nn.Module)
             self._undo.callback(random.setstate, random.getstate())
             numpy = sys.modules.get("numpy.random")
-            for root in [*roots, numpy and numpy.random.__self__]:
+            self.reads.globals[id(vars(nn.functional))] = vars(nn.functional)
+            for root in [*roots, nn.functional, numpy and numpy.random.__self__]:
                 self._visit(root)
             with _profiled(self._on_event):
                 result = function()
@@ -86,6 +89,11 @@ class Watcher:
         if self._problem:
             raise Unsupported(self._problem)
         return result
+
+    def restore(self) -> None:
+        """Takes back what the function changed."""
+        for snapshot in self.snapshots:
+            snapshot.restore()
 
     def _visit(self, first: Any) -> None:
         reads, waiting = self.reads, [first]
@@ -128,8 +136,8 @@ class Watcher:
             self._namespaces.append(space)
             if not is_a(space, type):
                 self.reads.keys[id(space)] = {}
-            self.snapshots.append(Snapshot(space, only=self._names))
-            self._read_names(space, self._names)
+            self.snapshots.append(Snapshot(space, only=self.reads.names))
+            self._read_names(space, self.reads.names)
 
     def _read_names(self, space: Any, names: set[str]) -> None:
         is_class = is_a(space, type)
@@ -186,26 +194,41 @@ class Watcher:
         elif event == "call":
             if frame.f_code.co_filename == _IMPORTER:
                 self._importing = frame
+            elif frame.f_code is _READS_THE_ENVIRONMENT:
+                self.reads.environment.add(frame.f_locals["key"])
             elif frame.f_code not in self._is_users:
                 self._on_new_code(frame.f_code, frame.f_globals)
         elif event == "c_call":
-            users = self._is_users.get(frame.f_code)
-            if users or frame.f_globals is vars(random):
-                owner = getattr(argument, "__self__", None)
-                if is_a(owner, random.Random) or argument.__name__ == "urandom":
+            owner, name = getattr(argument, "__self__", None), argument.__name__
+            if name == "manual_seed":
+                self._problem = "it seeds PyTorch's generator; do that before the call"
+            elif self._is_users.get(frame.f_code) or frame.f_globals is vars(random):
+                if is_a(owner, random.Random) or name == "urandom":
                     self._problem = _DRAWS.format("Python")
-                self.asks_the_time |= owner is sys.modules["time"]
+                elif (owner is sys.modules["time"] and name != "sleep") or (
+                    name in ("now", "utcnow", "today") and any(owner is each for each in _CLOCKS)
+                ):
+                    self._problem = "it reads the time, which would stand still; pass that in"
                 self.reads.grad_mode |= argument in _ASKS_FOR_GRAD_MODE
+
+    def _shadow(self, space: dict[str, Any], builtin: Callable[..., Any]) -> None:
+        """No event says what a builtin is called with, so code of that module calls this first."""
+
+        def measure(*args: Any, **kwargs: Any) -> Any:
+            if args and is_a(args[0], GROWING):
+                self.reads.measured[id(args[0])] = args[0]
+            return builtin(*args, **kwargs)
+
+        if space.setdefault(builtin.__name__, measure) is measure:
+            self._undo.callback(space.pop, builtin.__name__)
 
     def _on_new_code(self, code: types.CodeType, space: dict[str, Any]) -> None:
         self._is_users[code] = not is_library(space.get("__name__"))
         if not self._is_users[code]:
             return
         texts = {each for each in code.co_consts if isinstance(each, str) and each.isidentifier()}
-        if {"environ", "getenv"} & {*code.co_names}:
-            self.reads.environment |= texts
-        new = {code.co_name, *code.co_names, *texts} - self._names
-        self._names |= new
+        new = {code.co_name, *code.co_names, *texts} - self.reads.names
+        self.reads.names |= new
         self.reads.globals[id(space)] = space
         self._add_namespace(space)
         for name in code.co_names:  # Those that it imports for itself.
@@ -215,3 +238,6 @@ class Watcher:
                     self.reads.globals[id(vars(module))] = vars(module)
         for each in list(self._namespaces):
             self._read_names(each, new)
+        for builtin in (len, sum):
+            if builtin.__name__ in code.co_names:
+                self._shadow(space, builtin)

@@ -8,8 +8,8 @@ import weakref
 import torch
 from torch import Tensor
 
-from shardwright._runtime.background import Flight, Trip, cast
-from shardwright._runtime.steps import Step
+from shardwright._spmd.async_resharding import AsyncResharding, ReshardingPath, cast
+from shardwright._spmd.resharding import Step
 
 
 def _add(total: Tensor | None, part: Tensor) -> Tensor:
@@ -18,7 +18,7 @@ def _add(total: Tensor | None, part: Tensor) -> Tensor:
     return part.to(wide) if total is None else total.to(wide).add_(part)
 
 
-class Working:
+class WorkingCopy:
     def __init__(
         self,
         shard: Tensor,
@@ -35,14 +35,16 @@ class Working:
         self.block, self.trained = block, trained
         self.is_last = False  # The coming backward pass is the last that it has a part in.
         self._shard, self._each_time = shard.detach(), each_time
-        trip = Trip.of(steps, shard.dtype, dtype)
+        path = ReshardingPath.of(steps, shard.dtype, dtype)
         copies = any(step.copies for step in steps)
-        self._coming: Flight | None = Flight(self._shard, trip.out if copies else [])
-        self._back = list(trip.back) if steps else []
+        self._coming: AsyncResharding | None = AsyncResharding(
+            self._shard, path.forward if copies else []
+        )
+        self._back = list(path.backward) if steps else []
         if steps and not copies:  # The master weights are worked on, but travel in `dtype`.
             self._back.insert(0, functools.partial(cast, dtype=dtype))
         self._leaf: Tensor | None = None
-        self._leaving: Flight | None = None
+        self._leaving: AsyncResharding | None = None
         self._total: Tensor | None = None
         # Where a narrow leaf's gradients add up. Those that go back each time add up there.
         self._sums = micro_batches > 1 and each_time is None
@@ -50,7 +52,7 @@ class Working:
 
     def leaf(self) -> Tensor:
         if self._coming is not None:
-            self._leaf, self._coming = self._coming.land().detach(), None
+            self._leaf, self._coming = self._coming.wait().detach(), None
             if self.trained:
                 hook = weakref.WeakMethod(self._accumulated)
                 self._leaf.requires_grad_().register_post_accumulate_grad_hook(
@@ -75,11 +77,11 @@ class Working:
             leaf.grad, self._sum = self._sum.to(leaf.dtype), None
         if leaf is not None and leaf.grad is not None:
             self.receive()
-            self._leaving, leaf.grad = Flight(leaf.grad, self._back), None
+            self._leaving, leaf.grad = AsyncResharding(leaf.grad, self._back), None
 
     def receive(self) -> None:
         if self._leaving is not None:
-            part, self._leaving = self._leaving.land(), None
+            part, self._leaving = self._leaving.wait(), None
             self._total = part if self._total is None else _add(self._total, part)
 
     def finish(self, needed: bool) -> Tensor | None:
@@ -97,9 +99,9 @@ class Reductions:
 
     def __init__(self, overlap: bool) -> None:
         self._blocks = 1 if overlap else -1
-        self._under_way: collections.deque[Working] = collections.deque()
+        self._under_way: collections.deque[WorkingCopy] = collections.deque()
 
-    def make_room(self, working: Working) -> None:
+    def make_room(self, working: WorkingCopy) -> None:
         while self._under_way and self._under_way[0].block > working.block + self._blocks:
             self._under_way.popleft().receive()
         self._under_way.append(working)

@@ -8,12 +8,12 @@ from torch import nn
 
 from shardwright._capture import state
 from shardwright._capture.capture import Captured
-from shardwright._layout import Layout
 from shardwright._plan import Plan
 from shardwright._runtime import feeding, matching, sharding, world
 from shardwright._runtime.forward import ShardedForward
-from shardwright._runtime.generation import Generation
 from shardwright._runtime.initialization import Unset
+from shardwright._runtime.variant_factory import VariantFactory
+from shardwright._spmd.layout import Layout
 
 
 def apply(
@@ -44,7 +44,7 @@ def apply_checked(
     dropout: bool = True,
 ) -> None:
     rank = world.join(plan, model, device)
-    seed = world.agree_on_seed(plan, model, rank.device)
+    seed = world.agree_on_seed(plan, model, rank.device, not isinstance(init, Mapping))
     source = sharding.Source(model, init, seed, rank.device)
     inference = captured.call.inference
     texts = {each["name"]: each["layout"] for each in schedule["values"]}
@@ -59,5 +59,5 @@ def apply_checked(
     if inference:
         model.eval().requires_grad_(False)
     own_texts = {name: texts[name] for name in layouts}
-    generation = Generation(plan, model, captured, own_texts, rank, dropout)
-    ShardedForward(model, generation, captured, schedule, feed, Unset(source.unset, rank.device))
+    factory = VariantFactory(plan, model, captured, own_texts, rank, dropout)
+    ShardedForward(model, factory, captured, schedule, feed, Unset(source.unset, rank.device))

@@ -21,6 +21,9 @@ _WRITING = {"data", "init", "load_state_dict", "from_pretrained", "detach"} | {
 }
 _WRITING |= {name for name in dir(nn.init) if name.endswith("_") and name[0] != "_"}
 _WRITING -= {"requires_grad_", "share_memory_"}
+_WITH_VALUES = {"arange", "clone", "eye", "from_numpy", "full", "linspace", "normal", "tensor"} | {
+    name + ending for name in ("ones", "rand", "randn", "zeros") for ending in ("", "_like")
+}
 
 
 def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -39,9 +42,24 @@ def _replaces_a_childs(code: types.CodeType, module: nn.Module) -> str | None:
     """As in `self.head.weight = nn.Parameter(...)`."""
     if "Parameter" not in code.co_names:
         return None
-    childrens = {key for child in module.children() for m in child.modules() for key in m._parameters}
+    childrens = {
+        key for child in module.children() for m in child.modules() for key in m._parameters
+    }
     stored = {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
     return min((stored & childrens) - module._parameters.keys(), default=None)
+
+
+def _gives_values(code: types.CodeType, module: nn.Module) -> str | None:
+    """To a parameter, which an initializer that the constructor does not call would replace."""
+    if any(isinstance(each, tuple) and "_weight" in each for each in code.co_consts):
+        return "_weight"
+    names = set(code.co_names)
+    resets = any(hasattr(module, name) for name in INITIALIZERS)
+    if code.co_name != "__init__" or "Parameter" not in names or not resets:
+        return None
+    empty = any(name.startswith("empty") or name.endswith("Tensor") for name in names)
+    has_values = not empty or bool(names & _WITH_VALUES)
+    return "Parameter" if has_values and names.isdisjoint(INITIALIZERS) else None
 
 
 def _sign_in(function: Any, module: nn.Module, replayed: set[str], done: set[Any]) -> str | None:
@@ -58,18 +76,18 @@ def _sign_in(function: Any, module: nn.Module, replayed: set[str], done: set[Any
     for code in _codes(function.__code__):
         if found := min(_WRITING.intersection(code.co_names), default=None):
             return found
-        if found := _replaces_a_childs(code, module):
+        if found := _replaces_a_childs(code, module) or _gives_values(code, module):
             return found
         names = [name for name in code.co_names if name not in replayed]
         named = [*closure.values(), *(function.__globals__.get(name) for name in names)]
-        spaces = [*{type(each) for each in module.modules()}]
+        spaces: list[Any] = [*{type(each) for each in module.modules()}]
         spaces += [each for each in named if isinstance(each, types.ModuleType)]
         named += [inspect.getattr_static(x, name, None) for x in spaces for name in names]
         for each in named:
             is_code = isinstance(each, types.FunctionType | staticmethod | classmethod)
-            if is_code and each.__name__ != "__init__":
-                if found := _sign_in(each, module, replayed, done):
-                    return found
+            follows = is_code and each.__name__ != "__init__"
+            if follows and (found := _sign_in(each, module, replayed, done)):
+                return found
     return None
 
 

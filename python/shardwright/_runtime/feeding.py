@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 
 from shardwright._capture.arguments import Call, Signature, describe
 from shardwright._errors import BadInputError, PlanMismatchError
-from shardwright._layout import Layout
-from shardwright._runtime import steps
-from shardwright._runtime.groups import Group, Rank
 from shardwright._runtime.sharding import as_dtensor, placements
+from shardwright._spmd import resharding
+from shardwright._spmd.groups import Group, Rank
+from shardwright._spmd.layout import Layout
 
 # How a rank feeds the batch.
 WAYS = WHOLE, OWN_ROWS, DISTRIBUTED = "the global batch", "its own rows", "a DTensor"
@@ -68,7 +68,7 @@ class Feeder:
         given = {name: describe(value, name, tensors) for name, value in named.items()}
         if given != self._call.arguments:
             self._refuse_arguments(given)
-        shards, ways, common, own = {}, [], [], []
+        shards, ways, common, own = {}, [], [], list[Tensor]()
         for wanted in self._inputs:
             shards[wanted.name], way = self._shard(tensors[wanted.name], wanted)
             if wanted.dim is not None and way not in ways:
@@ -153,8 +153,8 @@ class Output:
         self.has_rows = bool(by_rows.splits())
         self.feeders: Group | None = None  # The ranks over which its gradient is averaged.
         axes = tuple(by_rows.splits())
-        self._gather = steps.Step(ending, whole, axes, rank) if ending.splits() else None
-        self._slice = steps.Step(whole, by_rows, axes, rank) if by_rows != ending else None
+        self._gather = resharding.Step(ending, whole, axes, rank) if ending.splits() else None
+        self._slice = resharding.Step(whole, by_rows, axes, rank) if by_rows != ending else None
         own = torch.Size(by_rows.local_shape(rank.at)).numel()
         self.share = own / max(torch.Size(ending.shape).numel(), 1)
         self._plain = all(split.inner == 1 for split in ending.splits().values())
@@ -163,7 +163,7 @@ class Output:
         if way == OWN_ROWS:
             x = self._slice(x) if self._slice else x
             # As under DDP, each rank's loss is a mean over its own rows.
-            return steps.paired(x, steps.unchanged, self._weigh)
+            return resharding.paired(x, resharding.unchanged, self._weigh)
         if self._gather is None:
             return x
         if way == WHOLE or not self._plain:

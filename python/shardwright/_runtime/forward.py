@@ -9,14 +9,29 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardwright._capture.arguments import Signature
 from shardwright._capture.capture import Captured
 from shardwright._errors import BadInputError, Error, PlanMismatchError
-from shardwright._runtime import feeding, roll_call
-from shardwright._runtime.generation import Generation
+from shardwright._runtime import consistency, feeding
+from shardwright._runtime.constructors import is_pretrained_model
 from shardwright._runtime.initialization import Unset
-from shardwright._runtime.variants import Bound, Variants
+from shardwright._runtime.variant_cache import Bound, Variants
+from shardwright._runtime.variant_factory import VariantFactory
+
+
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Gathering here would hang a loop that saves on rank 0 alone."""
+    state = kwargs.get("state_dict")
+    if state is None or any(isinstance(x, DTensor) for x in state.values()):
+        raise BadInputError(
+            "save_pretrained needs whole weights: on every rank, run state = "
+            "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, "
+            "cpu_offload=True)) of torch.distributed.checkpoint.state_dict, and then on rank 0 "
+            "pass state_dict=state"
+        )
+    return type(model).save_pretrained(model, *args, **kwargs)
 
 
 class ShardedForward:
@@ -25,18 +40,22 @@ class ShardedForward:
     def __init__(
         self,
         model: nn.Module,
-        generation: Generation,
+        factory: VariantFactory,
         captured: Captured,
         schedule: Mapping[str, Any],
         feed: str | None,
         unset: Unset,
     ) -> None:
-        self._generation, self._unset = generation, unset
+        self._factory, self._unset = factory, unset
         self._feeder = feeding.Feeder(
-            generation.call, Signature(model.forward), generation.rank, generation.micro_batches, feed
+            factory.call,
+            Signature(model.forward),
+            factory.rank,
+            factory.micro_batches,
+            feed,
         )
-        self._roll_call = roll_call.RollCall(generation.rank, self._feeder)
-        self._variants = Variants(model, generation)
+        self._consistency = consistency.ConsistencyCheck(factory.rank, self._feeder)
+        self._variants = Variants(model, factory)
 
         @functools.wraps(type(model).forward)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -53,14 +72,16 @@ class ShardedForward:
             forward=types.MethodType(forward, model),
             train=types.MethodType(train, model),
         )
+        if is_pretrained_model(model):
+            vars(model)["save_pretrained"] = types.MethodType(_save_pretrained, model)
         self._variants.start(captured, schedule)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":
         """A copy of the module shares the code."""
         twin = object.__new__(ShardedForward)
-        twin._generation, twin._unset = self._generation, copy.copy(self._unset)
+        twin._factory, twin._unset = self._factory, copy.copy(self._unset)
         twin._feeder, twin._variants = copy.copy(self._feeder), copy.deepcopy(self._variants, memo)
-        twin._roll_call = roll_call.RollCall(self._generation.rank, twin._feeder)
+        twin._consistency = consistency.ConsistencyCheck(self._factory.rank, twin._feeder)
         return twin
 
     def __reduce__(self) -> Any:
@@ -73,7 +94,7 @@ class ShardedForward:
         return "".join(graph.code for graph in graphs if graph)
 
     def _check_autocast(self, kind: str) -> None:
-        if torch.is_autocast_enabled(kind) and self._generation.has_fp32_weights:
+        if torch.is_autocast_enabled(kind) and self._factory.has_fp32_weights:
             dtype = torch.get_autocast_dtype(kind)
             raise PlanMismatchError(
                 f"the call is under autocast to {dtype}, but the plan computes in torch.float32; "
@@ -84,7 +105,7 @@ class ShardedForward:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], kind: str
     ) -> tuple[feeding.Fed, Bound, Tensor]:
         """Returns the call's inputs, its code and its seed."""
-        own, compiling = self._roll_call, torch.compiler.is_compiling()
+        own, compiling = self._consistency, torch.compiler.is_compiling()
         try:
             self._check_autocast(kind)
             fed = self._feeder.take(args, kwargs)
@@ -95,13 +116,13 @@ class ShardedForward:
             own.refuse()
             raise
         graph = (bound.variant.fingerprint, bound.variant.draws, torch.is_grad_enabled())
-        answer = (*graph, fed.way, fed.common, fed.own)
+        summary = (*graph, fed.way, fed.common, fed.own)
         if compiling:
-            return fed, bound, roll_call.traced_roll_call(own.token, own.name, *answer)
-        return fed, bound, own.answer(roll_call.Answer(*answer))
+            return fed, bound, consistency.traced_check(own.token, own.name, *summary)
+        return fed, bound, own.check(consistency.CallSummary(*summary))
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        device = self._generation.rank.device
+        device = self._factory.rank.device
         kind = "cpu" if device.type == "meta" else device.type
         fed, bound, seed = self._begin(args, kwargs, kind)
         variant = bound.variant
@@ -118,7 +139,7 @@ class ShardedForward:
                 # Backward may need a buffer's old value.
                 tensors.append(x.clone() if source in variant.buffers else x)
         with torch.autocast(kind, enabled=False):
-            results, buffers = variant.run[fed.way](seed, *tensors)
+            results, buffers = variant.run(fed.way)(seed, *tensors)
         with torch.no_grad():
             for name, value in zip(variant.buffers, buffers, strict=True):
                 bound.tensors[name].get().copy_(value)

@@ -5,7 +5,7 @@ import dataclasses
 from torch import fx
 
 from shardwright._capture.ir import Op
-from shardwright._runtime.site import Site
+from shardwright._runtime.op_context import Site
 
 
 def fused(first: Op, activation: Op) -> Op:

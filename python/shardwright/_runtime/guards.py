@@ -5,6 +5,8 @@ Matching a model with that tree also lists every place in it. While the same obj
 places, which is quick to see, nothing has changed.
 """
 
+import array
+import ctypes
 import functools
 import itertools
 import operator
@@ -28,6 +30,7 @@ _signature = operator.attrgetter("requires_grad", "dtype", "shape")
 _END = (object(),)
 _FIXED = (tuple, frozenset, types.MethodType, types.BuiltinMethodType, functools.partial)
 _CONTAINERS = (dict, types.MappingProxyType, set, frozenset, *objects.SEQUENCES)
+_BUFFERS = (bytearray, array.array, ctypes.Array, ctypes.Structure, ctypes._SimpleCData)
 _PLUMBING = ("__dict__", "_modules", "_parameters", "_buffers", "__class__", "__bases__")
 
 
@@ -46,17 +49,18 @@ class _Node:
 
 def _is_array(value: object) -> bool:
     numpy = sys.modules.get("numpy")
-    return is_a(value, Tensor) or (numpy is not None and is_a(value, numpy.ndarray))
+    return is_a(value, (Tensor, *_BUFFERS)) or (numpy is not None and is_a(value, numpy.ndarray))
 
 
-def _elements(array: Any) -> Any:
+def _elements(x: Any) -> Any:
     """Equal for equal arrays. Where looking would stall an accelerator, its count of changes."""
-    if not is_a(array, Tensor):
-        return array.shape, array.dtype, array.tobytes()
-    if type(array) is Tensor and array.is_cpu and array.layout is torch.strided:
-        own = array.detach().contiguous().flatten()
-        return _signature(array), _Bits(own.view(torch.uint8).clone())
-    return _signature(array), id(array), array._version
+    if is_a(x, _BUFFERS):
+        return bytes(x)
+    if not is_a(x, Tensor):
+        return x.shape, x.dtype, x.tobytes()
+    if type(x) is Tensor and x.is_cpu and x.layout is torch.strided:
+        return _signature(x), _Bits(x.detach().contiguous().flatten().view(torch.uint8).clone())
+    return _signature(x), id(x), x._version
 
 
 @dataclass(eq=False)
@@ -80,6 +84,7 @@ class Description:
     def __init__(self, captured: Captured, model: nn.Module, forward: Any, gradients: bool) -> None:
         """The model is as it was when it was captured, with `gradients` on or off."""
         reads = self._reads = captured.reads
+        self.names = reads.names
         self._nodes: dict[int, _Node] = {}
         self._written: dict[int, set[Any]] = {}
         for effect in captured.effects:
@@ -94,15 +99,22 @@ class Description:
             for name in reads.environment
         }
         self.settings["the default dtype"] = torch.get_default_dtype, torch.get_default_dtype()
+        deterministic = torch.are_deterministic_algorithms_enabled
+        self.settings["the use of deterministic algorithms"] = deterministic, deterministic()
         self.reads_grad_mode = reads.grad_mode
         if reads.grad_mode:
             self.settings["the grad mode"] = torch.is_grad_enabled, gradients
         del self._reads, self._nodes, self._written, self._holders
 
+    def attributes_of(self, x: Tensor) -> dict[Link, Any]:
+        """Those that the model's code may read."""
+        return {("field", name): each for name, each in vars(x).items() if name in self.names}
+
     def _describe(self, value: Any, held: bool = False) -> _Node:
         kind = type(value)
         if held and is_a(value, Tensor):
-            return _Node(kind, "held", _signature(value))
+            named = self.attributes_of(value).items()
+            return _Node(kind, "held", _signature(value), {k: self._describe(x) for k, x in named})
         if _is_array(value):
             return _Node(kind, "copy", _elements(value))
         if id(value) in self._nodes:
@@ -214,7 +226,9 @@ class Guards:
         if node.test == "held":
             self._tensors.append(value)
             self._signatures.append(node.expected)
-            return bool(_signature(value) == node.expected)
+            self._contents += [vars(value), _END]
+            same_attributes = self.description.attributes_of(value).keys() == node.links.keys()
+            return same_attributes and bool(_signature(value) == node.expected)
         if node.test == "copy":
             self._equal.append((functools.partial(_elements, value), node.expected))
             return bool(_elements(value) == node.expected)

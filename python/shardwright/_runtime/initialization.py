@@ -1,13 +1,14 @@
 """Initial values for a model on the meta device, one tensor at a time.
 
 Initializers may touch any tensor of their module or its children, in any order. So they are run
-once on stand-ins, which records what they do, and then the part that leads to one tensor is run for
-real. Each recorded call has a seed of its own, so the values do not depend on the plan or the rank.
+once on fake tensors, which records what they do, and then the part that leads to one tensor is
+run for real. Each recorded call has a seed of its own, so the values depend on no plan or rank.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,15 +19,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwright._capture import state
 from shardwright._errors import BadInputError
-from shardwright._runtime import dtensors
 from shardwright._runtime.constructors import INITIALIZERS
 from shardwright._runtime.randomness import seeded
+from shardwright._spmd import dtensors
 
-_OVERWRITING = ("normal_", "uniform_", "fill_", "zero_", "copy_")
+_OVERWRITING = ("normal_", "uniform_", "fill_", "zero_", "copy_", "trunc_normal_")
+
+
+@torch.library.custom_op("shardwright::trunc_normal_", mutates_args=("x",))
+def _trunc_normal(x: Tensor, mean: float, std: float, low: float, high: float) -> None:
+    """One operator, since PyTorch's own looks at the values that it has drawn."""
+    nn.init.trunc_normal_(x, mean, std, low, high)
+
+
+def _record_trunc_normal(x: Tensor, *arguments: float, generator: Any = None) -> Tensor:
+    _trunc_normal(x, *arguments)
+    return x
 
 
 class _View:
-    """Which elements of which storage a stand-in is."""
+    """Which elements of which storage a fake tensor is."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.storage = tensor.untyped_storage()
@@ -86,29 +98,30 @@ class Initializer:
     def __init__(self, model: nn.Module, init: Callable[[Any], object] | None, seed: int) -> None:
         mode = FakeTensorMode(allow_non_fake_inputs=True)
 
-        def stand_in(held: state.Held) -> Tensor:
+        def make_fake(held: state.Held) -> Tensor:
             with mode:
                 fake = torch.empty(held.get().shape, dtype=held.get().dtype, device="cpu")
                 return nn.Parameter(fake, held.get().requires_grad) if held.is_parameter else fake
 
         recorder = _Recorder()
-        with state.replaced(model, stand_in) as tensors, _explained():
+        with state.replaced(model, make_fake) as tensors, _explained():
             with (
                 seeded(seed, 0, torch.device("cpu")),
                 torch.device("cpu"),
                 torch.no_grad(),
+                mock.patch.object(nn.init, "_no_grad_trunc_normal_", _record_trunc_normal),
                 recorder,
             ):
                 # A constructor ties weights after it has initialized them, and keeps the first.
                 for held in tensors.values():
                     for holder, key in held.places[1:]:
-                        holder[key] = stand_in(held)
+                        holder[key] = make_fake(held)
                 _own_initializers(model)
                 for held in tensors.values():
                     held.set(held.get())
                 if init is not None:
                     init(model)
-            # An initializer may have put another tensor in a stand-in's place.
+            # An initializer may have put another tensor in a fake tensor's place.
             self._targets = {
                 name: _View(t) if isinstance(t := held.get(), FakeTensor) else t.detach()
                 for name, held in tensors.items()
@@ -185,7 +198,9 @@ class Unset:
             x = tensors[name].get()
             zeros, version = self._zeros.get(name, (None, 0))
             shard = dtensors.shard_of(x) if isinstance(x, DTensor) else x
-            if (x is zeros and x._version == version) or (not shard.is_meta and shard.isnan().any()):
+            if (x is zeros and x._version == version) or (
+                not shard.is_meta and shard.isnan().any()
+            ):
                 raise BadInputError(
                     f"{name!r} has no value yet; load a checkpoint that has it, or give it one "
                     "through plan.apply's `init`"

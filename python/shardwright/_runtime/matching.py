@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright import _binary
 from shardwright._capture import state
 from shardwright._capture.arguments import Call
 from shardwright._capture.capture import Captured, capture_module
 from shardwright._capture.ir import DTYPES
+from shardwright._client import binary
 from shardwright._errors import PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._runtime import fusion
@@ -29,8 +29,8 @@ def call_of(plan: Plan) -> Call:
         )
     if fields["options"]["dtype"]:
         raise PlanMismatchError(
-            "the plan was priced in another type than its graph was captured in; give dtype when "
-            "you capture the module"
+            "the plan was evaluated in another type than its graph was captured in; give dtype "
+            "when you capture the module"
         )
     return Call.from_dict(fields["capture"], int(fields["options"]["batch"]))
 
@@ -127,10 +127,10 @@ def capture_for(plan: Plan, model: nn.Module) -> Captured:
 
 def schedule_of(plan: Plan, captured: Captured) -> dict[str, Any]:
     """An edited plan that would not compute the model's results is bad input."""
-    graph = _binary.Content("the model", json.dumps(captured.to_dict()))
-    arguments: list[_binary.Argument] = [
+    graph = binary.Content("the model", json.dumps(captured.to_dict()))
+    arguments: list[binary.Argument] = [
         "export",
-        _binary.Content("the plan", plan._text),
+        binary.Content("the plan", plan._text),
         "--format=schedule",
     ]
-    return dict(json.loads(_binary.run([*arguments, "--model", graph])))
+    return dict(json.loads(binary.run([*arguments, "--model", graph])))

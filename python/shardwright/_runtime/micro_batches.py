@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwright._capture.ir import Value
-from shardwright._layout import Layout, Shape, Split
+from shardwright._spmd.layout import Layout, Shape, Split
 
 
 @dataclass(frozen=True)

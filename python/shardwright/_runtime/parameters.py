@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwright._runtime.accumulation import Working
+from shardwright._runtime.accumulation import WorkingCopy
 
 
 @torch.library.custom_op("shardwright::own_copy", mutates_args=())
@@ -19,7 +19,7 @@ def _own_copy(x: Tensor, number: int) -> Tensor:
 _own_copy.register_fake(lambda x, number: x.new_empty(x.shape))
 
 
-class _Room:
+class _GradientBuffer:
     """For a parameter's first gradient, so that a step takes the plan's memory whether or not the
     loop accumulates gradients."""
 
@@ -27,7 +27,9 @@ class _Room:
         self.tensor: Tensor | None = torch.empty_like(shard)
 
 
-_rooms: weakref.WeakValueDictionary[int, _Room] = weakref.WeakValueDictionary()  # By parameter.
+_buffers: weakref.WeakValueDictionary[int, _GradientBuffer] = (
+    weakref.WeakValueDictionary()
+)  # By parameter.
 
 
 class _Shard(torch.autograd.Function):
@@ -35,30 +37,30 @@ class _Shard(torch.autograd.Function):
     autograd mends by gathering it whole."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: DTensor, number: int, needs_room: bool) -> Tensor:
-        ctx.parameter, ctx.number, ctx.room = parameter, number, None
+    def forward(ctx: Any, parameter: DTensor, number: int, needs_buffer: bool) -> Tensor:
+        ctx.parameter, ctx.number, ctx.buffer = parameter, number, None
         shard = parameter.to_local().detach()
-        if needs_room and type(shard) is Tensor and parameter.grad is None:
-            ctx.room = _rooms.get(id(parameter))
-            if ctx.room is None or ctx.room.tensor is None:
-                ctx.room = _rooms[id(parameter)] = _Room(shard)
+        if needs_buffer and type(shard) is Tensor and parameter.grad is None:
+            ctx.buffer = _buffers.get(id(parameter))
+            if ctx.buffer is None or ctx.buffer.tensor is None:
+                ctx.buffer = _buffers[id(parameter)] = _GradientBuffer(shard)
         return shard
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None, None]:
         like: DTensor = ctx.parameter
         # Two parameters can get one tensor as their gradient. Unless it is only added, copy it.
-        if ctx.room is not None and ctx.room.tensor is not None:
-            gradient, ctx.room.tensor = ctx.room.tensor.copy_(gradient), None
+        if ctx.buffer is not None and ctx.buffer.tensor is not None:
+            gradient, ctx.buffer.tensor = ctx.buffer.tensor.copy_(gradient), None
         elif type(gradient) is not Tensor or like.grad is None:
             gradient = _own_copy(gradient, ctx.number)
         sizes: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
         return DTensor.from_local(gradient, like.device_mesh, like.placements, **sizes), None, None
 
 
-def local(x: Tensor | Working, *, number: int) -> Tensor:
+def local(x: Tensor | WorkingCopy, *, number: int) -> Tensor:
     """`number` differs for each parameter. Any other tensor is returned as it is."""
-    if isinstance(x, Working):
+    if isinstance(x, WorkingCopy):
         return x.leaf()
     if not isinstance(x, DTensor):
         return x
@@ -66,7 +68,7 @@ def local(x: Tensor | Working, *, number: int) -> Tensor:
     return shard
 
 
-def detached(x: Tensor | Working) -> Tensor:
-    if isinstance(x, Working):
+def detached(x: Tensor | WorkingCopy) -> Tensor:
+    if isinstance(x, WorkingCopy):
         return x.leaf().detach()
     return (x.to_local() if isinstance(x, DTensor) else x).detach()

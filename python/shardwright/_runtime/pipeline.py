@@ -1,6 +1,6 @@
 """Runs a rank's stages in the order of 1F1B, interleaved if it has several (Narayanan et al. 2021).
 
-That order is the one that the planner prices. All ranks also agree on one order of all messages,
+That order is the one that the planner estimates. All ranks also agree on one order of all messages,
 that in which they would be ready if every stage took as long. Each rank posts its sends and
 receives in that order, and all in one form. So no rank waits in a circle, even where a message
 blocks its sender until it is received, and those behind it with it, as under NCCL.
@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwright._layout import Shape
-from shardwright._runtime.groups import Rank
+from shardwright._spmd.groups import Rank
+from shardwright._spmd.layout import Shape
 
 _MOST_SENDS = 2  # Under way from one rank.
 
@@ -102,7 +102,9 @@ class Pipeline:
         """`arrivals` are by stage, and there are `count` micro-batches."""
         self._arrivals, self._rank = arrivals, rank
         self._actions = {
-            training: schedule(rank.pipeline_size, len(arrivals), count, training)[rank.pipeline_rank]
+            training: schedule(rank.pipeline_size, len(arrivals), count, training)[
+                rank.pipeline_rank
+            ]
             for training in (False, True)
         }
 

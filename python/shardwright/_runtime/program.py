@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from shardwright._capture.ir import Value
-from shardwright._layout import Layout
-from shardwright._runtime import background, recompute, regather
+from shardwright._runtime import recompute, regather
 from shardwright._runtime.kernels.loss import CrossEntropy
-from shardwright._runtime.reading import Copy, Departure, Fields, Reader, Script
-from shardwright._runtime.site import Site, Writer
+from shardwright._runtime.op_context import Site, Writer
+from shardwright._runtime.operand_resharding import Copy, Fields, Prefetch, RankPlan, Reader
+from shardwright._spmd import async_resharding
+from shardwright._spmd.layout import Layout
 
 Numbered = tuple[int, Fields]  # An operator of the schedule.
 
@@ -36,36 +37,38 @@ class Program:
 class _Block:
     units: list[list[Numbered]]  # Each an operator, or those that are recomputed together.
     outputs: Sequence[Fields] = ()
-    departing: list[tuple[str, Departure]] = field(default_factory=list)  # At its start,
-    returning: list[tuple[str, Departure]] = field(
+    prefetching: list[tuple[str, Prefetch]] = field(default_factory=list)  # At its start,
+    returning: list[tuple[str, Prefetch]] = field(
         default_factory=list
     )  # and at its backward's end.
-    regathered: list[fx.Node] = field(default_factory=list)  # Recipes of its own parameters.
+    regathered: list[fx.Node] = field(default_factory=list)  # Remats of its own parameters.
 
 
-def _begin(notes: regather.Notes, copies: Sequence[tuple[Tensor, regather.Recipe]]) -> None:
-    notes.begin(copies)
+def _begin(
+    hooks: regather.SavedTensorHooks, copies: Sequence[tuple[Tensor, regather.Remat]]
+) -> None:
+    hooks.begin(copies)
 
 
-def _end(notes: regather.Notes, results: Any, *work: Any) -> list[Tensor]:
-    return notes.end(results, *work)
+def _end(hooks: regather.SavedTensorHooks, results: Any, *work: Any) -> list[Tensor]:
+    return hooks.end(results, *work)
 
 
 class _Graph:
-    def __init__(self, script: Script, writer: Writer, reruns: list[fx.GraphModule]) -> None:
-        self._script, self.writer, self._reruns = script, writer, reruns
-        self.reader = Reader(script, writer)
+    def __init__(self, rank_plan: RankPlan, writer: Writer, reruns: list[fx.GraphModule]) -> None:
+        self._rank_plan, self.writer, self._reruns = rank_plan, writer, reruns
+        self.reader = Reader(rank_plan, writer)
 
     def site(self, number: int, planned: Fields) -> Site:
-        script, op = self._script, self._script.ops[planned["name"]]
+        rank_plan, op = self._rank_plan, self._rank_plan.ops[planned["name"]]
         pairs = zip(op.inputs, planned["inputs"], strict=True)
-        inputs = [script.layout(value, read["layout"]) for value, read in pairs]
-        where = script.batching.where(op.inputs[0]) if op.inputs else None
+        inputs = [rank_plan.layout(value, read["layout"]) for value, read in pairs]
+        where = rank_plan.batching.where(op.inputs[0]) if op.inputs else None
         return Site(
             self.writer,
             number,
             inputs,
-            [script.layout(value) for value in op.outputs],
+            [rank_plan.layout(value) for value in op.outputs],
             [value.dtype for value in op.inputs],
             [value.dtype for value in op.outputs],
             (where.dim, where.parts) if where else None,
@@ -78,15 +81,15 @@ class _Graph:
         run: Callable[[], fx.Node | list[fx.Node]],
         later: tuple[Sequence[fx.Node], Sequence[fx.Node]],
     ) -> None:
-        """`run` gives a list, or the node of one. `later` is as for Notes.end."""
+        """`run` gives a list, or the node of one. `later` is as for SavedTensorHooks.end."""
         writer = self.writer
-        noted = [(copy.node, copy.recipe) for copy in saved if copy.recipe]
-        needed = [r for copy in saved for r in copy.remade] + [recipe for _, recipe in noted]
+        dropped = [(copy.node, copy.remat) for copy in saved if copy.remat]
+        needed = [r for copy in saved for r in copy.remade] + [remat for _, remat in dropped]
         if needed:
-            writer.call(_begin, writer.notes, noted)
+            writer.call(_begin, writer.hooks, dropped)
         made = run()
         if needed or any(later):
-            made = writer.call(_end, writer.notes, made, needed, *map(list, later))
+            made = writer.call(_end, writer.hooks, made, needed, *map(list, later))
         for i, value in enumerate(results):
             self.reader.nodes[value] = made[i] if isinstance(made, list) else writer.item(made, i)
 
@@ -97,7 +100,7 @@ class _Graph:
         later: tuple[Sequence[fx.Node], Sequence[fx.Node]] = ((), ()),
     ) -> list[Copy]:
         """Reads the inputs that are not `given`. Returns those of them that it saves."""
-        reads, op = numbered[1]["inputs"], self._script.ops[numbered[1]["name"]]
+        reads, op = numbered[1]["inputs"], self._rank_plan.ops[numbered[1]["name"]]
         nodes, saved = [], []
         for read, node in itertools.zip_longest(reads, given):
             copy = self.reader.read(read) if node is None else None
@@ -114,8 +117,8 @@ class _Graph:
     def rerun(
         self, unit: Sequence[Numbered], later: tuple[Sequence[fx.Node], Sequence[fx.Node]]
     ) -> list[Copy]:
-        script, writer = self._script, self.writer
-        inside = _Graph(script, Writer(writer.rank, writer.dropout, like=writer), self._reruns)
+        rank_plan, writer = self._rank_plan, self.writer
+        inside = _Graph(rank_plan, Writer(writer.rank, writer.dropout, like=writer), self._reruns)
         made: dict[str, Value] = {}  # Until something inside reads it.
         own: set[str] = set()
         copies: list[Copy] = []
@@ -129,7 +132,7 @@ class _Graph:
                 given.append(inside.writer.item(inside.writer.given, len(copies)))
                 copies.append(self.reader.read(read))
             inside.operator(numbered, given)
-            made |= {value.name: value for value in script.ops[numbered[1]["name"]].outputs}
+            made |= {value.name: value for value in rank_plan.ops[numbered[1]["name"]].outputs}
             own |= made.keys()
         results = list(made.values())
         code = inside.writer.finish([inside.reader.nodes[value] for value in results])
@@ -145,34 +148,34 @@ class _Graph:
         )
         return copies
 
-    def _plan_departures(self, blocks: Sequence[_Block]) -> None:
+    def _plan_prefetches(self, blocks: Sequence[_Block]) -> None:
         seen: set[str] = set()
         for b, block in enumerate(blocks):
-            seen = set() if self._script.pipelined else seen
+            seen = set() if self._rank_plan.pipelined else seen
             reads = [read for unit in block.units for _, op in unit for read in op["inputs"]]
             for read in [*reads, *block.outputs]:
-                found = None if read["value"] in seen else self.reader.plan_departure(read)
+                found = None if read["value"] in seen else self.reader.plan_prefetch(read)
                 seen.add(read["value"])
                 if found:
                     entry = (read["value"], found[0])
-                    blocks[0 if found[1] else max(b - 1, 0)].departing.append(entry)
+                    blocks[0 if found[1] else max(b - 1, 0)].prefetching.append(entry)
                     blocks[0 if found[2] else max(b - 1, 0)].returning.append(entry)
 
     def run_blocks(self, blocks: Sequence[_Block]) -> None:
-        reader, overlap = self.reader, self._script.schedule["overlap"]
+        reader, overlap = self.reader, self._rank_plan.schedule["overlap"]
         if overlap:
-            self._plan_departures(blocks)
+            self._plan_prefetches(blocks)
         for b, block in enumerate(blocks):
-            if self._script.pipelined:
+            if self._rank_plan.pipelined:
                 reader.held = {value: x for value, x in reader.held.items() if value.op}
-            flights = [reader.depart(*entry) for entry in block.departing]
+            prefetches = [reader.start_prefetch(*entry) for entry in block.prefetching]
             ways_back = [reader.expect_gradient(*entry) for entry in block.returning]
             coming = blocks[b - 1].regathered if b > 0 and overlap else []
             for i, unit in enumerate(block.units):
-                # A route of several collectives takes its next half way through the block.
+                # A resharding of several collectives takes its next half way through the block.
                 halfway = 0 < i == len(block.units) // 2 and b > 0
-                if halfway and flights:
-                    self.writer.call(background.advance, flights)
+                if halfway and prefetches:
+                    self.writer.call(async_resharding.advance, prefetches)
                 last = i + 1 == len(block.units)
                 later = (coming if last else [], coming + ways_back if halfway and not last else [])
                 if "rerun" in unit[0][1]:
@@ -192,39 +195,41 @@ def _blocks(operators: Sequence[Numbered]) -> list[_Block]:
     ]
 
 
-def _write_stage(script: Script, graph: _Graph, index: int, own: Sequence[Numbered]) -> Any:
+def _write_stage(rank_plan: RankPlan, graph: _Graph, index: int, own: Sequence[Numbered]) -> Any:
     """Returns what the stage does."""
-    reader, stages = graph.reader, script.schedule["stages"]
+    reader, stages = graph.reader, rank_plan.schedule["stages"]
     for i, arrival in enumerate(stages[index]["arrivals"]):
-        value, node = script.values[arrival["value"]], graph.writer.item(graph.writer.given, i)
+        value, node = rank_plan.values[arrival["value"]], graph.writer.item(graph.writer.given, i)
         reader.nodes[value] = node
         if arrival["held"]:
-            reader.held[value] = Copy(node, script.layout(value, arrival["layout"]))
+            reader.held[value] = Copy(node, rank_plan.layout(value, arrival["layout"]))
     blocks = _blocks(own) or [_Block([])]
     if index + 1 < len(stages):
         graph.run_blocks(blocks)
-        leaving = [(script.values[x["value"]], x["held"]) for x in stages[index + 1]["arrivals"]]
+        leaving = [(rank_plan.values[x["value"]], x["held"]) for x in stages[index + 1]["arrivals"]]
         return [reader.held[x].node if held else reader.nodes[x] for x, held in leaving]
-    blocks[-1].outputs = script.schedule["outputs"]
+    blocks[-1].outputs = rank_plan.schedule["outputs"]
     graph.run_blocks(blocks)
-    ends = [reader.read(read).node for read in script.schedule["outputs"]]
-    ended = dict(zip(script.captured.outputs, ends, strict=True))
-    return ends, [ended.get(x) or reader.source(x) for x in script.captured.new_buffers.values()]
+    ends = [reader.read(read).node for read in rank_plan.schedule["outputs"]]
+    ended = dict(zip(rank_plan.captured.outputs, ends, strict=True))
+    return ends, [ended.get(x) or reader.source(x) for x in rank_plan.captured.new_buffers.values()]
 
 
-def _write_counting(script: Script, graph: _Graph, own: Sequence[Numbered]) -> dict[int, fx.Node]:
+def _write_counting(
+    rank_plan: RankPlan, graph: _Graph, own: Sequence[Numbered]
+) -> dict[int, fx.Node]:
     """The labels depend on no parameter, so any stage can work them out for itself."""
     losses = {}
     for number, planned in own:
-        op = script.ops[planned["name"]]
+        op = rank_plan.ops[planned["name"]]
         is_mean = isinstance(op.kernel, CrossEntropy) and op.kernel.loss.reduction == "mean"
-        if is_mean and script.batching.where(op.inputs[0]):
+        if is_mean and rank_plan.batching.where(op.inputs[0]):
             losses[number] = op.kernel
-    operators = list(enumerate(script.schedule["operators"]))
+    operators = list(enumerate(rank_plan.schedule["operators"]))
     needed = {read["value"] for n in losses for read in operators[n][1]["inputs"][1:]}
     before = []
     for number, planned in reversed(operators):
-        if any(value.name in needed for value in script.ops[planned["name"]].outputs):
+        if any(value.name in needed for value in rank_plan.ops[planned["name"]].outputs):
             needed |= {read["value"] for read in planned["inputs"]}
             before.append((number, planned))
     for numbered in reversed(before):
@@ -237,26 +242,28 @@ def _write_counting(script: Script, graph: _Graph, own: Sequence[Numbered]) -> d
     return counts
 
 
-def generate(script: Script, dropout: bool) -> Program:
-    schedule, rank = script.schedule, script.rank
+def generate(rank_plan: RankPlan, dropout: bool) -> Program:
+    schedule, rank = rank_plan.schedule, rank_plan.rank
     first = Writer(rank, dropout)
     starts = [stage["first_block"] for stage in schedule["stages"]]
     stages: dict[int, fx.GraphModule] = {}
     reruns: list[fx.GraphModule] = []
     operators: list[Numbered] = []
-    eager = script.staged
+    eager = rank_plan.staged
     with torch.device("cpu"):
         for index in range(rank.pipeline_rank, len(starts), rank.pipeline_size):
             end = starts[index + 1] if index + 1 < len(starts) else float("inf")
             own = [
                 x for x in enumerate(schedule["operators"]) if starts[index] <= x[1]["block"] < end
             ]
-            graph = _Graph(script, Writer(rank, dropout, like=first), reruns)
-            stages[index] = graph.writer.finish(_write_stage(script, graph, index, own))
+            graph = _Graph(rank_plan, Writer(rank, dropout, like=first), reruns)
+            stages[index] = graph.writer.finish(_write_stage(rank_plan, graph, index, own))
             operators += own
             eager |= graph.writer.eager
-        counts = _write_counting(script, _Graph(script, first, reruns), operators)
-    pairs = zip(script.captured.outputs, schedule["outputs"], strict=True)
-    endings = [script.batching.whole_layout(x, script.layout(x, r["layout"])) for x, r in pairs]
+        counts = _write_counting(rank_plan, _Graph(rank_plan, first, reruns), operators)
+    pairs = zip(rank_plan.captured.outputs, schedule["outputs"], strict=True)
+    endings = [
+        rank_plan.batching.whole_layout(x, rank_plan.layout(x, r["layout"])) for x, r in pairs
+    ]
     counting = first.finish(counts) if counts else None
     return Program(stages, counting, reruns, first.tensors, endings, eager)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from shardwright._runtime import regather
-from shardwright._runtime.steps import refuse_second_derivatives
+from shardwright._spmd.resharding import refuse_second_derivatives
 
 
 class _Rerun(torch.autograd.Function):
@@ -53,8 +53,8 @@ def rerun(
     """`trained` says which results can have a gradient."""
 
     def run(given: Sequence[Tensor]) -> Any:
-        with regather.Notes() as notes, torch.autocast(_kind(given), enabled=False):
-            return code.forward(seed, notes, tensors, micro_batch, given)
+        with regather.SavedTensorHooks() as hooks, torch.autocast(_kind(given), enabled=False):
+            return code.forward(seed, hooks, tensors, micro_batch, given)
 
     return list(_Rerun.apply(run, trained, *inputs))
 

@@ -1,8 +1,8 @@
 """Drops a copy after the forward pass, and makes it again for the backward pass.
 
-While an operator runs, whatever autograd saves of such a copy is replaced by a note. The copy is
-made again by a node that follows the operator, and not when a note is read: which tensors a kernel
-saves can depend on its shard's shape, and every rank must join the same collectives.
+While an operator runs, whatever autograd saves of such a copy is packed as a reference. The copy is
+made again by a node that follows the operator, and not when that is unpacked: which tensors a
+kernel saves can depend on its shard's shape, and every rank must join the same collectives.
 """
 
 import contextlib
@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright._runtime.background import Flight, Return
-from shardwright._runtime.steps import Move
+from shardwright._spmd.async_resharding import AsyncGradient, AsyncResharding
+from shardwright._spmd.resharding import Move
 
 
 @torch.library.custom_op("shardwright::after", mutates_args=())
@@ -32,30 +32,30 @@ def not_before(x: Tensor, gradient: Tensor) -> Tensor:
     return result
 
 
-class Recipe:
-    """How to make a copy again. It lives until the last backward kernel that reads the copy."""
+class Remat:
+    """Rematerializes a copy. It lives until the last backward kernel that reads the copy."""
 
-    def __init__(self, source: "Tensor | Recipe", moves: Sequence[Move]) -> None:
-        self._source: Tensor | Recipe | Flight
+    def __init__(self, source: "Tensor | Remat", moves: Sequence[Move]) -> None:
+        self._source: Tensor | Remat | AsyncResharding
         self._source = source.detach() if isinstance(source, Tensor) else source
         self._moves = moves
 
     def start(self, gradient: Tensor) -> None:
         x = self._source
-        if isinstance(x, Recipe):
-            self._source = Flight(x.make(gradient), self._moves)
+        if isinstance(x, Remat):
+            self._source = AsyncResharding(x.make(gradient), self._moves)
         elif isinstance(x, Tensor) and self._moves:
-            self._source = Flight(not_before(x, gradient), self._moves)
+            self._source = AsyncResharding(not_before(x, gradient), self._moves)
         self._moves = ()
 
     def advance(self) -> None:
-        if isinstance(self._source, Flight):
+        if isinstance(self._source, AsyncResharding):
             self._source.advance()
 
     def make(self, gradient: Tensor) -> Tensor:
         self.start(gradient)
-        if isinstance(self._source, Flight):
-            self._source = self._source.land()
+        if isinstance(self._source, AsyncResharding):
+            self._source = self._source.wait()
         return self.made()
 
     def made(self) -> Tensor:
@@ -64,17 +64,17 @@ class Recipe:
         return self._source
 
 
-class _Note(NamedTuple):
-    recipe: Recipe
+class _Packed(NamedTuple):
+    remat: Remat
     size: Sequence[int]
     stride: Sequence[int]
     offset: int
 
 
-def _unpack(saved: Tensor | _Note) -> Tensor:
+def _unpack(saved: Tensor | _Packed) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
-    return saved.recipe.made().as_strided(saved.size, saved.stride, saved.offset)
+    return saved.remat.made().as_strided(saved.size, saved.stride, saved.offset)
 
 
 class _MakeAgain(torch.autograd.Function):
@@ -97,21 +97,21 @@ class _MakeAgain(torch.autograd.Function):
         return None, *gradients
 
 
-class Notes(contextlib.ExitStack):
-    """One forward pass's means of leaving notes. `begin` and `end` surround an operator."""
+class SavedTensorHooks(contextlib.ExitStack):
+    """Packs what one forward pass saves. `begin` and `end` surround an operator."""
 
-    def begin(self, copies: Sequence[tuple[Tensor, Recipe]]) -> None:
+    def begin(self, copies: Sequence[tuple[Tensor, Remat]]) -> None:
         if not torch.is_grad_enabled():
             return
-        by_storage = {copy.untyped_storage(): recipe for copy, recipe in copies}
+        by_storage = {copy.untyped_storage(): remat for copy, remat in copies}
 
-        def pack(saved: Tensor) -> Tensor | _Note:
-            recipe = by_storage.get(saved.untyped_storage())
-            if recipe is None:
+        def pack(saved: Tensor) -> Tensor | _Packed:
+            remat = by_storage.get(saved.untyped_storage())
+            if remat is None:
                 return saved.detach()
-            return _Note(recipe, saved.size(), saved.stride(), int(saved.storage_offset()))
+            return _Packed(remat, saved.size(), saved.stride(), int(saved.storage_offset()))
 
-        # Every saved tensor keeps `pack` alive, so it must let go of the copies and recipes.
+        # Every saved tensor keeps `pack` alive, so it must let go of the copies and remats.
         self.callback(by_storage.clear)
         # A compiler switches hooks off while it traces, but these are part of what it must trace.
         set_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing
@@ -121,9 +121,9 @@ class Notes(contextlib.ExitStack):
     def end(
         self,
         results: Sequence[Tensor],
-        needed: Sequence[Recipe],
-        soon: Sequence[Recipe],
-        under_way: Sequence[Recipe | Return],
+        needed: Sequence[Remat],
+        soon: Sequence[Remat],
+        under_way: Sequence[Remat | AsyncGradient],
     ) -> list[Tensor]:
         """Before the operator's backward pass, those are made, started, and taken a step on."""
         self.close()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
-from shardwright._runtime import dtensors
+from shardwright._spmd import dtensors
 
 
 class _Replaced(nn.Parameter):
@@ -42,7 +42,9 @@ class Replacement:
             for group in vars(optimizer).get("param_groups", ()):
                 for index, x in enumerate(group["params"]):
                     if id(x) in parameters:
-                        self._places.setdefault(id(x), []).append((optimizer, group["params"], index))
+                        self._places.setdefault(id(x), []).append(
+                            (optimizer, group["params"], index)
+                        )
 
     def replace(self, old: Tensor, new: DTensor) -> None:
         def sharded(x: Any) -> Any:

@@ -11,12 +11,12 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shardwright._capture import state
 from shardwright._errors import BadInputError
-from shardwright._layout import Layout, Split
 from shardwright._runtime import constructors
-from shardwright._runtime.groups import Rank
 from shardwright._runtime.initialization import Initializer, unset
-from shardwright._runtime.owned import Owned
 from shardwright._runtime.replacement import Replacement
+from shardwright._spmd.groups import Rank
+from shardwright._spmd.layout import Layout, Split
+from shardwright._spmd.owned import Owned
 
 Init = Callable[[Any], object] | Mapping[str, Tensor] | None
 

@@ -18,13 +18,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwright._runtime import dtensors, regather
-from shardwright._runtime.accumulation import Reductions, Working
+from shardwright._runtime import regather
+from shardwright._runtime.accumulation import Reductions, WorkingCopy
 from shardwright._runtime.micro_batches import MicroBatch
+from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.pipeline import Arrival, Pipeline
 from shardwright._runtime.program import Program
-from shardwright._runtime.reading import Script
-from shardwright._runtime.steps import refuse_second_derivatives
+from shardwright._spmd import dtensors
+from shardwright._spmd.resharding import refuse_second_derivatives
 
 Gradients = Sequence[Tensor | None]
 _SEEDS_APART = 1 << 40  # Of two micro-batches; those of two steps are 1 apart.
@@ -32,20 +33,22 @@ _SEEDS_APART = 1 << 40  # Of two micro-batches; those of two steps are 1 apart.
 
 class Staged:
     def __init__(
-        self, script: Script, program: Program, holders: Mapping[str, tuple[int, ...]]
+        self, rank_plan: RankPlan, program: Program, holders: Mapping[str, tuple[int, ...]]
     ) -> None:
         """`holders` gives the pipeline ranks that have each parameter."""
-        self.script, self.program, self.holders = script, program, holders
-        captured, schedule, rank = script.captured, script.schedule, script.rank
+        self.rank_plan, self.program, self.holders = rank_plan, program, holders
+        captured, schedule, rank = rank_plan.captured, rank_plan.schedule, rank_plan.rank
         self.arrivals = [[self._arrival(x) for x in own["arrivals"]] for own in schedule["stages"]]
         self.pipeline = (
-            Pipeline(self.arrivals, script.batching.count, rank) if rank.pipeline else None
+            Pipeline(self.arrivals, rank_plan.batching.count, rank) if rank.pipeline else None
         )
         trained = [x for x in dict.fromkeys(captured.returned) if x.trained]
         loss = captured.loss or (trained[0] if len(trained) == 1 else None)
         is_loss = loss in trained and loss is not None and loss.numel() == 1
         self.loss = captured.outputs.index(loss) if loss and is_loss else None
-        self.has_fp16 = any(x.trained and x.dtype == torch.float16 for x in script.values.values())
+        self.has_fp16 = any(
+            x.trained and x.dtype == torch.float16 for x in rank_plan.values.values()
+        )
         self.scale = 1.0  # At which the forward call runs the backward passes.
         self.parameters = [x.name for x in captured.parameters]
         self._reached: dict[tuple[bool, ...], set[str]] = {}
@@ -58,13 +61,13 @@ class Staged:
                 self.first_reads.setdefault(read["value"], (op["block"], stage))
 
     def _arrival(self, planned: Mapping[str, Any]) -> Arrival:
-        value = self.script.values[planned["value"]]
-        shape = self.script.layout(value, planned["layout"]).local_shape(self.script.rank.at)
+        value = self.rank_plan.values[planned["value"]]
+        shape = self.rank_plan.layout(value, planned["layout"]).local_shape(self.rank_plan.rank.at)
         return Arrival(shape, value.dtype, planned["gradient"])
 
     def reached(self, gradients: Gradients) -> set[str]:
         """The trained parameters of all stages that these gradients of the outputs come back to."""
-        captured, key = self.script.captured, tuple(x is not None for x in gradients)
+        captured, key = self.rank_plan.captured, tuple(x is not None for x in gradients)
         if key not in self._reached:
             behind = captured.behind(itertools.compress(captured.outputs, key))
             self._reached[key] = {x.name for x in captured.parameters if x.trained and x in behind}
@@ -75,11 +78,13 @@ class Staged:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Takes the program's tensors, and then all `parameters`. Returns the outputs and the new
         buffers."""
-        trained = torch.is_grad_enabled() and any(x.trained for x in self.script.captured.outputs)
+        trained = torch.is_grad_enabled() and any(
+            x.trained for x in self.rank_plan.captured.outputs
+        )
         # A rank that has no trained parameter must take part in the backward pass all the same.
         anchor = torch.empty(0, requires_grad=trained)
         found = _WholeStep.apply(self, seed, trained, anchor, *tensors)
-        count = len(self.script.captured.outputs)
+        count = len(self.rank_plan.captured.outputs)
         return list(found[:count]), list(found[count:])
 
 
@@ -90,9 +95,9 @@ class _Run:
         self, staged: Staged, seed: Tensor, tensors: Sequence[Tensor], gradients: Gradients | None
     ) -> None:
         self._staged, self._seed, self._gradients = staged, seed, gradients
-        self._script, self._program = staged.script, staged.program
+        self._rank_plan, self._program = staged.rank_plan, staged.program
         self.training = gradients is not None
-        self._reductions = Reductions(self._script.schedule["overlap"])
+        self._reductions = Reductions(self._rank_plan.schedule["overlap"])
         listed = len(self._program.tensors)
         self._parameters = dict(zip(staged.parameters, tensors[listed:], strict=True))
         self._tensors = [
@@ -102,30 +107,30 @@ class _Run:
         self._named = [
             (str(name), x)
             for name, x in zip(self._program.tensors, self._tensors, strict=True)
-            if isinstance(x, Working)
+            if isinstance(x, WorkingCopy)
         ]
         self._counts: dict[int, Tensor] = {}
         self._waiting: dict[tuple[int, int], tuple[Sequence[Tensor], Sequence[Tensor]]] = {}
-        self._ends: list[Tensor | None] = [None] * len(self._script.captured.outputs)
+        self._ends: list[Tensor | None] = [None] * len(self._rank_plan.captured.outputs)
         self._buffers: list[Tensor] = []
 
-    def _working(self, name: str, parameter: DTensor) -> Working:
-        script, value = self._script, self._script.values[name]
-        each_time = script.planned[name]["gradient_with_optimizer"]
-        return Working(
+    def _working(self, name: str, parameter: DTensor) -> WorkingCopy:
+        rank_plan, value = self._rank_plan, self._rank_plan.values[name]
+        each_time = rank_plan.planned[name]["gradient_with_optimizer"]
+        return WorkingCopy(
             dtensors.shard_of(parameter),
-            script.to_stored(value)[0],
+            rank_plan.to_stored(value)[0],
             value.dtype,
             trained=self.training and value.trained,
             each_time=self._reductions if each_time else None,
             block=self._staged.first_reads.get(name, (0, 0))[0],
-            micro_batches=script.batching.count,
+            micro_batches=rank_plan.batching.count,
         )
 
     def _call(self, code: Any, index: int, given: Sequence[Tensor], training: bool) -> Any:
         seed, micro_batch = self._seed + index * _SEEDS_APART, MicroBatch(index, self._counts)
-        with torch.set_grad_enabled(training), regather.Notes() as notes:
-            return code.forward(seed, notes, self._tensors, micro_batch, given)
+        with torch.set_grad_enabled(training), regather.SavedTensorHooks() as hooks:
+            return code.forward(seed, hooks, self._tensors, micro_batch, given)
 
     def forward(self, stage: int, index: int, given: Sequence[Tensor]) -> Sequence[Tensor]:
         arrivals = self._staged.arrivals
@@ -139,9 +144,11 @@ class _Run:
         else:
             (returning, buffers), results = results, []
             for i, (value, x) in enumerate(
-                zip(self._script.captured.outputs, returning, strict=True)
+                zip(self._rank_plan.captured.outputs, returning, strict=True)
             ):
-                self._ends[i] = self._script.batching.join(value, self._ends[i], index, x.detach())
+                self._ends[i] = self._rank_plan.batching.join(
+                    value, self._ends[i], index, x.detach()
+                )
             self._buffers = [x.detach() for x in buffers]
         if self.training:
             self._waiting[stage, index] = trained, returning
@@ -149,10 +156,10 @@ class _Run:
 
     def backward(self, stage: int, index: int, given: Sequence[Tensor]) -> Sequence[Tensor]:
         assert self._gradients is not None
-        batching, gradients = self._script.batching, list[Tensor | None](given)
+        batching, gradients = self._rank_plan.batching, list[Tensor | None](given)
         if stage + 1 == len(self._staged.arrivals):
-            gradients = batching.gradients(self._script.captured.outputs, self._gradients, index)
-        if index + 1 == batching.count and self._script.schedule["overlap"]:
+            gradients = batching.gradients(self._rank_plan.captured.outputs, self._gradients, index)
+        if index + 1 == batching.count and self._rank_plan.schedule["overlap"]:
             for name, working in self._named:
                 working.is_last = self._staged.first_reads.get(name, (0, -1))[1] == stage
         inputs, results = self._waiting.pop((stage, index))
@@ -164,7 +171,7 @@ class _Run:
 
     def run(self) -> dict[str, Tensor]:
         """Returns the shards of gradients, by parameter. Other stages' are on the meta device."""
-        count, counting = self._script.batching.count, self._program.counting
+        count, counting = self._rank_plan.batching.count, self._program.counting
         parts = [self._call(counting, index, (), False) for index in range(count) if counting]
         for number in parts[0] if parts else ():
             self._counts[number] = torch.stack([part[number] for part in parts]).sum()
@@ -183,13 +190,13 @@ class _Run:
             own = worked.pop(name, None)
             if own is None:
                 own = torch.zeros_like(dtensors.shard_of(self._parameters[name]))  # type: ignore[arg-type]
-            others = self._script.rank.across(self._staged.holders[name])
+            others = self._rank_plan.rank.across(self._staged.holders[name])
             found[name] = others.all_reduce(own) if others else own
         return found
 
     def results(self) -> list[Tensor]:
         """The outputs and the new buffers, which the last stage hands to every rank."""
-        rank, captured = self._script.rank, self._script.captured
+        rank, captured = self._rank_plan.rank, self._rank_plan.captured
         shapes = [ending.local_shape(rank.at) for ending in self._program.endings]
         ended = dict(zip(captured.outputs, self._ends, strict=True))
         values = [*captured.outputs, *captured.new_buffers.values()]
@@ -211,9 +218,11 @@ class _Run:
 
 
 def _from_the_loss(staged: Staged) -> Gradients:
-    outputs, device = staged.script.captured.outputs, staged.script.rank.device
+    outputs, device = staged.rank_plan.captured.outputs, staged.rank_plan.rank.device
     return [
-        torch.full(x.shape, staged.scale, dtype=x.dtype, device=device) if i == staged.loss else None
+        torch.full(x.shape, staged.scale, dtype=x.dtype, device=device)
+        if i == staged.loss
+        else None
         for i, x in enumerate(outputs)
     ]
 
@@ -229,7 +238,7 @@ class _WholeStep(torch.autograd.Function):
     def forward(
         ctx: Any, staged: Staged, seed: Tensor, trained: bool, anchor: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        outputs, gradients = staged.script.captured.outputs, None
+        outputs, gradients = staged.rank_plan.captured.outputs, None
         if trained and staged.loss is not None:
             gradients = _from_the_loss(staged)
         run = _Run(staged, seed, tensors, gradients)
@@ -248,7 +257,7 @@ class _WholeStep(torch.autograd.Function):
         refuse_second_derivatives()
         staged: Staged = ctx.staged
         tensors, found, ctx.kept = ctx.saved_tensors, ctx.kept, None
-        given = gradients[: len(staged.script.captured.outputs)]
+        given = gradients[: len(staged.rank_plan.captured.outputs)]
         flowing = {i: x for i, x in enumerate(given) if x is not None}
         if staged.loss is not None and list(flowing) == [staged.loss]:
             scale = flowing[staged.loss].reshape(())

@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from shardwright._capture import outputs
 from shardwright._errors import BadInputError
-from shardwright._runtime import dtensors, forward
+from shardwright._runtime import forward
+from shardwright._spmd import dtensors
 
 
 def _own_loss(result: Any) -> Tensor:
@@ -38,7 +39,9 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=own[0].device)
     shards = []
     norms: dict[int, list[Tensor]] = {}  # By how many ranks have the same shard.
-    for parameter in (x for x in own if isinstance(x, DTensor) and x.grad is not None):
+    for parameter in own:
+        if not isinstance(parameter, DTensor) or parameter.grad is None:
+            continue
         # A term that the caller added to the loss may have left it in another layout.
         gradient = parameter.grad = dtensors.laid_out_like(parameter, parameter.grad)
         owners, mesh = dtensors.owners_of(gradient), gradient.device_mesh

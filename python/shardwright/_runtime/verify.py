@@ -18,8 +18,9 @@ from shardwright._capture.capture import Captured
 from shardwright._errors import BadInputError, PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._results import Verification
-from shardwright._runtime import dtensors, matching, processes
+from shardwright._runtime import matching, processes
 from shardwright._runtime.apply import apply_checked
+from shardwright._spmd import dtensors
 
 _MOST_RANKS = 64
 _TOLERANCES = {8: 1e-6, 4: 1e-3, 2: 0.1}  # By the bytes of the narrowest parameter type.
@@ -127,8 +128,7 @@ class _Job:
         return {
             "loss": {"": math.inf if math.isnan(off) else off},
             "gradient": {
-                n: _error(own.gradients[n], x, floor)
-                for n, x in wanted.gradients.items()
+                n: _error(own.gradients[n], x, floor) for n, x in wanted.gradients.items()
             },
             "buffer": {
                 n: _error(own.buffers[n], x, math.sqrt(self.precision))

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from shardwright._capture import state
 from shardwright._errors import PlanMismatchError
 from shardwright._plan import Plan
-from shardwright._runtime.groups import Rank
+from shardwright._spmd.groups import Rank
 
 # The variables in which each gives a process's number on its node, and the count of all processes.
 _LAUNCHERS = (
@@ -87,16 +87,21 @@ def _digest(content: object) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
 
 
-def agree_on_seed(plan: Plan, model: nn.Module, device: torch.device) -> int:
-    """Returns a seed from rank 0's generator, once it is sure that all ranks start alike."""
-    seed = int(torch.randint(1 << 62, (), device="cpu"))
+def agree_on_seed(plan: Plan, model: nn.Module, device: torch.device, initializes: bool) -> int:
+    """Returns a seed from rank 0's generator, once it is sure that all ranks start alike.
+
+    The generator moves on only if `apply` `initializes` weights: it may have been restored already.
+    """
+    on_meta = [held.get().is_meta for held in state.held_tensors(model).values()]
+    with torch.random.fork_rng(devices=[], enabled=not (initializes and any(on_meta))):
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
     if device.type == "meta" or dist.get_backend() == "fake":
         return seed
     keys = ("mesh", "parameters", "buffers", "operators", "shared_tensors", "outputs", "cluster")
     more = ("blocks", "micro_batches", "direct_routes")
     fields = [plan._fields[key] for key in (*keys, *more)]
     ours = _digest([fields, plan._fields["options"]["no_overlap"]])
-    meta = _digest([held.get().is_meta for held in state.held_tensors(model).values()])
+    meta = _digest(on_meta)
     own = torch.tensor([ours, -ours, meta, -meta, 0 if dist.get_rank() else seed], device=device)
     dist.all_reduce(own, dist.ReduceOp.MAX)
     most = own.tolist()

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from shardwright import Error, _binary
+from shardwright import Error
+from shardwright._client import binary
 from shardwright._runtime.world import choose_device
 from shardwright.probe import measure
 
@@ -36,7 +37,7 @@ def main() -> None:
     try:
         measurements = measure(device, options.longest)
         if dist.get_rank() == 0:
-            _binary.write_atomically(options.output, json.dumps(measurements))
+            binary.write_atomically(options.output, json.dumps(measurements))
             print(f"wrote {str(options.output)!r}; give it to `shardwright calibrate`")
     except Error as error:
         sys.exit(f"error: {error}")

@@ -47,7 +47,7 @@ class Clock:
         return seconds.item()
 
     def time(self, work: Callable[[], object]) -> float:
-        """Of one call on the slowest rank. Every rank gets the same figure."""
+        """Of one call on the slowest rank. Every rank gets the same time."""
         self._round(work, 1)
         calls = min(int(self.longest / 2 / self._round(work, 1)) + 1, _MOST_CALLS)
         return statistics.median(self._round(work, calls) for _ in range(_ROUNDS))

@@ -48,7 +48,7 @@ _CASES = [
 
 
 def measure(clock: Clock) -> tuple[list[dict[str, Any]], dict[str, float]]:
-    """Returns the timings, and peaks that stand in for a data sheet."""
+    """Returns the timings, and peaks for a device that has no data sheet."""
     timings = []
     flops = bandwidth = 0.0
     for case in _CASES:

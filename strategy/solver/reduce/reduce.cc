@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "strategy/solver/reduce/timeline.h"
+#include "strategy/solver/reduce/usage_intervals.h"
 
 namespace shardwright::solver {
 namespace {

@@ -1,4 +1,4 @@
-#include "service/server/dispatcher.h"
+#include "service/server/core/dispatcher.h"
 
 #include <gtest/gtest.h>
 
@@ -15,7 +15,7 @@ void Await(const std::function<bool()>& holds) {
   while (!holds()) std::this_thread::sleep_for(milliseconds(1));
 }
 
-class Waiter final : public Caller {
+class Waiter final : public CallObserver {
  public:
   void OnUpdate(Frame /*kind*/, Bytes /*bytes*/) override { ++updates; }
   void OnEnd(Outcome outcome) override { promise_.set_value(std::move(outcome)); }

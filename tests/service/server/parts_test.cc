@@ -3,11 +3,12 @@
 
 #include <future>
 
-#include "service/server/call_key.h"
-#include "service/server/capacity.h"
-#include "service/server/intake.h"
-#include "service/server/result_cache.h"
-#include "service/server/wire.h"
+#include "service/api/address.h"
+#include "service/server/core/admission.h"
+#include "service/server/core/call_key.h"
+#include "service/server/core/capacity.h"
+#include "service/server/core/result_cache.h"
+#include "service/server/core/wire.h"
 
 namespace shardwright {
 namespace {
@@ -53,15 +54,15 @@ TEST(Wire, KeepsOneFieldAndRefusesDamage) {
 
 TEST(ResultCache, DropsWhatWasUsedLongestAgo) {
   ResultCache cache(25'000);
-  const Holdings holdings;
+  const ByteCounter byte_counter;
   for (const char* key : {"a", "b", "c"}) {
-    cache.Add(key, holdings.Hold(std::string(10'000, *key)));
+    cache.Add(key, byte_counter.Hold(std::string(10'000, *key)));
     EXPECT_NE(cache.Find("a"), nullptr);
   }
-  cache.Add("huge", holdings.Hold(std::string(30'000, 'h')));
+  cache.Add("huge", byte_counter.Hold(std::string(30'000, 'h')));
   EXPECT_EQ(cache.Find("b"), nullptr);
   EXPECT_EQ(cache.Find("huge"), nullptr);
-  EXPECT_EQ(holdings.total(), 20'000);
+  EXPECT_EQ(byte_counter.total(), 20'000);
 }
 
 TEST(Capacity, IsBoundByCoresOrByMemory) {
@@ -76,7 +77,7 @@ TEST(Capacity, IsBoundByCoresOrByMemory) {
   EXPECT_FALSE(Capacity::Of(64, 2048 * kMiB, {.calls = 64}).ok());
 }
 
-struct FakeSender final : Sender {
+struct FakeSender final : RequestReader {
   void OnTurn() override { turn.set_value(); }
   void OnTooSlow() override { slow = true; }
 
@@ -84,8 +85,8 @@ struct FakeSender final : Sender {
   std::atomic<bool> slow = false;
 };
 
-TEST(Intake, GivesTurnsInOrder) {
-  Intake intake(1, std::chrono::hours(1));
+TEST(AdmissionQueue, GivesTurnsInOrder) {
+  AdmissionQueue admission(1, std::chrono::hours(1));
   const std::array senders = {std::make_shared<FakeSender>(), std::make_shared<FakeSender>(),
                               std::make_shared<FakeSender>()};
   const auto has_turn = [](const std::future<void>& turn) {
@@ -93,62 +94,76 @@ TEST(Intake, GivesTurnsInOrder) {
   };
   const std::future<void> second = senders[1]->turn.get_future();
   const std::future<void> third = senders[2]->turn.get_future();
-  for (const auto& sender : senders) intake.Enter(sender);
-  intake.Exit(*senders[1]);
+  for (const auto& sender : senders) admission.Enter(sender);
+  admission.Exit(*senders[1]);
   EXPECT_FALSE(has_turn(third));
-  intake.Exit(*senders[0]);
+  admission.Exit(*senders[0]);
   EXPECT_TRUE(has_turn(third));
   EXPECT_FALSE(has_turn(second));
 }
 
-TEST(Intake, TakesTheTurnOfASenderThatStalls) {
-  Intake intake(1, std::chrono::milliseconds(10));
+TEST(AdmissionQueue, TakesTheTurnOfASenderThatStalls) {
+  AdmissionQueue admission(1, std::chrono::milliseconds(10));
   const auto stalled = std::make_shared<FakeSender>();
   const auto next = std::make_shared<FakeSender>();
-  intake.Enter(stalled);
-  intake.Enter(next);
+  admission.Enter(stalled);
+  admission.Enter(next);
   next->turn.get_future().wait();
   EXPECT_TRUE(stalled->slow);
 }
 
-TEST(Intake, RefusesThoseWhoWaitBehindManyThatStall) {
+TEST(AdmissionQueue, RefusesThoseWhoWaitBehindManyThatStall) {
   const std::array senders = {std::make_shared<FakeSender>(), std::make_shared<FakeSender>(),
                               std::make_shared<FakeSender>()};
-  Intake intake(1, std::chrono::milliseconds(200));
+  AdmissionQueue admission(1, std::chrono::milliseconds(200));
   const std::future<void> turn = senders[2]->turn.get_future();
-  for (const auto& sender : senders) intake.Enter(sender);
+  for (const auto& sender : senders) admission.Enter(sender);
   const auto has_turn = [&] {
     return turn.wait_for(std::chrono::milliseconds(1)) == std::future_status::ready;
   };
   while (!senders[2]->slow) ASSERT_FALSE(has_turn());
 }
 
-TEST(Intake, ReachesOneWhoIsBuriedUnderStalledSendersThatKeepComing) {
-  Intake intake(1, std::chrono::milliseconds(100), Intake::NewestFirst{1 << 20});
+TEST(AdmissionQueue, ReachesOneWhoIsBuriedUnderStalledSendersThatKeepComing) {
+  AdmissionQueue admission(1, std::chrono::milliseconds(100), AdmissionQueue::NewestFirst{1 << 20});
   const auto buried = std::make_shared<FakeSender>();
   const std::future<void> turn = buried->turn.get_future();
-  intake.Enter(std::make_shared<FakeSender>());
-  intake.Enter(buried);
+  admission.Enter(std::make_shared<FakeSender>());
+  admission.Enter(buried);
   int later = 0;
   for (; later < 400; ++later) {
-    intake.Enter(std::make_shared<FakeSender>());
+    admission.Enter(std::make_shared<FakeSender>());
     if (turn.wait_for(std::chrono::milliseconds(25)) == std::future_status::ready) break;
   }
   EXPECT_LT(later, 400);
 }
 
-TEST(Intake, CanServeTheNewestFirstAndDropTheOldest) {
+TEST(AdmissionQueue, CanServeTheNewestFirstAndDropTheOldest) {
   const std::array senders = {std::make_shared<FakeSender>(), std::make_shared<FakeSender>(),
                               std::make_shared<FakeSender>(), std::make_shared<FakeSender>()};
-  Intake intake(1, std::chrono::hours(1), Intake::NewestFirst{2});
+  AdmissionQueue admission(1, std::chrono::hours(1), AdmissionQueue::NewestFirst{2});
   const std::future<void> third = senders[2]->turn.get_future();
   const std::future<void> fourth = senders[3]->turn.get_future();
-  for (const auto& sender : senders) intake.Enter(sender);
+  for (const auto& sender : senders) admission.Enter(sender);
   while (!senders[1]->slow) std::this_thread::yield();
-  intake.Exit(*senders[0]);
+  admission.Exit(*senders[0]);
   EXPECT_EQ(fourth.wait_for(std::chrono::seconds(0)), std::future_status::ready);
   EXPECT_EQ(third.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
   EXPECT_FALSE(senders[2]->slow);
+}
+
+TEST(AddressTest, NeedsAHostAndAPort) {
+  EXPECT_TRUE(CheckAddress("--server", "planner:50051").ok());
+  for (const char* bad : {"", "localhost", ":1", "127.0.0.1:65536", "http://127.0.0.1:1"}) {
+    EXPECT_TRUE(absl::IsInvalidArgument(CheckAddress("--server", bad))) << bad;
+  }
+}
+
+TEST(AddressTest, ANameThatOnlyStartsLikeLoopbackIsNotLoopback) {
+  for (const char* own : {"localhost:1", "127.0.0.2:1", "[::1]:1"}) EXPECT_TRUE(IsLoopback(own));
+  for (const char* other : {"0.0.0.0:1", "127.0.0.1.test:1", "localhost.test:1"}) {
+    EXPECT_FALSE(IsLoopback(other)) << other;
+  }
 }
 
 }  // namespace

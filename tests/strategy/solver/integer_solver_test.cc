@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "absl/cleanup/cleanup.h"
-#include "strategy/solver/wide/work.h"
+#include "strategy/solver/portfolio/work.h"
 #include "tests/support/problems.h"
 
 namespace shardwright::solver {

@@ -10,9 +10,9 @@ void ExpectOptimal(const Problem& problem, const SolveResult& result, double opt
   ASSERT_LE(result.lower_bound, optimum);
   ASSERT_GE(result.lower_bound, optimum * (1 - kOptimalGap));
   if (!result.best) return;
-  const Solution priced(problem, result.best->assignment);
-  ASSERT_EQ(priced.cost, optimum);
-  ASSERT_LE(priced.peak(), problem.limit);
+  const Solution evaluated(problem, result.best->assignment);
+  ASSERT_EQ(evaluated.cost, optimum);
+  ASSERT_LE(evaluated.peak(), problem.limit);
 }
 
 TEST(Solver, EqualsExhaustiveSearch) {
@@ -62,7 +62,7 @@ TEST(Solver, OnAGraphTooWideItsBoundHoldsAndBranchingStillEndsAtTheOptimum) {
   EXPECT_GT(wide, 200);
 }
 
-// Identical layers, each a triangle: fast and large, or slow and small, with a price for changing.
+// Identical layers, each a triangle: fast and large, or slow and small, with a cost for changing.
 Problem Layers(int count, int domain) {
   Problem problem;
   std::vector<double> cost(domain, 50);

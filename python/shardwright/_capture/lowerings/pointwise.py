@@ -12,8 +12,8 @@ from shardwright._capture.ir import Type, Value, dtype_name
 from shardwright._capture.lowerings.table import Lowered, lowers
 from shardwright._runtime.kernels import basic
 
-# Those that the planner knows by their ATen names, by their number of tensors. It prices any other
-# as a function that saves its inputs.
+# Those that the planner knows by their ATen names, by their number of tensors. It estimates any
+# other as a function that saves its inputs.
 NAMED = {
     1: [
         "abs",

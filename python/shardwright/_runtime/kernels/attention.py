@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from shardwright._runtime import randomness, steps
-from shardwright._runtime.groups import Group
-from shardwright._runtime.site import Kernel, Site
+from shardwright._runtime import randomness
+from shardwright._runtime.op_context import Kernel, Site
+from shardwright._spmd import resharding
+from shardwright._spmd.groups import Group
 
 aten = torch.ops.aten
 
@@ -135,7 +136,9 @@ def _every(x: Tensor, *, start: int, step: int) -> Tensor:
 def _in_order(*parts: Tensor) -> Tensor:
     """The inverse of `_every`, for each start in turn."""
     count, device = sum(x.shape[2] for x in parts), parts[0].device
-    places = [torch.arange(count - 1 - i, -1, -len(parts), device=device) for i in range(len(parts))]
+    places = [
+        torch.arange(count - 1 - i, -1, -len(parts), device=device) for i in range(len(parts))
+    ]
     joined = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
     return joined.index_select(2, torch.cat(places).argsort())
 
@@ -147,7 +150,7 @@ def _mask_step(device: torch.device) -> int:
 
 def _swap(x: Tensor, *, group: Group, partner: int) -> Tensor:
     sizes = [len(x) if member == partner else 0 for member in range(group.size)]
-    return steps.exchanged(x, group, sizes, sizes)
+    return resharding.exchanged(x, group, sizes, sizes)
 
 
 def _balances(spec: Attention, site: Site) -> bool:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from shardwright._layout import Shape
 from shardwright._runtime import randomness
-from shardwright._runtime.site import Kernel, Site
+from shardwright._runtime.op_context import Kernel, Site
+from shardwright._spmd.layout import Shape
 
 aten = torch.ops.aten
 

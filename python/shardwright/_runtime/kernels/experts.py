@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from shardwright._runtime import steps
-from shardwright._runtime.groups import Group
 from shardwright._runtime.kernels.products import grouped_linear
-from shardwright._runtime.site import Kernel, Site
+from shardwright._runtime.op_context import Kernel, Site
+from shardwright._spmd import resharding
+from shardwright._spmd.groups import Group
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -82,8 +82,10 @@ def _routed(
     numbers = torch.arange(own, device=x.device).repeat(group.size)
     numbers = numbers.repeat_interleave(arriving, output_size=sum(received))
     rows = x.flatten(0, -2).index_select(0, order // choice.shape[-1])
-    rows = _perceptrons(steps.exchanged(rows, group, sent, received), first, second, numbers, kind)
-    rows = steps.exchanged(rows, group, received, sent)
+    rows = _perceptrons(
+        resharding.exchanged(rows, group, sent, received), first, second, numbers, kind
+    )
+    rows = resharding.exchanged(rows, group, received, sent)
     return rows.index_select(0, order.argsort()).view(*choice.shape, x.shape[-1])
 
 

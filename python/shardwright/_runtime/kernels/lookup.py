@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, fx
 
-from shardwright._layout import Factor
-from shardwright._runtime.site import Kernel, Site
+from shardwright._runtime.op_context import Kernel, Site
+from shardwright._spmd.layout import Factor
 
 aten = torch.ops.aten
 

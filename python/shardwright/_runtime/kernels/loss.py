@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardwright._layout import Factor
-from shardwright._runtime.groups import Group
 from shardwright._runtime.kernels.lookup import check_range, locate
 from shardwright._runtime.kernels.rows import Rows
-from shardwright._runtime.site import Site
+from shardwright._runtime.op_context import Site
+from shardwright._spmd.groups import Group
+from shardwright._spmd.layout import Factor
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from shardwright._runtime.kernels.basic import unless_empty
 from shardwright._runtime.kernels.rows import Rows, at_least_32_bits
-from shardwright._runtime.site import Kernel, Site
+from shardwright._runtime.op_context import Kernel, Site
 
 
 @dataclass(frozen=True)

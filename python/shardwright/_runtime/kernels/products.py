@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardwright._runtime import steps
 from shardwright._runtime.kernels.basic import unless_empty
-from shardwright._runtime.site import Kernel, Site
+from shardwright._runtime.op_context import Kernel, Site
+from shardwright._spmd import resharding
 
 aten = torch.ops.aten
 
 
 def _add_bias_once(y: Tensor, bias: Tensor, *, here: bool, trailing: int) -> Tensor:
-    own = steps.paired(bias, steps.unchanged if here else torch.zeros_like, steps.unchanged)
+    own = resharding.paired(
+        bias, resharding.unchanged if here else torch.zeros_like, resharding.unchanged
+    )
     return y + own.reshape((*bias.shape, *[1] * trailing))
 
 

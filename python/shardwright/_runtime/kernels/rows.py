@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardwright._runtime.groups import Group
 from shardwright._runtime.kernels.basic import unless_empty
-from shardwright._runtime.site import Kernel, Site
+from shardwright._runtime.op_context import Kernel, Site
+from shardwright._spmd.groups import Group
 
 aten = torch.ops.aten
 

@@ -1,0 +1,133 @@
+#include "costmodel/collectives/collectives.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace shardwright {
+namespace {
+
+// The fewest members of one group that share a block of `block` consecutive ranks.
+int64_t MembersTogether(const Mesh& mesh, AxisSet axes, int64_t block) {
+  int64_t together = 1;
+  int64_t stride = 1;
+  for (int axis = mesh.rank() - 1; axis >= 0;) {
+    // Adjacent axes that are all in the group, or all outside it, act as one.
+    const bool inside = Contains(axes, axis);
+    int64_t size = 1;
+    for (; axis >= 0 && (Contains(axes, axis) == inside || mesh.sizes[axis] == 1); --axis) {
+      size *= mesh.sizes[axis];
+    }
+    if (inside && block % stride == 0) together *= std::gcd(size, block / stride);
+    stride *= size;
+  }
+  return together;
+}
+
+// A switch sums only for groups larger than this; NCCL's rings are as fast for the others.
+constexpr double kLargestRingGroup = 4;
+
+double LaunchSeconds(const Cluster& cluster) {
+  return cluster.device.launch_seconds +
+         (cluster.device.synchronous ? cluster.runtime.host_seconds : 0);
+}
+
+// For a kind whose every byte must cross the link, and so cannot beat its bandwidth.
+double WithinWire(const Link& link, double factor) { return std::min(factor, 1 / link.efficiency); }
+
+double TransferSeconds(double latency, double wire, double fill_share) {
+  return latency + wire + fill_share * std::sqrt(latency * wire);
+}
+
+}  // namespace
+
+Collective AsSent(Collective collective, DType dtype, const Runtime& runtime) {
+  const bool reduces = collective.kind == CollectiveKind::kAllReduce ||
+                       collective.kind == CollectiveKind::kReduceScatter;
+  if (reduces && dtype == DType::kBF16) {
+    collective.bytes *= runtime.reduction_bytes / DTypeBytes(dtype);
+  }
+  return collective;
+}
+
+double SendSeconds(const Cluster& cluster, int ranks, int from, int to, double bytes) {
+  const int64_t run = cluster.devices() / ranks;
+  const int64_t first = std::min(from, to) * run;
+  const int64_t last = (std::max(from, to) + 1) * run - 1;
+  double latency = 0;
+  double wire = 0;
+  int64_t block = 1;
+  for (const Level& level : cluster.levels) {
+    if (from == to || first / block == last / block) break;
+    // What leaves a node goes straight to the device's own network card.
+    if (block == cluster.levels.front().size) latency = wire = 0;
+    block *= level.size;
+    if (level.size == 1) continue;
+    const Link& link = level.link;
+    latency += link.start_seconds + link.latency_seconds;
+    const double share = link.efficiency * WithinWire(link, link.send_factor);
+    wire = std::max(wire, bytes / (link.BytesPerSecondAmong(2) * share));
+  }
+  // A send has no ring to fill.
+  return cluster.runtime.communication_factor * (latency + LaunchSeconds(cluster) + wire);
+}
+
+MeshTopology::MeshTopology(const Cluster& cluster, Mesh mesh)
+    : device_(cluster.device), runtime_(cluster.runtime), mesh_(std::move(mesh)) {
+  device_.launch_seconds = LaunchSeconds(cluster);
+  for (AxisSet axes = 1; axes < 1U << mesh_.rank(); ++axes) groups_[axes] = Measure(cluster, axes);
+}
+
+MeshTopology::Group MeshTopology::Measure(const Cluster& cluster, AxisSet axes) const {
+  const auto size = static_cast<double>(mesh_.GroupSize(axes));
+  Group group;
+  double switched = kInfinity;
+  double below = 1;  // Members within one block of the level below.
+  int64_t block = 1;
+  for (const Level& level : cluster.levels) {
+    block *= level.size;
+    const auto within = static_cast<double>(MembersTogether(mesh_, axes, block));
+    if (within <= below) continue;
+    const Link& link = level.link;
+    const double rate = link.BytesPerSecondAmong(within / below) * link.efficiency *
+                        (1 - (1 - link.pair_factor) * std::pow(2 / size, link.pair_decay));
+    group.leaves_nodes = &level != &cluster.levels.front();
+    group.fill_share = std::max(group.fill_share, link.fill_share);
+    group.latency_seconds += link.latency_seconds * std::log2(within / below);
+    group.start_seconds = std::max(group.start_seconds, link.start_seconds);
+    const double ring = (size - 1) / size / (rate * below);
+    group.ring = std::max(group.ring, ring);
+    group.all_reduce = std::max(group.all_reduce, 2 * ring / link.all_reduce_factor);
+    // A node's own links carry only what stays in it; a network carries all that leaves a block.
+    const double crossing = (&level == &cluster.levels.front() ? within : size) - below;
+    group.all_to_all = std::max(
+        group.all_to_all, crossing / size / (rate * WithinWire(link, link.all_to_all_factor)));
+    if (below == 1 && within == size && size > kLargestRingGroup &&
+        link.switch_reduction_efficiency > 0) {
+      switched = 1 / (link.bytes_per_second * link.switch_reduction_efficiency);
+    }
+    below = within;
+  }
+  group.all_reduce = std::min(group.all_reduce, switched);
+  return group;
+}
+
+double MeshTopology::Seconds(const Collective& collective) const {
+  const Group& group = groups_[collective.axes];
+  if (group.ring == 0) return 0;
+  const bool all_reduce = collective.kind == CollectiveKind::kAllReduce;
+  const double per_byte =
+      collective.kind == CollectiveKind::kAllToAll ? group.all_to_all : group.ring;
+  const double latency =
+      device_.launch_seconds + group.start_seconds + (all_reduce ? 2 : 1) * group.latency_seconds;
+  const double wire = collective.bytes * (all_reduce ? group.all_reduce : per_byte);
+  return runtime_.communication_factor * TransferSeconds(latency, wire, group.fill_share);
+}
+
+double MeshTopology::BucketedSeconds(const Collective& collective) const {
+  const double bucket = runtime_.bucket_bytes;
+  if (collective.bytes >= bucket) return Seconds(collective);
+  return Seconds({collective.kind, collective.axes, bucket}) * collective.bytes / bucket;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,88 @@
+#include "costmodel/kernels/kernels.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/limits.h"
+
+namespace shardwright {
+namespace {
+
+struct Tile {
+  double rows, columns;
+};
+
+// A library picks among about these. The first has the device's full efficiency.
+constexpr Tile kTiles[] = {{256, 128}, {128, 256}, {128, 128}, {128, 64}, {64, 128}, {64, 64}};
+constexpr double kAttentionTile = 128;  // Queries.
+
+double Longer(double a, double b) { return std::cbrt(a * a * a + b * b * b); }
+
+double MatmulRate(const Device& device, DType dtype) {
+  const int width = DTypeBytes(dtype);
+  const double factor = width == 2 ? 1 : (width == 1 ? device.f8_factor : device.f32_factor);
+  return device.PeakFlops(dtype) * device.matmul_efficiency * factor;
+}
+
+// Each processor takes one tile of the result at a time, so tiles run in waves. A last wave that is
+// not full takes a whole wave's time, or else is shared out along the inner dimension.
+double ProductSeconds(const Device& device, const Gemm& gemm, DType dtype) {
+  const auto edge = [](const Tile& tile) { return 1 / tile.rows + 1 / tile.columns; };
+  const double depth = gemm.inner + device.tile_depth;
+  double flops = kInfinity;
+  for (const Tile& tile : kTiles) {
+    const double waves = gemm.batch * std::ceil(gemm.rows / tile.rows) *
+                         std::ceil(gemm.columns / tile.columns) / device.processors;
+    const double steps = std::min(std::ceil(waves) * depth, waves * depth + device.split_depth);
+    flops = std::min(flops, 2 * tile.rows * tile.columns * device.processors * steps *
+                                (1 + device.tile_edge * (edge(tile) - edge(kTiles[0]))));
+  }
+  const double rate = MatmulRate(device, dtype);
+  const double thin = std::min(device.f32_flops, rate) * device.thin_factor;
+  return std::min(flops / rate, gemm.flops() / thin);
+}
+
+// A processor takes a tile of queries through the keys that they see. Tiles differ in length, so
+// the kernel ends with a wait for a long one.
+double AttentionSeconds(const Device& device, const KernelWork& work, DType dtype, bool backward) {
+  const Gemm& gemm = work.gemm;
+  const double keys = gemm.columns * work.flops / gemm.flops();  // On average, and for all passes.
+  const double tile = std::min(kAttentionTile, gemm.rows);
+  const double waves = gemm.batch * std::ceil(gemm.rows / tile) / device.processors;
+  const double steps = waves * (keys + device.attention_depth) +
+                       device.attention_tail * (gemm.columns + device.attention_depth);
+  const double efficiency =
+      device.attention_efficiency * (backward ? device.attention_backward_factor : 1);
+  return 2 * tile * (gemm.inner + device.softmax_depth) * device.processors * steps /
+         (device.PeakFlops(dtype) * efficiency);
+}
+
+}  // namespace
+
+double KernelSeconds(const Device& device, const Runtime& runtime, const Rule& rule,
+                     const KernelWork& work, bool backward) {
+  const double memory = device.MemorySeconds(work.bytes);
+  if (!rule.contracts() || work.flops == 0) {
+    const double arithmetic = work.flops / (device.f32_flops * device.thin_factor);
+    return device.launch_seconds + runtime.memory_factor * Longer(arithmetic, memory);
+  }
+  const DType dtype = rule.output(0).type.dtype;
+  double pace = runtime.sustained ? device.sustained_factor : 1;
+  if (rule.traits.kernel == Kernel::kAttention && !rule.traits.unfused) {
+    double arithmetic = AttentionSeconds(device, work, dtype, backward) / pace;
+    if (runtime.attention_flops > 0) {
+      arithmetic = std::max(arithmetic, work.flops / runtime.attention_flops);
+    }
+    return device.launch_seconds + device.attention_launch_seconds +
+           runtime.attention_factor * Longer(arithmetic, memory / device.attention_memory_factor);
+  }
+  pace /= runtime.matmul_factor;
+  if (rule.traits.kernel == Kernel::kConvolution) pace *= device.convolution_factor;
+  return device.launch_seconds + Longer(ProductSeconds(device, work.gemm, dtype) / pace, memory);
+}
+
+double AccumulationSeconds(const Device& device, int count, double bytes, double widening) {
+  return std::max(count - 1, 0) * CopySeconds(device, (1 + 2 * widening) * bytes);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,40 @@
+// What bench/fit_profiles.py has found from public timings.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "costmodel/profiles/constants.h"
+#include "costmodel/profiles/quantities.h"
+
+namespace shardwright {
+
+struct FittedConstant {
+  std::string_view owner;  // A device's profile, that and " node" or " network", or a runtime.
+  std::string_view field;
+  double value;
+};
+
+// On steps that no constant was fitted to.
+struct MeasuredError {
+  std::string_view runtime, profile;
+  int steps;
+  double error;
+  std::vector<Range> ranges;  // Of those, and of the fitted ones.
+};
+
+const std::vector<FittedConstant>& FittedConstants();
+const std::vector<MeasuredError>& MeasuredErrors();
+
+template <typename Own>
+void ApplyFitted(std::string_view owner, Own& own) {
+  for (const FittedConstant& fitted : FittedConstants()) {
+    for (const Constant<Own>& constant : ConstantsOf<Own>()) {
+      if (fitted.owner == owner && fitted.field == constant.field) {
+        own.*constant.member = fitted.value * constant.unit;
+      }
+    }
+  }
+}
+
+}  // namespace shardwright

@@ -1,0 +1,45 @@
+#include "costmodel/step/evaluator.h"
+
+#include "base/status.h"
+#include "costmodel/step/legality.h"
+#include "costmodel/step/peak_memory.h"
+#include "costmodel/step/tracer.h"
+
+namespace shardwright {
+
+absl::StatusOr<Evaluation> Evaluate(const Job& job, const Sharding& sharding) {
+  const Pipeline& pipeline = sharding.staging.pipeline;
+  std::vector<int64_t> sizes = sharding.mesh.sizes;
+  if (pipeline.ranks > 1) sizes.insert(sizes.begin(), pipeline.ranks);
+  SW_RETURN_IF_ERROR(CheckMesh(sizes, job.cluster.devices()));
+  SW_RETURN_IF_ERROR(CheckLegal(job.model, sharding));
+  CollectiveCounts calls;
+  SW_ASSIGN_OR_RETURN(const std::vector<BlockTrace> blocks,
+                      Tracer(job, sharding).Play(sharding, &calls));
+  const std::vector<const BlockTrace*> traces = Pointers(blocks);
+  const std::vector<int> cuts = sharding.staging.Cuts();
+  const Timeline timeline(job, traces, pipeline, cuts);
+
+  Evaluation result{timeline.Times()};
+  result.stages.resize(pipeline.stages());
+  for (int rank = 0; rank < pipeline.ranks; ++rank) {
+    const Peak peak = PeakOfRank(job, traces, pipeline, cuts, rank);
+    for (int chunk = 0; chunk < pipeline.chunks; ++chunk) {
+      const int stage = chunk * pipeline.ranks + rank;
+      const Timeline::Stage& times = timeline.stages()[stage];
+      result.stages[stage] = {times.forward, times.backward, peak.most_in_flight[chunk],
+                              peak.bytes.total()};
+    }
+    if (rank > 0 && peak.bytes.total() <= result.peak.total()) continue;
+    const BlockTrace& block = blocks[peak.block];
+    result.peak = peak.bytes;
+    result.peak_phase = peak.phase;
+    result.peak_op = job.model.blocks[peak.block].ops.begin +
+                     (peak.phase == Phase::kForward ? block.forward : block.backward).peak_op;
+  }
+  result.fits = result.peak.total() <= job.memory_limit_bytes;
+  result.collectives = std::move(calls).Take();
+  return result;
+}
+
+}  // namespace shardwright

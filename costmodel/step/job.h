@@ -1,0 +1,41 @@
+#pragma once
+
+#include "costmodel/hardware/cluster.h"
+#include "passes/model.h"
+
+namespace shardwright {
+
+enum class Optimizer : uint8_t { kAdamW, kSgd };
+
+// All that decides what a plan costs. The model and the cluster must outlive it.
+struct Job {
+  const Model& model;
+  const Cluster& cluster;
+  Optimizer optimizer = Optimizer::kAdamW;
+  double memory_limit_bytes = 0;
+  bool overlap = true;  // Parameters, their gradients and pipeline sends travel beside computation.
+
+  // The same job for a variant of the model, such as one micro-batch of it.
+  Job With(const Model& variant) const {
+    return {variant, cluster, optimizer, memory_limit_bytes, overlap};
+  }
+};
+
+// What the optimizer keeps and does for `elements` of a trained parameter: master weights in fp32
+// if the parameter's own type is narrower, and AdamW's two moments.
+struct OptimizerCost {
+  OptimizerCost(const Job& job, DType dtype, double elements);
+
+  double state_bytes;
+  double seconds;
+};
+
+// For weights that stay gathered through a step: the bytes of their gradients' sum over the
+// micro-batches, for each byte of one gradient. Any other sum is the gradient of the master
+// weights.
+double SumWidening(const Job& job, DType dtype);
+
+// Model FLOPs utilisation (MFU): the model's products, against the devices' peak in a step so long.
+double FlopsUtilisation(const Job& job, double step_seconds);
+
+}  // namespace shardwright

@@ -1,0 +1,99 @@
+#include "costmodel/step/legality.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "graph/layout_text.h"
+
+namespace shardwright {
+namespace {
+
+absl::Status CheckParameter(const Model& model, const Value& value, const Sharding& sharding) {
+  const Tensor& tensor = model.tensor(value);
+  const ValueSharding& own = sharding.values[model.value_of[value.tensor]];
+  SW_RETURN_IF_ERROR(CheckLayout(own.stored, tensor.type.shape, sharding.mesh));
+  SW_RETURN_IF_ERROR(CheckLayout(own.optimizer, tensor.type.shape, sharding.mesh));
+  if (own.stored.AxesIn(State::kPartial) != 0 || own.optimizer.AxesIn(State::kPartial) != 0) {
+    return BadInput("a parameter cannot be stored as a partial sum (P)");
+  }
+  if (own.optimizer.AxesIn(State::kReplicated) != 0) {
+    return BadInput("its optimizer would see only a share of the gradient (R); use I or S");
+  }
+  if (model.graph.plain_parameters && own.optimizer != Plain(own.optimizer)) {
+    return BadInput("it lies as ", FormatLayout(own.optimizer, sharding.mesh),
+                    ", but the graph's parameters split by whole dimensions in the mesh's order");
+  }
+  if (!value.gradient && own.optimizer != own.stored) {
+    return BadInput("it is not trained, so it has no optimizer layout of its own");
+  }
+  if (tensor.updated_by == kNone) return absl::OkStatus();
+  const std::vector<TensorId>& outputs = model.graph.outputs;
+  const Layout& next =
+      sharding.outputs[std::ranges::find(outputs, tensor.updated_by) - outputs.begin()];
+  if (next == own.stored) return absl::OkStatus();
+  return BadInput("it lies as ", FormatLayout(own.stored, sharding.mesh), ", but its update as ",
+                  FormatLayout(next, sharding.mesh));
+}
+
+absl::Status CheckStaging(const Model& model, const Staging& staging) {
+  const Pipeline& pipeline = staging.pipeline;
+  for (size_t b = 0; b < staging.stage_of.size(); ++b) {
+    const int step = staging.stage_of[b] - (b == 0 ? -1 : staging.stage_of[b - 1]);
+    if (step != 1 && (step != 0 || b == 0)) {
+      return BadInput("block ", b, " is on stage ", staging.stage_of[b],
+                      "; the stages must count up from 0, with none left out");
+    }
+  }
+  if (staging.stage_of.back() + 1 != pipeline.stages()) {
+    return BadInput("the blocks are on ", staging.stage_of.back() + 1,
+                    " stages; that must be a multiple of the pipeline's ", pipeline.ranks,
+                    " ranks");
+  }
+  if (pipeline.ranks == 1 && pipeline.chunks > 1) return BadInput("stages need a pipeline");
+  if (pipeline.ranks > 1 && model.graph.holds_backward) {
+    return BadInput("a graph that holds its own optimizer step cannot be cut into stages");
+  }
+  if (!pipeline.CanRun(model.micro_batches)) {
+    return BadInput("an interleaved pipeline of ", pipeline.ranks, " ranks cannot run ",
+                    model.micro_batches, " micro-batches in equal rounds");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status CheckLegal(const Model& model, const Sharding& sharding) {
+  SW_RETURN_IF_ERROR(CheckStaging(model, sharding.staging));
+  const Mesh& mesh = sharding.mesh;
+  const auto in = [](std::string_view kind, const std::string& name, const absl::Status& status) {
+    return status.ok() ? status : At(absl::StrCat(kind, " ", Quote(name)), status);
+  };
+  for (OpId op = 0; op < model.op_count(); ++op) {
+    if (model.is_view[op]) continue;
+    SW_RETURN_IF_ERROR(in("operator", model.graph.ops[op].name,
+                          CheckStrategy(model.rule(op), sharding.ops[op].strategy, mesh)));
+  }
+  for (int i = 0; i < model.graph.outputs.size(); ++i) {
+    const Tensor& tensor = model.graph.tensors[model.graph.outputs[i]];
+    SW_RETURN_IF_ERROR(
+        in("output", tensor.name, CheckLayout(sharding.outputs[i], tensor.type.shape, mesh)));
+    if (!IsLegalEnding(model, model.graph.outputs[i], sharding.outputs[i], mesh)) {
+      const std::optional<Layout> fixed = FixedEnding(model, model.graph.outputs[i], mesh);
+      return BadInput("output ", Quote(tensor.name), " ends as ",
+                      FormatLayout(sharding.outputs[i], mesh),
+                      fixed ? "; the graph needs it as " + FormatLayout(*fixed, mesh)
+                            : "; an output ends as S or I, and only a loss as P");
+    }
+  }
+  for (int v = 0; v < model.values.size(); ++v) {
+    const Tensor& tensor = model.tensor(model.values[v]);
+    SW_RETURN_IF_ERROR(
+        in("tensor", tensor.name, CheckLayout(sharding.values[v].held, tensor.type.shape, mesh)));
+    if (tensor.role != Role::kParameter) continue;
+    SW_RETURN_IF_ERROR(
+        in("parameter", tensor.name, CheckParameter(model, model.values[v], sharding)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardwright

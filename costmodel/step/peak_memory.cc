@@ -1,0 +1,180 @@
+#include "costmodel/step/peak_memory.h"
+
+#include <algorithm>
+
+#include "absl/container/flat_hash_set.h"
+
+namespace shardwright {
+namespace {
+
+using enum MemoryKind;
+
+constexpr int kMessagesUnderWay = 4;  // For each stage: two that leave, and one from either side.
+
+struct Top {
+  MemoryByKind bytes;
+  double total = -kInfinity;
+  int block = 0;
+};
+
+// What one micro-batch takes on one stage.
+struct StageMemory {
+  MemoryByKind held;
+  double held_total = 0;
+  Top forward, backward;
+};
+
+// `visit` is given each block's fullest moments, forward and backward.
+template <typename Visit>
+StageMemory MemoryOf(const Job& job, Traces traces, int begin, int end, const Visit& visit) {
+  StageMemory stage;
+  MemoryByKind& held = stage.held;
+  held[kTemporary] = traces[begin]->arriving_bytes;
+  if (job.model.training) held[kTemporary] += traces[begin]->dropped_bytes;
+  // What a stage has sent on stays until its backward pass is over.
+  const double sent = end < traces.size() ? traces[end]->arriving_bytes : 0;
+  for (int b = begin; b < end; ++b) {
+    const BlockTrace& own = *traces[b];
+    MemoryByKind forward = MemoryByKind(held).Add(own.forward.peak);
+    MemoryByKind backward = MemoryByKind(held).Add(own.backward.peak);
+    backward[kTemporary] += sent;
+    if (b > begin) backward[kGatheredWeights] += traces[b - 1]->backward.gathered_bytes;
+    if (b + 1 < end) {
+      forward[kGatheredWeights] += traces[b + 1]->forward.gathered_bytes;
+      backward[kGatheredWeights] += traces[b + 1]->backward.unreduced_bytes;
+    }
+    if (forward.total() > stage.forward.total) stage.forward = {forward, forward.total(), b};
+    if (backward.total() >= stage.backward.total) stage.backward = {backward, backward.total(), b};
+    visit(forward, backward);
+    held.Add(own.held);
+  }
+  held[kActivations] += std::exchange(held[kTemporary], 0);
+  stage.held_total = held.total();
+  return stage;
+}
+
+MemoryByKind Resident(Traces traces, const Pipeline& pipeline, const std::vector<int>& cuts,
+                      int rank) {
+  MemoryByKind resident;
+  resident[kActivations] = traces[0]->common_bytes;
+  absl::flat_hash_set<TensorId> copied;
+  for (int stage = rank; stage < pipeline.stages(); stage += pipeline.ranks) {
+    for (int b = cuts[stage]; b < cuts[stage + 1]; ++b) {
+      resident.Add(traces[b]->per_step.resident);
+      for (const TiedParameter& tied : traces[b]->tied) {
+        if (copied.insert(tied.tensor).second) resident.Add(tied.per_step.resident);
+      }
+    }
+  }
+  return resident;
+}
+
+// What our runtime has on its way in and out, where a rank has several stages.
+double MessageBytes(const Job& job, Traces traces, const Pipeline& pipeline,
+                    const std::vector<int>& cuts, int rank) {
+  if (pipeline.chunks == 1 || !job.model.graph.outputs_like_inputs) return 0;
+  double bytes = 0;
+  for (int stage = rank; stage < pipeline.stages(); stage += pipeline.ranks) {
+    bytes += kMessagesUnderWay * traces[cuts[std::max(stage, 1)]]->arriving_bytes;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Peak PeakOfRank(const Job& job, Traces traces, const Pipeline& pipeline,
+                const std::vector<int>& cuts, int rank) {
+  std::vector<StageMemory> chunks;
+  chunks.reserve(pipeline.chunks);
+  for (int stage = rank; stage < pipeline.stages(); stage += pipeline.ranks) {
+    chunks.push_back(MemoryOf(job, traces, cuts[stage], cuts[stage + 1], [](const auto&...) {}));
+  }
+  const int64_t all = job.model.micro_batches;
+  const RankOrder order(pipeline, rank, all,
+                        pipeline.Shortened(all, kRoundsToFill * pipeline.ranks),
+                        job.model.training);
+  Peak peak{.rank = rank, .most_in_flight = std::vector<int>(pipeline.chunks)};
+  std::vector<int> in_flight(pipeline.chunks);
+  double live = 0;
+  double highest = -kInfinity;
+  int fullest = 0;
+  for (int64_t i = 0; i < order.size(); ++i) {
+    const Action action = order[i];
+    const int chunk = action.stage / pipeline.ranks;
+    const StageMemory& own = chunks[chunk];
+    if (!action.backward) {
+      peak.most_in_flight[chunk] = std::max(peak.most_in_flight[chunk], ++in_flight[chunk]);
+      live += own.held_total;
+    }
+    const double total =
+        live - own.held_total + (action.backward ? own.backward : own.forward).total;
+    if (total > highest) {
+      highest = total;
+      fullest = chunk;
+      peak.phase = action.backward ? Phase::kBackward : Phase::kForward;
+      peak.in_flight = in_flight;
+    }
+    if (action.backward || !job.model.training) {
+      --in_flight[chunk];
+      live -= own.held_total;
+    }
+  }
+  const Top& top =
+      peak.phase == Phase::kForward ? chunks[fullest].forward : chunks[fullest].backward;
+  peak.block = top.block;
+  peak.bytes = Resident(traces, pipeline, cuts, rank).Add(top.bytes);
+  peak.bytes[kTemporary] += MessageBytes(job, traces, pipeline, cuts, rank);
+  for (int chunk = 0; chunk < pipeline.chunks; ++chunk) {
+    peak.bytes.Add(chunks[chunk].held, peak.in_flight[chunk] - (chunk == fullest ? 1 : 0));
+  }
+  return peak;
+}
+
+std::vector<BlockPeak> BlockPeaksOfRank(const Job& job, Traces traces, const Pipeline& pipeline,
+                                        const std::vector<int>& cuts, int rank, int64_t played) {
+  struct Chunk {
+    MemoryByKind held;
+    std::vector<MemoryByKind> forward, backward;
+    int in_flight = 0;
+  };
+  std::vector<Chunk> chunks(pipeline.chunks);
+  for (int stage = rank; stage < pipeline.stages(); stage += pipeline.ranks) {
+    Chunk& own = chunks[stage / pipeline.ranks];
+    const auto keep = [&](const MemoryByKind& forward, const MemoryByKind& backward) {
+      own.forward.push_back(forward);
+      own.backward.push_back(backward);
+    };
+    own.held = MemoryOf(job, traces, cuts[stage], cuts[stage + 1], keep).held;
+  }
+  MemoryByKind resident = Resident(traces, pipeline, cuts, rank);
+  resident[kTemporary] += MessageBytes(job, traces, pipeline, cuts, rank);
+  const RankOrder order(pipeline, rank, job.model.micro_batches, played, job.model.training);
+  std::vector<BlockPeak> block_peaks;
+  for (int64_t i = 0; i < order.size(); ++i) {
+    const Action action = order[i];
+    Chunk& own = chunks[action.stage / pipeline.ranks];
+    if (action.backward) --own.in_flight;
+    MemoryByKind others = resident;
+    for (const Chunk& chunk : chunks) others.Add(chunk.held, chunk.in_flight);
+    const auto count = static_cast<int>(own.forward.size());
+    for (int step = 0; step < count; ++step) {
+      const int b = action.backward ? count - 1 - step : step;
+      block_peaks.push_back(
+          {i, cuts[action.stage] + b,
+           MemoryByKind(others).Add((action.backward ? own.backward : own.forward)[b])});
+    }
+    if (!action.backward && job.model.training) ++own.in_flight;
+  }
+  return block_peaks;
+}
+
+Peak PeakOf(const Job& job, Traces traces, const Pipeline& pipeline, const std::vector<int>& cuts) {
+  Peak fullest = PeakOfRank(job, traces, pipeline, cuts, 0);
+  for (int rank = 1; rank < pipeline.ranks; ++rank) {
+    Peak own = PeakOfRank(job, traces, pipeline, cuts, rank);
+    if (own.bytes.total() > fullest.bytes.total()) fullest = std::move(own);
+  }
+  return fullest;
+}
+
+}  // namespace shardwright

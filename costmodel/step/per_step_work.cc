@@ -1,0 +1,236 @@
+#include "costmodel/step/per_step_work.h"
+
+#include <algorithm>
+#include <map>
+
+namespace shardwright {
+namespace {
+
+using enum MemoryKind;
+
+class PerStepWorkWriter {
+ public:
+  PerStepWorkWriter(const Job& job, const MeshTopology& topology, const Sharding& sharding,
+                    const ReshardingGraph& reshardings, CollectiveCounts* calls)
+      : job_(job),
+        model_(job.model),
+        topology_(topology),
+        sharding_(sharding),
+        reshardings_(reshardings),
+        calls_(calls) {}
+
+  void AddParameter(int v, std::vector<BlockTrace>& traces) const {
+    const Value& value = model_.values[v];
+    const Pipeline& pipeline = sharding_.staging.pipeline;
+    std::vector<int> blocks;
+    for (const Use& use : value.uses) {
+      const int block = model_.block_of[use.op];
+      if (blocks.empty() || (pipeline.ranks > 1 && block != blocks.back())) blocks.push_back(block);
+    }
+    if (blocks.empty()) blocks.push_back(0);
+    std::map<int, int> first_stages;  // By rank.
+    for (const int block : blocks) {
+      if (calls_ == nullptr) break;
+      const int stage = sharding_.staging.stage_of[block];
+      first_stages.emplace(pipeline.RankOf(stage), stage);
+    }
+    const PerStepWork per_step = Of(v, first_stages);
+    if (value.gradient) AddLaunches(v, traces[blocks[0]]);
+    if (blocks.size() == 1) {
+      traces[blocks[0]].per_step.Add(per_step);
+      return;
+    }
+    const double gradient = value.gradient ? OptimizerShardBytes(v) : 0;
+    for (const int block : blocks) traces[block].tied.push_back({value.tensor, per_step, gradient});
+    if (first_stages.size() < 2 || gradient == 0) return;
+    std::vector<int> ranks;
+    ranks.reserve(first_stages.size());
+    for (const auto& [rank, stage] : first_stages) ranks.push_back(rank);
+    for (const auto& [rank, stage] : first_stages) {
+      calls_->Add({{CollectiveKind::kAllReduce, 0, gradient},
+                   Phase::kUpdate,
+                   value.tensor,
+                   stage,
+                   1,
+                   TiedSeconds(job_.cluster, pipeline, ranks, gradient)});
+    }
+  }
+
+ private:
+  double OptimizerShardBytes(int v) const {
+    return LocalBytes(sharding_.values[v].optimizer, model_.tensor(model_.values[v]).type,
+                      sharding_.mesh);
+  }
+
+  // Those of a step, shared among its micro-batches.
+  void AddLaunches(int v, BlockTrace& trace) const {
+    if (topology_.runtime().bucket_bytes > 0) return;
+    const double each = topology_.host_seconds() * topology_.runtime().collective_launches /
+                        static_cast<double>(model_.micro_batches);
+    const bool returns = !sharding_.values[v].gradient_with_optimizer;
+    for (const Step& step : reshardings_.to_stored[v]->steps) {
+      if (step.forward) trace.forward.AddLaunches(each, true);
+      if (step.backward && returns) trace.backward.AddLaunches(each, true);
+    }
+  }
+
+  PerStepWork Of(int v, const std::map<int, int>& first_stages) const {
+    const Value& value = model_.values[v];
+    const ValueSharding& own = sharding_.values[v];
+    PerStepWork per_step;
+    per_step.resident[kParameters] = reshardings_.held_values[v].bytes;
+    if (!value.gradient) return per_step;
+    const DType dtype = model_.tensor(value).type.dtype;
+    const double share = OptimizerShardBytes(v);
+    const OptimizerCost optimizer(job_, dtype, share / DTypeBytes(dtype));
+    per_step.update_seconds = optimizer.seconds;
+    per_step.resident[kOptimizerState] = optimizer.state_bytes;
+    per_step.resident[kGradients] =
+        own.gradient_with_optimizer ? share : reshardings_.held_values[v].bytes;
+    const Runtime& runtime = topology_.runtime();
+    const bool sharded = share < reshardings_.held_values[v].bytes;
+    const double kept = sharded ? runtime.zero_gradient_bytes : runtime.gradient_bytes;
+    const bool gathered = reshardings_.to_stored[v]->copies() && !own.gradient_with_optimizer;
+    per_step.resident[kGradients] *= std::max(dtype == DType::kBF16 ? kept / DTypeBytes(dtype) : 1,
+                                              gathered ? SumWidening(job_, dtype) : 1);
+    if (model_.graph.plain_parameters && reshardings_.to_stored[v]->copies()) {
+      // The module's own parameter and gradient are apart from the copies that the step works on.
+      per_step.resident[kGatheredWeights] = own.gradient_with_optimizer ? share : 2 * share;
+    }
+    const auto call = [&](const std::optional<Collective>& collective, Phase phase,
+                          NetworkLoad& load) {
+      if (!collective) return;
+      const Collective sent = AsSent(*collective, dtype, topology_.runtime());
+      const double seconds = topology_.BucketedSeconds(sent);
+      (topology_.LeavesNodes(collective->axes) ? load.between_nodes : load.in_node) += seconds;
+      for (const auto& [rank, stage] : first_stages) {
+        calls_->Add({sent, phase, value.tensor, stage, 1, seconds, false, job_.overlap});
+      }
+    };
+    for (const Step& step : reshardings_.to_stored[v]->steps) {
+      if (!own.gradient_with_optimizer) {
+        call(step.backward, Phase::kBackward, per_step.reductions);
+        per_step.update_seconds += step.backward_copy_seconds;
+      }
+      call(step.forward, Phase::kUpdate, per_step.gathers);
+      per_step.update_seconds += step.forward_copy_seconds;
+    }
+    return per_step;
+  }
+
+  const Job& job_;
+  const Model& model_;
+  const MeshTopology& topology_;
+  const Sharding& sharding_;
+  const ReshardingGraph& reshardings_;
+  CollectiveCounts* calls_;
+};
+
+// The outputs of earlier micro-batches wait for the last. A pipeline hands them to every rank.
+double OutputBytes(const Model& model, const Sharding& sharding) {
+  const int64_t copies = model.micro_batches - (sharding.staging.pipeline.ranks > 1 ? 0 : 1);
+  double bytes = 0;
+  for (size_t i = 0; i < sharding.outputs.size(); ++i) {
+    const TensorType& type = model.graph.tensors[model.graph.outputs[i]].type;
+    if (!type.shape.empty()) bytes += LocalBytes(sharding.outputs[i], type, sharding.mesh);
+  }
+  return bytes * static_cast<double>(copies);
+}
+
+// All that crosses one cut goes in one batch of sends, and shares its time by size.
+void ListSends(const Job& job, const Sharding& sharding, const std::vector<BlockTrace>& traces,
+               int v, int block, double bytes, bool gradient, CollectiveCounts& calls) {
+  const Pipeline& pipeline = sharding.staging.pipeline;
+  const int stage = sharding.staging.stage_of[block];
+  const int64_t count = job.model.micro_batches;
+  for (const Phase phase : {Phase::kForward, Phase::kBackward}) {
+    const bool forward = phase == Phase::kForward;
+    const double all = forward ? traces[block].arriving_bytes : traces[block].returning_bytes;
+    if (bytes == 0 || (!forward && !gradient)) continue;
+    const double seconds = SendSeconds(job.cluster, pipeline.ranks, pipeline.RankOf(stage - 1),
+                                       pipeline.RankOf(stage), all * traces[block].sent_share());
+    calls.Add({{CollectiveKind::kSendRecv, 0, bytes * traces[block].sent_share()},
+               phase,
+               job.model.values[v].tensor,
+               forward ? stage - 1 : stage,
+               count,
+               seconds * static_cast<double>(count) * bytes / all,
+               false,
+               job.overlap});
+  }
+}
+
+template <typename Visit>
+void ForEachBoundaryTensor(const Model& model, const Sharding& sharding, Visit visit) {
+  for (int v = 0; v < model.values.size(); ++v) {
+    const Value& value = model.values[v];
+    if (value.producer == kNone || value.uses.empty()) continue;
+    const int last = model.block_of[value.uses.back().op];
+    for (int block = model.block_of[value.producer] + 1; block <= last; ++block) {
+      const BoundaryTensor boundary =
+          BoundaryTensorAt(model, sharding, v, block).value_or(BoundaryTensor{});
+      visit(v, block, LocalBytes(boundary.layout, model.tensor(value).type, sharding.mesh),
+            boundary);
+    }
+  }
+}
+
+}  // namespace
+
+void AddPerStepWork(const Job& job, const MeshTopology& topology, const Sharding& sharding,
+                    const ReshardingGraph& reshardings, std::vector<BlockTrace>& traces,
+                    CollectiveCounts* calls) {
+  const Model& model = job.model;
+  const PerStepWorkWriter writer(job, topology, sharding, reshardings, calls);
+  double common = OutputBytes(model, sharding);
+  for (int v = 0; v < model.values.size(); ++v) {
+    if (model.values[v].producer != kNone) continue;
+    const Tensor& tensor = model.tensor(model.values[v]);
+    if (tensor.role == Role::kParameter) {
+      writer.AddParameter(v, traces);
+    } else {
+      common += reshardings.held_values[v].bytes *
+                static_cast<double>(tensor.batched() ? model.micro_batches : 1);
+    }
+  }
+  const auto shards = [](const ValueSharding& own) {
+    return own.optimizer.AxesIn(State::kSplit) != own.stored.AxesIn(State::kSplit);
+  };
+  if (std::ranges::any_of(sharding.values, shards)) common += job.cluster.runtime.zero_buffer_bytes;
+  for (BlockTrace& trace : traces) trace.common_bytes = common;
+}
+
+void AddBoundaryTensors(const Job& job, const Sharding& sharding, std::vector<BlockTrace>& traces,
+                        CollectiveCounts* calls) {
+  const Model& model = job.model;
+  ForEachBoundaryTensor(
+      model, sharding, [&](int v, int block, double bytes, const BoundaryTensor& boundary) {
+        const std::vector<Use>& uses = model.values[v].uses;
+        const bool recomputes = sharding.staging.recompute[block] == Recompute::kFull;
+        BlockTrace& trace = traces[block];
+        trace.arriving_bytes += bytes;
+        trace.returning_bytes += boundary.gradient ? bytes : 0;
+        if (job.cluster.runtime.scatters_sends) {
+          const AxisSet alike = boundary.layout.AxesIn(State::kInvariant);
+          trace.spared_bytes += bytes - bytes / static_cast<double>(sharding.mesh.GroupSize(alike));
+        }
+        trace.dropped_bytes += recomputes || std::ranges::any_of(uses, &Use::saved) ? 0 : bytes;
+      });
+  if (calls == nullptr) return;
+  const std::vector<int>& stage_of = sharding.staging.stage_of;
+  ForEachBoundaryTensor(
+      model, sharding, [&](int v, int block, double bytes, const BoundaryTensor& boundary) {
+        if (stage_of[block] != stage_of[block - 1]) {
+          ListSends(job, sharding, traces, v, block, bytes, boundary.gradient, *calls);
+        }
+      });
+}
+
+double TiedSeconds(const Cluster& cluster, const Pipeline& pipeline, const std::vector<int>& ranks,
+                   double bytes) {
+  const auto count = static_cast<double>(ranks.size());
+  return 2 * SendSeconds(cluster, pipeline.ranks, ranks.front(), ranks.back(),
+                         bytes * (count - 1) / count);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,110 @@
+#include "costmodel/step/resharding_graph.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "graph/layout_text.h"
+#include "passes/passes.h"
+
+namespace shardwright {
+namespace {
+
+class ReshardingGraphBuilder {
+ public:
+  ReshardingGraphBuilder(const Model& model, const Sharding& sharding, ReshardingCache& paths)
+      : model_(model), sharding_(sharding), paths_(paths) {}
+
+  absl::StatusOr<ReshardingGraph> Run() && {
+    reshardings_.held_values.resize(model_.values.size());
+    reshardings_.to_stored.resize(model_.values.size());
+    reshardings_.reruns = RerunsByOp(model_, sharding_.staging.recompute);
+    reshardings_.reads.reserve(model_.reads.size());
+    for (const auto& reads : model_.reads) reshardings_.reads.emplace_back(reads.size());
+    for (int v = 0; v < model_.values.size(); ++v) SW_RETURN_IF_ERROR(AddValue(v));
+    return std::move(reshardings_);
+  }
+
+ private:
+  absl::StatusOr<Hop> FindHop(const Value& value, bool gradient, const Layout& from,
+                              const Layout& to, bool regather) {
+    const ReshardingPath& path = paths_.Between(value, gradient, from, to);
+    const Tensor& tensor = model_.tensor(value);
+    if (path.seconds == kInfinity) {
+      return BadInput("tensor ", Quote(tensor.name), " cannot go from ",
+                      FormatLayout(from, sharding_.mesh), " to ", FormatLayout(to, sharding_.mesh));
+    }
+    return Hop{&path, LocalBytes(to, tensor.type, sharding_.mesh), regather && path.copies()};
+  }
+
+  absl::Status AddValue(int v) {
+    const Value& value = model_.values[v];
+    const ValueSharding& own = sharding_.values[v];
+    const Layout source = SourceLayout(model_, sharding_, value);
+    const bool by_block = sharding_.staging.pipeline.ranks > 1 && value.producer == kNone;
+    absl::Span<const Use> rest = value.uses;
+    int held_value = v;
+    do {
+      size_t count = by_block ? 0 : rest.size();
+      while (count < rest.size() &&
+             model_.block_of[rest[count].op] == model_.block_of[rest[0].op]) {
+        ++count;
+      }
+      SW_RETURN_IF_ERROR(AddHeldValue(v, source, rest.first(count), held_value));
+      rest.remove_prefix(count);
+      held_value = static_cast<int>(reshardings_.held_values.size());
+      if (!rest.empty()) reshardings_.held_values.emplace_back();
+    } while (!rest.empty());
+    if (value.producer != kNone || !value.gradient) return absl::OkStatus();
+    SW_ASSIGN_OR_RETURN(const Hop hop, FindHop(value, true, own.optimizer, own.stored, false));
+    reshardings_.to_stored[v] = hop.path;
+    return absl::OkStatus();
+  }
+
+  absl::Status AddHeldValue(int v, const Layout& source, absl::Span<const Use> uses, int index) {
+    const Value& value = model_.values[v];
+    HeldValue& held_value = reshardings_.held_values[index];
+    held_value.value = v;
+    held_value.bytes = held_value.held_bytes =
+        LocalBytes(source, model_.tensor(value).type, sharding_.mesh);
+    const Layout& held = value.shared() ? sharding_.values[v].held : source;
+    if (value.shared()) {
+      SW_ASSIGN_OR_RETURN(held_value.to_held,
+                          FindHop(value, std::ranges::any_of(value.uses, &Use::gradient), source,
+                                  held, RegathersHeld(model_, sharding_, v)));
+      held_value.held_bytes = held_value.to_held.bytes;
+    }
+    for (const Use& use : uses) {
+      const std::optional<Layout> wanted = UseLayout(model_, sharding_, use);
+      if (!wanted) {
+        return BadInput("tensor ", Quote(model_.graph.tensors[use.tensor].name),
+                        " is split in a way that the tensor it is a view of cannot be");
+      }
+      const OpRange rerun = reshardings_.reruns[use.op];
+      OperandRead& read = reshardings_.reads[use.op][use.index];
+      read = {
+          .held_value = index, .gradient = use.gradient, .inner = rerun.contains(value.producer)};
+      read.saved = use.saved || (!rerun.empty() && !read.inner);
+      const bool regather = read.saved && sharding_.ops[use.op].regather[use.index];
+      SW_ASSIGN_OR_RETURN(read.hop, FindHop(value, use.gradient, held, *wanted, regather));
+      if (held_value.readers++ == 0) held_value.first_reader = use.op;
+      if (read.saved) held_value.last_saver = use.op;
+      held_value.savers += read.saved ? 1 : 0;
+      held_value.gradients += use.gradient ? 1 : 0;
+    }
+    return absl::OkStatus();
+  }
+
+  const Model& model_;
+  const Sharding& sharding_;
+  ReshardingCache& paths_;
+  ReshardingGraph reshardings_;
+};
+
+}  // namespace
+
+absl::StatusOr<ReshardingGraph> ReshardingGraph::Of(const Model& model, const Sharding& sharding,
+                                                    ReshardingCache& paths) {
+  return ReshardingGraphBuilder(model, sharding, paths).Run();
+}
+
+}  // namespace shardwright

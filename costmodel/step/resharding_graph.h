@@ -1,0 +1,49 @@
+// A sharding spelled out: the path that each value takes to each of its readers.
+#pragma once
+
+#include <vector>
+
+#include "costmodel/collectives/resharding_cache.h"
+#include "costmodel/step/sharding.h"
+
+namespace shardwright {
+
+// One change of layout.
+struct Hop {
+  const ReshardingPath* path = nullptr;
+  double bytes = 0;        // Of its result.
+  bool regathers = false;  // The result is dropped, and made again for backward.
+};
+
+// A value, for the readers that share one held copy of it. That is all of them; but in a pipeline
+// each block takes a parameter, input or constant for itself.
+struct HeldValue {
+  int value = kNone;
+  double bytes = 0;       // In its source layout.
+  double held_bytes = 0;  // The same, unless it is shared.
+  Hop to_held;            // With no path unless it is shared.
+  int readers = 0, savers = 0, gradients = 0;
+  OpId first_reader = kNone, last_saver = kNone;
+};
+
+struct OperandRead {
+  int held_value = kNone;
+  Hop hop;
+  bool gradient = false;
+  bool saved = false;  // It is needed again going backward, if only to recompute.
+  bool inner = false;  // The value is recomputed together with the reader.
+};
+
+struct ReshardingGraph {
+  // An error if some layout cannot be reached.
+  static absl::StatusOr<ReshardingGraph> Of(const Model& model, const Sharding& sharding,
+                                            ReshardingCache& paths);
+
+  std::vector<HeldValue> held_values;           // Each value's first has its index.
+  std::vector<std::vector<OperandRead>> reads;  // As Model::reads.
+  std::vector<OpRange> reruns;                  // As RerunsByOp.
+  // By value, for a trained parameter: from its optimizer's layout to its own.
+  std::vector<const ReshardingPath*> to_stored;
+};
+
+}  // namespace shardwright

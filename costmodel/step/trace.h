@@ -1,0 +1,114 @@
+// What one block does with one micro-batch on one device. It does not depend on where the pipeline
+// is cut, nor on what other blocks recompute, so blocks can be put together in any staging.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "costmodel/step/memory.h"
+#include "graph/graph.h"
+
+namespace shardwright {
+
+enum class Phase : uint8_t { kForward, kBackward, kUpdate };
+
+// Seconds of communication on each of a device's two networks.
+struct NetworkLoad {
+  double in_node = 0, between_nodes = 0;
+
+  double total() const { return in_node + between_nodes; }
+  NetworkLoad operator+(const NetworkLoad& other) const {
+    return {in_node + other.in_node, between_nodes + other.between_nodes};
+  }
+};
+
+struct PassTrace {
+  double compute_seconds = 0;
+  double per_step_seconds = 0;  // Of those, for copying parameters and adding up their gradients.
+  // What the host takes to launch it all, and the part of that which is for parameters.
+  double host_seconds = 0, per_step_host_seconds = 0;
+  NetworkLoad blocking;
+  NetworkLoad gathers;     // Of parameters. They may run beside the block before.
+  NetworkLoad reductions;  // Of their gradients. They may run beside the block after.
+  double gathered_bytes = 0, unreduced_bytes = 0;  // What those two hold meanwhile.
+
+  MemoryByKind peak;  // Beyond what was live when the block's forward pass began.
+  OpId peak_op = 0;   // From the block's first.
+
+  double device_seconds() const { return compute_seconds + blocking.total(); }
+  // The host runs ahead of the device, so the slower of the two sets the pace.
+  double busy_seconds() const { return std::max(device_seconds(), host_seconds); }
+  double stall_seconds() const { return busy_seconds() - device_seconds(); }
+  void AddLaunches(double seconds, bool per_step) {
+    host_seconds += seconds;
+    if (per_step) per_step_host_seconds += seconds;
+  }
+};
+
+// What parameters cost once a step.
+struct PerStepWork {
+  MemoryByKind resident;
+  NetworkLoad gathers, reductions;
+  double update_seconds = 0;
+
+  void Add(const PerStepWork& other) {
+    resident.Add(other.resident);
+    gathers = gathers + other.gathers;
+    reductions = reductions + other.reductions;
+    update_seconds += other.update_seconds;
+  }
+};
+
+// In a pipeline, a parameter that several blocks read. Each rank with one of them has a copy.
+struct TiedParameter {
+  TensorId tensor;
+  PerStepWork per_step;
+  double gradient_bytes;  // That the copies add up.
+};
+
+struct BlockTrace {
+  PassTrace forward, backward;
+  MemoryByKind held;  // From the end of its forward pass until its backward pass.
+  PerStepWork per_step;
+  std::vector<TiedParameter> tied;
+  double common_bytes = 0;  // Inputs, constants and outputs, which every rank holds once.
+
+  // What crosses into it from earlier blocks, how much of that it does not save, and what returns.
+  double arriving_bytes = 0, dropped_bytes = 0, returning_bytes = 0;
+  double spared_bytes = 0;  // Of what arrives: what other ranks send in this one's place.
+
+  // The queue of launches does not drain between passes, so a lead that the host gains in one
+  // serves the other. This shares its time out as the device's is shared.
+  void PoolHostTime() {
+    const double ahead = forward.device_seconds();
+    const double both = ahead + backward.device_seconds();
+    if (both <= 0) return;
+    const double host = forward.host_seconds + backward.host_seconds;
+    forward.host_seconds = host * (ahead / both);
+    backward.host_seconds = host - forward.host_seconds;
+  }
+
+  double sent_share() const { return arriving_bytes > 0 ? 1 - spared_bytes / arriving_bytes : 1; }
+};
+
+// One for each of a model's blocks.
+using Traces = absl::Span<const BlockTrace* const>;
+
+inline std::vector<const BlockTrace*> Pointers(const std::vector<BlockTrace>& traces) {
+  std::vector<const BlockTrace*> pointers;
+  pointers.reserve(traces.size());
+  for (const BlockTrace& trace : traces) pointers.push_back(&trace);
+  return pointers;
+}
+
+// The traces of a folded model's blocks, repeated for those of the whole model.
+inline std::vector<const BlockTrace*> Repeat(const std::vector<int>& representative,
+                                             const std::vector<BlockTrace>& traces) {
+  std::vector<const BlockTrace*> repeated;
+  repeated.reserve(representative.size());
+  for (const int block : representative) repeated.push_back(&traces[block]);
+  return repeated;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,423 @@
+#include "costmodel/step/tracer.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+#include "costmodel/step/per_step_work.h"
+#include "costmodel/step/resharding_graph.h"
+
+namespace shardwright {
+namespace {
+
+using enum MemoryKind;
+
+// What a hop has left for later.
+struct HopState {
+  Buffer prefetched, saved;
+};
+
+struct HeldValueState {
+  HopState to_held;
+  Buffer source, held, saved_result, gradient, held_gradient;
+  // Readers still to come in the current direction.
+  int readers = 0, savers = 0, gradients = 0;
+  bool regathered = false;
+};
+
+// An operator that is recomputed runs forward twice.
+enum class Run : uint8_t { kOnly, kFirst, kSecond };
+
+}  // namespace
+
+class Tracer::Player {
+ public:
+  Player(Tracer& tracer, const Sharding& sharding, const ReshardingGraph& reshardings,
+         CollectiveCounts* calls)
+      : tracer_(tracer),
+        job_(tracer.job_),
+        model_(job_.model),
+        topology_(tracer.topology_),
+        sharding_(sharding),
+        reshardings_(reshardings),
+        calls_(calls),
+        traces_(model_.blocks.size()),
+        starts_(model_.blocks.size()),
+        states_(reshardings.held_values.size()),
+        extra_saved_(model_.op_count()) {
+    hops_.reserve(reshardings.reads.size());
+    for (const auto& reads : reshardings.reads) hops_.emplace_back(reads.size());
+  }
+
+  std::vector<BlockTrace> Play() && {
+    for (int h = 0; h < states_.size(); ++h) Load(h);
+    for (block_ = 0; block_ < traces_.size(); ++block_) PlayForward();
+    phase_ = Phase::kBackward;
+    while (model_.training && block_-- > 0) TraceBackward();
+    return std::move(traces_);
+  }
+
+ private:
+  const Value& ValueOf(int h) const { return model_.values[reshardings_.held_values[h].value]; }
+  bool IsParameter(int h) const { return model_.tensor(ValueOf(h)).role == Role::kParameter; }
+  bool Runs(OpId op) const { return op < model_.op_count() && !model_.is_view[op]; }
+  PassTrace& Pass() {
+    return phase_ == Phase::kForward ? traces_[block_].forward : traces_[block_].backward;
+  }
+  // The graph's outputs are read in the last block.
+  OpRange Ops() const {
+    const OpRange own = model_.blocks[block_].ops;
+    return {own.begin, own.end + (block_ + 1 == traces_.size() ? 1 : 0)};
+  }
+  Buffer Allocate(MemoryKind kind, double bytes) {
+    return std::make_shared<Allocation>(live_, kind, bytes);
+  }
+  // Whether the hop is the first that a parameter takes, which may run in the background.
+  bool Leads(int h, const Hop& hop) const {
+    const Hop& to_held = reshardings_.held_values[h].to_held;
+    return IsParameter(h) && (to_held.path == nullptr || &hop == &to_held);
+  }
+
+  // What lasts the whole step is counted by AddPerStepWork, and stands here as an empty buffer.
+  void Load(int h) {
+    const HeldValue& held_value = reshardings_.held_values[h];
+    HeldValueState& state = states_[h];
+    state.readers = held_value.readers;
+    state.savers = held_value.savers;
+    state.gradients = held_value.gradients;
+    if (ValueOf(h).producer != kNone) return;
+    state.source = lasting_;
+    if (!sharding_.values[held_value.value].gradient_with_optimizer) state.gradient = lasting_;
+  }
+
+  // A runtime with buckets launches little for its parameters.
+  void Launch(double count, bool per_step) {
+    if (per_step && topology_.runtime().bucket_bytes > 0) return;
+    Pass().AddLaunches(count * topology_.host_seconds(), per_step);
+  }
+
+  void Call(Collective collective, TensorId tensor, NetworkLoad& load, bool statistics) {
+    const bool per_step = &load != &Pass().blocking;
+    if (per_step) {
+      collective = AsSent(collective, model_.graph.tensors[tensor].type.dtype, topology_.runtime());
+    }
+    const double seconds =
+        per_step ? topology_.BucketedSeconds(collective) : topology_.Seconds(collective);
+    Launch(topology_.runtime().collective_launches, per_step);
+    const bool shaded = !per_step && phase_ == Phase::kBackward && !replaying_;
+    (topology_.LeavesNodes(collective.axes) ? load.between_nodes : load.in_node) +=
+        seconds * (shaded ? 1 - topology_.runtime().backward_overlap : 1);
+    if (calls_ == nullptr) return;
+    const bool twice =
+        phase_ == Phase::kForward && RunsForwardTwice(model_, sharding_.staging.pipeline);
+    const int64_t count = model_.micro_batches * (twice ? 2 : 1);
+    calls_->Add({collective, phase_, tensor, sharding_.staging.stage_of[block_], count,
+                 seconds * static_cast<double>(count), statistics, job_.overlap && per_step});
+  }
+
+  void Compute(double seconds, bool per_step, int kernels = 1) {
+    if (seconds > 0) Launch(kernels, per_step);
+    Pass().compute_seconds += seconds;
+    if (per_step) Pass().per_step_seconds += seconds;
+  }
+
+  void PayForward(int h, const ReshardingPath& path, bool leads) {
+    for (const Step& step : path.steps) {
+      if (step.forward) {
+        Call(*step.forward, ValueOf(h).tensor, leads ? Pass().gathers : Pass().blocking, false);
+      }
+      Compute(step.forward_copy_seconds, leads);
+    }
+  }
+
+  void PayBackward(int h, const ReshardingPath& path, bool leads) {
+    for (auto step = path.steps.rbegin(); step != path.steps.rend(); ++step) {
+      if (step->backward) {
+        Call(*step->backward, ValueOf(h).tensor, leads ? Pass().reductions : Pass().blocking,
+             false);
+      }
+      Compute(step->backward_copy_seconds, leads);
+    }
+  }
+
+  // A buffer for the far end of a hop, held at least until the operator has run.
+  Buffer AllocateCopy(int h, double bytes) {
+    return during_.emplace_back(Allocate(IsParameter(h) ? kGatheredWeights : kTemporary, bytes));
+  }
+
+  Buffer Send(int h, const Hop& hop, HopState& state, const Buffer& from) {
+    PayForward(h, *hop.path, Leads(h, hop));
+    if (!hop.path->copies()) return from;
+    AllocateCopy(h, hop.path->scratch_bytes);
+    if (state.prefetched == nullptr) return AllocateCopy(h, hop.bytes);
+    return during_.emplace_back(std::move(state.prefetched));
+  }
+
+  // The gathers of a block's parameters have all begun before it does.
+  void Prefetch() {
+    const bool forward = phase_ == Phase::kForward;
+    for (OpId op = Ops().begin; job_.overlap && op < Ops().end; ++op) {
+      for (size_t i = 0; i < reshardings_.reads[op].size(); ++i) {
+        const OperandRead& read = reshardings_.reads[op][i];
+        if (!IsParameter(read.held_value)) continue;
+        const HeldValue& held_value = reshardings_.held_values[read.held_value];
+        const bool shared = held_value.to_held.path != nullptr;
+        const Hop& hop = shared ? held_value.to_held : read.hop;
+        HopState& state = shared ? states_[read.held_value].to_held : hops_[op][i];
+        const bool due =
+            forward ? op == held_value.first_reader : hop.regathers && op == held_value.last_saver;
+        if (!due || hop.path->gather_seconds == 0 || state.prefetched != nullptr) continue;
+        state.prefetched = Allocate(kGatheredWeights, hop.bytes);
+        Pass().gathered_bytes += hop.bytes;
+      }
+    }
+  }
+
+  static Buffer Save(Buffer buffer) {
+    buffer->MarkSaved();
+    return buffer;
+  }
+
+  const CompOpCost& RunKernels(OpId op, bool backward) {
+    const CompOpCost& cost = tracer_.CostOf(op, sharding_.ops[op].strategy);
+    const CompOpCost::Pass& pass = backward ? cost.backward : cost.forward;
+    Compute(pass.compute_seconds, false, pass.kernels);
+    for (const Collective& own : pass.collectives) {
+      Call(own, model_.graph.ops[op].inputs[0], Pass().blocking,
+           own.kind == CollectiveKind::kAllReduce);
+    }
+    during_.push_back(Allocate(kTemporary, cost.scratch_bytes));
+    return cost;
+  }
+
+  // The operator's inputs, results and scratch space are all live now.
+  void EndOp(OpId op) {
+    if (live_.total() > highest_) {
+      highest_ = live_.total();
+      Pass().peak = MemoryByKind(live_).Add(starts_[block_], -1);
+      Pass().peak_op = op - Ops().begin;
+    }
+    during_.clear();
+  }
+
+  void Read(const OperandRead& read, HopState& hop, bool saves) {
+    const int h = read.held_value;
+    const HeldValue& held_value = reshardings_.held_values[h];
+    HeldValueState& state = states_[h];
+    const bool shared = held_value.to_held.path != nullptr;
+    if (state.readers == held_value.readers) {
+      const Buffer source = during_.emplace_back(std::move(state.source));
+      state.held = shared ? Send(h, held_value.to_held, state.to_held, source) : source;
+      if (shared && saves && held_value.savers > 0) {
+        state.to_held.saved = Save(held_value.to_held.regathers ? source : state.held);
+      }
+    }
+    const Buffer own = Send(h, read.hop, hop, state.held);
+    if (saves && read.saved) {
+      const bool needs_own = read.hop.path->copies() && !read.hop.regathers;
+      if (needs_own || !shared) hop.saved = Save(needs_own ? own : state.held);
+    }
+    if (--state.readers == 0) during_.push_back(std::move(state.held));
+  }
+
+  void Forward(OpId op, Run run) {
+    for (size_t i = 0; i < hops_[op].size(); ++i) {
+      const OperandRead& read = reshardings_.reads[op][i];
+      if (read.inner || run != Run::kSecond) {
+        Read(read, hops_[op][i], !read.inner || run == Run::kSecond);
+      }
+    }
+    if (Runs(op)) {
+      const double extra = RunKernels(op, false).extra_saved_bytes;
+      during_.push_back(Allocate(run == Run::kFirst ? kTemporary : kActivations, extra));
+      if (run != Run::kFirst) extra_saved_[op] = during_.back();
+      for (int i = 0; i < model_.rule(op).output_count(); ++i) Produce(op, i, run);
+    }
+    EndOp(op);
+  }
+
+  void Produce(OpId op, int index, Run run) {
+    const int h = model_.value_of[model_.graph.ops[op].outputs[index]];
+    const HeldValue& held_value = reshardings_.held_values[h];
+    HeldValueState& state = states_[h];
+    const Buffer result = during_.emplace_back(Allocate(kTemporary, held_value.bytes));
+    const bool inner =
+        run != Run::kOnly &&
+        (held_value.readers == 0 || reshardings_.reruns[op].contains(held_value.first_reader));
+    if (run == Run::kSecond && !inner) return;
+    state.readers = held_value.readers;
+    if (state.readers > 0) state.source = result;
+    if (model_.rule(op).output(index).saved && (!inner || run == Run::kSecond)) {
+      state.saved_result = Save(result);
+    }
+  }
+
+  // Gives a reader the input that it saved.
+  void Restore(const OperandRead& read, HopState& hop) {
+    const int h = read.held_value;
+    const Hop& to_held = reshardings_.held_values[h].to_held;
+    HeldValueState& state = states_[h];
+    if (to_held.regathers && !std::exchange(state.regathered, true)) {
+      state.held = Send(h, to_held, state.to_held, nullptr);
+    }
+    if (read.hop.regathers) Send(h, read.hop, hop, nullptr);
+    during_.push_back(std::move(hop.saved));
+    if (--state.savers == 0) {
+      during_.push_back(std::move(state.to_held.saved));
+      during_.push_back(std::move(state.held));
+    }
+  }
+
+  // A gradient that is reduced in the background stays until the block ends, and through the next.
+  void Reduce(int h, const ReshardingPath& path, bool leads, double bytes, Buffer gradient) {
+    PayBackward(h, path, leads);
+    if (leads && job_.overlap && path.reduce_seconds > 0) {
+      reducing_.push_back(gradient != nullptr ? gradient : Allocate(kGatheredWeights, bytes));
+      Pass().unreduced_bytes += bytes;
+    }
+    during_.push_back(std::move(gradient));
+  }
+
+  // Takes a reader's gradient back to the held layout and, after the last reader, to the source.
+  void ReturnGradient(const OperandRead& read) {
+    const int h = read.held_value;
+    const HeldValue& held_value = reshardings_.held_values[h];
+    const Hop& hop = read.hop;
+    HeldValueState& state = states_[h];
+    AllocateCopy(h, hop.path->scratch_bytes);
+    Reduce(h, *hop.path, Leads(h, hop), hop.bytes,
+           hop.path->copies() ? AllocateCopy(h, hop.bytes) : nullptr);
+    const ReshardingPath* last = held_value.to_held.path;
+    const bool apart = last != nullptr && last->copies();
+    if (apart && state.held_gradient == nullptr) {
+      state.held_gradient = AllocateCopy(h, held_value.held_bytes);
+    }
+    const bool done = --state.gradients == 0;
+    if ((done || !apart) && state.gradient == nullptr) {
+      state.gradient = AllocateCopy(h, held_value.bytes);
+    }
+    if (!done) return;
+    Compute(AccumulationSeconds(topology_.device(), held_value.gradients, held_value.held_bytes),
+            IsParameter(h), held_value.gradients - 1);
+    if (last != nullptr) {
+      AllocateCopy(h, last->scratch_bytes);
+      Reduce(h, *last, IsParameter(h), held_value.held_bytes, std::move(state.held_gradient));
+    }
+    if (IsParameter(h)) Deposit(h);
+  }
+
+  // Adds a parameter's gradient to those of the micro-batches before.
+  void Deposit(int h) {
+    const HeldValue& held_value = reshardings_.held_values[h];
+    const ValueSharding& own = sharding_.values[held_value.value];
+    const TensorType& type = model_.tensor(ValueOf(h)).type;
+    double bytes = held_value.bytes;
+    double widening = 1;
+    if (own.gradient_with_optimizer) {
+      Reduce(h, *reshardings_.to_stored[held_value.value], true, bytes,
+             std::move(states_[h].gradient));
+      bytes = LocalBytes(own.optimizer, type, sharding_.mesh);
+    } else if (reshardings_.to_stored[held_value.value]->copies()) {
+      widening = SumWidening(job_, type.dtype);
+    }
+    if (model_.micro_batches > 1 && !topology_.runtime().fuses_accumulation) {
+      Compute(AccumulationSeconds(topology_.device(), 2, bytes, widening), true);
+    }
+  }
+
+  void Backward(OpId op) {
+    const bool rerun = !reshardings_.reruns[op].empty();
+    for (size_t i = 0; i < hops_[op].size(); ++i) {
+      const OperandRead& read = reshardings_.reads[op][i];
+      if (read.saved && (read.inner || !rerun)) Restore(read, hops_[op][i]);
+      if (read.gradient) ReturnGradient(read);
+    }
+    if (Runs(op) && model_.rule(op).has_backward()) {
+      RunKernels(op, true);
+      for (const TensorId output : model_.graph.ops[op].outputs) {
+        during_.push_back(std::move(states_[model_.value_of[output]].saved_result));
+        during_.push_back(std::move(states_[model_.value_of[output]].gradient));
+      }
+    }
+    if (Runs(op)) during_.push_back(std::move(extra_saved_[op]));
+    EndOp(op);
+  }
+
+  // Restores all that the operators read from outside, for as long as their backward pass takes.
+  void Replay(OpRange range) {
+    for (OpId op = range.begin; op < range.end; ++op) {
+      for (size_t i = 0; i < hops_[op].size(); ++i) {
+        if (!reshardings_.reads[op][i].inner) Restore(reshardings_.reads[op][i], hops_[op][i]);
+      }
+    }
+    replayed_ = std::exchange(during_, {});
+    replaying_ = true;
+    for (OpId op = range.begin; op < range.end; ++op) Forward(op, Run::kSecond);
+    replaying_ = false;
+  }
+
+  void Begin() {
+    highest_ = -kInfinity;
+    Launch(-1, false);  // The first is queued while the block before still runs.
+    Prefetch();
+  }
+
+  void PlayForward() {
+    starts_[block_] = live_;
+    Begin();
+    for (OpId op = Ops().begin; op < Ops().end; ++op) {
+      Forward(op, reshardings_.reruns[op].empty() ? Run::kOnly : Run::kFirst);
+    }
+    traces_[block_].held = MemoryByKind(live_).Add(starts_[block_], -1);
+  }
+
+  void TraceBackward() {
+    Begin();
+    for (OpId op = Ops().end - 1; op >= Ops().begin; --op) {
+      const OpRange rerun = reshardings_.reruns[op];
+      if (op + 1 == rerun.end) Replay(rerun);
+      Backward(op);
+      if (op == rerun.begin) replayed_.clear();
+    }
+    reducing_.clear();
+  }
+
+  Tracer& tracer_;
+  const Job& job_;
+  const Model& model_;
+  const MeshTopology& topology_;
+  const Sharding& sharding_;
+  const ReshardingGraph& reshardings_;
+  CollectiveCounts* calls_;
+  std::vector<BlockTrace> traces_;
+  size_t block_ = 0;
+  Phase phase_ = Phase::kForward;
+  bool replaying_ = false;
+  double highest_ = 0;                // In this block's pass.
+  std::vector<MemoryByKind> starts_;  // What was live when each block's forward pass began.
+  MemoryByKind live_;                 // Before every buffer, since they report to it as they go.
+  Buffer lasting_ = Allocate(kParameters, 0);
+  std::vector<HeldValueState> states_;
+  std::vector<std::vector<HopState>> hops_;
+  std::vector<Buffer> extra_saved_, during_, reducing_, replayed_;
+};
+
+const CompOpCost& Tracer::CostOf(OpId op, const Strategy& strategy) {
+  auto& known = op_costs_[job_.model.rule_of[op]];
+  const auto found =
+      std::ranges::find(known, strategy, [](const auto& entry) { return entry.first; });
+  if (found != known.end()) return found->second;
+  return known.emplace_back(strategy, CompOpCost(job_.model.rule(op), strategy, topology_)).second;
+}
+
+absl::StatusOr<std::vector<BlockTrace>> Tracer::Play(const Sharding& sharding,
+                                                     CollectiveCounts* calls) {
+  SW_ASSIGN_OR_RETURN(const ReshardingGraph reshardings,
+                      ReshardingGraph::Of(job_.model, sharding, paths_));
+  std::vector<BlockTrace> traces = Player(*this, sharding, reshardings, calls).Play();
+  AddPerStepWork(job_, topology_, sharding, reshardings, traces, calls);
+  if (sharding.staging.pipeline.ranks > 1) AddBoundaryTensors(job_, sharding, traces, calls);
+  for (BlockTrace& trace : traces) trace.PoolHostTime();
+  return traces;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,41 @@
+// Plays one micro-batch forward and backward through every block on one device, allocating and
+// freeing each buffer, and notes what each block takes.
+#pragma once
+
+#include <vector>
+
+#include "costmodel/collectives/resharding_cache.h"
+#include "costmodel/kernels/comp_op_cost.h"
+#include "costmodel/step/collective_counts.h"
+#include "costmodel/step/job.h"
+#include "costmodel/step/sharding.h"
+
+namespace shardwright {
+
+// Keeps the paths and kernel costs of one mesh between plays. Not thread-safe.
+class Tracer {
+ public:
+  // For shardings with the mesh and the kind of paths of `like`.
+  Tracer(const Job& job, const Sharding& like)
+      : job_(job),
+        topology_(job.cluster, like.mesh),
+        paths_(job.model, topology_, like.direct_routes),
+        op_costs_(job.model.rules.size()) {}
+  Tracer(const Tracer&) = delete;
+
+  // The sharding must be legal. Only `calls` depends on where its stages are cut.
+  absl::StatusOr<std::vector<BlockTrace>> Play(const Sharding& sharding,
+                                               CollectiveCounts* calls = nullptr);
+
+ private:
+  class Player;
+
+  const CompOpCost& CostOf(OpId op, const Strategy& strategy);
+
+  Job job_;
+  MeshTopology topology_;
+  ReshardingCache paths_;
+  std::vector<std::vector<std::pair<Strategy, CompOpCost>>> op_costs_;  // By rule.
+};
+
+}  // namespace shardwright

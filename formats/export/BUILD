@@ -1,0 +1,18 @@
+load("//bazel:part.bzl", "cc_part")
+
+# From a plan to what other programs read.
+cc_part(
+    name = "export",
+    deps = [
+        "//base",
+        "//costmodel/step",
+        "//formats/import/onnx",
+        "//formats/proto",
+        "//formats/text",
+        "//graph",
+        "//passes",
+        "//protos:messages",
+        "//strategy/baselines",
+        "//strategy/space",
+    ],
+)

@@ -1,0 +1,39 @@
+// From a plan to what other programs read. service/handlers/export.cc names the formats.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "base/text.h"
+#include "costmodel/step/job.h"
+#include "costmodel/step/sharding.h"
+#include "shardwright/v1/export.pb.h"
+#include "shardwright/v1/plan.pb.h"
+
+namespace shardwright {
+
+// A plan's parameters in the terms of JAX and of PyTorch. Where those cannot express a layout, the
+// nearest one is given, with a warning.
+absl::StatusOr<v1::JaxShardings> ToJax(const v1::Plan& plan);
+absl::StatusOr<v1::TorchPlacements> ToTorch(const v1::Plan& plan);
+
+absl::StatusOr<v1::PaddleAnnotations> ToPaddle(const v1::Plan& plan);
+absl::StatusOr<v1::MindSporeAnnotations> ToMindSpore(const v1::Plan& plan);
+
+// The ONNX model that a plan was made for, with the plan as its device configuration (IR 11).
+// Errors start with "plan: " or "graph: ".
+absl::StatusOr<std::string> AnnotateOnnx(const v1::Plan& plan, std::string_view model,
+                                         Warnings& warnings);
+
+// The best conventional layout that a training framework can run, as that framework's settings.
+// The layout is the plan's baseline of that name; or, in a plan without baselines, its own.
+absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan);
+absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan);
+
+// Spells out the paths that the evaluator estimates. The job has the whole batch, and `micro` is
+// the model of the sharding. An illegal sharding is bad input.
+absl::StatusOr<v1::Schedule> ToSchedule(const Job& job, const Model& micro,
+                                        const Sharding& sharding);
+
+}  // namespace shardwright

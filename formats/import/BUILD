@@ -1,0 +1,17 @@
+load("//bazel:part.bzl", "cc_part")
+
+# Tells a file's format, and reads it.
+cc_part(
+    name = "import",
+    deps = [
+        "//base",
+        "//formats/import/huggingface",
+        "//formats/import/mindspore",
+        "//formats/import/onnx",
+        "//formats/import/paddle",
+        "//formats/io",
+        "//formats/proto",
+        "//protos:messages",
+        "@conda//:protobuf",
+    ],
+)

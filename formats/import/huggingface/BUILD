@@ -1,0 +1,13 @@
+load("//bazel:part.bzl", "cc_part")
+
+# config.json.
+cc_part(
+    name = "huggingface",
+    deps = [
+        "//base",
+        "//formats/import/builder",
+        "//ops_info",
+        "//protos:messages",
+        "@conda//:protobuf",
+    ],
+)

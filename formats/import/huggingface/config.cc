@@ -1,0 +1,168 @@
+#include "formats/import/huggingface/config.h"
+
+#include <cmath>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "base/status.h"
+#include "base/text.h"
+
+namespace shardwright {
+namespace {
+
+using google::protobuf::Value;
+
+std::optional<double> NumberIn(const Value& value) {
+  double number = value.number_value();
+  const bool read = value.has_number_value() ||
+                    (absl::SimpleAtod(value.string_value(), &number) && std::isfinite(number));
+  return read ? std::optional(number) : std::nullopt;
+}
+
+std::string Show(const Value& value) {
+  if (value.has_number_value()) return absl::StrCat(value.number_value());
+  if (value.has_string_value()) return Quote(value.string_value());
+  if (value.has_bool_value()) return value.bool_value() ? "true" : "false";
+  return value.has_null_value() ? "null" : "a list or an object";
+}
+
+// As in a file that wraps its sizes in `text_config`.
+absl::Status CheckNoneNested(std::string_view key, const Value& value, const KeysRead& read) {
+  for (const auto& [absent, fallback] : read.fallbacks) {
+    if (!IsMainSize(absent) || !value.struct_value().fields().contains(absent)) continue;
+    return BadInput(absent, " is inside ", Quote(key), ", where this model type does not read it, ",
+                    "and would be ", fallback, "; move it to the top level");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+const Value* Config::Find(std::string_view key) const {
+  if (const auto exact = fields_.fields().find(key); exact != fields_.fields().end()) {
+    return &exact->second;
+  }
+  for (const auto& [name, value] : fields_.fields()) {
+    if (Keyword(name) == Keyword(key)) return &value;
+  }
+  return nullptr;
+}
+
+const Value* Config::Read(std::string_view key, std::string fallback) {
+  const Value* value = Find(key);
+  read_.keywords.insert(Keyword(key));
+  if (value == nullptr) read_.fallbacks.emplace(key, std::move(fallback));
+  return value;
+}
+
+void Config::Reject(std::string_view key, std::string_view needs) {
+  status_.Update(BadInput(key, " is ", Show(*Find(key)), ", but needs ", needs));
+}
+
+std::string_view Config::Either(std::string_view key, std::string_view alias) {
+  const Value* own = Find(key);
+  const Value* other = Find(alias);
+  read_.keywords.insert(Keyword(alias));
+  if (own != nullptr && other != nullptr && NumberIn(*own) != NumberIn(*other)) {
+    status_.Update(BadInput(key, " is ", Show(*own), " and ", alias, " is ", Show(*other),
+                            ", but they are one key; keep one"));
+  }
+  return own == nullptr && other != nullptr ? alias : key;
+}
+
+int64_t Config::Whole(std::string_view key, const Value& value, int64_t least) {
+  const double number = NumberIn(value).value_or(-1);
+  if (number >= static_cast<double>(least) && number <= 0x1p31 && number == std::floor(number)) {
+    return static_cast<int64_t>(number);
+  }
+  Reject(key, absl::StrCat("a whole number from ", least, " to 2^31"));
+  return 1;
+}
+
+int64_t Config::Size(std::string_view key, int64_t fallback, std::optional<int64_t> if_null) {
+  const Value* value = Read(key, absl::StrCat(fallback));
+  if (value == nullptr) return fallback;
+  return value->has_null_value() && if_null ? *if_null : Whole(key, *value, 1);
+}
+
+int64_t Config::Count(std::string_view key, int64_t fallback) {
+  const Value* value = Read(key, absl::StrCat(fallback));
+  if (value == nullptr) return fallback;
+  return value->has_null_value() ? 0 : Whole(key, *value, 0);
+}
+
+double Config::Share(std::string_view key, double fallback) {
+  const Value* value = Read(key, absl::StrCat(fallback));
+  if (value == nullptr) return fallback;
+  const double number = value->has_null_value() ? 0 : NumberIn(*value).value_or(-1);
+  if (number >= 0 && number <= 1) return number;
+  Reject(key, "a number from 0 to 1");
+  return fallback;
+}
+
+bool Config::Flag(std::string_view key, bool fallback) {
+  const Value* value = Read(key, fallback ? "true" : "false");
+  if (value == nullptr) return fallback;
+  if (value->has_number_value()) return value->number_value() != 0;
+  bool flag = value->bool_value();
+  if (!value->has_bool_value() && !value->has_null_value() &&
+      !absl::SimpleAtob(value->string_value(), &flag)) {
+    Reject(key, "true or false");
+  }
+  return flag;
+}
+
+std::string Config::Text(std::string_view key, std::string_view fallback) {
+  const Value* value = Read(key, Quote(fallback));
+  if (value != nullptr && !value->has_string_value()) Reject(key, "text");
+  return std::string(value != nullptr && value->has_string_value()
+                         ? absl::StripAsciiWhitespace(value->string_value())
+                         : fallback);
+}
+
+std::vector<double> Config::Numbers(std::string_view key) {
+  const Value* value = Read(key, "empty");
+  if (value == nullptr || value->has_null_value()) return {};
+  std::vector<double> numbers;
+  bool valid = value->has_list_value();
+  for (const Value& item : value->list_value().values()) {
+    const std::optional<double> number = NumberIn(item);
+    valid &= number.has_value();
+    numbers.push_back(number.value_or(0));
+  }
+  if (!valid) Reject(key, "a list of numbers");
+  return numbers;
+}
+
+std::vector<std::string> Config::Texts(std::string_view key) {
+  const Value* value = Read(key, "empty");
+  if (value == nullptr || value->has_null_value()) return {};
+  std::vector<std::string> texts;
+  bool valid = value->has_list_value();
+  for (const Value& item : value->list_value().values()) {
+    valid &= item.has_string_value();
+    texts.push_back(item.string_value());
+  }
+  if (!valid) Reject(key, "a list of texts");
+  return texts;
+}
+
+absl::Status Config::Finish() const {
+  SW_RETURN_IF_ERROR(status_);
+  std::map<std::string_view, const Value*> sorted;
+  for (const auto& [key, value] : fields_.fields()) sorted.emplace(key, &value);
+  std::vector<GivenKey> given;
+  given.reserve(sorted.size());
+  std::map<std::string, std::string_view> spellings;  // By keyword.
+  for (const auto& [key, value] : sorted) {
+    const auto [first, is_new] = spellings.emplace(Keyword(key), key);
+    if (!is_new && read_.keywords.contains(first->first)) {
+      return BadInput(Quote(first->second), " and ", Quote(key), " are one key; keep one");
+    }
+    SW_RETURN_IF_ERROR(CheckNoneNested(key, *value, read_));
+    given.push_back({key, Show(*value), NumberIn(*value).has_value()});
+  }
+  return CheckUnknownKeys(given, read_);
+}
+
+}  // namespace shardwright

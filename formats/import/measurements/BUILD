@@ -1,0 +1,15 @@
+load("//bazel:part.bzl", "cc_part")
+
+# nccl-tests' logs, nvidia-smi's topology, and tables of steps.
+cc_part(
+    name = "measurements",
+    deps = [
+        "//base",
+        "//formats/import",
+        "//formats/io",
+        "//formats/proto",
+        "//graph",
+        "//protos:messages",
+        "@conda//:boost",
+    ],
+)

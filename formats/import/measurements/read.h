@@ -1,0 +1,48 @@
+// Reads the files that `calibrate` takes.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "formats/import/measurements/lines.h"
+#include "formats/io/csv.h"
+#include "formats/io/json.h"
+#include "shardwright/v1/measurements.pb.h"
+
+namespace shardwright {
+
+// Recognised by content: a log of nccl-tests or its JSON, the output of `nvidia-smi topo -m`, a
+// probe's JSON, or a CSV of steps. Errors start with the file's name.
+absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path);
+
+// The output of NVIDIA's nccl-tests, or AMD's rccl-tests, as people save it.
+bool LooksLikeNcclLog(const std::vector<Words>& lines);
+
+// `file_name` may say which test it was. A log with no usable row is an error.
+absl::StatusOr<v1::Measurements> ReadNcclLog(const std::vector<Words>& lines,
+                                             std::string_view file_name);
+
+// The file that nccl-tests writes with -J.
+bool LooksLikeNcclJson(const JsonDocument& json);
+
+// `file_name` may say which test it was.
+absl::StatusOr<v1::Measurements> ReadNcclJson(const JsonDocument& json, std::string_view file_name);
+
+// The matrix that `nvidia-smi topo -m` prints.
+bool LooksLikeTopology(const std::vector<Words>& lines);
+// That of `nvidia-smi topo -p2p`, whose entries are statuses. It is no topology.
+bool IsPeerAccessMatrix(const std::vector<Words>& lines);
+// The result has no `nvlinks` if the matrix is one that would not show them.
+absl::StatusOr<v1::Measurements> ReadTopology(const std::vector<Words>& lines);
+
+// A table of measured steps. docs/calibration.md lists its columns.
+std::optional<CsvHeader> FindStepsHeader(std::string_view text);
+
+// Also reads the models, plans and clusters that it names, from `folder`.
+absl::StatusOr<v1::Measurements> ReadSteps(std::string_view text, const CsvHeader& header,
+                                           const std::filesystem::path& folder);
+
+}  // namespace shardwright

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string_view>
+
+#include "costmodel/hardware/cluster.h"
+#include "shardwright/v1/cluster.pb.h"
+
+namespace shardwright {
+
+// `nic_gbps`, unless 0, overrides every level above the node. An empty `runtime` is the default.
+absl::StatusOr<Cluster> ClusterFromProto(const v1::Cluster& given, double nic_gbps,
+                                         std::string_view runtime = "");
+
+// With every constant filled in.
+v1::Cluster ClusterToProto(const Cluster& cluster);
+v1::Runtime RuntimeToProto(const Runtime& runtime);
+
+bool IsOnlyNamed(const v1::Device& device);
+
+// `to` is a device, a level or a runtime, and `field` one of its constants.
+void SetConstant(std::string_view field, double value, google::protobuf::Message& to);
+
+}  // namespace shardwright

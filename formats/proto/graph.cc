@@ -1,0 +1,148 @@
+#include "formats/proto/graph.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "base/limits.h"
+#include "base/text.h"
+#include "formats/io/json_fields.h"
+#include "formats/proto/version.h"
+#include "ops_info/operator_info.h"
+
+namespace shardwright {
+namespace {
+
+absl::StatusOr<TensorSource> FromProto(const v1::Tensor& tensor) {
+  TensorSource source{.name = tensor.name(),
+                      .trainable = !tensor.has_trainable() || tensor.trainable(),
+                      .updated_by = tensor.updated_by()};
+  for (const google::protobuf::Value& size : tensor.shape()) {
+    if (size.has_number_value()) {
+      source.shape.push_back(absl::StrFormat("%.17g", size.number_value()));
+    } else if (!size.string_value().empty()) {
+      source.shape.push_back(size.string_value());
+    } else {
+      return BadInput("each size in a shape must be a number, or a name such as \"batch\"");
+    }
+  }
+  if (!tensor.dtype().empty()) {
+    SW_ASSIGN_OR_RETURN(source.dtype, ParseDType(tensor.dtype()));
+  }
+  if (!tensor.values().empty()) {
+    source.values.emplace(tensor.values().begin(), tensor.values().end());
+  }
+  return source;
+}
+
+// Paddle's `mul` and `cast` are not ours, and have attributes that no other framework has.
+bool MeansPaddles(const OpSource& op) {
+  const auto is_paddles = [](const auto& attribute) {
+    const std::string key = Keyword(attribute.first);
+    return key.ends_with("numcoldims") || key == "indtype";
+  };
+  return std::ranges::any_of(op.attrs, is_paddles) &&
+         FindOperator("paddle:" + op.type, op.inputs.size()) != nullptr;
+}
+
+absl::StatusOr<OpSource> FromProto(const v1::Op& op) {
+  OpSource source{op.name(),
+                  op.type(),
+                  {op.inputs().begin(), op.inputs().end()},
+                  {op.outputs().begin(), op.outputs().end()}};
+  for (const auto& [name, value] : op.attrs()) {
+    if (value.has_null_value()) continue;
+    if (value.has_string_value()) {
+      source.attrs[name] = value.string_value();
+      continue;
+    }
+    std::vector<double> numbers;
+    const auto add = [&](const google::protobuf::Value& item) {
+      const std::optional<double> number = NumberOf(item);
+      if (number) numbers.push_back(*number);
+      return number.has_value();
+    };
+    if (!(value.has_list_value() ? std::ranges::all_of(value.list_value().values(), add)
+                                 : add(value))) {
+      return BadInput("attribute ", Quote(name),
+                      " must be a number, true or false, a list of numbers, or text");
+    }
+    source.attrs[name] = std::move(numbers);
+  }
+  if (MeansPaddles(source)) source.type.insert(0, "paddle:");
+  return source;
+}
+
+template <typename Messages, typename Source>
+absl::Status ConvertAll(const Messages& messages, std::string_view kind,
+                        std::vector<Source>& sources) {
+  sources.reserve(messages.size());
+  for (const auto& message : messages) {
+    absl::StatusOr<Source> source = FromProto(message);
+    if (!source.ok()) return At(absl::StrCat(kind, " ", Quote(message.name())), source.status());
+    sources.push_back(*std::move(source));
+  }
+  return absl::OkStatus();
+}
+
+// Any name of an 8-bit, 6-bit or 4-bit float, or of a way to train in one.
+bool IsFp8OrNarrower(std::string_view dtype) {
+  const std::string name = Keyword(dtype);
+  return std::ranges::any_of(
+      std::array{"fp8", "float8", "e4m3", "e5m2", "fp6", "fp4", "float4", "f8"},
+      [&](const char* part) { return absl::StrContains(name, part); });
+}
+
+}  // namespace
+
+absl::StatusOr<GraphSource> GraphFromProto(const v1::Graph& graph) {
+  SW_RETURN_IF_ERROR(CheckFormatVersion(graph.format_version()));
+  GraphSource source{
+      .name = graph.name(),
+      .outputs = {graph.outputs().begin(), graph.outputs().end()},
+      .inference_outputs = {graph.inference_outputs().begin(), graph.inference_outputs().end()},
+      .holds_backward = graph.holds_backward(),
+      .plain_parameters = graph.plain_parameters(),
+      .outputs_like_inputs = graph.outputs_like_inputs(),
+      .eager = graph.has_capture(),
+      .warnings = {graph.warnings().begin(), graph.warnings().end()}};
+  SW_RETURN_IF_ERROR(ConvertAll(graph.inputs(), "input", source.inputs));
+  SW_RETURN_IF_ERROR(ConvertAll(graph.parameters(), "parameter", source.parameters));
+  SW_RETURN_IF_ERROR(ConvertAll(graph.constants(), "constant", source.constants));
+  SW_RETURN_IF_ERROR(ConvertAll(graph.results(), "result", source.results));
+  SW_RETURN_IF_ERROR(ConvertAll(graph.ops(), "operator", source.ops));
+  for (const v1::Dimension& dim : graph.dims()) {
+    source.dims.push_back({dim.name(), dim.example(), dim.max(), dim.advised_max(), dim.assumed()});
+  }
+  return source;
+}
+
+absl::StatusOr<ModelOptions> ModelOptionsFromProto(const v1::JobOptions& options) {
+  if (options.batch() < 0 || options.seq() < 0) return BadInput("batch and seq must be positive");
+  ModelOptions result{.dimensions = {options.batch(),
+                                     options.seq(),
+                                     {options.dims().begin(), options.dims().end()}},
+                      .inference = options.inference(),
+                      .fusion = !options.no_fusion()};
+  if (options.dtype().empty()) return result;
+  if (IsFp8OrNarrower(options.dtype())) {
+    return BadInput("--dtype is ", Quote(options.dtype()), ", but fp8 and narrower types are not ",
+                    "modelled. They speed up matrix products, while weights, gradients and most ",
+                    "activations stay as wide as they were: plan with --dtype bf16");
+  }
+  SW_ASSIGN_OR_RETURN(const DType dtype, At("--dtype", ParseDType(options.dtype())));
+  if (!IsFloat(dtype)) {
+    return BadInput("--dtype is ", Quote(options.dtype()), "; use f64, f32, f16 or bf16");
+  }
+  result.float_type = dtype;
+  return result;
+}
+
+bool ReplaceFp8(v1::JobOptions& options) {
+  if (ParseDType(options.dtype()).value_or(DType::kF32) != DType::kF8) return false;
+  options.set_dtype("bf16");
+  return true;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,120 @@
+#include "formats/proto/job.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/status.h"
+#include "costmodel/profiles/runtimes.h"
+#include "costmodel/step/sharding.h"
+#include "formats/proto/cluster.h"
+#include "formats/proto/graph.h"
+#include "formats/text/warnings.h"
+#include "strategy/space/layout_spec.h"
+
+namespace shardwright {
+namespace {
+
+// Only the ranges that make sense: a file may have been edited.
+CalibrationRecord CalibrationFromProto(const v1::Calibration& given) {
+  CalibrationRecord record;
+  for (const v1::Calibration::Figure& each : given.figures()) {
+    record.constants.push_back({each.owner(), each.field(), each.value()});
+  }
+  for (const v1::Calibration::Fit& fit : given.fits()) {
+    // The subject of steps on another device names it.
+    record.fits.push_back(
+        {fit.runtime(), fit.subject() == "steps", fit.timings(), fit.expected_error()});
+    for (const v1::Calibration::Range& range : fit.ranges()) {
+      if (range.least() > 0 && range.least() <= range.most() &&
+          std::isfinite(range.least() + range.most())) {
+        record.fits.back().ranges.push_back({range.quantity(), range.least(), range.most()});
+      }
+    }
+  }
+  if (given.steps().empty()) return record;
+  const auto [least, most] =
+      std::ranges::minmax(given.steps(), {}, &v1::Calibration::Step::measured_seconds);
+  if (least.measured_seconds() > 0) {
+    record.step_seconds = Range{"step time", least.measured_seconds(), most.measured_seconds()};
+  }
+  return record;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::JobOptions> WithRuntimeOf(std::string_view list, const std::string& place,
+                                             v1::JobOptions options) {
+  SW_ASSIGN_OR_RETURN(const Choices choices, Choices::Parse(list, place));
+  if (!choices.runtime) return options;
+  const std::string& name = KnownRuntimes()[*choices.runtime].name;
+  if (!options.runtime().empty() && Keyword(options.runtime()) != Keyword(name)) {
+    return BadInput(place, " names one runtime, and --runtime names ", Quote(options.runtime()));
+  }
+  options.set_runtime(name);
+  return options;
+}
+
+v1::JobOptions WithDefaultsOf(const v1::Plan& plan, const v1::JobOptions& given) {
+  v1::JobOptions options = plan.options();
+  options.clear_memory_limit_bytes();
+  options.clear_reserve_bytes();
+  options.clear_nic_gbps();
+  options.MergeFrom(given);
+  return options;
+}
+
+absl::StatusOr<Cluster> ClusterOfJob(const v1::Cluster& cluster, const v1::JobOptions& options) {
+  if (!options.runtime().empty()) SW_RETURN_IF_ERROR(FindRuntime(options.runtime()).status());
+  SW_ASSIGN_OR_RETURN(
+      Cluster own, At("cluster", ClusterFromProto(cluster, options.nic_gbps(), options.runtime())));
+  if (options.inference()) own.runtime = own.runtime.ForInference();
+  return own;
+}
+
+absl::StatusOr<PreparedJob> JobFromProto(const v1::Graph& graph, const v1::Cluster& cluster,
+                                         const v1::JobOptions& options, const PreparedJob* like) {
+  if (options.memory_limit_bytes() < 0) return BadInput("memory_limit_bytes must be positive");
+  if (!v1::Optimizer_IsValid(options.optimizer())) {
+    return BadInput("the optimizer must be AdamW or SGD");
+  }
+  SW_ASSIGN_OR_RETURN(Cluster own_cluster, ClusterOfJob(cluster, options));
+  JobOptions own{.overlap = !options.no_overlap()};
+  SW_ASSIGN_OR_RETURN(own.model, ModelOptionsFromProto(options));
+  if (options.optimizer() == v1::OPTIMIZER_SGD) own.optimizer = Optimizer::kSgd;
+  if (options.memory_limit_bytes() > 0) own.memory_limit_bytes = options.memory_limit_bytes();
+  if (options.has_reserve_bytes()) own.reserve_bytes = options.reserve_bytes();
+  if (like != nullptr) return PreparedJob::From(like->model, std::move(own_cluster), own);
+
+  SW_ASSIGN_OR_RETURN(const GraphSource source, At("graph", GraphFromProto(graph)));
+  SW_ASSIGN_OR_RETURN(PreparedJob job, PreparedJob::From(source, std::move(own_cluster), own));
+  job.calibration = CalibrationFromProto(cluster.calibration());
+  return job;
+}
+
+v1::Accuracy AccuracyToProto(const PreparedJob& job, double step_seconds) {
+  const Accuracy accuracy = AccuracyOf(job.model, job.cluster, job.calibration, step_seconds);
+  v1::Accuracy proto;
+  proto.set_expected_error(accuracy.expected_error);
+  proto.set_measured(accuracy.measured);
+  proto.set_basis(DescribeBasis(accuracy, job.cluster));
+  return proto;
+}
+
+void AddJob(const PreparedJob& job, const v1::Graph& graph, const v1::JobOptions& options,
+            const Warnings& more, v1::Plan& plan) {
+  *plan.mutable_options() = options;
+  if (absl::StatusOr<std::string> packed = PackGraph(graph); packed.ok()) {
+    plan.set_graph_gzip(*std::move(packed));
+  } else {
+    plan.add_warnings(At("the plan cannot hold its graph", packed.status()).message());
+  }
+  *plan.mutable_accuracy() = AccuracyToProto(job, plan.cost().step_seconds());
+  AddWarnings(WarningsOf(job.job()), plan);
+  AddWarnings(more, plan);
+  if (!graph.has_capture()) return;
+  *plan.mutable_capture() = graph.capture();
+  const bool staged = plan.micro_batches() > 1 || plan.has_pipeline();
+  if (staged && RunsForwardTwice(job.model, {.ranks = 2})) plan.add_warnings(kForwardTwiceWarning);
+}
+
+}  // namespace shardwright

@@ -1,0 +1,174 @@
+#include "formats/text/warnings.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "formats/text/plan_terms.h"
+
+namespace shardwright {
+namespace {
+
+std::string DescribeAssumption(const Assumption& assumption, const Cluster& cluster) {
+  const Level& level = cluster.levels[assumption.level];
+  switch (assumption.kind) {
+    case Assumption::kEfficiencies:
+      return cluster.device.name +
+             " has a data sheet but no kernel timings; its efficiencies are assumed";
+    case Assumption::kDeviceConstants:
+      return absl::StrCat("device ", Quote(cluster.device.name), ": assumed typical values for ",
+                          absl::StrJoin(assumption.fields, ", "));
+    case Assumption::kBandwidth:
+      return absl::StrCat("assumed a network of ", level.link.bytes_per_second * 8 / 1e9,
+                          " Gbit/s a device; --nic-gbps or a cluster file gives yours");
+    case Assumption::kOneFastLink:
+      return absl::StrCat("assumed that all ", level.size,
+                          " devices of a node share its fast link; ",
+                          "for several nodes, write NODESxPER_NODExDEVICE");
+    case Assumption::kLatency:
+      break;
+  }
+  return absl::StrCat("level ", Quote(level.name), ": assumed a latency of ",
+                      FormatSeconds(level.link.latency_seconds));
+}
+
+std::string DescribeCause(const Distance::Cause& cause) {
+  if (cause.kind == Distance::kConstantChanged) return cause.subject + " changed";
+  if (cause.kind == Distance::kUntimedDevice) return "a device that was not timed";
+  if (cause.kind == Distance::kInference) return "inference";
+  if (cause.kind == Distance::kUnknownOperators) return "operators whose cost is unknown";
+  return absl::StrFormat("%s %.1f times %s theirs", cause.subject, cause.times,
+                         cause.kind == Distance::kAbove ? "above" : "below");
+}
+
+std::string DescribeEvidence(const Accuracy& accuracy, const Cluster& cluster) {
+  const std::string& runtime = cluster.runtime.name;
+  const char* from = accuracy.steps_prevail ? "from " : "mostly assumed, with ";
+  switch (accuracy.basis) {
+    case Accuracy::kPublishedSteps:
+      return absl::StrCat(from, accuracy.steps, " real steps of ", runtime, " on ",
+                          cluster.device.profile, " that were not fitted");
+    case Accuracy::kCalibratedSteps:
+      return absl::StrCat(from, "the ", accuracy.steps,
+                          " steps that the cluster was calibrated on");
+    case Accuracy::kNoInferenceMeasured:
+      return "assumed, since no inference was measured";
+    case Accuracy::kFewJobsCalibrated:
+      return absl::StrCat("assumed, since the cluster was calibrated on fewer than ",
+                          kFewestCalibratedJobs, " distinct jobs");
+    case Accuracy::kOtherDeviceCalibrated:
+      return absl::StrCat("assumed, since ", runtime, " was calibrated on other devices than ",
+                          cluster.device.name);
+    case Accuracy::kNoStepMeasured:
+      break;
+  }
+  return absl::StrCat("assumed, since no step of ", runtime, " on ", cluster.device.name,
+                      " was measured; `calibrate` measures it");
+}
+
+}  // namespace
+
+Warnings WarningsOf(const Cluster& cluster) {
+  Warnings warnings = cluster.warnings;
+  for (const Assumption& each : cluster.assumptions) {
+    warnings.push_back(DescribeAssumption(each, cluster));
+  }
+  return warnings;
+}
+
+Warnings WarningsOf(const Job& job) {
+  Warnings warnings = job.model.warnings;
+  std::ranges::move(WarningsOf(job.cluster), std::back_inserter(warnings));
+  const Device& device = job.cluster.device;
+  if (job.memory_limit_bytes > device.memory_bytes) {
+    warnings.push_back(absl::StrCat("the memory limit of ", FormatBytes(job.memory_limit_bytes),
+                                    " is more than the ", FormatBytes(device.memory_bytes),
+                                    " that the device has"));
+  }
+  const auto is_bf16 = [](const Tensor& tensor) { return tensor.type.dtype == DType::kBF16; };
+  if (!job.cluster.has_bf16 && std::ranges::any_of(job.model.graph.tensors, is_bf16)) {
+    warnings.push_back(device.name +
+                       " has no bf16, which is modelled as f16; train with --dtype f16");
+  }
+  return warnings;
+}
+
+Warnings WarningsOf(const SearchCaveats& caveats) {
+  Warnings warnings;
+  const auto warn = [&](const auto&... pieces) { warnings.push_back(absl::StrCat(pieces...)); };
+  constexpr std::string_view kBestSoFar = "; this is the best plan so far";
+  if (caveats.stopped == StopReason::kDeadline) {
+    warn("the time limit stopped the search", kBestSoFar);
+  }
+  if (caveats.stopped == StopReason::kHurried) warn(kHurried, kBestSoFar);
+  if (caveats.stopped == StopReason::kCancelled) warn(kInterrupted, kBestSoFar);
+  for (const IdleAxis& axis : caveats.idle_axes) {
+    warn(Describe(axis), "; no plan that was searched is faster for using them");
+  }
+  if (!caveats.micro_batching.ok()) {
+    warn("the batch cannot run as micro-batches: ", caveats.micro_batching.message());
+  }
+  if (caveats.host_bound) {
+    warn("the step waits for its host to launch kernels; ",
+         "more work for each device would use it better");
+  }
+  if (caveats.unreached_layouts > 0) {
+    warn(caveats.unreached_layouts, " conventional layouts were not reached, so a baseline may ",
+         "not be the best of its kind; `plan --full-sweep` evaluates them all");
+  }
+  if (!caveats.skipped_meshes.empty()) {
+    warn("the meshes ", QuoteList(caveats.skipped_meshes, 4),
+         " are too large to search for this model");
+  }
+  if (caveats.gap_left_open) {
+    warn("the graph is too wide for exact search on some meshes, ",
+         "and the work budget ended before the gap closed");
+  }
+  const auto warn_of_runs = [&](std::string_view how, std::optional<int> runs) {
+    if (!runs) return;
+    warn("the search and its bound cover the plans in which ", how, " as at most ", *runs,
+         " runs of adjacent ones");
+  };
+  warn_of_runs("each operator treats the mesh's axes", caveats.operator_runs);
+  warn_of_runs("the mesh's axes act", caveats.mesh_runs);
+  return warnings;
+}
+
+std::string Describe(const IdleAxis& axis) {
+  const std::string degree = absl::StrCat(axis.name, "=", axis.size);
+  if (!axis.op) {
+    return degree + " splits no matrix product, so its devices repeat each other's work";
+  }
+  return absl::StrCat(degree, " leaves devices idle: only ", axis.busy, " have a share of ",
+                      Quote(*axis.op));
+}
+
+std::string Describe(Inexpressible part) {
+  constexpr std::array kParts = {"a split of an inner factor", "an input that is a partial sum",
+                                 "an uneven split", "two mesh axes on one dimension"};
+  return kParts[static_cast<int>(part)];
+}
+
+std::string Describe(const WhatIf& what_if) {
+  if (what_if.change == WhatIf::kFasterDevices) return "devices twice as fast";
+  if (what_if.change == WhatIf::kFasterHost) return "a host twice as fast";
+  if (what_if.change == WhatIf::kLargerBatch) return "twice the batch (time for half of it)";
+  return absl::StrCat("the link ", Quote(what_if.link), " twice as fast");
+}
+
+std::string DescribeBasis(const Accuracy& accuracy, const Cluster& cluster) {
+  return DescribeEvidence(accuracy, cluster) +
+         (accuracy.raised_by ? "; more for " + DescribeCause(*accuracy.raised_by) : "");
+}
+
+std::string DescribeChangedCost(const v1::Cost& saved, const v1::Cost& now) {
+  const auto brief = [](const v1::Cost& cost) {
+    return absl::StrCat(FormatSeconds(cost.step_seconds()), " in ", Bytes(cost.peak_memory_bytes()),
+                        " of ", Bytes(cost.memory_limit_bytes()));
+  };
+  return absl::StrCat("the plan states ", brief(saved), ", but this release estimates it at ",
+                      brief(now), ": it was edited, or made under another cost model");
+}
+
+}  // namespace shardwright

@@ -1,0 +1,75 @@
+"""From Python keywords to the flags of the command line, which checks their values.
+
+The binary says which flags each verb has, so a new flag is a keyword with no change here.
+"""
+
+import difflib
+import functools
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardwright._client.binary import Argument, Content, run
+from shardwright._errors import BadInputError
+
+Cluster = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@functools.cache
+def _kinds() -> dict[str, dict[str, str]]:
+    """By verb and keyword: "switch", "value" or "repeatable"."""
+    kinds: dict[str, dict[str, str]] = {}
+    for verb, flag, kind in map(str.split, run(["list-flags"]).decode().splitlines()):
+        kinds.setdefault(verb, {})[flag.replace("-", "_")] = kind
+    return kinds
+
+
+def check_keywords(
+    function: str,
+    verb: str,
+    given: Mapping[str, Any],
+    also: Sequence[str] = (),
+    without: Sequence[str] = (),
+) -> None:
+    """A function takes its verb's flags, but for those of output; and `token`."""
+    known = [name for name in (*_kinds()[verb], "token", *also) if name not in without]
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known)}"
+            raise TypeError(f"{function}() has no keyword {name!r}; {hint}")
+
+
+def whole_number(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if not str(value).strip().isdecimal() or int(value) < 1:
+        raise BadInputError(f"{name} is {value!r}; give a whole number from 1")
+    return int(value)
+
+
+def to_flags(verb: str, options: Mapping[str, Any]) -> list[Argument]:
+    flags: list[Argument] = []
+    for name, value in options.items():
+        flag, kind = "--" + name.replace("_", "-"), _kinds()[verb][name]
+        if value is None:
+            continue
+        if kind == "switch":
+            flags += [flag] if value else []
+        elif name == "cluster" and isinstance(value, Mapping):
+            flags += [flag, Content("the cluster", json.dumps(dict(value)))]
+        elif isinstance(value, Content):
+            flags += [flag, value]
+        else:
+            texts = _texts(value)
+            for text in texts if kind == "repeatable" else [",".join(texts)]:
+                flags += [f"{flag}={text}"] if text else [flag, ""]
+    return flags
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        return [f"{key}={each}" for key, each in value.items()]
+    items = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(each) if isinstance(each, os.PathLike) else str(each) for each in items]

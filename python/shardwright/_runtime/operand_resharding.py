@@ -1,0 +1,279 @@
+"""Writes the code that brings values to their readers, for one graph."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree as pytree
+
+from shardwright._capture.capture import Captured
+from shardwright._capture.constants import Constants
+from shardwright._capture.ir import Value
+from shardwright._runtime import fusion, micro_batches, parameters, regather
+from shardwright._runtime.op_context import Writer
+from shardwright._spmd import async_resharding
+from shardwright._spmd.async_resharding import ReshardingPath
+from shardwright._spmd.groups import Rank
+from shardwright._spmd.layout import Layout
+from shardwright._spmd.resharding import Collective, Move, Step
+
+aten = torch.ops.aten
+Fields = Mapping[str, Any]
+
+
+class RankPlan:
+    """A captured graph and its schedule, on one rank."""
+
+    def __init__(
+        self,
+        captured: Captured,
+        schedule: Fields,
+        rank: Rank,
+        stored_dtypes: Mapping[str, torch.dtype],
+    ) -> None:
+        self.captured, self.schedule, self.rank = captured, schedule, rank
+        self.batching = micro_batches.Batching(schedule)
+        self.pipelined = len(schedule["stages"]) > 1
+        self.staged = self.pipelined or self.batching.count > 1
+        self.planned = {each["name"]: each for each in schedule["values"]}
+        self.ops = {op.name: op for op in captured.ops}
+        for planned in schedule["operators"]:
+            for name in planned["fused"]:
+                self.ops[planned["name"]] = fusion.fused(self.ops[planned["name"]], self.ops[name])
+        results = [value for op in captured.ops for value in op.outputs]
+        sources = [*captured.inputs.values(), *captured.parameters, *captured.constants]
+        self.values = {value.name: value for value in sources + results}
+        self.constants = Constants()
+        self._stored_dtypes = stored_dtypes
+        self._axis_names = [axis["name"] for axis in schedule["mesh"]["axes"]]
+        self._step = functools.cache(functools.partial(Step, rank=rank))
+
+    def layout(self, value: Value, text: str | None = None) -> Layout:
+        """By default, the one that it starts in."""
+        text = self.planned[value.name]["layout"] if text is None else text
+        return Layout.parse(text, self.batching.shape(value), self.rank.mesh)
+
+    def stored_dtype(self, value: Value) -> torch.dtype:
+        return self._stored_dtypes.get(value.name, value.dtype)
+
+    def steps(
+        self, value: Value, layout: Layout, route: Fields | None
+    ) -> tuple[list[Step], Layout]:
+        """From `layout`; and where they end."""
+        steps = []
+        for planned in route["steps"] if route else ():
+            axes = tuple(self._axis_names.index(name) for name in planned["axes"])
+            after = self.layout(value, planned["layout"])
+            steps.append(self._step(layout, after, axes))
+            layout = after
+        return steps, layout
+
+    def to_stored(self, value: Value) -> tuple[list[Step], Layout]:
+        return self.steps(value, self.layout(value), self.planned[value.name].get("to_stored"))
+
+
+@dataclass
+class Copy:
+    """A value in one layout. If it is dropped after the forward pass, `remat` makes it again."""
+
+    node: fx.Node
+    layout: Layout
+    remat: fx.Node | None = None
+    remade: list[fx.Node] = field(default_factory=list)  # Before any reader's backward pass.
+    gathered: fx.Node | None = None  # The remat, among those, of a parameter's first resharding.
+
+
+@dataclass
+class Prefetch:
+    """A parameter's resharding that runs in the background."""
+
+    path: ReshardingPath
+    pending: fx.Node | None = None
+    gradient_hook: fx.Node | None = None
+
+
+def _view(x: Tensor, *, views: Sequence[tuple[Any, Sequence[int]]]) -> Tensor:
+    for function, argument in views:
+        x = function(x, argument)
+    return x
+
+
+def _start_prefetch(x: Any, *, moves: Sequence[Move]) -> async_resharding.AsyncResharding:
+    return async_resharding.AsyncResharding(parameters.detached(x), moves)
+
+
+def _named(function: Any, verb: str, moves: Sequence[Move]) -> Any:
+    """So that the generated code says which collectives it is for."""
+    kinds = [move.__name__ for move in moves if isinstance(move, Collective)]
+    function.name = "_".join([verb, *kinds])
+    return function
+
+
+def _remat_of(x: Any, *, moves: Sequence[Move]) -> regather.Remat:
+    return regather.Remat(parameters.detached(x), moves)
+
+
+class Reader:
+    def __init__(self, rank_plan: RankPlan, writer: Writer) -> None:
+        self._rank_plan, self._writer = rank_plan, writer
+        self.nodes: dict[Value, fx.Node] = {}
+        self.held: dict[Value, Copy] = {}
+        self._prefetches: dict[Value, list[Prefetch]] = {}
+
+    def source(self, value: Value) -> fx.Node:
+        """For the whole batch."""
+        if value not in self.nodes:
+            self.nodes[value] = self._load(value)
+        return self.nodes[value]
+
+    def _load(self, value: Value) -> fx.Node:
+        writer = self._writer
+        if value.known:
+            return writer.table(value, lambda: self._rank_plan.constants.full(value).contiguous())
+        if value.formula is None:
+            # Here and not at the start, so that autograd hands over each gradient when it is ready.
+            return writer.call(parameters.local, writer.tensor(value.name), number=len(self.nodes))
+
+        def operand(leaf: Any) -> Any:
+            if isinstance(leaf, Value):
+                return self.source(leaf)
+            return writer.rank.device if isinstance(leaf, torch.device) else leaf
+
+        target, args, kwargs, index = value.formula
+        args, kwargs = pytree.tree_map(operand, (args, dict(kwargs)))
+        result = writer.call(target, *args, **kwargs)
+        returns = target._schema.returns
+        several = len(returns) > 1 or isinstance(returns[0].type, torch.ListType)
+        return writer.item(result, index) if several else result
+
+    def _start_of(self, value: Value) -> tuple[Layout, torch.dtype, Fields | None]:
+        """Where a value is when this graph gets it, and the resharding that it has yet to take."""
+        rank_plan = self._rank_plan
+        if not rank_plan.staged:
+            route = rank_plan.planned[value.name].get("to_stored")
+            return rank_plan.layout(value), rank_plan.stored_dtype(value), route
+        steps, layout = rank_plan.to_stored(value)
+        is_copy = any(step.copies for step in steps)
+        return layout, value.dtype if is_copy else rank_plan.stored_dtype(value), None
+
+    def _first_route(self, value: Value, read: Fields) -> tuple[Fields, bool]:
+        """That a parameter takes, and whether it does so once a step."""
+        once = self._start_of(value)[2]
+        planned = self._rank_plan.planned[value.name]
+        return once or planned.get("to_held", read["route"]), once is not None
+
+    def plan_prefetch(self, read: Fields) -> tuple[Prefetch, bool, bool] | None:
+        """For a parameter's first read. Also: whether it leaves, and returns, once a step."""
+        value = self._rank_plan.values[read["value"]]
+        if value.role != "parameter" or not (read["gradient"] or not value.trained):
+            return None
+        layout, dtype, _ = self._start_of(value)
+        route, once = self._first_route(value, read)
+        path = ReshardingPath.of(self._rank_plan.steps(value, layout, route)[0], dtype, value.dtype)
+        if not path.communicates:
+            return None
+        self._prefetches.setdefault(value, []).append(Prefetch(path))
+        each_time = self._rank_plan.planned[value.name]["gradient_with_optimizer"]
+        return self._prefetches[value][-1], once, once and not each_time
+
+    def start_prefetch(self, name: str, prefetch: Prefetch) -> fx.Node:
+        parameter = self._writer.tensor(name)
+        start = functools.partial(_start_prefetch, moves=prefetch.path.forward)
+        prefetch.pending = self._writer.call(
+            _named(start, "start", prefetch.path.forward), parameter
+        )
+        return prefetch.pending
+
+    def expect_gradient(self, name: str, prefetch: Prefetch) -> fx.Node:
+        source = self.source(self._rank_plan.values[name])
+        expect = functools.partial(async_resharding.AsyncGradient, moves=prefetch.path.backward)
+        prefetch.gradient_hook = self._writer.call(
+            _named(expect, "expect", prefetch.path.backward), source
+        )
+        return prefetch.gradient_hook
+
+    def _remat(self, copy: Copy, moves: Sequence[Move]) -> fx.Node:
+        return self._writer.call(regather.Remat, copy.remat or copy.node, moves=moves)
+
+    def _follow(self, copy: Copy, route: Fields | None, value: Value) -> Copy:
+        steps, layout = self._rank_plan.steps(value, copy.layout, route)
+        node = copy.node
+        for step in steps:
+            node = self._writer.call(step, node)
+        if route is None or not any(step.copies for step in steps):
+            return Copy(node, layout, copy.remat, copy.remade, copy.gathered)
+        again = self._remat(copy, [step.forward for step in steps]) if route["regather"] else None
+        return Copy(node, layout, again, copy.remade, copy.gathered)
+
+    def _finish_prefetch(self, value: Value, route: Fields, prefetch: Prefetch) -> Copy:
+        layout, dtype, _ = self._start_of(value)
+        steps, layout = self._rank_plan.steps(value, layout, route)
+        node = self._writer.call(
+            async_resharding.finish_prefetch, prefetch.gradient_hook, prefetch.pending
+        )
+        copies = any(step.copies for step in steps)
+        if not (route["regather"] if copies else dtype != value.dtype):
+            return Copy(node, layout)
+        parameter = self._writer.tensor(value.name)
+        remat = self._writer.call(_remat_of, parameter, moves=prefetch.path.forward)
+        return Copy(node, layout, remat, gathered=remat if copies else None)
+
+    def _take(self, value: Value) -> Copy:
+        layout, dtype, _ = self._start_of(value)
+        copy = Copy(self.source(value), layout)
+        where = self._rank_plan.batching.where(value)
+        if where and value.op is None:
+            part = (copy.node, self._writer.micro_batch)
+            copy.node = self._writer.call(micro_batches.take_part, *part, where=where)
+        if dtype == value.dtype:
+            return copy
+        # Only the master weights last through the step; their cast is made again.
+        node = self._writer.call(async_resharding.cast, copy.node, dtype=value.dtype)
+        cast = functools.partial(async_resharding.cast, dtype=value.dtype)
+        return Copy(node, layout, self._remat(copy, [cast]))
+
+    def _hold(self, value: Value, read: Fields) -> tuple[Copy, bool]:
+        """Also says whether the read's own resharding has been done."""
+        to_held = self._rank_plan.planned[value.name].get("to_held")
+        routes = [self._start_of(value)[2], to_held]
+        taken = None
+        if self._prefetches.get(value):
+            taken = self._first_route(value, read)[0]
+            copy = self._finish_prefetch(value, taken, self._prefetches[value].pop(0))
+        else:
+            copy = self._take(value)
+        for route in routes:
+            copy = copy if route is taken else self._follow(copy, route, value)
+        if copy.remat and to_held and to_held["regather"]:
+            copy.remade = [copy.remat]
+        return copy, taken is read["route"]
+
+    def read(self, read: Fields) -> Copy:
+        rank_plan, value = self._rank_plan, self._rank_plan.values[read["value"]]
+        route = read["route"]
+        if value not in self.held:
+            self.held[value], taken = self._hold(value, read)
+            route = None if taken else route
+        held = self.held[value]
+        if value.trained and not read["gradient"]:
+            node = self._writer.call(aten.detach.default, held.node)
+            held = Copy(node, held.layout, held.remat, held.remade, held.gathered)
+        copy = self._follow(held, route, value)
+        views = []
+        for view in read["views"]:
+            op = rank_plan.ops[view["operator"]]
+            value = op.outputs[0]
+            shape = rank_plan.layout(value, view["layout"]).local_shape(rank_plan.rank.at)
+            views.append(
+                (aten.permute.default, op.attrs["perm"])
+                if op.type == "transpose"
+                else (aten.reshape.default, list(shape))
+            )
+            copy.node = self._writer.call(views[-1][0], copy.node, views[-1][1])
+        if views and copy.remat and read["saved"]:  # A reshape may have had to copy.
+            copy.remat = self._remat(copy, [functools.partial(_view, views=views)])
+        copy.layout = rank_plan.layout(value, read["layout"])
+        return copy

@@ -1,0 +1,184 @@
+"""Makes the variants of a sharded module, capturing it again when its settings change."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwright import _api
+from shardwright._capture import state
+from shardwright._capture.arguments import Call
+from shardwright._capture.capture import Captured, capture_module
+from shardwright._capture.trace import Setting
+from shardwright._errors import BadInputError, CaptureError, NoFitError, PlanMismatchError
+from shardwright._graph import Graph
+from shardwright._plan import Plan
+from shardwright._runtime import matching, program
+from shardwright._runtime.operand_resharding import RankPlan
+from shardwright._runtime.variant import Variant
+from shardwright._spmd import dtensors
+from shardwright._spmd.groups import Rank
+from shardwright._spmd.layout import Layout
+
+Forward = Callable[..., Any]
+
+
+def _stored_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
+    return {name: held.get().dtype for name, held in state.held_tensors(model).items()}
+
+
+def _storage(x: Tensor) -> tuple[Any, ...]:
+    if not isinstance(x, DTensor):
+        return (x.dtype,)
+    return x.dtype, x.shape, x.device, x.device_mesh, x.placements, dtensors.owners_of(x)
+
+
+class VariantFactory:
+    """It holds no module, so copies of a module can share it."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: nn.Module,
+        captured: Captured,
+        layouts: Mapping[str, str],
+        rank: Rank,
+        dropout: bool,
+    ) -> None:
+        self.rank, self.call = rank, captured.call
+        self.holders, self.micro_batches = plan._holders, plan.micro_batches
+        self._plan, self._layouts, self._dropout = plan, layouts, dropout
+        self._plans = [plan]
+        held = state.held_tensors(model)
+        self._storage = {name: _storage(held[name].get()) for name in layouts}
+        self._aliases = {name: held[name].aliases for name in layouts}
+        self._computed = {x.name: x.dtype for x in captured.parameters}
+        self.has_fp32_weights = not self.call.dtype and torch.float32 in self._computed.values()
+
+    def tensors_of(self, model: nn.Module) -> dict[str, state.Held]:
+        """Refuses a model whose parameters are no longer those that the plan has laid out."""
+        held = state.held_tensors(model)
+        own = {name: each for name, each in held.items() if each.is_parameter}
+        for name in [*own, *self._storage]:
+            if name not in own or name not in self._storage:
+                change = "has been added" if name in own else "has been removed, renamed or tied"
+            elif own[name].aliases != self._aliases[name]:
+                change = "has been tied or untied"
+            elif own[name].get().dtype != self._storage[name][0]:
+                change = f"has become {own[name].get().dtype}"
+            elif _storage(own[name].get()) != self._storage[name]:
+                change = "has been replaced, which copy_() or assigning to .data would avoid,"
+            else:
+                continue
+            raise PlanMismatchError(
+                f"the parameter {name!r} {change} since the plan was applied; a plan lays out one "
+                "set of parameters, so change the model first, and then plan it"
+            )
+        return held
+
+    def _capture(
+        self, model: nn.Module, forward: Forward, call: Call, gradients: bool = True
+    ) -> Captured:
+        dtypes = _stored_dtypes(model) | self._computed
+        return capture_module(model, call, Setting(forward, dtypes, False, gradients))
+
+    def generate(
+        self, model: nn.Module, forward: Forward, captured: Captured, schedule: Mapping[str, Any]
+    ) -> Variant:
+        for text in captured.warnings:
+            warnings.warn(text, stacklevel=2)
+        rank_plan = RankPlan(captured, schedule, self.rank, _stored_dtypes(model))
+        own = program.generate(rank_plan, self._dropout)
+        dims = self._batch_dims(model, forward, captured, own.endings)
+        return Variant(rank_plan, own, dims, self.holders)
+
+    def _batch_dims(
+        self, model: nn.Module, forward: Forward, captured: Captured, endings: Sequence[Layout]
+    ) -> list[int | None]:
+        """A result can have the batch and yet end whole, as after an unknown operator. Only another
+        batch size tells that from a dimension that happens to be as large."""
+        batch, outputs = self.call.batch, dict(zip(captured.outputs, endings, strict=True))
+        unsure = [x for x in captured.results if x and batch in x.shape and not outputs[x].splits()]
+        dims = {}
+        if unsure and batch > 1 and self.rank.mesh.devices > 1:
+            with contextlib.suppress(CaptureError):  # Then its batch is fixed, and not told apart.
+                larger = self._capture(model, forward, self.call.with_batch(2 * batch))
+                for x, other in zip(captured.results, larger.results, strict=True):
+                    if x in unsure and x and other:
+                        sizes = enumerate(zip(x.shape, other.shape, strict=False))
+                        dims[x] = next((d for d, pair in sizes if pair == (batch, 2 * batch)), None)
+        return [dims.get(x) for x in captured.outputs]
+
+    def again(
+        self, model: nn.Module, forward: Forward, gradients: bool, may_plan: bool
+    ) -> tuple[Variant, Captured] | None:
+        """For the model as it is now. None if that needs another plan, and not `may_plan`."""
+        with torch.inference_mode(False):
+            captured = self._capture(model, forward, self.call, gradients)
+            plan = next((x for x in self._plans if not matching.difference(x, captured)), None)
+            if plan is None and not may_plan:
+                return None
+            if plan is None:
+                plan = self._plan_again(captured)
+                self._plans.append(plan)
+            schedule = matching.schedule_of(plan, captured)
+            return self.generate(model, forward, captured, schedule), captured
+
+    def _plan_again(self, captured: Captured) -> Plan:
+        difference = matching.difference(self._plan, captured)
+        change = f"the model's graph is no longer the plan's ({difference})"
+        try:
+            plan = self._search(captured)
+        except (BadInputError, NoFitError) as error:
+            raise PlanMismatchError(
+                f"{change}, and it cannot run with the plan's parameter layouts, stages and "
+                "micro-batches in the plan's memory; change the model first, and then plan it"
+            ) from error
+        warnings.warn(
+            f"{change}, so it gets a plan of its own, in which the parameters lie where they are",
+            stacklevel=2,
+        )
+        return plan
+
+    def _search(self, captured: Captured) -> Plan:
+        fields = self._plan._fields
+        ranks = self.rank.pipeline_size
+        stages = len(fields["pipeline"]["stages"]) if ranks > 1 else 1
+        plan = _api.plan(
+            Graph._of(captured.to_dict()),
+            cluster=fields["cluster"],
+            mesh=self.rank.mesh.sizes,
+            pin=self._layouts,
+            memory=max(int(fields["cost"]["memory_limit_bytes"]), self._plan.peak_memory_bytes),
+            optimizer="sgd" if fields["options"]["optimizer"] == "OPTIMIZER_SGD" else "adamw",
+            no_overlap=fields["options"]["no_overlap"],
+            no_fusion=fields["options"]["no_fusion"],
+            fix={"pp": ranks, "vpp": stages // ranks, "micro_batches": self.micro_batches},
+        )
+        return _cut_like(plan, self._plan, captured) if ranks > 1 else plan
+
+
+def _cut_like(plan: Plan, old: Plan, captured: Captured) -> Plan:
+    """Gives each block the stage that its parameters have in the old plan."""
+    fields = plan.to_dict()
+    known = {name: own["stages"] for name, own in matching.planned_parameters(old).items()}
+    starts = {block["first_operator"]: block for block in fields["blocks"]}
+    block, stage, reads = fields["blocks"][0], 0, []
+    for op in captured.ops:
+        block = starts.get(op.name, block)
+        for value in (x for x in op.inputs if x.role == "parameter"):
+            stage = next((own for own in known[value.name] if own >= stage), stage)
+            reads.append((value.name, block))
+        block["stage"] = stage
+    cut = {(name, block["stage"]) for name, block in reads}
+    if stage + 1 != len(old._fields["pipeline"]["stages"]) or any(
+        own not in known[name] for name, own in cut
+    ):
+        raise PlanMismatchError(
+            "in this mode the model cannot be cut into the plan's stages; plan with fix='pp=1'"
+        )
+    return Plan.from_dict(fields)

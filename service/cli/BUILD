@@ -1,0 +1,21 @@
+load("//bazel:part.bzl", "cc_part")
+
+# The verbs of the command line.
+cc_part(
+    name = "cli",
+    deps = [
+        "//base",
+        "//formats/import",
+        "//formats/import/builder",
+        "//formats/import/measurements",
+        "//formats/io",
+        "//formats/text",
+        "//protos:messages",
+        "//service/api",
+        "//service/batch",
+        "//service/client",
+        "//service/flags",
+        "//service/handlers",
+        "//service/server",
+    ],
+)

@@ -1,0 +1,201 @@
+#include "service/cli/requests.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <limits>
+
+#include "absl/strings/match.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "formats/import/measurements/read.h"
+#include "formats/import/readers.h"
+#include "formats/io/file.h"
+#include "formats/io/json.h"
+#include "service/flags/flag_values.h"
+#include "service/flags/options.h"
+
+namespace shardwright {
+namespace {
+
+using Text = Arguments::Text;
+
+// A captured graph has its batch and its mode written into its operators.
+absl::Status FollowCapture(const v1::Graph& graph, v1::JobOptions& options) {
+  if (options.inference() && !graph.capture().inference()) {
+    return BadInput("the graph was captured for training; capture the module again for inference");
+  }
+  options.set_inference(graph.capture().inference());
+  for (const v1::Dimension& dim : graph.dims()) {
+    if (dim.name() != "batch") continue;
+    if (options.batch() > 0 && options.batch() != dim.example()) {
+      return BadInput("--batch is ", options.batch(), ", but the graph was captured at ",
+                      dim.example(), "; capture the module again with that batch");
+    }
+    options.set_batch(dim.example());
+  }
+  return absl::OkStatus();
+}
+
+// A bare count of MiB, as nvidia-smi prints it, could be the bytes that a small model takes.
+absl::Status CheckMemoryHasUnit(const std::string& text, const v1::Graph& graph) {
+  constexpr double kMostMebibytes = 1 << 20;
+  constexpr double kFarTooLittle = 1e-3;  // Bytes for each parameter.
+  double parameters = 0;
+  for (const v1::Tensor& tensor : graph.parameters()) {
+    double elements = 1;
+    for (const auto& size : tensor.shape()) elements *= std::max(size.number_value(), 1.0);
+    parameters += elements;
+  }
+  return Size("--memory", text, std::min(kFarTooLittle * parameters, kMostMebibytes)).status();
+}
+
+template <typename Request>
+absl::Status AddModel(const Arguments& arguments, Request& request) {
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, *request.mutable_options()));
+  if constexpr (requires { request.cluster(); }) {
+    SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
+  }
+  SW_ASSIGN_OR_RETURN(*request.mutable_graph(), ReadModel(arguments.model));
+  if (const Text memory = arguments.Option("memory")) {
+    SW_RETURN_IF_ERROR(CheckMemoryHasUnit(*memory, request.graph()));
+  }
+  if (!request.graph().has_capture()) return absl::OkStatus();
+  return FollowCapture(request.graph(), *request.mutable_options());
+}
+
+absl::Status ReadFront(const std::string& path, google::protobuf::Message& front) {
+  SW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  SW_ASSIGN_OR_RETURN(const JsonDocument json, JsonDocument::Parse(bytes));
+  if (json.ListSize("points") == 0) return BadInput("it has no points, so it is not a front");
+  return json.ReadInto(front);
+}
+
+// A layout has an equals sign, and names no file.
+absl::Status ReadSide(const std::string& text, v1::DiffRequest::Side& side) {
+  if (std::error_code error; absl::StrContains(text, '=') &&
+                             !absl::EndsWithIgnoreCase(text, ".json") &&
+                             !std::filesystem::exists(text, error)) {
+    side.set_layout(Printable(text));
+    return absl::OkStatus();
+  }
+  SW_ASSIGN_OR_RETURN(*side.mutable_plan(), ReadPlan(text));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<v1::PlanRequest> MakePlanRequest(const Arguments& arguments) {
+  v1::PlanRequest request;
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, *request.mutable_search()));
+  request.set_include_cost_graph(arguments.cost_graph.has_value());
+  SW_RETURN_IF_ERROR(AddModel(arguments, request));
+  return request;
+}
+
+absl::StatusOr<v1::FrontierRequest> MakeFrontierRequest(const Arguments& arguments) {
+  v1::FrontierRequest request;
+  SW_ASSIGN_OR_RETURN(const int64_t points, Whole("--points", arguments.points, 2));
+  request.set_points(
+      static_cast<int32_t>(std::min<int64_t>(points, std::numeric_limits<int32_t>::max())));
+  SW_ASSIGN_OR_RETURN(*request.mutable_request(), MakePlanRequest(arguments));
+  return request;
+}
+
+absl::StatusOr<v1::ScalingRequest> MakeScalingRequest(const Arguments& arguments) {
+  v1::ScalingRequest request;
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, request));
+  SW_ASSIGN_OR_RETURN(*request.mutable_request(), MakePlanRequest(arguments));
+  return request;
+}
+
+absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& arguments) {
+  if (arguments.plan.has_value() == arguments.layout.has_value()) {
+    return BadInput("give either --plan FILE or --layout SPEC");
+  }
+  v1::EvaluateRequest request;
+  SW_RETURN_IF_ERROR(AddModel(arguments, request));
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, request));
+  if (arguments.layout) request.set_layout(Printable(*arguments.layout));
+  if (arguments.plan) {
+    SW_ASSIGN_OR_RETURN(*request.mutable_plan(), ReadPlan(*arguments.plan));
+  }
+  return request;
+}
+
+absl::StatusOr<v1::CalibrateRequest> MakeCalibrateRequest(const Arguments& arguments) {
+  v1::CalibrateRequest request;
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, request));
+  if (!arguments.cluster.empty()) {
+    SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
+  }
+  for (const std::string& file : arguments.files) {
+    SW_ASSIGN_OR_RETURN(*request.add_measurements(), ReadMeasurements(file));
+  }
+  return request;
+}
+
+absl::StatusOr<v1::ExportRequest> MakeExportRequest(const Arguments& arguments) {
+  v1::ExportRequest request;
+  request.set_format(Printable(arguments.format));
+  request.set_json(arguments.json);
+  SW_ASSIGN_OR_RETURN(*request.mutable_plan(), ReadPlan(arguments.plan.value_or("")));
+  if (arguments.model.empty()) return request;
+  if (Keyword(arguments.format) == "onnx") {
+    SW_ASSIGN_OR_RETURN(*request.mutable_onnx_model(),
+                        At(Printable(arguments.model), ReadFile(arguments.model)));
+  } else {
+    SW_ASSIGN_OR_RETURN(*request.mutable_graph(), ReadModel(arguments.model));
+  }
+  return request;
+}
+
+absl::StatusOr<v1::ReportRequest> MakeReportRequest(const Arguments& arguments) {
+  v1::ReportRequest request;
+  SW_ASSIGN_OR_RETURN(*request.mutable_plan(), ReadPlan(arguments.plan.value_or("")));
+  if (const Text& path = arguments.frontier) {
+    SW_RETURN_IF_ERROR(At(Printable(*path), ReadFront(*path, *request.mutable_frontier())));
+  }
+  if (const Text& path = arguments.scaling) {
+    SW_RETURN_IF_ERROR(At(Printable(*path), ReadFront(*path, *request.mutable_scaling())));
+  }
+  return request;
+}
+
+absl::StatusOr<v1::ExplainRequest> MakeExplainRequest(const Arguments& arguments) {
+  if (arguments.Option("alternatives") && arguments.op.empty()) {
+    return BadInput("--alternatives needs --op");
+  }
+  v1::ExplainRequest request;
+  request.set_op(Printable(arguments.op));
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, request));
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, *request.mutable_search()));
+  SW_ASSIGN_OR_RETURN(*request.mutable_plan(), ReadPlan(arguments.plan.value_or("")));
+  return request;
+}
+
+absl::StatusOr<v1::DiffRequest> MakeDiffRequest(const Arguments& arguments) {
+  if (arguments.second.has_value() == arguments.layout.has_value()) {
+    return BadInput("give two plans, or a plan and a layout");
+  }
+  v1::DiffRequest request;
+  SW_RETURN_IF_ERROR(ReadSide(arguments.plan.value_or(""), *request.mutable_before()));
+  if (arguments.layout) request.mutable_after()->set_layout(Printable(*arguments.layout));
+  if (arguments.second) SW_RETURN_IF_ERROR(ReadSide(*arguments.second, *request.mutable_after()));
+  return request;
+}
+
+absl::StatusOr<v1::InspectRequest> MakeInspectRequest(const Arguments& arguments) {
+  v1::InspectRequest request;
+  SW_RETURN_IF_ERROR(AddModel(arguments, request));
+  return request;
+}
+
+absl::StatusOr<v1::ListStrategiesRequest> MakeStrategiesRequest(const Arguments& arguments) {
+  v1::ListStrategiesRequest request;
+  request.set_op(Printable(arguments.op));
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, request));
+  SW_RETURN_IF_ERROR(AddModel(arguments, request));
+  return request;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,15 @@
+load("//bazel:part.bzl", "cc_part")
+
+# The flags of the command line.
+cc_part(
+    name = "flags",
+    alone = ["arguments.cc"],
+    deps = [
+        "//base",
+        "//formats/proto",
+        "//graph",
+        "//protos:messages",
+        "@conda//:cli11",
+        "@conda//:protobuf",
+    ],
+)

@@ -1,0 +1,129 @@
+#include "service/flags/options.h"
+
+#include <google/protobuf/message.h>
+#include <google/protobuf/text_format.h>
+
+#include <algorithm>
+#include <limits>
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "base/status.h"
+#include "base/text.h"
+#include "formats/proto/flags.h"
+#include "graph/mesh.h"
+#include "service/flags/flag_values.h"
+
+namespace shardwright {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+// OPTIMIZER_SGD is written sgd. The first value is the one that ends in UNSPECIFIED.
+absl::StatusOr<std::string> EnumValue(const std::string& flag, const std::string& text,
+                                      const google::protobuf::EnumDescriptor& type) {
+  const size_t prefix = absl::StripSuffix(type.value(0)->name(), "UNSPECIFIED").size();
+  std::vector<std::string> names;
+  for (int i = 1; i < type.value_count(); ++i) {
+    const std::string value(type.value(i)->name());
+    names.push_back(absl::StrReplaceAll(absl::AsciiStrToLower(value.substr(prefix)), {{"_", "-"}}));
+    if (Keyword(names.back()) == Keyword(text)) return value;
+  }
+  return BadInput(flag, " is ", Quote(text), "; use ", absl::StrJoin(names, " or "));
+}
+
+// One value, checked, in protobuf's text format.
+absl::StatusOr<std::string> Literal(const std::string& flag, const std::string& text,
+                                    const v1::Flag& rules, const FieldDescriptor& field) {
+  switch (field.cpp_type()) {
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return "true";
+    case FieldDescriptor::CPPTYPE_STRING:
+      return absl::StrCat("\"", absl::CEscape(Printable(text)), "\"");
+    case FieldDescriptor::CPPTYPE_ENUM:
+      return EnumValue(flag, text, *field.enum_type());
+    case FieldDescriptor::CPPTYPE_FLOAT:
+    case FieldDescriptor::CPPTYPE_DOUBLE: {
+      SW_ASSIGN_OR_RETURN(const double number, Number(flag, text));
+      if (number == 0 && rules.positive()) return BadInput(flag, " is 0; give a positive number");
+      return absl::StrFormat("%.17g", number);
+    }
+    default: {
+      SW_ASSIGN_OR_RETURN(const int64_t whole, rules.syntax() != v1::Flag::SYNTAX_SIZE
+                                                   ? Whole(flag, text, rules.positive() ? 1 : 0)
+                                               : rules.positive()
+                                                   ? Size(flag, text)
+                                                   : SizeOrZero(flag, text, 1 << 20));
+      const bool narrow = field.cpp_type() == FieldDescriptor::CPPTYPE_INT32;
+      return absl::StrCat(narrow ? std::min<int64_t>(whole, std::numeric_limits<int32_t>::max())
+                                 : whole);
+    }
+  }
+}
+
+// The same for each value of a field that is not a map.
+absl::StatusOr<std::vector<std::string>> Literals(const std::string& flag, const FlagField& option,
+                                                  std::vector<std::string> texts) {
+  if (option.flag.syntax() == v1::Flag::SYNTAX_MESH) {
+    SW_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, At(flag, ParseMeshSizes(texts[0])));
+    return std::vector{absl::StrJoin(sizes, ",")};
+  }
+  if (option.field.is_repeated() && !option.repeatable) {
+    texts = absl::StrSplit(std::string(texts[0]), ',', absl::SkipWhitespace());
+  }
+  for (std::string& text : texts) {
+    SW_ASSIGN_OR_RETURN(text, Literal(flag, text, option.flag, option.field));
+  }
+  return texts;
+}
+
+absl::StatusOr<std::vector<std::string>> MapEntries(const std::string& flag,
+                                                    const FlagField& option,
+                                                    const std::vector<std::string>& texts) {
+  const google::protobuf::Descriptor& entry = *option.field.message_type();
+  std::vector<std::string> entries;
+  std::set<std::string> keys;
+  for (const std::string& text : texts) {
+    const size_t equals = text.rfind('=');
+    if (equals == std::string::npos) {
+      return BadInput(flag, " is ", Quote(text), "; write ", option.flag.metavar());
+    }
+    const std::string name = Printable(text.substr(0, equals));
+    if (!keys.insert(name).second) return BadInput(flag, " ", Quote(name), " is given twice");
+    SW_ASSIGN_OR_RETURN(const std::string key, Literal(flag, name, option.flag, *entry.map_key()));
+    SW_ASSIGN_OR_RETURN(const std::string value,
+                        Literal(absl::StrCat(flag, " ", name), text.substr(equals + 1), option.flag,
+                                *entry.map_value()));
+    entries.push_back(absl::StrCat("{key: ", key, " value: ", value, "}"));
+  }
+  return entries;
+}
+
+}  // namespace
+
+absl::Status ReadOptions(const Arguments& arguments, Message& message) {
+  for (const FlagField& option : FlagFields(*message.GetDescriptor())) {
+    const auto given = arguments.options.find(option.name);
+    if (given == arguments.options.end() || given->second.empty()) continue;
+    const std::string flag = "--" + option.name;
+    SW_ASSIGN_OR_RETURN(const std::vector<std::string> values,
+                        option.field.is_map() ? MapEntries(flag, option, given->second)
+                                              : Literals(flag, option, given->second));
+    const std::string value =
+        option.field.is_repeated() ? "[" + absl::StrJoin(values, ",") + "]" : values[0];
+    if (!google::protobuf::TextFormat::MergeFromString(
+            absl::StrCat(option.field.name(), ": ", value), &message)) {
+      return BadInput(flag, " cannot hold ", Quote(value));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardwright

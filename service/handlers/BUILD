@@ -1,0 +1,29 @@
+load("//bazel:part.bzl", "cc_part")
+
+# One handler for each call.
+cc_part(
+    name = "handlers",
+    deps = [
+        "//base",
+        "//costmodel/hardware",
+        "//costmodel/kernels",
+        "//costmodel/step",
+        "//formats/calibration",
+        "//formats/export",
+        "//formats/export/iopddl",
+        "//formats/import/iopddl",
+        "//formats/io",
+        "//formats/proto",
+        "//formats/report",
+        "//formats/text",
+        "//graph",
+        "//ops_info",
+        "//passes",
+        "//protos:messages",
+        "//service/api",
+        "//strategy",
+        "//strategy/baselines",
+        "//strategy/solver",
+        "//strategy/space",
+    ],
+)

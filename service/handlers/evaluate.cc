@@ -1,0 +1,59 @@
+#include "base/status.h"
+#include "formats/proto/graph.h"
+#include "formats/proto/plan.h"
+#include "formats/proto/saved_plan.h"
+#include "formats/text/warnings.h"
+#include "service/handlers/local_api.h"
+#include "strategy/baselines/conventional.h"
+#include "strategy/space/layout_check.h"
+
+namespace shardwright {
+namespace {
+
+absl::StatusOr<EvaluatedSharding> EvaluateListed(const Job& job, const std::string& text,
+                                                 Warnings& warnings) {
+  const std::string place = "layout " + Quote(text);
+  SW_ASSIGN_OR_RETURN(const Choices given, Choices::Parse(text, place));
+  const Workload workload(job, given.attention == 1);
+  SW_ASSIGN_OR_RETURN(const LayoutSpec spec, At(place, CompleteLayout(given, workload)));
+  SW_ASSIGN_OR_RETURN(EvaluatedSharding evaluated, EvaluateLayout(workload, spec));
+  for (const IdleAxis& axis : FindIdleAxes(*evaluated.model, evaluated.sharding)) {
+    warnings.push_back(Describe(axis));
+  }
+  return evaluated;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateRequest& request) {
+  if (!request.has_plan() && !request.has_layout()) {
+    return BadInput("give a plan or a layout to evaluate");
+  }
+  SW_ASSIGN_OR_RETURN(v1::JobOptions options,
+                      WithRuntimeOf(request.layout(), "layout " + Quote(request.layout()),
+                                    WithDefaultsOf(request.plan(), request.options())));
+  Warnings warnings;
+  if (request.options().dtype().empty() && ReplaceFp8(options)) warnings.emplace_back(kFp8Warning);
+  SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
+                      JobFromProto(request.graph(), request.cluster(), options));
+  const Job job = prepared.job();
+  SW_ASSIGN_OR_RETURN(const EvaluatedSharding evaluated,
+                      request.has_plan() ? At("plan", EvaluateSaved(job, request.plan()))
+                                         : EvaluateListed(job, request.layout(), warnings));
+  std::vector<Baseline> baselines;
+  if (request.has_plan() || request.baselines()) {
+    ThreadPool pool(limits_.threads);
+    const Workload workload(job);
+    const auto stop = [&] { return limits_.OutOfTime(); };
+    SW_ASSIGN_OR_RETURN(const Sweep sweep, SweepLayouts(workload, {.should_stop = stop}, pool));
+    SW_ASSIGN_OR_RETURN(baselines, EvaluateBaselines(workload, sweep, std::nullopt, pool, stop));
+    std::ranges::move(WarningsOf(SearchCaveats{.unreached_layouts = sweep.unreached}),
+                      std::back_inserter(warnings));
+  }
+  v1::EvaluateResponse response;
+  *response.mutable_plan() = PlanToProto(job, evaluated, baselines);
+  AddJob(prepared, request.graph(), options, warnings, *response.mutable_plan());
+  return response;
+}
+
+}  // namespace shardwright

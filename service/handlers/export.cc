@@ -1,0 +1,126 @@
+#include "base/status.h"
+#include "formats/export/exporters.h"
+#include "formats/io/json.h"
+#include "formats/proto/saved_plan.h"
+#include "formats/report/report.h"
+#include "formats/text/plan_terms.h"
+#include "formats/text/summaries.h"
+#include "formats/text/warnings.h"
+#include "service/handlers/local_api.h"
+
+namespace shardwright {
+namespace {
+
+v1::ExportResponse Plainly(std::string text) {
+  v1::ExportResponse response;
+  response.set_text(std::move(text));
+  return response;
+}
+
+template <typename Document>
+absl::StatusOr<v1::ExportResponse> Respond(const absl::StatusOr<Document>& document) {
+  SW_RETURN_IF_ERROR(At("plan", document.status()));
+  v1::ExportResponse response;
+  SW_ASSIGN_OR_RETURN(*response.mutable_text(), ToJson(*document));
+  if constexpr (requires { document->warnings(); }) {
+    *response.mutable_warnings() = document->warnings();
+  }
+  return response;
+}
+
+absl::StatusOr<v1::ExportResponse> ExportTrace(const SavedPlan& saved) {
+  constexpr int64_t kMostPasses = 1 << 16;
+  SW_ASSIGN_OR_RETURN(const StepEvents step_events,
+                      ListStepEvents(saved.job(), saved.evaluated.sharding, kMostPasses));
+  v1::ExportResponse response = Plainly(ToChromeTrace(saved.plan, step_events));
+  if (step_events.micro_batches < saved.plan.micro_batches()) {
+    response.add_warnings(absl::StrCat("the trace has ", step_events.micro_batches, " of the ",
+                                       saved.plan.micro_batches(),
+                                       " micro-batches; the others repeat the middle"));
+  }
+  return response;
+}
+
+absl::StatusOr<v1::ExportResponse> RespondWith(
+    const absl::StatusOr<v1::FrameworkSettings>& settings, bool json) {
+  SW_ASSIGN_OR_RETURN(v1::ExportResponse response, Respond(settings));
+  if (!json) response.set_text(settings->text());
+  return response;
+}
+
+absl::StatusOr<v1::ExportResponse> ExportStrategyFile(const v1::Plan& plan) {
+  SW_ASSIGN_OR_RETURN(const v1::MindSporeAnnotations all, At("plan", ToMindSpore(plan)));
+  v1::ExportResponse response;
+  SW_ASSIGN_OR_RETURN(*response.mutable_text(), ToJson(all.strategy_file()));
+  *response.mutable_warnings() = all.warnings();
+  return response;
+}
+
+absl::StatusOr<v1::ExportResponse> ExportOnnx(const v1::ExportRequest& request) {
+  if (request.onnx_model().empty()) return BadInput("onnx annotates the model; give --model FILE");
+  v1::ExportResponse response;
+  Warnings warnings;
+  SW_ASSIGN_OR_RETURN(*response.mutable_onnx_model(),
+                      AnnotateOnnx(request.plan(), request.onnx_model(), warnings));
+  AddWarnings(warnings, response);
+  return response;
+}
+
+// The formats that repeat what the plan itself says.
+absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& request,
+                                                 std::string_view format) {
+  const v1::Plan& plan = request.plan();
+  if (format == "jax") return Respond(ToJax(plan));
+  if (format == "torch") return Respond(ToTorch(plan));
+  if (format == "paddle") return Respond(ToPaddle(plan));
+  if (format == "mindspore") return Respond(ToMindSpore(plan));
+  if (format == "mindsporestrategy") return ExportStrategyFile(plan);
+  if (format == "onnx") return ExportOnnx(request);
+  if (format == "megatron") return RespondWith(ToMegatron(plan), request.json());
+  if (format == "torchtitan") return RespondWith(ToTorchtitan(plan), request.json());
+  return BadInput("--format is ", Quote(request.format()),
+                  "; use jax, torch, paddle, mindspore, mindspore-strategy, onnx, megatron, "
+                  "torchtitan, schedule, trace, dot, json or summary");
+}
+
+absl::StatusOr<v1::ExportResponse> ExportOpened(const v1::ExportRequest& request,
+                                                std::string_view format, const SavedPlan& saved) {
+  if (format == "trace") return ExportTrace(saved);
+  if (format == "dot") return Plainly(ToDot(saved.plan));
+  if (format == "schedule") {
+    return Respond(
+        ToSchedule(saved.prepared.job(), *saved.evaluated.model, saved.evaluated.sharding));
+  }
+  return ExportAsSaved(request, format);
+}
+
+}  // namespace
+
+absl::StatusOr<v1::ExportResponse> LocalApi::Export(const v1::ExportRequest& request) {
+  const v1::Plan& plan = request.plan();
+  SW_RETURN_IF_ERROR(At("plan", CheckIsPlan(plan)));
+  const std::string format = Keyword(request.format());
+  // These two show the file as it is, so that a plan can be looked at while it is being edited.
+  if (format == "json") {
+    SW_ASSIGN_OR_RETURN(std::string json, ToJson(plan));
+    return Plainly(std::move(json));
+  }
+  if (format == "summary") {
+    return Plainly(plan.has_search() && !Fits(plan.cost()) ? ExplainNoFit(plan)
+                                                           : SummarizePlan(plan));
+  }
+  const v1::Graph* graph = request.has_graph() ? &request.graph() : nullptr;
+  if (plan.graph_gzip().empty() && format != "trace" && format != "dot" && format != "schedule") {
+    return ExportAsSaved(request, format);
+  }
+  SW_ASSIGN_OR_RETURN(const auto saved, At("plan", SavedPlan::Open(plan, graph)));
+  SW_ASSIGN_OR_RETURN(v1::ExportResponse response, ExportOpened(request, format, *saved));
+  AddWarnings(saved->warnings, response);
+  if (!saved->warnings.empty() && (format == "megatron" || format == "torchtitan")) {
+    response.add_warnings(
+        "these settings and predictions are the file's own; `plan` finds current ones");
+  }
+  return response;
+}
+
+}  // namespace shardwright

@@ -1,0 +1,26 @@
+// One search, from its request to its plan.
+#pragma once
+
+#include <memory>
+
+#include "formats/proto/job.h"
+#include "service/api/api.h"
+#include "service/api/call_limits.h"
+#include "strategy/planner.h"
+
+namespace shardwright {
+
+// Told of better plans that fit, on the calling thread, as often as costs the search little.
+using PlanObserver = std::function<void(const v1::Plan&)>;
+
+absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
+                                            const CallLimits& limits,
+                                            const Api::ProgressObserver& observer,
+                                            const PlanObserver& on_best = nullptr);
+
+// The search alone, with the time limit of `options` from now on. The result points into `job`.
+absl::StatusOr<PlannerResult> SearchPrepared(std::shared_ptr<const PreparedJob> job,
+                                             const v1::SearchOptions& options,
+                                             const CallLimits& limits);
+
+}  // namespace shardwright

@@ -1,0 +1,37 @@
+// The layouts that people write by hand, built as their frameworks would, with no search.
+#pragma once
+
+#include "costmodel/step/sharding.h"
+#include "strategy/space/layout_spec.h"
+
+namespace shardwright {
+
+Mesh StageMesh(const LayoutSpec& spec);
+
+// Equal numbers of layers, as far as they go; the first and last stages are the last to get one
+// more. There must be no more stages than layers.
+int EvenLayers(int layers, int stages, int stage);
+std::vector<int> EvenCuts(const Model& model, int stages);
+
+// Every layer at `level`, and no other block.
+std::vector<Recompute> RecomputeLayers(const Model& model, Recompute level);
+
+// `model` is that of one micro-batch. With fewer layers than stages, as in a folded model, the
+// blocks are not given their stages.
+Sharding ConventionalSharding(const Model& model, const LayoutSpec& spec);
+
+// Changes a conventional sharding to `spec`, which may differ in `zero` and `recompute` alone.
+void ChangeStorage(const Model& model, const LayoutSpec& spec, Sharding& sharding);
+
+// A mesh axis on which a matrix product leaves some devices with nothing to do, as 16 ways do to
+// 8 heads.
+struct IdleAxis {
+  std::string name;
+  int64_t size;
+  // The product that uses fewest devices, if the axis splits any; and how many that uses.
+  std::optional<std::string> op;
+  int64_t busy = 0;
+};
+std::vector<IdleAxis> FindIdleAxes(const Model& model, const Sharding& sharding);
+
+}  // namespace shardwright

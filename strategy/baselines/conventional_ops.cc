@@ -1,0 +1,214 @@
+#include "strategy/baselines/conventional_ops.h"
+
+#include <algorithm>
+
+namespace shardwright {
+namespace {
+
+template <typename Predicate>
+std::optional<Choice> SplitFirst(const Rule& rule, Predicate wanted) {
+  // A minor factor, such as a head's own size, is the last resort.
+  for (const bool minor : {false, true}) {
+    for (int f = 0; f < rule.factors.size(); ++f) {
+      const Factor& factor = rule.factors[f];
+      if (factor.splittable() && factor.minor == minor && wanted(factor)) {
+        return Choice{Choice::kSplit, f};
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+// By operator: it chooses or weighs experts. Tensor parallelism leaves such a router whole.
+std::vector<bool> FindRouters(const Model& model) {
+  std::vector<bool> is_router(model.op_count());
+  for (OpId op = model.op_count() - 1; op >= 0; --op) {
+    const std::vector<TensorId>& inputs = model.graph.ops[op].inputs;
+    const bool experts = model.rule(op).traits.kernel == Kernel::kExperts;
+    if (!experts && (!is_router[op] || model.rule(op).contracts())) continue;
+    for (size_t i = experts ? 3 : 0; i < inputs.size(); ++i) {
+      const OpId producer = model.value(inputs[i]).producer;
+      if (producer != kNone) is_router[producer] = true;
+    }
+  }
+  return is_router;
+}
+
+class Chooser {
+ public:
+  Chooser(const Model& model, const LayoutSpec& spec, Sharding& sharding)
+      : model_(model),
+        spec_(spec),
+        axes_(spec),
+        sharding_(sharding),
+        is_router_(FindRouters(model)),
+        tensor_parallel_(model.values.size()),
+        sequence_(model.values.size(), kNone) {}
+
+  void Choose(OpId op) {
+    const Rule& rule = model_.rule(op);
+    const std::optional<Choice> sequence = Sequence(op);
+    Strategy strategy;
+    const Choice data = SplitFirst(rule, std::mem_fn(&Factor::batch)).value_or(Unsplit(op));
+    if (axes_.dp != kNone) strategy[axes_.dp] = data;
+    if (axes_.ep != kNone) {
+      const bool routed = data.splits() && rule.experts() != nullptr && rule.experts()->size > 1;
+      strategy[axes_.ep] = {routed ? Choice::kRouted : data.kind, data.index};
+    }
+    if (axes_.tp != kNone) {
+      const std::optional<Choice> split = is_router_[op] ? std::nullopt : TensorParallel(op);
+      const bool along = spec_.sp && Result(op).from_parameter && sequence;
+      strategy[axes_.tp] = split ? *split : (along ? *sequence : Choice{});
+      for (const TensorId t : model_.graph.ops[op].outputs) {
+        tensor_parallel_[model_.value_of[t]] = split.has_value();
+      }
+    }
+    const std::optional<Choice> heads = Heads(rule, strategy);
+    if (axes_.cp != kNone) strategy[axes_.cp] = heads.value_or(sequence.value_or(Unsplit(op)));
+    strategy = NestInMeshOrder(strategy);
+    if (heads && axes_.tp != kNone && strategy[axes_.tp].order > 0 &&
+        strategy[axes_.tp].index == heads->index) {
+      std::swap(strategy[axes_.cp].order, strategy[axes_.tp].order);
+    }
+    sharding_.ops[op].strategy = strategy;
+  }
+
+ private:
+  const Value& Input(OpId op, int i) const { return model_.value(model_.graph.ops[op].inputs[i]); }
+  const Value& Result(OpId op) const { return model_.value(model_.graph.ops[op].outputs[0]); }
+
+  // Work on parameters alone leaves its gradient to be reduced at the parameter.
+  Choice Unsplit(OpId op) const {
+    const bool later = !Result(op).from_input && model_.rule(op).has_backward();
+    return {later ? Choice::kReplicated : Choice::kInvariant};
+  }
+
+  std::optional<Choice> FindSequence(OpId op) const {
+    const Rule& rule = model_.rule(op);
+    if (rule.traits.kernel == Kernel::kAttention) {
+      return SplitFirst(rule, [](const Factor& f) { return f.role == GemmRole::kRows; });
+    }
+    for (int i = 0; i < rule.input_count; ++i) {
+      const TensorId input = model_.graph.ops[op].inputs[i];
+      const int index = sequence_[model_.value_of[input]];
+      if (index == kNone) continue;
+      const auto same = [&](const Factor& f) {
+        return f.parts[i] && f.parts[i]->StartsWith(model_.parts[input][index].part);
+      };
+      if (auto split = SplitFirst(rule, same)) return split;
+    }
+    if (!Result(op).from_input || !Result(op).from_parameter) return std::nullopt;
+    return SplitFirst(rule, [&](const Factor& f) {
+      const std::optional<Part>& part = f.parts[rule.input_count];
+      return !f.batch && f.kind == FactorKind::kFree && part && part->dim > 0 &&
+             part->dim + 1 < rule.output(0).type.shape.size();
+    });
+  }
+
+  // The factor that runs along the sequence. Notes where the results have it.
+  std::optional<Choice> Sequence(OpId op) {
+    const std::optional<Choice> split = FindSequence(op);
+    const Rule& rule = model_.rule(op);
+    for (int i = 0; split && i < rule.output_count(); ++i) {
+      const TensorId result = model_.graph.ops[op].outputs[i];
+      const std::optional<Part>& own = rule.factors[split->index].parts[rule.input_count + i];
+      for (int index = 0; own && index < model_.parts[result].size(); ++index) {
+        if (model_.parts[result][index].part.StartsWith(*own)) {
+          sequence_[model_.value_of[result]] = index;
+        }
+      }
+    }
+    return split;
+  }
+
+  // Ulysses shares out the heads that tensor parallelism leaves a device.
+  std::optional<Choice> Heads(const Rule& rule, const Strategy& strategy) const {
+    if (axes_.cp == kNone || spec_.cp_mode != ContextMode::kUlysses ||
+        rule.traits.kernel != Kernel::kAttention) {
+      return std::nullopt;
+    }
+    std::optional<Choice> best;
+    int64_t most = 0;
+    for (int f = 0; f < rule.factors.size(); ++f) {
+      const Factor& factor = rule.factors[f];
+      if (factor.role != GemmRole::kBatch || factor.batch || !factor.splittable()) continue;
+      const int64_t left = std::min(
+          CeilDiv(factor.size, axes_.mesh.GroupSize(AxesSplitting(strategy, f))), spec_.cp);
+      if (left > most) std::tie(best, most) = std::pair(Choice{Choice::kSplit, f}, left);
+    }
+    return best;
+  }
+
+  // The factor on which an input arrives split from an earlier tensor-parallel operator.
+  std::optional<Choice> Follow(OpId op, bool has_parameter) const {
+    for (int i = 0; i < model_.rule(op).input_count; ++i) {
+      const Value& value = Input(op, i);
+      if (!tensor_parallel_[model_.value_of[value.tensor]]) continue;
+      const Placement arriving =
+          model_
+              .TranslateLayout(SourceLayout(model_, sharding_, value), value.tensor,
+                               model_.graph.ops[op].inputs[i], axes_.mesh)
+              .value_or(Layout{})[axes_.tp];
+      const auto same = [&](const Factor& f) {
+        const bool is_norm = has_parameter && f.kind == FactorKind::kStatistics;
+        return arriving.split() && f.parts[i] && f.parts[i]->StartsWith(arriving.part) && !is_norm;
+      };
+      if (auto split = SplitFirst(model_.rule(op), same)) return split;
+    }
+    return std::nullopt;
+  }
+
+  // A weight splits by columns, unless its input arrives split, in which case it splits by rows.
+  // A table that the data looks up splits by vocabulary.
+  std::optional<Choice> TensorParallel(OpId op) const {
+    const Rule& rule = model_.rule(op);
+    if (rule.traits.kernel == Kernel::kExperts) {
+      return SplitFirst(rule, [](const Factor& f) { return f.role == GemmRole::kColumns; });
+    }
+    int weight = kNone;
+    for (int i = 0; i < rule.input_count; ++i) {
+      if (i != rule.traits.addend && Input(op, i).from_parameter && !Input(op, i).from_input) {
+        weight = i;
+      }
+    }
+    if (auto follow = Follow(op, weight != kNone)) return follow;
+    if (weight == kNone || !Result(op).from_input) return std::nullopt;
+    if (!rule.contracts() && rule.traits.sparse_input != weight) return std::nullopt;
+    const FactorKind kind = rule.contracts() ? FactorKind::kFree : FactorKind::kSummed;
+    return SplitFirst(
+        rule, [&](const Factor& f) { return f.parts[weight] && f.kind == kind && !f.batch; });
+  }
+
+  const Model& model_;
+  const LayoutSpec& spec_;
+  ConventionalAxes axes_;
+  Sharding& sharding_;
+  std::vector<bool> is_router_;
+  std::vector<bool> tensor_parallel_;  // By value: its producer is split by tensor parallelism.
+  std::vector<int> sequence_;          // By value: which of its parts is the sequence.
+};
+
+}  // namespace
+
+ConventionalAxes::ConventionalAxes(const LayoutSpec& spec) {
+  const auto add = [&](const char* name, int64_t size) {
+    if (size == 1) return int{kNone};
+    mesh.sizes.push_back(size);
+    mesh.names.emplace_back(name);
+    return mesh.rank() - 1;
+  };
+  dp = add("dp", spec.dp / spec.ep);
+  ep = add("ep", spec.ep);
+  cp = add("cp", spec.cp);
+  tp = add("tp", spec.tp);
+  if (mesh.rank() == 0) mesh = {{1}, {"dp"}};
+}
+
+void ChooseConventionalStrategies(const Model& model, const LayoutSpec& spec, Sharding& sharding) {
+  Chooser chooser(model, spec, sharding);
+  for (OpId op = 0; op < model.op_count(); ++op) {
+    if (!model.is_view[op]) chooser.Choose(op);
+  }
+}
+
+}  // namespace shardwright

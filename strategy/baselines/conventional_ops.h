@@ -1,0 +1,20 @@
+// How a conventional layout splits each operator.
+#pragma once
+
+#include "costmodel/step/sharding.h"
+#include "strategy/space/layout_spec.h"
+
+namespace shardwright {
+
+// The axes of a conventional layout's stage mesh. kNone stands for a degree of 1.
+struct ConventionalAxes {
+  explicit ConventionalAxes(const LayoutSpec& spec);
+
+  int dp = kNone, ep = kNone, cp = kNone, tp = kNone;
+  Mesh mesh;
+};
+
+// Sets each operator's strategy in `sharding`, which has the layout's stage mesh.
+void ChooseConventionalStrategies(const Model& model, const LayoutSpec& spec, Sharding& sharding);
+
+}  // namespace shardwright

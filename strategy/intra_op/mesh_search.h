@@ -1,0 +1,75 @@
+// The operator-level search on one mesh, for given micro-batches, pipeline and recomputation.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "strategy/intra_op/cost_graph.h"
+#include "strategy/solver/solver.h"
+#include "strategy/space/workload.h"
+
+namespace shardwright {
+
+// What the operator-level search takes as given.
+struct ParallelConfig {
+  std::shared_ptr<const Model> model;  // Of one micro-batch.
+  Staging staging;                     // The cuts and recomputation are chosen again afterwards.
+  // Each launch costs this many times what it takes the host. That finds plans with fewer of them.
+  double host_weight = 0;
+
+  bool bounds() const { return host_weight == 0; }  // Whether its costs are the surrogate's.
+  bool operator==(const ParallelConfig& other) const {
+    return model->micro_batches == other.model->micro_batches &&
+           staging.pipeline == other.staging.pipeline &&
+           staging.recompute == other.staging.recompute && host_weight == other.host_weight;
+  }
+};
+
+struct MeshAttempt {
+  std::optional<EvaluatedSharding> plan;  // Only if it may be the best so far.
+  double objective = kInfinity;           // The surrogate's seconds, as is the bound.
+  double bound = 0;
+  solver::Multipliers multipliers;
+  bool exact = true;
+  bool few_runs = false;
+  double work = 0;
+};
+
+// Thread-safe.
+class MeshSearch {
+ public:
+  MeshSearch(const Workload& workload, const Pins& pins, const Choices& fixed, ThreadPool& pool,
+             StopCheck should_stop = NeverStop)
+      : workload_(workload),
+        pins_(pins),
+        fixed_(fixed),
+        pool_(pool),
+        should_stop_(std::move(should_stop)) {}
+
+  // Whether the surrogate is the step time itself, and its memory the evaluator's.
+  bool IsExact(const ParallelConfig& config) const;
+
+  // These fail as BuildCostGraph does. The cutoff is in the surrogate's seconds.
+  absl::StatusOr<CostGraph> Build(const ParallelConfig& config, const MeshChoice& mesh) const;
+  absl::StatusOr<MeshAttempt> Fastest(const ParallelConfig& config, const MeshChoice& mesh,
+                                      solver::SolveOptions options) const;
+  // Its plan does not depend on the job's limit, unless it fits.
+  absl::StatusOr<MeshAttempt> Smallest(const ParallelConfig& config, const MeshChoice& mesh,
+                                       const solver::SolveOptions& options) const;
+
+  // The sharding with the best cuts and recomputation for it, evaluated. Adds to `work`.
+  absl::StatusOr<EvaluatedSharding> Partitioned(const ParallelConfig& config, Sharding sharding,
+                                                double& work) const;
+
+  std::optional<Recompute> FixedRecompute() const;
+
+ private:
+  const Workload& workload_;
+  const Pins& pins_;
+  const Choices& fixed_;
+  ThreadPool& pool_;
+  StopCheck should_stop_;
+};
+
+}  // namespace shardwright

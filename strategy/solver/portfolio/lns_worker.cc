@@ -1,0 +1,276 @@
+#include "strategy/solver/portfolio/lns_worker.h"
+
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "strategy/solver/portfolio/repair.h"
+#include "strategy/solver/portfolio/split.h"
+#include "strategy/solver/portfolio/work.h"
+
+namespace shardwright::solver {
+namespace {
+
+// From `first` to `last` by equal ratios.
+struct Range {
+  double At(double progress) const {
+    return first * std::pow(last / first, std::min(progress, 1.0));
+  }
+  double Draw(RandomGenerator& random) const { return random.LogUniform(first, last); }
+
+  double first, last;
+};
+
+// A stage of message passing: as many iterations as its work allows, within a range.
+struct Passes {
+  int On(const FloatNetwork& floats) const {
+    return static_cast<int>(std::clamp(work / (2 * floats.sweep_work), least, most));
+  }
+
+  double work, least, most;
+};
+
+// Temperatures and noise are in units of a variable's share of the bound.
+constexpr Passes kCooling = {6 * kWorkPerSecond, 100, 600};
+constexpr Range kTemperature = {1, 0.002};
+constexpr int kFirstRepair = 15;  // The iteration by which the multipliers are of use.
+constexpr int kCertifyEvery = 128;
+// Each time the epochs have grown this many times, the relaxation is cooled again, more slowly.
+constexpr int kRecoolingRatio = 8;
+
+// A dive takes a few decisions, and lets the multipliers settle on them. It goes against the best
+// solution in some share of them.
+constexpr double kDiveChance = 0.65;
+constexpr Passes kDiving = {2 * kWorkPerSecond, 32, 400};
+constexpr int kDiveDecisions = 6;
+constexpr double kDivingTemperature = 0.03;
+constexpr Range kDissent = {0.2, 0.6};
+
+constexpr Passes kRounding = {2 * kWorkPerSecond, 30, 400};
+constexpr double kRoundingTemperature = 3 * kTemperature.last;
+constexpr Range kReinforcement = {0.1, 6};
+constexpr Range kNoise = {0.003, 0.3};
+
+// Stiffening gets more work each epoch, until that is this much for each variable.
+constexpr double kFirstStiffeningWork = 2 * kWorkPerSecond;
+constexpr double kStiffeningGrowth = 1.25;
+constexpr double kWorkPerVariable = 2e7;
+// Most of it goes where the penalty is still soft enough to trade memory between regions.
+constexpr double kSoftShare = 0.8;
+constexpr Range kStartingStiffness = {0.1, 2};
+constexpr Range kHardening = {4, 1000};
+// So many failures in a row skip this share of the stage.
+constexpr int kMaxFailures = 15;
+constexpr double kSkippedShare = 0.1;
+constexpr double kFusingShare = 0.2;
+constexpr double kNewRoundingChance = 0.75;
+
+constexpr Range kRegionSize = {20, 600};
+constexpr Range kCandidates = {2, 16};
+constexpr Range kTableEntries = {125, 2000};
+constexpr size_t kPoolSize = 12;
+constexpr Range kExamples = {1, 8};
+constexpr int kExampleSizeFactor = 3;  // Such regions have few candidates.
+constexpr double kExampleChance = 0.2;
+constexpr double kFusingExampleChance = 0.5;
+constexpr double kWorkPerArcBetweenSurveys = 500 * kWorkPerScalar;
+
+}  // namespace
+
+LnsWorker::LnsWorker(const Network& network, const FloatNetwork& floats, bool soft, uint64_t seed)
+    : network_(network),
+      floats_(floats),
+      soft_(soft),
+      random_(seed),
+      relaxation_(floats, {}),
+      next_cooling_(kRecoolingRatio),
+      unit_(1e-12 * floats.ceiling / std::max(floats.size(), 1)) {}
+
+void LnsWorker::OfferRepaired(std::vector<int> values, Incumbent& incumbent) {
+  if (Repair(floats_, values, work_)) incumbent.Offer(network_, values);
+}
+
+LnsWorker::Stage LnsWorker::Cool(Incumbent& incumbent) {
+  const int count = kCooling.On(floats_) * (1 + std::bit_width(static_cast<unsigned>(epoch_)));
+  const bool last = steps_ + 1 == count;
+  relaxation_.Iterate(unit_ * kTemperature.At(1.0 * steps_ / count), soft_);
+  if (last || std::has_single_bit(steps_ + 1U) || (steps_ + 1) % kCertifyEvery == 0) {
+    const double bound = relaxation_.Certify().bound;
+    incumbent.Raise(network_.constant + RoundUp(bound));
+    unit_ = std::max(unit_, bound / floats_.size());
+    std::vector<int> values = relaxation_.Decode();
+    incumbent.Offer(network_, values);
+    if (steps_ >= kFirstRepair && epoch_ == 0) OfferRepaired(std::move(values), incumbent);
+  }
+  work_ += relaxation_.TakeWork();
+  if (!last) return kCool;
+  neighborhoods_.emplace(floats_, relaxation_.messages());
+  return BeginEpoch(incumbent);
+}
+
+LnsWorker::Stage LnsWorker::BeginEpoch(const Incumbent& incumbent) {
+  budget_ = std::min(kFirstStiffeningWork * std::pow(kStiffeningGrowth, epoch_),
+                     kWorkPerVariable * floats_.size() / (epoch_ == 0 ? 2 : 1));
+  if (epoch_ > 0 && incumbent.best && !random_.Chance(kNewRoundingChance)) {
+    budget_ /= 2;
+    first_stiffness_ = kStartingStiffness.Draw(random_);
+    local_search_.emplace(floats_, relaxation_, *incumbent.best);
+    return kStiffen;
+  }
+  first_stiffness_ = kStartingStiffness.first;
+  rounding_.emplace(relaxation_);
+  return epoch_ > 0 && random_.Chance(kDiveChance) ? kDive : kRound;
+}
+
+LnsWorker::Stage LnsWorker::Dive(const Incumbent& incumbent) {
+  const int count = kDiving.On(floats_);
+  const int spacing = count / (kDiveDecisions + 2);
+  const double temperature = kDivingTemperature * unit_;
+  if (steps_ == 0) {
+    dissent_ = kDissent.Draw(random_);
+    open_.resize(floats_.size());
+    for (int v = 0; v < floats_.size(); ++v) {
+      open_[v].resize(floats_.variables[v].size);
+      std::iota(open_[v].begin(), open_[v].end(), 0);
+    }
+  }
+  rounding_->Iterate(temperature, /*soft=*/true);
+  if ((steps_ + 1) % spacing == 0 && steps_ < kDiveDecisions * spacing) {
+    const auto [variable, sides] = ChooseSplit(floats_, *rounding_, temperature, open_);
+    const bool followed = incumbent.best == nullptr ||
+                          std::ranges::binary_search(sides[1], (*incumbent.best)[variable]);
+    const int kept = followed != random_.Chance(dissent_) ? 1 : 0;
+    for (const int value : sides[1 - kept]) rounding_->Ban(variable, value);
+    if (!sides[kept].empty()) open_[variable] = sides[kept];
+    work_ += 2 * kWorkPerScalar * static_cast<double>(floats_.message_floats);
+  }
+  work_ += rounding_->TakeWork();
+  return steps_ + 1 < count ? kDive : kRound;
+}
+
+LnsWorker::Stage LnsWorker::Round() {
+  const int count = kRounding.On(floats_);
+  const double temperature = kRoundingTemperature * unit_;
+  if (steps_ == 0) {
+    // The local search takes the multipliers before reinforcement distorts them.
+    local_search_.emplace(floats_, *rounding_, rounding_->Decode());
+    rounding_->Perturb(unit_ * kNoise.Draw(random_), random_);
+  }
+  rounding_->Reinforce(kReinforcement.At(1.0 * steps_ / count), 3 * temperature);
+  rounding_->Iterate(temperature, soft_);
+  work_ += rounding_->TakeWork();
+  if (steps_ + 1 < count) return kRound;
+  local_search_->JumpTo(rounding_->Decode());
+  rounding_.reset();
+  return kStiffen;
+}
+
+void LnsWorker::Move(Incumbent& incumbent) {
+  const auto arcs = static_cast<double>(floats_.arcs.size());
+  if (steps_ == 0 || work_since_survey_ > kWorkPerArcBetweenSurveys * arcs) {
+    work_since_survey_ = 0;
+    neighborhoods_->Survey(*local_search_);
+    local_search_->CheckAllSteps();
+  }
+  const auto size = static_cast<int>(kRegionSize.Draw(random_));
+  Region region;
+  if (!pool_.empty() && random_.Chance(stage_ == kFuse ? kFusingExampleChance : kExampleChance)) {
+    std::vector<const std::vector<int>*> examples(static_cast<size_t>(kExamples.Draw(random_)));
+    for (const auto*& example : examples) example = &pool_[random_.Below(pool_.size())];
+    if (stage_ == kFuse) examples[0] = &pool_.back();
+    region =
+        neighborhoods_->ByExample(*local_search_, examples, size * kExampleSizeFactor, random_);
+  } else {
+    region = neighborhoods_->ByBelief(*local_search_, size,
+                                      static_cast<int>(kCandidates.Draw(random_)), random_);
+  }
+  const bool gained = local_search_->Move(region, kTableEntries.Draw(random_), random_) > 0;
+  failures_ = gained ? 0 : failures_ + 1;
+  if ((gained || steps_ == 0) && local_search_->FitsWatchedSteps() &&
+      local_search_->cost() < static_cast<double>(incumbent.cost - network_.constant) &&
+      local_search_->CheckAllSteps()) {
+    incumbent.Offer(network_, local_search_->values());
+    work_ += 6 * kWorkPerScalar * arcs;
+  }
+  work_ += neighborhoods_->TakeWork() + local_search_->TakeWork();
+  work_since_survey_ += work_;
+}
+
+void LnsWorker::Remember(const std::vector<int>& values) {
+  std::erase(pool_, values);
+  if (pool_.size() == kPoolSize) pool_.erase(pool_.begin() + random_.Below(pool_.size()));
+  pool_.push_back(values);
+}
+
+LnsWorker::Stage LnsWorker::Stiffen(Incumbent& incumbent) {
+  const double progress = stage_work_ / budget_;
+  if (progress < kSoftShare) local_search_->NudgeMultipliers();
+  local_search_->SetStiffness(
+      progress < kSoftShare ? Range{first_stiffness_, kHardening.first}.At(progress / kSoftShare)
+                            : kHardening.At((progress - kSoftShare) / (1 - kSoftShare)));
+  Move(incumbent);
+  if (failures_ >= kMaxFailures) {
+    failures_ = 0;
+    stage_work_ += budget_ * kSkippedShare;
+  }
+  if (progress < 1) return kStiffen;
+  if (!local_search_->CheckAllSteps()) {
+    if (progress < 2) return kStiffen;
+    OfferRepaired(local_search_->values(), incumbent);
+  }
+  // Fusing starts from the better of the two, with the other last in the pool.
+  Remember(local_search_->values());
+  if (incumbent.best == nullptr) return kFuse;
+  if (local_search_->penalised_cost() > static_cast<double>(incumbent.cost - network_.constant)) {
+    local_search_->JumpTo(*incumbent.best);
+  } else if (rival_ != nullptr) {
+    Remember(*rival_);
+  }
+  return kFuse;
+}
+
+LnsWorker::Stage LnsWorker::Fuse(Incumbent& incumbent) {
+  Move(incumbent);
+  if (stage_work_ < budget_ * kFusingShare && failures_ < kMaxFailures) return kFuse;
+  rival_ = incumbent.best;
+  if (++epoch_ < next_cooling_) return BeginEpoch(incumbent);
+  next_cooling_ *= kRecoolingRatio;
+  return kCool;
+}
+
+double LnsWorker::Step(Incumbent& incumbent) {
+  work_ = 0;
+  Stage next = stage_;
+  switch (stage_) {
+    case kCool:
+      next = Cool(incumbent);
+      break;
+    case kDive:
+      next = Dive(incumbent);
+      break;
+    case kRound:
+      next = Round();
+      break;
+    case kStiffen:
+      next = Stiffen(incumbent);
+      break;
+    case kFuse:
+      next = Fuse(incumbent);
+      break;
+  }
+  ++steps_;
+  stage_work_ += work_;
+  if (stage_ == kStiffen && next != kStiffen) {
+    VLOG(1) << (soft_ ? "soft" : "hard") << " LNS worker, epoch " << epoch_ << ": " << steps_
+            << " moves, watching " << local_search_->profile().size() << " time steps";
+  }
+  if (std::exchange(stage_, next) != next) {
+    steps_ = failures_ = 0;
+    stage_work_ = 0;
+  }
+  return work_;
+}
+
+}  // namespace shardwright::solver

@@ -1,0 +1,154 @@
+#include "strategy/solver/portfolio/search.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "strategy/solver/portfolio/branch_and_bound.h"
+#include "strategy/solver/portfolio/lns_worker.h"
+#include "strategy/solver/portfolio/work.h"
+
+namespace shardwright::solver {
+namespace {
+
+// A turn is this share of the work so far, within these limits.
+constexpr double kTurnShare = 0.05;
+constexpr double kShortestTurn = 1e-4 * kWorkPerSecond;
+constexpr double kLongestTurn = 0.2 * kWorkPerSecond;
+
+// The branch and bound takes one worker's turns while doubling its work closes this share of the
+// gap, and otherwise only a few of them.
+constexpr double kWorthwhileShare = 0.03;
+constexpr double kIdleBoundingShare = 0.05;
+constexpr double kTrialWork = 0.5 * kWorkPerSecond;  // It is not judged before this.
+
+constexpr int kPatience = 3;  // In epochs.
+
+class ParallelSearch {
+ public:
+  ParallelSearch(Reduced reduced, Exact cutoff, const SearchOptions& options, ThreadPool& pool)
+      : reduced_(std::move(reduced)),
+        cutoff_(cutoff),
+        options_(options),
+        pool_(pool),
+        incumbent_{.cost = std::min(cutoff, CostCeiling(network_)), .bound = network_.constant},
+        floats_(network_, incumbent_.cost) {
+    RandomGenerator seeds(options.seed);
+    for (int i = 0; i < std::max(options.workers, 2); ++i) {
+      lns_workers_.emplace_back(network_, floats_, i % 2 == 1, seeds.Below(1U << 31));
+    }
+    if (!options.improve) {
+      branch_and_bound_.emplace(network_, options.reductions, Multipliers(), options.should_stop);
+    }
+  }
+
+  SearchState Run(double work_so_far) && {
+    work_ = work_so_far;
+    if (network_.variables.empty()) {
+      incumbent_.Offer(network_, {});
+      incumbent_.Raise(kNever);
+    }
+    std::vector<double> debts(lns_workers_.size());  // Work done beyond the turns so far.
+    while (!Closed(incumbent_) && !Spent()) {
+      const double turn =
+          std::clamp(kTurnShare * (work_ - work_so_far) / static_cast<double>(debts.size()),
+                     kShortestTurn, kLongestTurn);
+      const bool prove = BoundingHasTurn();
+      std::vector<Incumbent> incumbents(debts.size(), incumbent_);
+      std::vector<double> done(debts.size());
+      pool_.ParallelFor(static_cast<int>(debts.size()), [&](int i) {
+        const bool proving = prove && i == 1;
+        if (prove && !proving && !options_.improve) return;
+        while (debts[i] + done[i] < turn && !Closed(incumbents[i]) && !options_.should_stop() &&
+               (!proving || branch_and_bound_->able())) {
+          done[i] += proving ? branch_and_bound_->Step(incumbents[i])
+                             : lns_workers_[i].Step(incumbents[i]);
+        }
+      });
+      const Incumbent before = incumbent_;
+      for (size_t i = 0; i < debts.size(); ++i) {
+        incumbent_.Merge(incumbents[i]);
+        debts[i] = std::max(debts[i] + done[i] - turn, 0.0);
+        work_ += done[i];
+      }
+      if (prove) NoteProof(done[1], incumbents[1].bound - before.bound);
+      if (incumbent_.cost < before.cost || incumbent_.bound > before.bound) {
+        options_.on_progress(State());
+      }
+    }
+    return State();
+  }
+
+ private:
+  bool Closed(const Incumbent& incumbent) const {
+    const bool real_cost = incumbent.best != nullptr || incumbent.cost == cutoff_;
+    return WithinGap(incumbent.cost, incumbent.bound, real_cost ? options_.gap : 0);
+  }
+
+  bool Spent() const {
+    return work_ >= options_.work_budget || options_.should_stop() ||
+           (!options_.patient && incumbent_.best == nullptr &&
+            lns_workers_[0].epochs() >= kPatience);
+  }
+
+  bool BoundingHasTurn() {
+    if (!branch_and_bound_ && lns_workers_[1].epochs() > 0) {
+      branch_and_bound_.emplace(network_, options_.reductions, lns_workers_[1].multipliers(),
+                                options_.should_stop);
+    }
+    if (!branch_and_bound_ || !branch_and_bound_->able()) return false;
+    return !options_.improve || worthwhile_ || proof_work_ < kIdleBoundingShare * work_;
+  }
+
+  void NoteProof(double work, Exact gain) {
+    proof_work_ += work;
+    proof_gain_ += static_cast<double>(gain);
+    if (proof_work_ < 2 * judged_work_) return;
+    worthwhile_ =
+        proof_work_ < kTrialWork ||
+        proof_gain_ >= kWorthwhileShare * static_cast<double>(incumbent_.cost - incumbent_.bound);
+    judged_work_ = proof_work_;
+    proof_gain_ = 0;
+  }
+
+  SearchState State() const {
+    if (incumbent_.best == nullptr) {
+      // Below the ceiling there may be nothing, and then there is nothing below the cutoff.
+      return {.cost = cutoff_,
+              .bound = incumbent_.bound < incumbent_.cost ? incumbent_.bound : cutoff_,
+              .work = work_};
+    }
+    return {reduced_.Lift(*incumbent_.best), incumbent_.cost, incumbent_.bound, work_};
+  }
+
+  Reduced reduced_;
+  const Network& network_ = reduced_.network;
+  Exact cutoff_;
+  const SearchOptions& options_;
+  ThreadPool& pool_;
+  Incumbent incumbent_;
+  FloatNetwork floats_;
+  std::deque<LnsWorker> lns_workers_;
+  std::optional<BranchAndBound> branch_and_bound_;
+  double work_ = 0;
+
+  double proof_work_ = 0, judged_work_ = 0, proof_gain_ = 0;
+  bool worthwhile_ = true;
+};
+
+}  // namespace
+
+bool WithinGap(Exact cost, Exact bound, double gap) {
+  return bound >= cost ||
+         static_cast<double>(cost - bound) <= gap * std::abs(static_cast<double>(cost));
+}
+
+SearchState SearchNetwork(Network network, Exact cutoff, const SearchOptions& options,
+                          ThreadPool& pool) {
+  const double work = kWorkPerReducedEntry * network.EntryCount();
+  std::optional<Reduced> reduced =
+      Reduce(std::move(network), cutoff, options.reductions, options.should_stop);
+  if (!reduced) return {.cost = cutoff, .bound = cutoff, .work = work};
+  return ParallelSearch(*std::move(reduced), cutoff, options, pool).Run(work);
+}
+
+}  // namespace shardwright::solver

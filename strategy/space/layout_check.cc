@@ -1,0 +1,190 @@
+#include "strategy/space/layout_check.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+
+namespace shardwright {
+namespace {
+
+// "tp=4 or tp=8": the neighbours of `value` among the ascending `values`.
+std::string Nearest(std::string_view key, int64_t value, const std::vector<int64_t>& values) {
+  const auto above = std::ranges::upper_bound(values, value);
+  std::vector<std::string> texts;
+  if (above != values.begin()) texts.push_back(absl::StrCat(key, "=", *(above - 1)));
+  if (above != values.end()) texts.push_back(absl::StrCat(key, "=", *above));
+  return absl::StrJoin(texts, " or ");
+}
+
+std::string NearestBatch(int64_t batch, int64_t unit) {
+  const int64_t below = batch / unit * unit;
+  return absl::StrCat(below > 0 ? absl::StrCat("--batch ", below, " or ") : "", "--batch ",
+                      SaturatingSum(below, unit));
+}
+
+// Returns the devices left for dp.
+absl::StatusOr<int64_t> CheckDegrees(const LayoutSpec& spec, int64_t devices) {
+  int64_t left = devices;
+  for (const auto& [key, degree] :
+       {std::pair("tp", spec.tp), std::pair("pp", spec.pp), std::pair("cp", spec.cp)}) {
+    if (left % degree != 0) {
+      return BadInput(key, "=", degree, " does not divide the ",
+                      left == devices ? absl::StrCat("cluster's ", devices, " devices")
+                                      : absl::StrCat(left, " that the other degrees leave of ",
+                                                     devices, " devices"),
+                      "; ", Nearest(key, degree, Divisors(left)), " would work");
+    }
+    left /= degree;
+  }
+  return left;
+}
+
+absl::Status WrongProduct(const LayoutSpec& spec, int64_t left, int64_t devices, int64_t batch) {
+  const bool divides = batch == 1 || batch % left == 0;
+  return BadInput("dp x tp", spec.pp > 1 ? " x pp" : "", spec.cp > 1 ? " x cp" : "", " is ",
+                  spec.dp * (devices / left), ", but the cluster has ", devices,
+                  " devices; dp=", left, " would work",
+                  divides ? "" : ", with " + NearestBatch(batch, left));
+}
+
+absl::Status CheckStages(const LayoutSpec& spec, const Workload& workload) {
+  const Model& model = workload.job().model;
+  const int64_t layers = model.LayerCount();
+  if (spec.pp > 1 && model.graph.holds_backward) {
+    return BadInput("a graph that holds its own optimizer step has no stages; pp=1 would work");
+  }
+  if (spec.pp > layers) {
+    std::vector<int64_t> fewer = Divisors(workload.job().cluster.devices() / spec.tp / spec.cp);
+    std::erase_if(fewer, [&](int64_t pp) { return pp > layers; });
+    return BadInput("pp=", spec.pp, " is more stages than the model's ", layers, " layers; ",
+                    Nearest("pp", spec.pp, fewer), " would work");
+  }
+  if (spec.pp * spec.vpp > layers) {
+    return BadInput("pp x vpp is ", spec.pp * spec.vpp, " stages, more than the model's ", layers,
+                    " layers; vpp=", layers / spec.pp, " would work");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckExperts(int64_t ep, int64_t dp, int64_t experts) {
+  if (experts % ep == 0 && dp % ep == 0) return absl::OkStatus();
+  const std::string reason =
+      experts == 1        ? "needs a model with experts"
+      : experts % ep != 0 ? absl::StrCat("does not divide the ", experts, " experts")
+                          : absl::StrCat("does not divide dp=", dp, ", of which it is a part");
+  return BadInput("ep=", ep, " ", reason, "; ", Nearest("ep", ep, Divisors(std::gcd(experts, dp))),
+                  " would work");
+}
+
+absl::Status BatchDoesNotDivide(const LayoutSpec& spec, int64_t batch) {
+  Choices other;
+  other.dp = std::gcd(batch, spec.dp);
+  other.tp = spec.tp * spec.dp / *other.dp;
+  const int64_t unit = SaturatingProduct(spec.micro, spec.micro_batches);
+  const bool enough = batch / *other.dp % unit == 0;
+  return BadInput("the batch of ", batch, " does not divide by dp=", spec.dp, "; ",
+                  NearestBatch(batch, SaturatingProduct(spec.dp, unit)), " would work",
+                  enough ? ", or " + other.ToString() : "");
+}
+
+// Sets both `micro` and `micro_batches` from the one that is given.
+absl::Status DivideBatch(const Choices& given, int64_t samples, int64_t batch, LayoutSpec& spec) {
+  for (const auto& [key, value] :
+       {std::pair("micro", spec.micro), std::pair("micro_batches", spec.micro_batches)}) {
+    if (samples % value == 0) continue;
+    return BadInput(key, "=", value, " does not divide the ", samples, " samples that a batch of ",
+                    batch, " gives each data-parallel rank; ",
+                    Nearest(key, value, Divisors(samples)), " would work, or ",
+                    NearestBatch(batch, SaturatingProduct(batch / samples, value)));
+  }
+  if (given.micro && given.micro_batches && spec.micro != samples / spec.micro_batches) {
+    return BadInput("micro x micro_batches must be the ", samples,
+                    " samples of a data-parallel rank; micro_batches=", samples / spec.micro,
+                    " would work");
+  }
+  if (given.micro) spec.micro_batches = samples / spec.micro;
+  spec.micro = samples / spec.micro_batches;
+  return absl::OkStatus();
+}
+
+absl::Status CheckRounds(const LayoutSpec& spec) {
+  const Pipeline pipeline = spec.pipeline();
+  if (pipeline.CanRun(spec.micro_batches)) return absl::OkStatus();
+  return BadInput("an interleaved pipeline of ", spec.pp, " ranks cannot run ", spec.micro_batches,
+                  " micro-batches in equal rounds; vpp=1 would work, or a multiple of ", spec.pp,
+                  " micro-batches");
+}
+
+absl::Status NeedsPipeline(int64_t vpp) {
+  return BadInput("vpp=", vpp, " needs a pipeline; give pp above 1, or vpp=1");
+}
+
+}  // namespace
+
+absl::StatusOr<LayoutSpec> CompleteLayout(const Choices& given, const Workload& workload) {
+  if (given.ToString().empty()) return BadInput("it is empty; write a list such as dp=8,tp=8");
+  const Model& model = workload.job().model;
+  const int64_t devices = workload.job().cluster.devices();
+  LayoutSpec spec = given.OrDefaults();
+  SW_ASSIGN_OR_RETURN(const int64_t left, CheckDegrees(spec, devices));
+  // Some count ep beside dp, and not within it.
+  if (given.dp && spec.dp != left && spec.dp * spec.ep != left) {
+    return WrongProduct(spec, left, devices, model.Batch());
+  }
+  spec.dp = left;
+  if (spec.pp == 1 && spec.vpp > 1) return NeedsPipeline(spec.vpp);
+  SW_RETURN_IF_ERROR(CheckStages(spec, workload));
+  SW_RETURN_IF_ERROR(CheckExperts(spec.ep, spec.dp, workload.extents().experts));
+  const int64_t batch = model.Batch();
+  const bool batched = std::ranges::any_of(model.graph.tensors, &Tensor::batched);
+  if (batched && batch % spec.dp != 0) return BatchDoesNotDivide(spec, batch);
+  SW_RETURN_IF_ERROR(DivideBatch(given, CeilDiv(batch, spec.dp), batch, spec));
+  if (const absl::Status status = workload.CheckMicroBatches(spec.micro_batches); !status.ok()) {
+    return BadInput(status.message(), "; micro=", CeilDiv(batch, spec.dp), " would work");
+  }
+  SW_RETURN_IF_ERROR(CheckRounds(spec));
+  return spec;
+}
+
+absl::Status CheckFixed(const Choices& fixed, const Workload& workload) {
+  if (fixed.sp) return BadInput("sp is chosen for each operator; use --pin to fix one");
+  const int64_t devices = workload.job().cluster.devices();
+  const int64_t batch = workload.job().model.Batch();
+  LayoutSpec spec = fixed.OrDefaults();
+  SW_ASSIGN_OR_RETURN(const int64_t left, CheckDegrees(spec, devices));
+  if (left % spec.dp != 0) {
+    return BadInput("dp=", spec.dp, " does not divide the ", left, " devices left for it; ",
+                    Nearest("dp", spec.dp, Divisors(left)), " would work");
+  }
+  if (fixed.dp && fixed.tp && fixed.pp && fixed.cp && spec.dp != left) {
+    return WrongProduct(spec, left, devices, batch);
+  }
+  if (fixed.pp == 1 && spec.vpp > 1) return NeedsPipeline(spec.vpp);
+  if (spec.vpp > 1 && !fixed.pp) {
+    if (left / spec.dp == 1) return NeedsPipeline(spec.vpp);
+    spec.pp = Divisors(left / spec.dp)[1];
+  }
+  SW_RETURN_IF_ERROR(CheckStages(spec, workload));
+  SW_RETURN_IF_ERROR(CheckExperts(spec.ep, fixed.dp.value_or(left), workload.extents().experts));
+  if (!fixed.micro && !fixed.micro_batches) return absl::OkStatus();
+  if (fixed.micro && batch % spec.dp != 0) return BatchDoesNotDivide(spec, batch);
+  if (fixed.micro && fixed.dp) {
+    SW_RETURN_IF_ERROR(DivideBatch(fixed, batch / spec.dp, batch, spec));
+  }
+  for (const auto& [key, value] :
+       {std::pair("micro", spec.micro), std::pair("micro_batches", spec.micro_batches)}) {
+    if (batch % value == 0) continue;
+    return BadInput(key, "=", value, " does not divide the batch of ", batch, "; ",
+                    Nearest(key, value, Divisors(batch)), " would work");
+  }
+  SW_RETURN_IF_ERROR(workload.CheckMicroBatches(spec.micro_batches));
+  if (fixed.micro && !workload.parts().ok() && left % (batch / spec.micro) != 0) {
+    return BadInput("the batch cannot run as micro-batches: ", workload.parts().status().message(),
+                    "; micro=", batch / std::gcd(batch, left), " would work");
+  }
+  return fixed.pp ? CheckRounds(spec) : absl::OkStatus();
+}
+
+}  // namespace shardwright

@@ -1,0 +1,17 @@
+// Holds a user's list against the job. An error names the nearest values that work.
+#pragma once
+
+#include <string_view>
+
+#include "strategy/space/layout_spec.h"
+#include "strategy/space/workload.h"
+
+namespace shardwright {
+
+// For --layout. By default `dp` takes the devices left over, and there is one micro-batch.
+absl::StatusOr<LayoutSpec> CompleteLayout(const Choices& given, const Workload& workload);
+
+// For --fix, which leaves the rest open.
+absl::Status CheckFixed(const Choices& fixed, const Workload& workload);
+
+}  // namespace shardwright

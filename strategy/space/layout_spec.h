@@ -1,0 +1,57 @@
+// Lists such as "dp=8,tp=8,pp=4,micro=1": a whole conventional layout, or the choices that a user
+// fixes for the search.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "costmodel/profiles/runtimes.h"
+#include "costmodel/step/pipeline.h"
+#include "passes/model.h"
+
+namespace shardwright {
+
+enum class ContextMode : uint8_t { kRing, kUlysses };
+
+// The mesh is pp, dp, cp and tp, outermost first; ep is the inner part of dp.
+struct LayoutSpec {
+  int64_t dp = 1;   // Data parallelism.
+  int64_t tp = 1;   // Megatron's tensor parallelism.
+  bool sp = false;  // Between tensor-parallel blocks, split the sequence.
+  int zero = 0;     // Shard the optimizer's state (1), the gradients too (2), the weights too (3).
+  int64_t pp = 1, vpp = 1, cp = 1, ep = 1;
+  int64_t micro = 1;  // Samples of a micro-batch on one data-parallel rank, at most.
+  int64_t micro_batches = 1;
+  Recompute recompute = Recompute::kNone;  // Of every layer.
+  ContextMode cp_mode = ContextMode::kRing;
+  bool plain_attention = false;
+
+  Pipeline pipeline() const { return {static_cast<int>(pp), static_cast<int>(vpp)}; }
+  // Frameworks share the heads evenly among so many ranks, and cut a sequence into so many parts.
+  int64_t head_ways() const { return tp * (cp_mode == ContextMode::kUlysses ? cp : 1); }
+  int64_t sequence_parts() const { return (sp ? tp : 1) * (cp > 1 ? 2 * cp : 1); }
+  // Without most keys that have their default.
+  std::string ToString() const;
+  bool operator==(const LayoutSpec&) const = default;
+};
+
+// A list as it was given.
+struct Choices {
+  // Errors start with `place`.
+  static absl::StatusOr<Choices> Parse(std::string_view text, const std::string& place);
+
+  bool Admit(const LayoutSpec& spec) const;
+  // The layout with these choices, and the defaults of LayoutSpec for the rest.
+  LayoutSpec OrDefaults() const;
+  std::string ToString() const;
+
+  // A key that takes a word has the number of its value in LayoutSpec.
+  std::optional<int64_t> dp, tp, pp, vpp, cp, ep, micro, micro_batches, sp, zero;
+  std::optional<int64_t> recompute, cp_mode, attention;
+  std::optional<int64_t> runtime;  // An index into KnownRuntimes(). It belongs to the job.
+};
+
+}  // namespace shardwright
