@@ -6,9 +6,10 @@
 #include <zlib.h>
 
 #include <boost/endian/conversion.hpp>
-#include <boost/locale/encoding_utf.hpp>
+#include <boost/locale/utf.hpp>
 #include <cerrno>
 #include <cstdio>
+#include <iterator>
 #include <memory>
 #include <system_error>
 
@@ -58,23 +59,26 @@ Block ReadGzip(gzFile gzip, std::string& buffer) {
 }
 
 // Takes whole characters from the front of `bytes`. Half of one stays.
-absl::StatusOr<std::string> TakeUtf16(std::string& bytes, bool big_endian) {
+std::string TakeUtf16(std::string& bytes, bool big_endian) {
+  namespace utf = boost::locale::utf;
   std::u16string units(bytes.size() / 2, 0);
   for (size_t i = 0; i < units.size(); ++i) {
     const auto* unit = reinterpret_cast<const unsigned char*>(&bytes[2 * i]);
     units[i] =
         big_endian ? boost::endian::load_big_u16(unit) : boost::endian::load_little_u16(unit);
   }
-  if (!units.empty() &&
-      boost::locale::utf::utf_traits<char16_t>::is_first_surrogate(units.back())) {
+  if (!units.empty() && utf::utf_traits<char16_t>::is_first_surrogate(units.back())) {
     units.pop_back();
   }
   bytes.erase(0, 2 * units.size());
-  try {
-    return boost::locale::conv::utf_to_utf<char>(units, boost::locale::conv::stop);
-  } catch (const boost::locale::conv::conversion_error&) {
-    return BadInput("the UTF-16 text is damaged: it has half of a character");
+  // utf_to_utf() would drop a damaged character, and so join the digits on either side of it.
+  std::string text;
+  for (auto at = units.begin(); at != units.end();) {
+    const char32_t code = utf::utf_traits<char16_t>::decode(at, units.end());
+    utf::utf_traits<char>::encode(utf::is_valid_codepoint(code) ? code : U'\uFFFD',
+                                  std::back_inserter(text));
   }
+  return text;
 }
 
 }  // namespace
@@ -133,17 +137,12 @@ ByteStream AsUtf8(ByteStream stream) {
           pending = std::string(), text = std::string()]() mutable -> Block {
     while (true) {
       SW_ASSIGN_OR_RETURN(std::string_view block, stream());
-      if (block.empty()) {
-        return pending.empty() ? Block(block) : BadInput("the UTF-16 text is cut off");
-      }
+      if (block.empty()) return std::exchange(pending, "").empty() ? "" : "\uFFFD";
       if (!std::exchange(started, true) && !absl::ConsumePrefix(&block, kUtf8Mark)) {
         big = absl::ConsumePrefix(&block, kBigEndianMark);
         little = !big && absl::ConsumePrefix(&block, kLittleEndianMark);
       }
-      if (big || little) {
-        SW_ASSIGN_OR_RETURN(text, TakeUtf16(pending += block, big));
-        block = text;
-      }
+      if (big || little) block = text = TakeUtf16(pending += block, big);
       if (!block.empty()) return block;
     }
   };

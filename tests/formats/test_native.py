@@ -188,3 +188,8 @@ def test_bad_plans(cli, write, change, message):
     plan = cli.json("plan examples/mlp.json --mesh 4", ON_FOUR)
     change(plan)
     assert message in cli.error("evaluate examples/mlp.json", ON_FOUR, "--plan", write(plan))
+
+
+def test_damaged_utf16_does_not_join_the_digits_around_it(cli, write, example):
+    text = json.dumps(example("mlp.json") | {"format_version": "0\ud8001"}, ensure_ascii=False)
+    assert "format_version" in cli.error("inspect", write(text.encode("utf-16", "surrogatepass")))
