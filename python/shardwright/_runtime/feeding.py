@@ -68,7 +68,8 @@ class Feeder:
         given = {name: describe(value, name, tensors) for name, value in named.items()}
         if given != self._call.arguments:
             self._refuse_arguments(given)
-        shards, ways, common, own = {}, [], [], list[Tensor]()
+        shards, ways, common = {}, [], []
+        own: list[Tensor] = []
         for wanted in self._inputs:
             shards[wanted.name], way = self._shard(tensors[wanted.name], wanted)
             if wanted.dim is not None and way not in ways:
