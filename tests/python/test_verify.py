@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import json
 
 import models
@@ -9,8 +10,9 @@ import pytest
 import torch
 from checkout import DRAWS, in_turn
 from random_plans import RandomPlans
-from ranks import Collectives, as_fake_rank, call, on_ranks, planned_collectives
+from ranks import Collectives, as_fake_rank, call, close, on_ranks, planned_collectives
 from torch import nn
+from transformers.integrations import moe
 
 import shardwright as sw
 from shardwright._runtime import matching
@@ -164,3 +166,17 @@ def test_a_process_group_that_has_come_and_gone_changes_nothing():
         plan.apply(copy.deepcopy(model))(x).sum().backward()
     result = sw.verify(model, x, plan)
     assert result.ok, result.reason
+
+
+def test_experts_keep_the_norm_that_follows_them():
+    model, inputs = models.build("mixtral")
+    for layer in model.model.layers:
+        experts = layer.mlp.experts
+        experts.has_post_expert_norm = True
+        experts._apply_post_expert_norm = lambda y, ids: y * (ids[:, None] + 2)
+    model.float().config._experts_implementation = "batched_mm"
+    if "post_expert_norm" not in inspect.getsource(moe.batched_mm_experts_forward):
+        pytest.skip("this release of transformers has no such norm")
+    wanted = model(**inputs).loss.detach()
+    plan = sw.evaluate(model, inputs, cluster="2xH100", layout="dp=2")
+    close(on_ranks(2, lambda: plan.apply(model)(**inputs).loss.detach()), [wanted] * 2)
