@@ -129,19 +129,23 @@ std::string BatchName(const GraphSource& source, const std::vector<std::string>&
 }
 
 absl::Status ApplyDeclaredRanges(const GraphSource& source, bool use_examples, Sizes& sizes,
-                                 Warnings& warnings) {
+                                 Caveats& caveats) {
   for (const DimSource& dim : source.dims) {
     const int64_t assumed = use_examples && dim.example > 0 ? dim.example : dim.assumed;
     if (assumed > 0 && sizes.emplace(dim.name, Saturate(assumed)).second) {
-      warnings.push_back(absl::StrCat("assumed ", Quote(dim.name), " = ", assumed));
+      caveats.push_back({.kind = Caveat::kAssumedSize, .subject = dim.name, .size = assumed});
     }
     const auto size = sizes.find(dim.name);
     if (size == sizes.end()) continue;
-    const std::string over =
-        absl::StrCat(Quote(dim.name), " = ", size->second, " is past the model's maximum of ");
-    if (dim.max > 0 && size->second > dim.max) return BadInput(over, dim.max);
+    if (dim.max > 0 && size->second > dim.max) {
+      return BadInput(Quote(dim.name), " = ", size->second, " is past the model's maximum of ",
+                      dim.max);
+    }
     if (dim.advised_max > 0 && size->second > dim.advised_max) {
-      warnings.push_back(absl::StrCat(over, dim.advised_max, "; planned all the same"));
+      caveats.push_back({.kind = Caveat::kPastAdvisedSize,
+                         .subject = dim.name,
+                         .size = size->second,
+                         .limit = dim.advised_max});
     }
   }
   return absl::OkStatus();
@@ -150,7 +154,7 @@ absl::Status ApplyDeclaredRanges(const GraphSource& source, bool use_examples, S
 }  // namespace
 
 absl::StatusOr<Dimensions> Dimensions::Bind(const GraphSource& source,
-                                            const DimensionOptions& options, Warnings& warnings) {
+                                            const DimensionOptions& options, Caveats& caveats) {
   SW_ASSIGN_OR_RETURN(const std::vector<std::string> symbols, Symbols(source));
   Dimensions dims;
   dims.batch_name_ = BatchName(source, symbols);
@@ -175,10 +179,8 @@ absl::StatusOr<Dimensions> Dimensions::Bind(const GraphSource& source,
       return BadInput("dimension ", Quote(*name), " is given as both ", other, " and ", size);
     }
   }
-  if (options.seq > 0 && !has_sequence) {
-    warnings.emplace_back("--seq is ignored: the model has no symbolic sequence dimension");
-  }
-  SW_RETURN_IF_ERROR(ApplyDeclaredRanges(source, options.use_examples, dims.sizes_, warnings));
+  if (options.seq > 0 && !has_sequence) caveats.push_back({Caveat::kNoSequence});
+  SW_RETURN_IF_ERROR(ApplyDeclaredRanges(source, options.use_examples, dims.sizes_, caveats));
 
   std::vector<std::string> unbound;
   std::string flags;

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "graph/source.h"
+#include "passes/caveat.h"
 
 namespace shardwright {
 
@@ -22,7 +23,7 @@ class Dimensions {
  public:
   // Fails if an input, parameter or constant still has an unbound dimension, listing them all.
   static absl::StatusOr<Dimensions> Bind(const GraphSource& source, const DimensionOptions& options,
-                                         Warnings& warnings);
+                                         Caveats& caveats);
 
   // Evaluates sizes such as "64", "batch" and "(batch*seq)//batch".
   absl::StatusOr<Shape> Evaluate(const std::vector<std::string>& sizes) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -9,8 +10,6 @@
 
 namespace shardwright {
 namespace {
-
-using NamesByCause = std::map<std::string, std::vector<std::string>>;
 
 // "onnx:com.example.Fancy" is reported as "Fancy".
 std::string ReportedType(std::string_view type) {
@@ -86,24 +85,10 @@ class Inferrer {
 
     Inferred inferred;
     for (const Op& op : graph_.ops) inferred.rules.push_back(std::move(rules_[op.outputs[0]]));
-    for (const auto& [type, names] : unknown_) {
-      inferred.unknown_types.push_back(type);
-      inferred.warnings.push_back(absl::StrCat(
-          "unknown operator type ", Quote(type), " (", QuoteList(names, 3),
-          ") is replicated on every device, and estimated as one pass over its operands"));
-    }
-    for (const auto& [type, names] : custom_) {
-      inferred.warnings.push_back(absl::StrCat(
-          "operator type ", Quote(type), " (", QuoteList(names, 3),
-          ") is split as its own rule says, and its cost is assumed from that rule alone"));
-    }
-    if (!control_flow_.empty()) {
-      inferred.warnings.push_back(absl::StrCat(
-          "control flow (", QuoteList(control_flow_, 3), ") is replicated as a unit on every ",
-          "device, and estimated as one pass over its operands, whatever its body does"));
-    }
-    for (const auto& [what, names] : unread_) {
-      inferred.warnings.push_back(absl::StrCat("ignored ", what, " (", QuoteList(names, 3), ")"));
+    for (const auto& [cause, names] : caveats_) {
+      const auto& [kind, attribute, type] = cause;
+      if (kind == Caveat::kUnknownType) inferred.unknown_types.push_back(type);
+      inferred.caveats.push_back({kind, type, attribute, names});
     }
     return inferred;
   }
@@ -147,7 +132,7 @@ class Inferrer {
     if (info == nullptr) return Opaque(op);
 
     if (custom || op.type == "control_flow") {
-      (custom ? custom_[op.type] : control_flow_).push_back(op.name);
+      caveats_[{custom ? Caveat::kOwnRule : Caveat::kControlFlow, "", op.type}].push_back(op.name);
       for (const TensorId output : op.outputs) {
         if (graph_.tensors[output].typed) usage.declared.push_back(graph_.tensors[output].type);
       }
@@ -161,7 +146,7 @@ class Inferrer {
     SW_ASSIGN_OR_RETURN(OpBuilder::Result result,
                         Describe(*info, op.attrs, std::move(inputs), std::move(usage)));
     for (const std::string& name : result.unread_attributes) {
-      unread_[absl::StrCat("the attribute ", Quote(name), " of ", op.type)].push_back(op.name);
+      caveats_[{Caveat::kIgnoredAttribute, name, op.type}].push_back(op.name);
     }
     for (int i = 0; i < op.outputs.size(); ++i) {
       graph_.tensors[op.outputs[i]].type = result.rule.output(i).type;
@@ -205,15 +190,15 @@ class Inferrer {
       outputs.push_back(graph_.tensors[output].type);
     }
     op.type = ReportedType(op.type);
-    unknown_[op.type].push_back(op.name);
+    caveats_[{Caveat::kUnknownType, "", op.type}].push_back(op.name);
     return OpaqueRule(inputs, outputs);
   }
 
   Graph& graph_;
   const InferOptions& options_;
   std::vector<Rule> rules_;  // By first result.
-  NamesByCause unknown_, custom_, unread_;
-  std::vector<std::string> control_flow_;
+  // The names of operators, by kind, attribute and type.
+  std::map<std::tuple<Caveat::Kind, std::string, std::string>, std::vector<std::string>> caveats_;
 };
 
 }  // namespace

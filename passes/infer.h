@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "graph/graph.h"
 #include "ops_info/rule.h"
+#include "passes/caveat.h"
 
 namespace shardwright {
 
@@ -23,7 +24,7 @@ struct InferOptions {
 struct Inferred {
   std::vector<Rule> rules;  // By operator.
   std::vector<std::string> unknown_types;
-  Warnings warnings;
+  Caveats caveats;
 };
 
 // Whether it is a custom operator, whatever its type is called.

@@ -11,11 +11,11 @@ namespace {
 
 class Linker {
  public:
-  Linker(const GraphSource& source, const Dimensions& dims, bool inference, Warnings& warnings)
+  Linker(const GraphSource& source, const Dimensions& dims, bool inference, Caveats& caveats)
       : source_(source),
         dims_(dims),
         other_outputs_(inference && !source.inference_outputs.empty()),
-        warnings_(warnings) {}
+        caveats_(caveats) {}
 
   absl::StatusOr<Graph> Run() && {
     graph_.name = source_.name;
@@ -32,7 +32,7 @@ class Linker {
     SW_RETURN_IF_ERROR(SortOps(graph_));
     if (const std::vector<std::string> dead = DropDeadOps(graph_);
         !dead.empty() && !other_outputs_) {
-      warnings_.push_back("left out operators that no output depends on: " + QuoteList(dead, 4));
+      caveats_.push_back({.kind = Caveat::kDeadOperators, .names = dead});
     }
     return std::move(graph_);
   }
@@ -80,7 +80,7 @@ class Linker {
                         elements);
       }
     }
-    if (!untyped.empty()) warnings_.push_back("assumed dtype f32 for " + QuoteList(untyped, 4));
+    if (!untyped.empty()) caveats_.push_back({.kind = Caveat::kAssumedF32, .names = untyped});
     return absl::OkStatus();
   }
 
@@ -165,7 +165,7 @@ class Linker {
   const GraphSource& source_;
   const Dimensions& dims_;
   bool other_outputs_;
-  Warnings& warnings_;
+  Caveats& caveats_;
   Graph graph_;
   absl::flat_hash_map<std::string, TensorId> ids_;
 };
@@ -173,12 +173,12 @@ class Linker {
 }  // namespace
 
 absl::StatusOr<Graph> LinkGraph(const GraphSource& source, const Dimensions& dims, bool inference,
-                                Warnings& warnings) {
+                                Caveats& caveats) {
   if (source.ops.size() > kMaxOperators) {
     return BadInput("the graph has ", source.ops.size(), " operators; the limit is ",
                     FormatCount(kMaxOperators));
   }
-  return Linker(source, dims, inference, warnings).Run();
+  return Linker(source, dims, inference, caveats).Run();
 }
 
 }  // namespace shardwright

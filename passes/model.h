@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "graph/graph.h"
 #include "ops_info/rule.h"
+#include "passes/caveat.h"
 #include "passes/factorize.h"
 
 namespace shardwright {
@@ -76,7 +77,8 @@ struct Model {
   bool fused_gates = false;   // FuseGates() has been applied.
 
   std::vector<std::string> unknown_types;
-  Warnings warnings;
+  Warnings warnings;  // Those that its file came with.
+  Caveats caveats;
 
   int op_count() const { return static_cast<int>(graph.ops.size()); }
   const Rule& rule(OpId op) const { return rules[rule_of[op]]; }

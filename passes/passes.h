@@ -47,7 +47,7 @@ void FuseActivations(Graph& graph, std::vector<Rule>& rules, Epilogue epilogue);
 // Resolves a source's names and sizes into a sorted graph without dead operators. Results are
 // typed only where the source declares them.
 absl::StatusOr<Graph> LinkGraph(const GraphSource& source, const Dimensions& dims, bool inference,
-                                Warnings& warnings);
+                                Caveats& caveats);
 
 // Given a model's graph and parts, and a rule for each operator, fills in the rest: where gradients
 // flow, which operators are mere views, and the values with their uses.

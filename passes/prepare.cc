@@ -36,8 +36,8 @@ absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& opt
   Model model{.training = !options.inference && !source.holds_backward,
               .warnings = source.warnings};
   SW_ASSIGN_OR_RETURN(const Dimensions dims,
-                      Dimensions::Bind(source, options.dimensions, model.warnings));
-  SW_ASSIGN_OR_RETURN(model.graph, LinkGraph(source, dims, options.inference, model.warnings));
+                      Dimensions::Bind(source, options.dimensions, model.caveats));
+  SW_ASSIGN_OR_RETURN(model.graph, LinkGraph(source, dims, options.inference, model.caveats));
 
   const InferOptions infer{.training = model.training || source.holds_backward,
                            .float_type = options.float_type};
@@ -46,7 +46,7 @@ absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& opt
                                              ? InferRebatched(model.graph, batch, infer)
                                              : InferShapes(model.graph, infer));
   model.unknown_types = std::move(inferred.unknown_types);
-  model.warnings.insert(model.warnings.end(), inferred.warnings.begin(), inferred.warnings.end());
+  model.caveats.insert(model.caveats.end(), inferred.caveats.begin(), inferred.caveats.end());
 
   if (options.fusion) {
     FuseActivations(model.graph, inferred.rules,
@@ -58,9 +58,7 @@ absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& opt
   SetBlocks(model, FindBlocks(model));
   if (std::ranges::any_of(model.rules,
                           [](const Rule& rule) { return rule.experts() != nullptr; })) {
-    model.warnings.emplace_back(
-        "assumed that tokens spread evenly over the experts; an uneven router takes more time and "
-        "memory");
+    model.caveats.push_back({Caveat::kEvenRouting});
   }
   if (model.ParameterCount() == kSaturated) {
     return BadInput("the count of parameter elements overflows the limit of 2^60");

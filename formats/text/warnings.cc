@@ -10,6 +10,43 @@
 namespace shardwright {
 namespace {
 
+std::string DescribeCaveat(const Caveat& caveat) {
+  const std::string subject = Quote(caveat.subject);
+  const std::string operators = " (" + QuoteList(caveat.names, 3) + ")";
+  constexpr std::string_view kOnePass =
+      "on every device, and estimated as one pass over its operands";
+  switch (caveat.kind) {
+    case Caveat::kAssumedSize:
+      return absl::StrCat("assumed ", subject, " = ", caveat.size);
+    case Caveat::kPastAdvisedSize:
+      return absl::StrCat(subject, " = ", caveat.size, " is past the model's maximum of ",
+                          caveat.limit, "; planned all the same");
+    case Caveat::kNoSequence:
+      return "--seq is ignored: the model has no symbolic sequence dimension";
+    case Caveat::kAssumedF32:
+      return "assumed dtype f32 for " + QuoteList(caveat.names, 4);
+    case Caveat::kDeadOperators:
+      return "left out operators that no output depends on: " + QuoteList(caveat.names, 4);
+    case Caveat::kUnknownType:
+      return absl::StrCat("unknown operator type ", subject, operators, " is replicated ",
+                          kOnePass);
+    case Caveat::kOwnRule:
+      return absl::StrCat(
+          "operator type ", subject, operators,
+          " is split as its own rule says, and its cost is assumed from that rule alone");
+    case Caveat::kControlFlow:
+      return absl::StrCat("control flow", operators, " is replicated as a unit ", kOnePass,
+                          ", whatever its body does");
+    case Caveat::kIgnoredAttribute:
+      return absl::StrCat("ignored the attribute ", Quote(caveat.attribute), " of ", caveat.subject,
+                          operators);
+    case Caveat::kEvenRouting:
+      break;
+  }
+  return "assumed that tokens spread evenly over the experts; an uneven router takes more time and "
+         "memory";
+}
+
 std::string DescribeAssumption(const Assumption& assumption, const Cluster& cluster) {
   const Level& level = cluster.levels[assumption.level];
   switch (assumption.kind) {
@@ -69,6 +106,12 @@ std::string DescribeEvidence(const Accuracy& accuracy, const Cluster& cluster) {
 
 }  // namespace
 
+Warnings WarningsOf(const Model& model) {
+  Warnings warnings = model.warnings;
+  std::ranges::transform(model.caveats, std::back_inserter(warnings), DescribeCaveat);
+  return warnings;
+}
+
 Warnings WarningsOf(const Cluster& cluster) {
   Warnings warnings = cluster.warnings;
   for (const Assumption& each : cluster.assumptions) {
@@ -78,7 +121,7 @@ Warnings WarningsOf(const Cluster& cluster) {
 }
 
 Warnings WarningsOf(const Job& job) {
-  Warnings warnings = job.model.warnings;
+  Warnings warnings = WarningsOf(job.model);
   std::ranges::move(WarningsOf(job.cluster), std::back_inserter(warnings));
   const Device& device = job.cluster.device;
   if (job.memory_limit_bytes > device.memory_bytes) {

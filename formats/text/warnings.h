@@ -13,6 +13,7 @@
 
 namespace shardwright {
 
+Warnings WarningsOf(const Model& model);
 Warnings WarningsOf(const Cluster& cluster);
 Warnings WarningsOf(const Job& job);  // Its model's and its cluster's too.
 Warnings WarningsOf(const SearchCaveats& caveats);

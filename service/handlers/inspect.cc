@@ -57,7 +57,7 @@ absl::StatusOr<v1::InspectResponse> LocalApi::Inspect(const v1::InspectRequest& 
   response.set_forward_matmul_flops(model.ForwardMatmulFlops());
   response.set_holds_backward(model.graph.holds_backward);
   response.mutable_unknown_ops()->Assign(model.unknown_types.begin(), model.unknown_types.end());
-  AddWarnings(model.warnings, response);
+  AddWarnings(WarningsOf(model), response);
   for (const Tensor& tensor : model.graph.tensors) {
     if (tensor.role == Role::kInput) SetType(tensor, *response.add_inputs());
     if (tensor.trainable) SetType(tensor, *response.add_parameters());

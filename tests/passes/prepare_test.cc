@@ -1,3 +1,4 @@
+#include "formats/text/warnings.h"
 #include "tests/support/models.h"
 
 namespace shardwright {
@@ -135,7 +136,7 @@ TEST(Prepare, AnUnknownOperatorNeedsItsResultsDeclared) {
   net.source.results.push_back({"y", {"4", "2"}, DType::kF32});
   const Model model = Must(net.Build());
   EXPECT_THAT(model.unknown_types, ElementsAre("Fourier"));
-  EXPECT_THAT(model.warnings, ElementsAre(HasSubstr("'Fourier' ('y') is replicated")));
+  EXPECT_THAT(WarningsOf(model), ElementsAre(HasSubstr("'Fourier' ('y') is replicated")));
   EXPECT_EQ(LegalChoices(model.rule(0)).size(), 1);
 }
 
@@ -145,7 +146,7 @@ TEST(Prepare, WarnsOfWhatItLeavesOut) {
                                .Op("dead", "relu", {"x"})
                                .Op("y", "softmax", {"x"}, {{"axsi", Numbers({0})}})
                                .Build());
-  EXPECT_THAT(model.warnings, ElementsAre(HasSubstr("'dead'"), HasSubstr("'axsi'")));
+  EXPECT_THAT(WarningsOf(model), ElementsAre(HasSubstr("'dead'"), HasSubstr("'axsi'")));
 }
 
 TEST(Factorize, AFusedQkvWeightLearnsOfItsHeads) {
@@ -183,7 +184,7 @@ TEST(Llama, HasTheParametersAndFlopsOfItsClosedForm) {
   EXPECT_EQ(model.ParameterCount(), 8'030'261'248);
   const double weights = 32.0 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) + 4096.0 * 128256;
   EXPECT_EQ(model.ForwardMatmulFlops(), 2 * 8192 * (2 * weights + 32.0 * 2 * 8192 * 4096));
-  EXPECT_THAT(model.warnings, Contains(HasSubstr("maximum of 2048")));
+  EXPECT_THAT(WarningsOf(model), Contains(HasSubstr("maximum of 2048")));
 }
 
 }  // namespace
