@@ -38,6 +38,11 @@ cc_library(name = "boost")
 
 cc_library(name = "cli11")
 
+cc_library(
+    name = "curl",
+    linkopts = ["-lcurl"],
+)
+
 cc_library(name = "eigen")
 
 cc_library(

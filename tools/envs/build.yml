@@ -20,3 +20,4 @@ dependencies:
   - zlib=1.3.2
   - prometheus-cpp=1.3.0
   - openssl=3
+  - libcurl=8.23.0
