@@ -42,7 +42,9 @@ absl::StatusOr<google::protobuf::Struct> AsStruct(const JsonDocument& json) {
 absl::StatusOr<v1::Graph> ModelFromJson(const JsonDocument& json) {
   if (json.Has("model_type") || json.Has("architectures")) {
     SW_ASSIGN_OR_RETURN(const google::protobuf::Struct config, AsStruct(json));
-    return ImportHuggingFace(config);
+    absl::StatusOr<v1::Graph> graph = ImportHuggingFace(config);
+    if (absl::IsUnimplemented(graph.status())) return BadInput(graph.status().message());
+    return graph;
   }
   if (json.Has("base_code") || json.Has("program")) {
     SW_ASSIGN_OR_RETURN(const google::protobuf::Struct fields, AsStruct(json));

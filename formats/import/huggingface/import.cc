@@ -34,17 +34,18 @@ absl::Status CheckArchitectures(const Config& config, std::string_view type, War
 
 }  // namespace
 
-absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fields) {
+absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fields, int mtp) {
+  if (mtp != 0) return BadInput("--mtp is not available for this model");
   constexpr std::array<std::string_view, 8> kTypes = {
       "llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe", "deepseek_v3"};
   Config config(fields);
   const std::string given = config.Text("model_type", "");
   const auto* known = std::ranges::find(kTypes, Keyword(given), Keyword);
   if (known == kTypes.end()) {
-    return BadInput("model_type is ", given.empty() ? "missing" : Quote(given),
-                    "; the types that can be built ", "from a config.json are ",
-                    absl::StrJoin(kTypes, ", "),
-                    ". For others, plan the module from Python, or give an ONNX file");
+    return absl::UnimplementedError(absl::StrCat(
+        "model_type is ", given.empty() ? "missing" : Quote(given),
+        "; the types that can be built ", "from a config.json are ", absl::StrJoin(kTypes, ", "),
+        ". For others, plan the module from Python, or give an ONNX file"));
   }
   if (const auto* own = config.Find("per_layer_config");
       own != nullptr && own->struct_value().fields_size() + own->list_value().values_size() > 0) {
