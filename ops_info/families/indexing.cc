@@ -1,4 +1,6 @@
 // Operators that pick elements by indices known only at run time.
+#include <cmath>
+
 #include "ops_info/families/families.h"
 
 namespace shardwright {
@@ -176,6 +178,23 @@ absl::Status ScatterNd(OpBuilder& op) {
   return Yield(op, dims);
 }
 
+// Where the values [..., m] would go among the sorted boundaries, [n] or [..., n].
+absl::Status SearchSorted(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 1));
+  const Dims dims = op.Input(1);
+  if (op.rank(0) > 1) {
+    SW_RETURN_IF_ERROR(op.NeedRank(1, op.rank(0), op.rank(0)));
+    Dims boundaries = dims;
+    boundaries.back() = op.Whole(op.shape(0).back());
+    SW_RETURN_IF_ERROR(op.Bind(0, boundaries));
+  }
+  for (const int input : {0, 1}) op.NoGradient(input);
+  op.traits() = {.saves = Saves::kNothing,
+                 .flops_per_element = std::log2(static_cast<double>(op.shape(0).back()) + 1)};
+  op.Output(dims, DType::kI64);
+  return absl::OkStatus();
+}
+
 absl::Status ColumnEmbedding(OpBuilder& op) {
   const int table = IsFloat(op.dtype(0)) ? 0 : 1;
   SW_RETURN_IF_ERROR(op.NeedRank(table, 2, 2));
@@ -227,6 +246,7 @@ std::vector<OperatorInfo> IndexingOperators() {
        2,
        {},
        GatherElements},
+      {"search_sorted", "", 2, 2, {}, SearchSorted},
       {"column_embedding", "paddle:lookup_table", 2, 2, {}, ColumnEmbedding},
       {"column_one_hot", "paddle:one_hot", 1, 1, {"depth"}, ColumnOneHot},
       {"one_hot", "paddle:one_hot_v2 mindspore:OneHot", 1, 1, {"depth"}, OneHot},

@@ -241,6 +241,44 @@ absl::Status Modulo(OpBuilder& op) {
   return Yield(op, dims);
 }
 
+// The last dimension of each operand holds the parts of one number: 2 of a complex, 1 of a real.
+absl::Status OnParts(OpBuilder& op) {
+  std::vector<Shape> shapes(op.input_count());
+  for (int i = 0; i < op.input_count(); ++i) {
+    SW_RETURN_IF_ERROR(op.NeedRank(i, 1));
+    shapes[i].assign(op.shape(i).begin(), op.shape(i).end() - 1);
+  }
+  SW_ASSIGN_OR_RETURN(Dims dims, op.BroadcastDims(shapes));
+  dims.emplace_back();
+  for (int i = 0; i < op.input_count(); ++i) {
+    dims.back() = op.Whole(op.shape(i).back());
+    SW_RETURN_IF_ERROR(op.Broadcast(i, dims));
+  }
+  const int64_t parts = op.Int("parts", 2);
+  if (parts != 1 && parts != 2) return BadInput("parts is ", parts, "; use 1 or 2");
+  dims.back() = op.Whole(parts);
+  op.Output(dims, Promoted(op, 0));
+  op.traits().flops_per_element = 8;
+  return absl::OkStatus();
+}
+
+absl::Status ComplexProduct(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(OnParts(op));
+  op.traits() = {
+      .linearity = Linearity::kEach, .saves = Saves::kOtherInputs, .flops_per_element = 3};
+  return absl::OkStatus();
+}
+
+// A complex parameter is declared as f64, which is as wide. This gives its two parts.
+absl::Status ViewAsReal(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 0, kMaxRank - 1));
+  Dims dims = op.Input(0);
+  dims.push_back(op.Whole(2));
+  op.Output(dims, DType::kF32);
+  op.traits() = {.saves = Saves::kNothing, .flops_per_element = 0, .memory_passes = 0};
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::vector<OperatorInfo> PointwiseOperators() {
@@ -301,6 +339,11 @@ std::vector<OperatorInfo> PointwiseOperators() {
             Step([](D a, D) { return std::nearbyint(a); })),
       Unary("sign", "onnx:Sign aten:sign paddle:sign mindspore:Sign",
             Step([](D a, D) { return Truth(a > 0) - Truth(a < 0); })),
+
+      // Complex numbers.
+      {"complex_elementwise", "", 1, kAnyCount, {}, OnParts},
+      {"complex_mul", "", 2, 2, {}, ComplexProduct},
+      {"view_as_real", "", 1, 1, {}, ViewAsReal},
 
       // Transcendental functions.
       Unary("exp", "onnx:Exp aten:exp paddle:exp mindspore:Exp",

@@ -129,6 +129,32 @@ absl::Status CumulativeSum(OpBuilder& op) {
   return Yield(op, dims);
 }
 
+// Along `axes`, which get the `sizes`. The last dimension holds the parts of one number: 2 of a
+// complex, 1 of a real. The result's has `parts`.
+absl::Status Fourier(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2));
+  SW_ASSIGN_OR_RETURN(const std::vector<int> axes, op.Axes(op.rank(0) - 1));
+  const std::vector<int64_t> sizes = op.Ints("sizes");
+  const int64_t parts = op.Int("parts", 2);
+  if (sizes.size() != axes.size() || std::ranges::any_of(sizes, [](int64_t n) { return n < 1; })) {
+    return BadInput("it needs the attribute 'sizes', with 1 or more for each of its 'axes'");
+  }
+  if (parts != 1 && parts != 2) return BadInput("parts is ", parts, "; use 1 or 2");
+  Dims dims = op.Input(0);
+  double steps = 0;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    steps += std::log2(static_cast<double>(std::max(sizes[i], op.shape(0)[axes[i]])));
+    dims[axes[i]] = op.Whole(sizes[i]);
+  }
+  dims.back() = op.Whole(parts);
+  op.traits() = {.linearity = Linearity::kJoint,
+                 // PyTorch keeps a real input, though it reads only its size.
+                 .saves = op.shape(0).back() == 1 ? Saves::kInputs : Saves::kNothing,
+                 .flops_per_element = 2.5 * steps,  // 5 n log n, for the 2 n parts.
+                 .memory_passes = static_cast<double>(axes.size())};
+  return Yield(op, dims);
+}
+
 }  // namespace
 
 std::vector<OperatorInfo> ReductionOperators() {
@@ -169,6 +195,7 @@ std::vector<OperatorInfo> ReductionOperators() {
        1,
        {"k"},
        TopK},
+      {"fft", "", 1, 1, {}, Fourier},
       {"sort", "paddle:argsort mindspore:Sort", 1, 1, {}, Sort},
       {"cumsum",
        "onnx:CumSum aten:cumsum paddle:cumsum mindspore:CumSum",

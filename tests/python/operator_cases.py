@@ -43,6 +43,31 @@ def without_gradient(x, y):
     return x * scale + shift + y.detach() * y
 
 
+def complex_rotary(x):
+    angle = torch.arange(10, dtype=x.dtype).view(5, 2)
+    turns = torch.polar(torch.ones_like(angle), angle)
+    return torch.view_as_real(torch.view_as_complex(x.view(3, 5, 2, 2)) * turns).flatten(2)
+
+
+def complex_functions(x, y):
+    z, w = torch.view_as_complex(x), torch.polar(y.exp(), y)
+    return (z * w.conj() + w).abs(), (z / w - 2j).angle(), torch.where(y > 0, z, w).exp().imag
+
+
+def spectral_convolution(x, weight):
+    spectrum = torch.fft.rfft(x)
+    kept = torch.zeros(2, 3, 4, dtype=spectrum.dtype)
+    kept[..., :2] = torch.einsum("bix,iox->box", spectrum[..., :2], torch.view_as_complex(weight))
+    return torch.fft.irfft(kept, 6)
+
+
+def filled_by_rows(x, rows, mask):
+    filled = x.clone()
+    filled[mask] = rows[:4]
+    return filled, x.masked_scatter(mask[..., None].expand_as(x), rows)
+
+
+PLACES = torch.tensor([[0, 1, 1], [0, 0, 0], [1, 0, 1]]).bool()
 LABELS = torch.tensor([[-100, -100, -100, -100, -100], [6, 0, -100, 2, 3], [1, 1, 5, 4, -100]])
 CLASS_WEIGHTS = torch.arange(1.0, 8.0, dtype=torch.float64)
 QKV = [(2, 6, 5, 4), (2, 2, 5, 4), (2, 2, 5, 3)]
@@ -209,6 +234,22 @@ CASES = {
     "attention_bias": (sdpa, (2, 3, 5, 4), (2, 3, 7, 4), (2, 3, 7, 4), (3, 5, 7)),
     "attention_padding": (sdpa, *[(3, 5, 4)] * 3, ints(4, 3, 1, 5) > 0),
     "rotary": (rotary, (3, 2, 5, 4)),
+    "complex_rotary": (complex_rotary, (3, 5, 4)),
+    "complex_functions": (complex_functions, (3, 5, 2), (5,)),
+    "fourier": (
+        lambda x: (torch.fft.fft2(x, norm="ortho").real, torch.fft.hfft(x, 4, 1)),
+        (3, 2, 5),
+    ),
+    "spectral_convolution": (spectral_convolution, (2, 2, 6), (2, 3, 2, 2)),
+    "search_sorted": (
+        lambda x, y: (
+            torch.searchsorted(x.detach(), y, side="right", sorter=x.detach().sort().indices),
+            torch.bucketize(y, torch.linspace(-1, 1, 4), out_int32=True),
+        ),
+        (3, 4),
+        (3, 5),
+    ),
+    "masked_scatter": (filled_by_rows, (3, 3, 2), (5, 2), PLACES),
     "dropout_at_rest": (nn.Dropout(0.5).eval(), (3, 5)),
 }
 

@@ -160,7 +160,7 @@ def test_a_graph_remembers_that_it_is_for_inference():
     [
         (lambda net, x: x, {"batch_dim": "1"}, "batch_dim is '1'"),
         (lambda net, x: x, {"rules": ["a->a"]}, "rules is a list"),
-        (lambda net, x: torch.complex(x, x).abs(), {}, "computes in torch.complex64"),
+        (lambda net, x: x.to(torch.uint16).float(), {}, "computes in torch.uint16"),
         (lambda net, x: x + net.state[0].add_(x.sum()), {}, "use register_buffer"),
     ],
 )

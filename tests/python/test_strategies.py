@@ -166,6 +166,6 @@ def test_the_cases_reach_every_type_that_a_lowering_gives(cli):
     gather_elements group_norm grouped_linear hard_swish layer_norm linear log_softmax matmul
     max_pool pad reduce reduce_log_sum_exp reduce_max reduce_mean reduce_min reduce_sum reshape
     resize rms_norm roll rotary_embedding scale scatter_elements slice softmax split stop_gradient
-    tile top_k transpose triangle
+    tile top_k transpose triangle complex_elementwise complex_mul fft search_sorted
     """
-    assert sorted(reached - named) == wanted.split()
+    assert sorted(reached - named) == sorted(wanted.split())

@@ -3,8 +3,9 @@
 import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,11 @@ import torch
 from shardwright._capture import functions
 from shardwright._capture.ir import DTYPES, dtype_name
 from shardwright._errors import BadInputError
+from shardwright._runtime.kernels.complex_numbers import as_complex, as_real
 from shardwright._spmd.layout import Shape
+
+# The names of integer inputs that may state the sizes of others, as `image_grid_thw` does.
+_SIZES = re.compile("grid|size|shape")
 
 
 class Input(NamedTuple):
@@ -58,11 +63,16 @@ class Signature:
         return args, kwargs
 
 
-def describe(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
-    """An argument in the form that a plan keeps. Its tensors are added to `tensors`."""
+def describe(
+    value: Any, name: str, tensors: dict[str, torch.Tensor], fixed: Collection[str] = ()
+) -> Any:
+    """An argument in the form that a plan keeps. Its tensors are added to `tensors`, but for the
+    `fixed` ones, whose values it keeps."""
+    if isinstance(value, torch.Tensor) and name in fixed:
+        return {"values": [value.tolist(), dtype_name(value.dtype, f"input {name!r}")]}
     if isinstance(value, torch.Tensor):
-        tensors[name] = value
-        return {"tensor": name}
+        tensors[name] = as_real(value)
+        return {"complex" if value.is_complex() else "tensor": name}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if type(value) in (tuple, list):
@@ -82,13 +92,26 @@ def rebuild(described: Any, tensors: Mapping[str, Any]) -> Any:
     ((kind, content),) = described.items()
     if kind == "tensor":
         return tensors[content]
+    if kind == "complex":
+        pairs = tensors[content]
+        return as_complex(pairs) if isinstance(pairs, torch.Tensor) else pairs
+    if kind == "values":
+        return torch.tensor(content[0], dtype=DTYPES[content[1]], device="cpu")
     if kind == "dict":
         return {key: rebuild(each, tensors) for key, each in content.items()}
     return (tuple if kind == "tuple" else list)(rebuild(each, tensors) for each in content)
 
 
+def _complex_inputs(described: Any) -> list[str]:
+    if isinstance(described, dict) and isinstance(described.get("complex"), str):
+        return [described["complex"]]
+    parts = described.values() if isinstance(described, dict) else described
+    is_nested = isinstance(described, dict | list)
+    return [name for each in parts for name in _complex_inputs(each)] if is_nested else []
+
+
 def describe_inputs(
-    model: torch.nn.Module, inputs: Any
+    model: torch.nn.Module, inputs: Any, fixed: Collection[str] = ()
 ) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
     if not isinstance(model, torch.nn.Module):
         raise BadInputError(f"the model is a {type(model).__name__}; give an nn.Module or a path")
@@ -110,7 +133,7 @@ def describe_inputs(
         ) from None
     tensors: dict[str, torch.Tensor] = {}
     named = Signature(model.forward).by_name(args, kwargs)
-    return {name: describe(value, name, tensors) for name, value in named.items()}, tensors
+    return {name: describe(value, name, tensors, fixed) for name, value in named.items()}, tensors
 
 
 def _parse_dtype(given: Any) -> torch.dtype | None:
@@ -159,6 +182,8 @@ class Call:
     rules: dict[str, str]
     keep_outputs: bool
     inference: bool
+    # The examples of those inputs that may state the sizes of others.
+    sizes: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
 
     @staticmethod
     def of(
@@ -179,14 +204,15 @@ class Call:
         if seq and not beside:
             raise BadInputError("seq is given, but no input has a dimension beside its batch")
         length = next((tensors[name].shape[dim] for name, dim in beside.items()), None)
-        inputs = {}
+        inputs, paired = {}, _complex_inputs(arguments)
         for name, tensor in tensors.items():
             shape = list(tensor.shape)
             if batch and name in dims:
                 shape[dims[name]] = batch
             if seq and name in beside and shape[beside[name]] == length:
                 shape[beside[name]] = seq
-            own = compute if compute and tensor.is_floating_point() else tensor.dtype
+            casts = tensor.is_floating_point() and name not in paired
+            own = compute if compute and casts else tensor.dtype
             inputs[name] = Input(tuple(shape), own, dims.get(name))
         if not isinstance(rules, Mapping):
             raise BadInputError(f"rules is a {type(rules).__name__}; give a dict by operator")
@@ -194,7 +220,33 @@ class Call:
             if not isinstance(rule, str):
                 raise BadInputError(f"the rule for {operator} is {rule!r}; give text: 'bi,io->bo'")
         named_rules = {functions.type_name(operator): rule for operator, rule in rules.items()}
-        return Call(arguments, inputs, compute, named_rules, bool(keep_outputs), inference)
+        sizes = {
+            name: x
+            for name, x in tensors.items()
+            if name in arguments and _SIZES.search(name) and dims.keys() - {name}
+            if not (x.is_floating_point() or x.is_meta)
+        }
+        return Call(arguments, inputs, compute, named_rules, bool(keep_outputs), inference, sizes)
+
+    @property
+    def fixed(self) -> list[str]:
+        """The tensor arguments whose values are part of the graph."""
+        return [n for n, x in self.arguments.items() if isinstance(x, dict) and "values" in x]
+
+    def with_fixed(self, names: Collection[str]) -> "Call":
+        for name in names:
+            if self.sizes[name].shape != self.inputs[name].shape:
+                raise BadInputError(
+                    f"the model takes sizes from the values of {name!r}, so give example inputs "
+                    "of the whole global batch, and leave out batch and seq"
+                )
+        values = {name: describe(self.sizes[name], name, {}, names) for name in names}
+        return dataclasses.replace(
+            self,
+            arguments=self.arguments | values,
+            inputs={name: x for name, x in self.inputs.items() if name not in names},
+            sizes={name: x for name, x in self.sizes.items() if name not in names},
+        )
 
     @property
     def batch(self) -> int:
@@ -233,7 +285,7 @@ class Call:
             arguments = json.loads(fields["arguments"])
             rebuild({"dict": arguments}, inputs)
             dtype = _parse_dtype(fields["dtype"] or None)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise BadInputError(f"the plan's capture is damaged: {error!r}") from None
         return Call(
             arguments,

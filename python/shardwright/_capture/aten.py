@@ -124,10 +124,15 @@ class AtenCall:
     def present(self, *names: str) -> list[str]:
         return [name for name in names if isinstance(self.arguments.get(name), Value)]
 
-    def literal(self, *names: str, **changed: Any) -> Kernel:
-        """This call as a kernel whose inputs are the named arguments."""
-        own = self.arguments | changed | {name: basic.Slot(i) for i, name in enumerate(names)}
-        declared = self.target._schema.arguments
+    def spelled_out(self, /, **changed: Any) -> tuple[list[Any], dict[str, Any]]:
+        """Its arguments by position and by keyword. Changes to those that it lacks are ignored."""
+        own, declared = self.arguments | changed, self.target._schema.arguments
         args = [own[each.name] for each in declared if not each.kwarg_only]
         kwargs = {e.name: own[e.name] for e in declared if e.kwarg_only and own[e.name] is not None}
+        return args, kwargs
+
+    def literal(self, *names: str, **changed: Any) -> Kernel:
+        """This call as a kernel whose inputs are the named arguments."""
+        slots = {name: basic.Slot(i) for i, name in enumerate(names)}
+        args, kwargs = self.spelled_out(**changed | slots)
         return basic.literal(self.target, *args, **kwargs)

@@ -7,7 +7,7 @@ import torch
 
 from shardwright._capture.aten import AtenCall, aten
 from shardwright._capture.constants import Constants
-from shardwright._capture.ir import Op, Type, Value, dtype_name
+from shardwright._capture.ir import Formula, Op, Type, Unsupported, Value, dtype_name
 from shardwright._runtime.kernels import basic
 from shardwright._runtime.op_context import Kernel
 
@@ -64,6 +64,25 @@ class Builder:
             self._tables[table] = table
             self._tables[value] = self.expand(table, value.shape)
         return self._tables[value]
+
+    def pairs(self, x: Value) -> Value:
+        """The real tensor that holds a complex one. A real one holds itself."""
+        if not x.dtype.is_complex:
+            return x
+        if x.pairs is None and x.role == "constant":
+            plain = Formula(aten.resolve_conj.default, [x], {}, 0)
+            source = Value(*x.type, "constant", from_buffers=x.from_buffers, formula=plain)
+            view = Formula(aten.view_as_real.default, [source], {}, 0)
+            x.pairs = Value(*x.type.real, "constant", from_buffers=x.from_buffers, formula=view)
+        elif x.pairs is None:
+            if x.dtype != torch.complex64:
+                raise Unsupported(
+                    f"the parameter {x.name!r} is {x.dtype}; use complex64, or keep its "
+                    "torch.view_as_real as the parameter"
+                )
+            kernel = basic.literal(aten.view_as_real.default, basic.Slot(0))
+            (x.pairs,) = self.emit("view_as_real", [x], [x.type.real], kernel, handles_empty=True)
+        return x.pairs
 
     def table(self, data: torch.Tensor) -> Value:
         return Value(tuple(data.shape), data.dtype, "constant", data=data)
@@ -123,6 +142,8 @@ class Builder:
     def stop_gradient(self, x: Value) -> Value:
         if not x.trained:
             return x
+        if x.dtype.is_complex:
+            return Value.of_pairs(self.stop_gradient(self.pairs(x)))
         kernel = basic.literal(aten.detach.default, basic.Slot(0))
         return self.emit("stop_gradient", [x], [x.type], kernel)[0]
 

@@ -20,10 +20,11 @@ from shardwright._capture.aten import AtenCall, aten, is_pointwise, is_random, n
 from shardwright._capture.builder import Builder
 from shardwright._capture.constants import fill_value
 from shardwright._capture.ir import DTYPES, Formula, Type, Unsupported, Value, values_in
-from shardwright._capture.lowerings import LOWERINGS
+from shardwright._capture.lowerings import LOWERINGS, complex_numbers
 from shardwright._capture.lowerings.pointwise import pointwise
 from shardwright._capture.lowerings.products import experts, grouped_linear
 from shardwright._runtime.kernels import basic
+from shardwright._runtime.kernels.complex_numbers import on_pairs
 
 # They read only the shape or type of their second argument.
 _SHAPED_LIKE = {"expand_as": aten.expand.default, "view_as": aten.reshape.default}
@@ -32,7 +33,7 @@ _MAX_DECOMPOSITIONS = 8
 # An operator with a backward of its own often has it because these would give NaN or miss a kink.
 _SINGULAR = frozenset(
     ["abs", "elementwise", "exp", "log", "maximum", "minimum", "pow", "reciprocal", "rsqrt", "sqrt"]
-)
+) | {"complex_elementwise"}
 
 
 class _NoLoweringError(Exception):
@@ -54,12 +55,17 @@ def _types(example: Any) -> list[Type]:
             "it makes a Python number from a tensor, or a tensor whose size depends on the data, "
             "as .item(), nonzero() and x[mask] do; use torch.where or a mask of fixed size"
         )
-    if strange := {t.dtype for t in results} - set(DTYPES.values()):
+    if strange := {t.dtype for t in results} - {*DTYPES.values(), torch.cfloat, torch.cdouble}:
         raise Unsupported(
             f"it computes in {strange.pop()}; use one of {', '.join(DTYPES)}, or "
             "wrap that part in torch.library.custom_op"
         )
     return [Type(tuple(t.shape), t.dtype) for t in results]
+
+
+def _is_complex(call: AtenCall) -> bool:
+    operands: list[Type | Value] = [*call.results, *values_in(call.arguments)]
+    return any(x.dtype.is_complex for x in operands)
 
 
 class Calls:
@@ -149,12 +155,18 @@ class Calls:
         slots = pytree.tree_map_only(Value, slot, arguments)
         kernel = basic.foreign(function, slots, is_random(call.target))
         attrs: dict[str, Any] = {"rule": self._rules[kind]} if kind in self._rules else {}
-        results = self.builder.emit(kind, inputs, call.results, kernel, **attrs)
+        if _is_complex(call):
+            kernel = on_pairs(kernel, [x.dtype.is_complex for x in inputs])
+        operands, types = [self.builder.pairs(x) for x in inputs], [x.real for x in call.results]
+        results = self.builder.emit(kind, operands, types, kernel, **attrs)
         self.builder.ops[-1].foreign = True
         self.foreign_types.add(kind)
-        return results
+        made = zip(results, call.results, strict=True)
+        return [Value.of_pairs(x) if own.dtype.is_complex else x for x, own in made]
 
     def _lower(self, call: AtenCall) -> Value | list[Value] | None:
+        if _is_complex(call):
+            return complex_numbers.lower(self.builder, call)
         if call.target is torch.ops.shardwright.grouped_linear.default:
             return grouped_linear(self.builder, call)
         if call.target is torch.ops.shardwright.experts.default:

@@ -15,8 +15,9 @@ from torch.export.graph_signature import InputKind
 from shardwright._capture import effects, functions, state
 from shardwright._capture.arguments import Call
 from shardwright._capture.effects import Effect
+from shardwright._capture.host_reads import NeedsSizes
 from shardwright._capture.interpreter import Interpreter, Tensor
-from shardwright._capture.ir import Op, Unsupported, Value, dtype_name
+from shardwright._capture.ir import Op, Unsupported, Value, declared_dtype, dtype_name
 from shardwright._capture.objects import Reads, is_library
 from shardwright._capture.outputs import Assemble, is_loss
 from shardwright._capture.trace import Setting, Trace, describe_module, trace
@@ -56,7 +57,7 @@ class Captured:
 
     def to_dict(self) -> dict[str, Any]:
         def tensor(value: Value) -> dict[str, Any]:
-            dtype = dtype_name(value.dtype, f"the tensor {value.name!r}")
+            dtype = dtype_name(declared_dtype(value.dtype), f"the tensor {value.name!r}")
             return {"name": value.name, "shape": list(value.shape), "dtype": dtype}
 
         def op(own: Op) -> dict[str, Any]:
@@ -86,6 +87,13 @@ def capture_module(model: nn.Module, call: Call, setting: Setting | None = None)
     if setting is None and any(isinstance(p, DTensor) for p in model.parameters()):
         raise BadInputError("the model is already sharded; start from a model that is not")
     setting = setting or Setting(model.forward, {}, in_eval=call.inference)
+    try:
+        return _capture(model, call, setting)
+    except NeedsSizes as needed:
+        return capture_module(model, call.with_fixed(needed.names), setting)
+
+
+def _capture(model: nn.Module, call: Call, setting: Setting) -> Captured:
     with _one_at_a_time, functions.recording():
         traced, interpreter = trace(model, call, setting), Interpreter(call)
         second = trace(model, call, setting, second=True) if traced.outcome.effects else None
@@ -206,6 +214,8 @@ def _assemble(
         repeated.append(Effect.note(vars(model.get_submodule(path)), key, len(given)))
         given.append(value)
     fingerprint = interpreted.interpreter.fingerprints.of([*given, *changed.values()])
+    if any(x and x.dtype.is_complex for x in (*given, *changed.values())):
+        raise Unsupported("it keeps a complex tensor after the call; keep its torch.view_as_real")
 
     results = [x and builder.operand(x) for x in given]
     new_buffers = {name: builder.stop_gradient(x) for name, x in changed.items()}

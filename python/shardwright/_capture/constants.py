@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from shardwright._capture.aten import is_pointwise, name_of
 from shardwright._capture.ir import Formula, Value
+from shardwright._runtime.kernels.complex_numbers import as_complex
 
 _BLOCK_ELEMENTS = 1 << 22
 _FILLED_WITH = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0}
@@ -72,6 +73,8 @@ class Constants:
             return _call(formula, self.smallest).to(value.dtype).expand(value.shape)
         if name_of(formula.target) in ("view", "_unsafe_view", "view_as"):
             return self.full(formula.args[0]).reshape(value.shape)
+        if name_of(formula.target) == "view_as_complex":
+            return as_complex(self.full(formula.args[0]))
         return _call(formula, self.full).to(value.dtype)
 
     def _rows(self, value: Value, rows: slice, done: dict[Value, Tensor]) -> Tensor:

@@ -16,6 +16,10 @@ from shardwright._capture.ir import Unsupported, Value, values_in
 from shardwright._capture.lowerings import views
 
 _higher_order = torch.ops.higher_order
+_INVERSES = {
+    "view_as_real": aten.view_as_complex.default,
+    "view_as_complex": aten.view_as_real.default,
+}
 
 
 class Tensor:
@@ -61,6 +65,21 @@ def _without_out(target: Any) -> Any:
     )
 
 
+def _only_checked(graph: fx.Graph) -> set[fx.Node]:
+    """The numbers that are read from tensors for nothing but assertions and their messages."""
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        example = node.meta.get("val")
+        sizes = example.shape if isinstance(example, torch.Tensor) else [example]
+        symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in sizes)
+        asserts = name_of(node.target).startswith(("_assert", "sym_constrain"))
+        changes = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+        reads = symbolic and node.op == "call_function" and not changes
+        if asserts or (reads and found.issuperset(node.users)):
+            found.add(node)
+    return found
+
+
 class Interpreter:
     def __init__(self, call: Call) -> None:
         self.calls = Calls(call.batch, call.inference, call.rules, self._run_decomposition)
@@ -74,8 +93,8 @@ class Interpreter:
     def run(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         """Returns the graph's outputs, with a Tensor for each tensor."""
         known: dict[fx.Node, Any] = {}
-        given = iter(arguments)
-        for node in module.graph.nodes:
+        given, skipped = iter(arguments), _only_checked(module.graph)
+        for node in (node for node in module.graph.nodes if node not in skipped):
             if node.op == "placeholder":
                 known[node] = next(given)
                 continue
@@ -156,7 +175,9 @@ class Interpreter:
         same = name in ("to", "dropout", "type_as") or (name == "detach" and not parent.trained)
         if same or name in views.RESHAPES.split():
             return run(aten.reshape.default, value, list(parent.shape))  # type: ignore[no-any-return]
-        if name in views.TRANSPOSES.split():
+        if name in _INVERSES:
+            scatter = (_INVERSES[name], value)
+        elif name in views.TRANSPOSES.split():
             order = views.permutation(call)
             scatter = (
                 aten.permute.default,

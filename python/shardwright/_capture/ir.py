@@ -37,9 +37,19 @@ def dtype_name(dtype: torch.dtype, owner: str) -> str:
     return _NAMES[dtype]
 
 
+def declared_dtype(dtype: torch.dtype) -> torch.dtype:
+    """A parameter's type in a graph, which has no complex ones. It is as wide."""
+    return torch.float64 if dtype == torch.complex64 else dtype
+
+
 class Type(NamedTuple):
     shape: Shape
     dtype: torch.dtype
+
+    @property
+    def real(self) -> "Type":
+        """Of the tensor that holds it in the graph."""
+        return Type((*self.shape, 2), self.dtype.to_real()) if self.dtype.is_complex else self
 
 
 class Formula(NamedTuple):
@@ -64,6 +74,13 @@ class Value:
     from_buffers: bool = False  # A constant whose value is not known when it is captured.
     formula: Formula | None = field(default=None, repr=False)
     data: torch.Tensor | None = None
+    # Of a complex value: the real one that holds its parts, in a last dimension of 2.
+    pairs: "Value | None" = field(default=None, repr=False)
+
+    @staticmethod
+    def of_pairs(pairs: "Value") -> "Value":
+        dtype = pairs.dtype.to_complex()
+        return Value(pairs.shape[:-1], dtype, "result", trained=pairs.trained, pairs=pairs)
 
     @property
     def type(self) -> Type:

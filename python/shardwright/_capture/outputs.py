@@ -7,12 +7,16 @@ from typing import Any
 import torch
 
 from shardwright._capture.ir import Unsupported, Value
+from shardwright._runtime.kernels.complex_numbers import as_complex, as_real
 
 Assemble = Callable[[Sequence[Any]], Any]
 
 
 def take_apart(result: Any, found: list[tuple[str, torch.Tensor]], key: str = "") -> Assemble:
     """Adds each tensor to `found`, with the key that it is under."""
+    if isinstance(result, torch.Tensor) and result.is_complex():
+        pairs = take_apart(as_real(result), found, key)
+        return lambda tensors: None if (x := pairs(tensors)) is None else as_complex(x)
     if isinstance(result, torch.Tensor):
         index = len(found)
         found.append((key, result))

@@ -8,8 +8,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
+from shardwright._capture.host_reads import UNKNOWN, HostReads
 from shardwright._capture.ir import Unsupported
 from shardwright._capture.watching import unwatched
 
@@ -35,8 +37,9 @@ def _histogram(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -
 
 
 class _Substitutions(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, host_reads: HostReads) -> None:
         super().__init__()
+        self._host_reads = host_reads
         self._drawn: Tensor | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -69,7 +72,8 @@ class _Substitutions(TorchFunctionMode):
             args = (args[0], "cpu", *args[2:])
         if kwargs.get("device") is not None:
             kwargs["device"] = "cpu"
-        result = func(*args, **kwargs)
+        if (result := self._host_reads.answer(func, args, kwargs)) is UNKNOWN:
+            result = func(*args, **kwargs)
         self._drawn = result if func is torch.rand and result.dim() == 0 else None
         return result
 
@@ -79,9 +83,19 @@ def _enter_inference_mode(mode: Any) -> None:
 
 
 @contextlib.contextmanager
-def substituted() -> Iterator[None]:
+def substituted(host_reads: HostReads) -> Iterator[None]:
+    symbolic_list = FakeTensor.tolist
+
+    def as_list(x: FakeTensor) -> Any:
+        with unwatched():
+            found = host_reads.answer(Tensor.tolist, (x,), {})
+            return symbolic_list(x) if found is UNKNOWN else found
+
     with (
-        _Substitutions(),
+        mock.patch.object(FakeTensor, "tolist", as_list),  # No mode sees that call.
+        _Substitutions(host_reads),
+        # Like any assertion on values, it does not run.
+        mock.patch("torch._check_tensor_all_with", lambda *args, **kwargs: None),
         # A graph records no_grad, and not this.
         mock.patch.multiple(
             torch.inference_mode,

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from shardwright._capture import effects, huggingface, outputs, state
 from shardwright._capture.arguments import Call, Signature, rebuild
+from shardwright._capture.host_reads import HostReads, NeedsSizes
 from shardwright._capture.ir import Unsupported, Value
 from shardwright._capture.objects import Reads
 from shardwright._capture.substitutions import replace_synchronized_norms, substituted
@@ -82,13 +83,17 @@ def _take_back(held: state.Held, old: torch.Tensor) -> torch.Tensor | None:
 
 
 def _call_once(
-    model: nn.Module, run: Callable[[], Any], tensors: Sequence[state.Held], undo: ExitStack
+    model: nn.Module,
+    run: Callable[[], Any],
+    tensors: Sequence[state.Held],
+    undo: ExitStack,
+    host_reads: HostReads,
 ) -> tuple[Outcome, list[torch.Tensor]]:
     """What it changes in Python's objects lasts until `undo` is closed."""
     before = [(held, held.get()) for held in tensors]
     watcher, found = Watcher(), list[tuple[str, torch.Tensor]]()
     undo.callback(watcher.restore)
-    with substituted():
+    with substituted(host_reads):
         result = watcher.run([model, run], run)
     assemble = outputs.take_apart(result, found)
     taken = {held.name: _take_back(held, old) for held, old in before}
@@ -102,13 +107,17 @@ def _call_once(
 
 
 def _call_before(
-    model: nn.Module, run: Callable[[], Any], tensors: Sequence[state.Held], undo: ExitStack
+    model: nn.Module,
+    run: Callable[[], Any],
+    tensors: Sequence[state.Held],
+    undo: ExitStack,
+    host_reads: HostReads,
 ) -> list[torch.Tensor]:
     """A call that changes Python's objects but no buffer. Returns the tensors that it leaves."""
     buffers = [(x, x.get()) for x in tensors if not x.is_parameter]
     for held, old in buffers:
         held.set(old.clone())
-    outcome, found = _call_once(model, run, tensors, undo)
+    outcome, found = _call_once(model, run, tensors, undo, host_reads)
     for held, old in buffers:
         held.set(old)
     return found[len(outcome.keys) + len(outcome.assigned) :]
@@ -165,14 +174,17 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
     _refuse_hooks(model)
 
     def run(inputs: Any) -> tuple[torch.Tensor, ...]:
+        named = dict(zip(call.inputs, inputs, strict=True))
+        reads = HostReads({name: named[name] for name in call.sizes})
         with ExitStack() as undo:
             held, left = list(state.held_tensors(model).values()), []
             for each in held:
                 vars(each.get()).update(attributes.get(each.name, {}) | vars(each.get()))
             if second:
                 before = _bound(setting.forward, call, [x.clone() for x in inputs])
-                left = [(x, x._version) for x in _call_before(model, before, held, undo)]
-            outcome, found = _call_once(model, _bound(setting.forward, call, inputs), held, undo)
+                left = [(x, x._version) for x in _call_before(model, before, held, undo, reads)]
+            own = _bound(setting.forward, call, inputs)
+            outcome, found = _call_once(model, own, held, undo, reads)
         if any(x._version != version for x, version in left):
             raise Unsupported("it changes a tensor that an earlier call made; use register_buffer")
         outcomes.append(outcome)
@@ -212,6 +224,8 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
             type(model).train(model, False)
         try:
             program = torch.export.export(_Caller(model, run), tuple(inputs), strict=False)
+        except NeedsSizes:
+            raise
         except Exception as error:
             raise _explain(model, error) from error
     return Trace(program, tensors, outcomes[-1])

@@ -53,6 +53,7 @@ class Feeder:
         """The batch runs as so many `parts`."""
         self._call, self._signature, self._rank = call, signature, rank
         self._inputs = [_Input(name, call, rank, parts) for name in call.inputs]
+        self._fixed = call.fixed
         self._stated = feed
         self._settled = _FEEDS[feed] if feed else None
         axes = Layout.by_batch([call.batch], 0, rank.mesh, parts).splits()
@@ -65,7 +66,7 @@ class Feeder:
     def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Fed:
         tensors: dict[str, Tensor] = {}
         named = self._signature.by_name(args, kwargs)
-        given = {name: describe(value, name, tensors) for name, value in named.items()}
+        given = {name: describe(value, name, tensors, self._fixed) for name, value in named.items()}
         if given != self._call.arguments:
             self._refuse_arguments(given)
         shards, ways, common = {}, [], []
@@ -99,6 +100,8 @@ class Feeder:
     def _refuse_arguments(self, given: Mapping[str, Any]) -> None:
         def show(arguments: Mapping[str, Any], name: str) -> str:
             own = arguments.get(name, ...)
+            if isinstance(own, dict) and "values" in own:
+                return str(own["values"][0])
             is_tensor = isinstance(own, dict) and "tensor" in own
             return "absent" if own is ... else "a tensor" if is_tensor else repr(own)
 

@@ -10,7 +10,7 @@ from torch import nn
 from shardwright._capture import state
 from shardwright._capture.arguments import Call
 from shardwright._capture.capture import Captured, capture_module
-from shardwright._capture.ir import DTYPES
+from shardwright._capture.ir import DTYPES, declared_dtype
 from shardwright._client import binary
 from shardwright._errors import PlanMismatchError
 from shardwright._plan import Plan
@@ -53,7 +53,7 @@ def _check_parameters(plan: Plan, model: nn.Module, dtype: torch.dtype | None) -
         shape = [int(size) for size in planned[name]["shape"]]
         for there, here in (
             (shape, list(held.get().shape)),
-            (DTYPES.get(planned[name]["dtype"]), state.compute_dtype(held, dtype)),
+            (DTYPES.get(planned[name]["dtype"]), declared_dtype(state.compute_dtype(held, dtype))),
         ):
             if there != here:
                 raise PlanMismatchError(

@@ -69,12 +69,16 @@ class _Packed(NamedTuple):
     size: Sequence[int]
     stride: Sequence[int]
     offset: int
+    is_complex: bool
 
 
 def _unpack(saved: Tensor | _Packed) -> Tensor:
     if isinstance(saved, Tensor):
         return saved
-    return saved.remat.made().as_strided(saved.size, saved.stride, saved.offset)
+    made = saved.remat.made()
+    if saved.is_complex and not made.is_complex():  # The kernel saved a view of its pairs.
+        made = torch.view_as_complex(made.as_strided((1, 2), (2, 1), 0))
+    return made.as_strided(saved.size, saved.stride, saved.offset)
 
 
 class _MakeAgain(torch.autograd.Function):
@@ -107,9 +111,10 @@ class SavedTensorHooks(contextlib.ExitStack):
 
         def pack(saved: Tensor) -> Tensor | _Packed:
             remat = by_storage.get(saved.untyped_storage())
-            if remat is None:
+            if remat is None or saved.is_conj() or saved.is_neg():
                 return saved.detach()
-            return _Packed(remat, saved.size(), saved.stride(), int(saved.storage_offset()))
+            offset = int(saved.storage_offset())
+            return _Packed(remat, saved.size(), saved.stride(), offset, saved.is_complex())
 
         # Every saved tensor keeps `pack` alive, so it must let go of the copies and remats.
         self.callback(by_storage.clear)

@@ -74,10 +74,12 @@ def _take_step(
     )
 
 
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float64))
+
+
 def _largest(x: Tensor | None) -> float:
-    return (
-        0.0 if x is None or x.numel() == 0 else float(x.double().abs().max().nan_to_num(math.inf))
-    )
+    return 0.0 if x is None or x.numel() == 0 else float(_wide(x).abs().max().nan_to_num(math.inf))
 
 
 def _error(found: Tensor | None, wanted: Tensor | None, floor: float) -> float:
@@ -91,7 +93,7 @@ def _error(found: Tensor | None, wanted: Tensor | None, floor: float) -> float:
         found = found.to_local()
     if found is None or wanted is None:
         return _largest(wanted if found is None else found) / scale
-    difference = torch.where(found == wanted, 0, found.double() - wanted.double())
+    difference = torch.where(found == wanted, 0, _wide(found) - _wide(wanted))
     return _largest(difference) / (scale if math.isfinite(scale) else 1)
 
 
@@ -140,7 +142,7 @@ class _Job:
 
 def _at_global_batch(model: nn.Module, inputs: Any, call: Call) -> dict[str, Tensor]:
     """A smaller batch is repeated."""
-    arguments, tensors = describe_inputs(model, inputs)
+    arguments, tensors = describe_inputs(model, inputs, call.fixed)
     if arguments != call.arguments:
         raise PlanMismatchError(f"the plan is for the arguments {call.arguments}, not {arguments}")
     for name, (shape, dtype, dim) in call.inputs.items():
@@ -184,7 +186,7 @@ def verify_plan(
         tensors = _at_global_batch(model, inputs, call)
         captured = matching.capture_for(plan, model)
         dtypes = [x.dtype for x in captured.parameters] + [x.dtype for x in tensors.values()]
-        floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+        floats = [each.to_real() for each in dtypes if each.is_floating_point or each.is_complex]
         narrowest = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
         tolerance = _TOLERANCES[narrowest.itemsize] if tolerance is None else tolerance
         try:

@@ -36,6 +36,9 @@ class Group:
         return self.start_all_reduce(x, operation)()
 
     def _start(self, collective: Callable[..., Tensor], x: Tensor, *arguments: object) -> Pending:
+        if x.is_complex():
+            pairs = self._start(collective, torch.view_as_real(x.resolve_conj()), *arguments)
+            return lambda: torch.view_as_complex(pairs())
         # Gloo's worker threads corrupt the heap if two collectives of a group end together.
         in_turn = type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu  # Not while it is traced.
         if in_turn and (last := _last_started.get(self.name)) is not None:

@@ -2,6 +2,7 @@
 
 from shardwright._capture.lowerings import (  # noqa: F401
     attention,
+    complex_numbers,
     indexing,
     norms,
     pointwise,

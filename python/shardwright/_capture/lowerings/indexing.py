@@ -67,17 +67,51 @@ def _index(b: Builder, call: AtenCall) -> Lowered:
 
 @lowers("index_put")
 def _index_put(b: Builder, call: AtenCall) -> Lowered:
-    """x[mask] = number"""
+    """x[mask] = values"""
     mask, *others = call["indices"]
-    values = call["values"]
-    if others or mask is None or mask.dtype != torch.bool or values.numel() != 1:
+    if any(others) or mask is None or mask.dtype != torch.bool or call["accumulate"]:
         return None
-    if call["accumulate"]:
-        return None
-    mask = b.aten(aten.reshape.default, mask, [*mask.shape, *[1] * (call.x.rank - mask.rank)])
-    value = b.cast(b.aten(aten.reshape.default, values, []), call.dtype)
-    result: Value = b.aten(aten.where.self, mask, value, call.x)
+    values, row = b.cast(call["values"], call.dtype), call.x.shape[mask.rank :]
+    mask = b.aten(aten.reshape.default, mask, [*mask.shape, *[1] * len(row)])
+    own = values.shape[max(values.rank - len(row), 0) :]
+    result: Value
+    if math.prod(own) == values.numel():
+        result = b.aten(aten.where.self, mask, b.aten(aten.reshape.default, values, own), call.x)
+    else:
+        rows = b.aten(aten.reshape.default, values, [-1, *own])
+        rows = b.aten(aten.expand.default, rows, [-1, *row])
+        result = b.aten(aten.masked_scatter.default, call.x, mask, rows)
     return result
+
+
+@lowers("masked_scatter")
+def _masked_scatter(b: Builder, call: AtenCall) -> Lowered:
+    """Each place looks up the row of the source that the mask's running count names."""
+    shape, source, mask = call.shape, call["source"], b.unexpanded(call["mask"])
+    sizes = (1,) * (len(shape) - mask.rank) + mask.shape
+    lead = max((dim + 1 for dim, size in enumerate(sizes) if size > 1), default=0)
+    if source.numel() == 0:
+        return b.expand(call.x, shape)
+    if source.numel() % math.prod(shape[lead:]):
+        lead = len(shape)
+    hits = b.expand(b.reshape(mask, sizes[:lead]), shape[:lead])
+    count = b.aten(aten.cumsum.default, b.reshape(hits, [hits.numel()]), 0)
+    places = b.reshape(b.aten(aten.sub.Tensor, count, 1), shape[:lead])
+    rows = b.aten(aten.reshape.default, source, [-1, *shape[lead:]])
+    result: Value = b.aten(aten.where.self, mask, b.aten(aten.index.Tensor, rows, [places]), call.x)
+    return result
+
+
+@lowers("searchsorted bucketize")
+def _search_sorted(b: Builder, call: AtenCall) -> Lowered:
+    boundaries, x = call.get("boundaries", call.get("sorted_sequence")), call["self"]
+    if call.get("sorter") is not None:
+        boundaries = b.aten(aten.gather.default, boundaries, -1, call["sorter"])
+    if not isinstance(x, Value):
+        x = b.scalar(x, torch.float64 if isinstance(x, float) else torch.int64)
+    right = call["right"] or call.get("side") == "right"
+    kernel = lookup.search_sorted(right, out_int32=call["out_int32"])
+    return b.emit("search_sorted", [boundaries, x], call.results, kernel)
 
 
 @lowers("gather")

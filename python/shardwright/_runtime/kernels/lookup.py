@@ -63,3 +63,11 @@ def lookup(dim: int, padding: int = -1, wraps: bool = False) -> Kernel:
         )
 
     return kernel
+
+
+def search_sorted(right: bool, out_int32: bool) -> Kernel:
+    def search(boundaries: Tensor, x: Tensor) -> Tensor:
+        operands = (boundaries.contiguous(), x.contiguous())  # Or PyTorch warns that it copies.
+        return torch.searchsorted(*operands, right=right, out_int32=out_int32)
+
+    return lambda site, boundaries, x: site.call(search, boundaries, x)
