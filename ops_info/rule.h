@@ -63,7 +63,10 @@ enum class Saves : uint8_t {
   kInputsAndResult,
 };
 
-enum class Kernel : uint8_t { kView, kMemory, kMatmul, kConvolution, kAttention, kExperts };
+enum class Kernel : uint8_t { kView, kMemory, kMatmul, kConvolution, kAttention, kExperts, kScan };
+
+// What a Kernel::kScan carries along its sequence, which is its factor of GemmRole::kRows.
+enum class Scan : uint8_t { kNone, kConvolution, kSelective, kChunked, kDelta, kChannelDelta };
 
 // How the activation that was fused onto an operator runs.
 enum class Epilogue : uint8_t { kNone, kSameKernel, kOwnKernel };
@@ -79,9 +82,16 @@ struct Traits {
   int sparse_input = -1;         // The input of which it reads no more than it writes: a table.
   bool free_backward = false;    // A gradient of the result's own shape is handed on as it is.
   bool causal = false;
-  int64_t window = 0;    // Keys that a causal query looks back on; 0 for all.
+  int64_t window = 0;  // Keys that a causal query looks back on; 0 for all.
+  int64_t chunk = 0;   // The steps in each chunk of a scan, or of attention that stays within one.
   bool dropout = false;  // Of attention's weights.
   bool unfused = false;  // Attention runs as separate kernels, and stores its scores.
+  bool sinks = false;    // Attention's last input is a score for each head, with no value.
+  bool softcap = false;  // Attention's scores go through a tanh.
+  bool clamps = false;   // The experts limit both halves of their gate.
+  Scan scan = Scan::kNone;
+  // Of a product whose batch is steps in turn: the inner size that each hands the next.
+  int64_t recurrent_state = 0;
 
   Epilogue epilogue = Epilogue::kNone;
   bool saves_result = false;  // Whatever `saves` says.

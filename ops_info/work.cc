@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "ops_info/gradient.h"
+#include "ops_info/scan_work.h"
 
 namespace shardwright {
 namespace {
@@ -11,6 +12,14 @@ namespace {
 constexpr double kCountBytes = 8;
 // Fused attention recomputes the scores going backward: five products against two.
 constexpr double kAttentionBackwardFlops = 2.5;
+// How _runtime/kernels/attention.py caps scores: the queries of a block; its passes over their
+// scores and its kernels, each way; and the copies of them that it holds.
+constexpr double kCappedQueries = 256;
+constexpr double kCappedForwardPasses = 8, kCappedBackwardPasses = 20;
+constexpr double kCappedForwardLaunches = 10, kCappedBackwardLaunches = 30;
+constexpr double kCappedCopies = 5;
+// A gate with limits keeps this many more tensors of its result's size, and passes over each.
+constexpr double kClampedCopies = 3;
 
 double LocalSize(const Rule& rule, const Strategy& strategy, int factor, const Mesh& mesh) {
   return static_cast<double>(
@@ -30,10 +39,22 @@ Gemm LocalGemm(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
   return gemm;
 }
 
-// The share of its scores that the busiest rank of a causal attention computes. That is the rank
-// with the last queries, which see nearly every key.
+// The share of its scores that the busiest rank of a causal attention computes. Without chunks that
+// is the rank with the last queries, which see nearly every key.
 double CausalShare(const Rule& rule, const Gemm& local) {
   const double all_rows = LocalGemm(rule, {}, Mesh{}).rows;
+  if (const auto chunk = static_cast<double>(rule.traits.chunk); chunk > 0) {
+    const auto before = [chunk](double row) {
+      const double rest = std::fmod(row, chunk);
+      return ((row - rest) * chunk + rest * rest) / 2;
+    };
+    double most = 0;
+    for (int64_t rank = 0; static_cast<double>(rank) * local.rows < all_rows; ++rank) {
+      const double first = static_cast<double>(rank) * local.rows;
+      most = std::max(most, before(std::min(first + local.rows, all_rows)) - before(first));
+    }
+    return most / (local.rows * local.columns);
+  }
   const double window =
       rule.traits.window > 0 ? static_cast<double>(rule.traits.window) / local.columns : 1;
   const auto scores_up_to = [w = std::min(window, 1.0)](double x) {
@@ -134,6 +155,33 @@ AxisSet QueryAxes(const Rule& rule, const Strategy& strategy) {
   return axes;
 }
 
+// PyTorch's fused kernels have neither sinks nor a cap, and backward runs either again. A sink
+// poses as a key, in copies of the operands. Capped scores are written out, a block at a time.
+void AddPlainAttention(const Rule& rule, const Traffic& traffic, Work& work) {
+  const KernelWork fused = work.forward[0];
+  const Gemm& gemm = fused.gemm;
+  KernelWork forward{.bytes = 2 * traffic.forward};
+  KernelWork backward{.bytes = 2 * traffic.backward};
+  work.scratch_bytes = 2 * traffic.forward;
+  if (rule.traits.softcap) {
+    const Traits& traits = rule.traits;
+    const double width = DTypeBytes(rule.output(0).type.dtype);
+    const double block = std::min(kCappedQueries, gemm.rows);
+    const double blocks = std::ceil(gemm.rows / block);
+    const double scores = fused.flops / (2 * gemm.inner) * width;
+    const auto reach =
+        static_cast<double>(traits.causal ? std::max(traits.window, traits.chunk) : 0);
+    const double keys = reach > 0 ? std::min(reach + block, gemm.columns) : gemm.columns;
+    forward = {0, kCappedForwardPasses * scores, {}, blocks * kCappedForwardLaunches};
+    backward = {0, kCappedBackwardPasses * scores, {}, blocks * kCappedBackwardLaunches};
+    work.scratch_bytes = kCappedCopies * gemm.batch * block * keys * width;
+  } else if (rule.has_backward()) {
+    work.backward.push_back(fused);
+  }
+  work.forward.push_back(forward);
+  if (rule.has_backward()) work.backward.push_back(backward);
+}
+
 void AddFusedAttention(const Rule& rule, const Strategy& strategy, const Mesh& mesh,
                        const Traffic& traffic, Work& work) {
   const Gemm gemm = LocalGemm(rule, strategy, mesh);
@@ -158,18 +206,22 @@ void AddUnfusedAttention(const Rule& rule, const Gemm& both, const Traffic& traf
   const double bytes = scores + traffic.forward / 2;
   AddProduct({both.batch, both.rows, both.columns, both.inner / 2}, bytes, backward, backward,
              work);
+  if (rule.traits.softcap) AddPass(2 * scores, 3 * scores, backward, work);
   AddPass(2 * scores, 3 * scores, backward, work);
   if (rule.traits.dropout) AddPass(2 * scores + count, 2 * scores + count, backward, work);
   AddProduct({both.batch, both.rows, both.inner / 2, both.columns}, bytes, backward, backward,
              work);
   if (backward) work.extra_saved_bytes = scores + (rule.traits.dropout ? scores + count : 0);
+  if (backward && rule.traits.softcap) work.extra_saved_bytes += scores;
   work.scratch_bytes = 2 * scores;
 }
 
 // The first product has twice the columns if the experts have a gate.
 double ExpertHalves(const Rule& rule) {
-  return rule.operands[1].type.shape[1] == rule.operands[2].type.shape[2] ? 1 : 2;
+  return Elements(rule.operands[1].type.shape) == Elements(rule.operands[2].type.shape) ? 1 : 2;
 }
+
+constexpr int kExpertsBias = 5;  // The input.
 
 // Rows are taken to spread evenly over the experts.
 void AddExperts(const Rule& rule, const Strategy& strategy, const Mesh& mesh, Work& work) {
@@ -191,7 +243,13 @@ void AddExperts(const Rule& rule, const Strategy& strategy, const Mesh& mesh, Wo
   AddProduct({used, rows / used, halves * all.columns, all.inner},
              outside + halves * (inside + weights), rule.operands[0].gradient,
              rule.operands[1].gradient, work);
-  AddPass((3 * halves - 1) * inside, (6 * halves - 3) * inside, backward, work);
+  const double clamped = rule.traits.clamps ? kClampedCopies * inside : 0;
+  AddPass((3 * halves - 1) * inside + 2 * clamped, (6 * halves - 3) * inside + 3 * clamped,
+          backward, work);
+  if (rule.input_count > kExpertsBias) {  // Each row looks up two biases, and adds them.
+    const double biased = halves * inside + outside;
+    AddPass(4 * biased, biased, rule.operands[kExpertsBias].gradient, work);
+  }
   AddProduct({used, rows / used, all.inner, all.columns}, outside + inside + weights, backward,
              rule.operands[2].gradient, work);
   AddPass(3 * sent, 4 * sent, backward, work);  // Weighting and adding the results.
@@ -199,8 +257,21 @@ void AddExperts(const Rule& rule, const Strategy& strategy, const Mesh& mesh, Wo
     work.exchanges.push_back({routed, kCountBytes * own * static_cast<double>(ways), false, true});
     for (int way = 0; way < 2; ++way) AddAllToAll(routed, std::max(sent, outside), backward, work);
   }
-  if (backward) work.extra_saved_bytes = 2 * halves * inside + sent + (routed != 0 ? outside : 0);
+  if (backward)
+    work.extra_saved_bytes = 2 * halves * inside + clamped + sent + (routed != 0 ? outside : 0);
   work.scratch_bytes = halves * inside + outside;
+}
+
+LocalScan LocalScanOf(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
+  constexpr int kProjection = 3;  // The input B.
+  const Traffic traffic = CountTraffic(rule, strategy, mesh);
+  LocalScan scan{LocalGemm(rule, strategy, mesh), 1, traffic.forward, traffic.backward};
+  for (int f = 0; rule.traits.scan == Scan::kChunked && f < rule.factors.size(); ++f) {
+    if (rule.factors[f].role == GemmRole::kBatch && rule.factors[f].parts[kProjection]) {
+      scan.groups *= LocalSize(rule, strategy, f, mesh);
+    }
+  }
+  return scan;
 }
 
 // It is the backward pass of its forward operator. A graph that has one gets no second.
@@ -219,7 +290,9 @@ Work GradientWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh) 
 bool BalancesQueries(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
   const Traits& traits = rule.traits;
   const AxisSet axes = QueryAxes(rule, strategy);
-  if (!traits.causal || traits.window > 0 || traits.unfused || rule.input_count > 3 || axes == 0) {
+  const bool masked =
+      rule.input_count > (traits.sinks ? 4 : 3) || traits.window > 0 || traits.chunk > 0;
+  if (!traits.causal || masked || traits.unfused || axes == 0) {
     return false;
   }
   const auto first = std::ranges::find(rule.factors, GemmRole::kRows, &Factor::role);
@@ -233,10 +306,11 @@ bool BalancesQueries(const Rule& rule, const Strategy& strategy, const Mesh& mes
 bool NeedsBlocks(const Rule& rule, const Strategy& strategy) {
   const Traits& traits = rule.traits;
   return traits.kernel == Kernel::kAttention && traits.causal && !traits.unfused &&
-         !rule.is_gradient() && (traits.window > 0 || QueryAxes(rule, strategy) != 0);
+         !rule.is_gradient() &&
+         (traits.window > 0 || traits.chunk > 0 || QueryAxes(rule, strategy) != 0);
 }
 
-Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
+Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh, Fusion fusion) {
   if (rule.is_gradient()) return GradientWork(rule, strategy, mesh);
   const Traits& traits = rule.traits;
   const Traffic traffic = CountTraffic(rule, strategy, mesh);
@@ -259,9 +333,17 @@ Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
       break;
     }
     case Kernel::kAttention:
-      if (traits.unfused) AddUnfusedAttention(rule, gemm, traffic, work);
-      if (!traits.unfused) AddFusedAttention(rule, strategy, mesh, traffic, work);
+      if (traits.unfused) {
+        AddUnfusedAttention(rule, gemm, traffic, work);
+        break;
+      }
+      AddFusedAttention(rule, strategy, mesh, traffic, work);
+      if (fusion == Fusion::kPlain && (traits.sinks || traits.softcap)) {
+        AddPlainAttention(rule, traffic, work);
+      }
       break;
+    case Kernel::kScan:
+      return ScanWork(rule, LocalScanOf(rule, strategy, mesh), fusion);
     case Kernel::kExperts:
       AddExperts(rule, strategy, mesh, work);
       break;
@@ -294,6 +376,9 @@ double MatmulFlops(const Rule& rule) {
     double flops = 0;
     for (const KernelWork& kernel : LocalWork(rule, {}, Mesh{}).forward) flops += kernel.flops;
     return flops;
+  }
+  if (rule.traits.kernel == Kernel::kScan) {
+    return ScanMatmulFlops(rule.traits, LocalScanOf(rule, {}, Mesh{}));
   }
   const double flops = LocalGemm(rule, {}, Mesh{}).flops();
   if (rule.traits.kernel == Kernel::kExperts) return flops * (1 + ExpertHalves(rule));

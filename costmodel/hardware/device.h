@@ -34,6 +34,10 @@ struct Device {
   double thin_factor = 0.5;         // Of the fp32 peak, for arithmetic that fills no tiles.
   double tile_edge = 20;            // A tile of m by n is slower by this times 1/m + 1/n.
   double softmax_depth = 48;        // What a score's softmax takes, in steps of a head's size.
+  double softcap_depth = 16;        // What its tanh adds to that.
+  // Of the peak, for a fused scan: that of tensor cores, or for a selective scan that of fp32.
+  double scan_efficiency = 0.15;
+  double plain_launch_seconds = 8e-6;  // For each of PyTorch's kernels in a loop.
   double overlap_slowdown = 0.1;
   // For a trainer's pipeline to start its schedule, and hand its results to every rank.
   double hand_over_seconds = 5e-4;

@@ -20,6 +20,8 @@ struct Runtime {
   bool overlaps = true, scatters_sends = false;
   bool fuses_accumulation = false, fuses_gates = false, fuses_loss = false;
   bool widens_sums = false, attends_in_blocks = false;
+  // It has no kernels written for scans, or for attention with sinks or a soft cap.
+  bool plain_kernels = false;
   bool sustained = false;  // The device's `sustained_factor` applies.
 
   // Without all that was fitted to training steps, but for the host's launches and the ceiling on

@@ -5,7 +5,7 @@
 namespace shardwright {
 
 CompOpCost::CompOpCost(const Rule& rule, const Strategy& strategy, const MeshTopology& topology) {
-  const Work work = LocalWork(rule, strategy, topology.mesh());
+  const Work work = LocalWork(rule, strategy, topology.mesh(), FusionOf(topology.runtime()));
   for (const bool is_backward : {false, true}) {
     Pass& pass = is_backward ? backward : forward;
     for (const KernelWork& kernel : is_backward ? work.backward : work.forward) {

@@ -44,7 +44,8 @@ double ProductSeconds(const Device& device, const Gemm& gemm, DType dtype) {
 
 // A processor takes a tile of queries through the keys that they see. Tiles differ in length, so
 // the kernel ends with a wait for a long one.
-double AttentionSeconds(const Device& device, const KernelWork& work, DType dtype, bool backward) {
+double AttentionSeconds(const Device& device, const Rule& rule, const KernelWork& work,
+                        bool backward) {
   const Gemm& gemm = work.gemm;
   const double keys = gemm.columns * work.flops / gemm.flops();  // On average, and for all passes.
   const double tile = std::min(kAttentionTile, gemm.rows);
@@ -53,8 +54,16 @@ double AttentionSeconds(const Device& device, const KernelWork& work, DType dtyp
                        device.attention_tail * (gemm.columns + device.attention_depth);
   const double efficiency =
       device.attention_efficiency * (backward ? device.attention_backward_factor : 1);
-  return 2 * tile * (gemm.inner + device.softmax_depth) * device.processors * steps /
-         (device.PeakFlops(dtype) * efficiency);
+  const double softmax = device.softmax_depth + (rule.traits.softcap ? device.softcap_depth : 0);
+  return 2 * tile * (gemm.inner + softmax) * device.processors * steps /
+         (device.PeakFlops(rule.output(0).type.dtype) * efficiency);
+}
+
+double FusedScanRate(const Device& device, const Rule& rule) {
+  if (rule.traits.scan == Scan::kConvolution) return device.f32_flops * device.thin_factor;
+  const DType dtype =
+      rule.traits.scan == Scan::kSelective ? DType::kF32 : rule.operands[0].type.dtype;
+  return device.PeakFlops(dtype) * device.scan_efficiency;
 }
 
 }  // namespace
@@ -62,14 +71,21 @@ double AttentionSeconds(const Device& device, const KernelWork& work, DType dtyp
 double KernelSeconds(const Device& device, const Runtime& runtime, const Rule& rule,
                      const KernelWork& work, bool backward) {
   const double memory = device.MemorySeconds(work.bytes);
+  const double thin = work.flops / (device.f32_flops * device.thin_factor);
+  if (work.plain_launches > 0) {  // Some do arithmetic, and others move bytes.
+    return device.launch_seconds + Longer(work.plain_launches * device.plain_launch_seconds,
+                                          runtime.memory_factor * (thin + memory));
+  }
   if (!rule.contracts() || work.flops == 0) {
-    const double arithmetic = work.flops / (device.f32_flops * device.thin_factor);
-    return device.launch_seconds + runtime.memory_factor * Longer(arithmetic, memory);
+    return device.launch_seconds + runtime.memory_factor * Longer(thin, memory);
+  }
+  if (rule.traits.kernel == Kernel::kScan) {
+    return device.launch_seconds + Longer(work.flops / FusedScanRate(device, rule), memory);
   }
   const DType dtype = rule.output(0).type.dtype;
   double pace = runtime.sustained ? device.sustained_factor : 1;
   if (rule.traits.kernel == Kernel::kAttention && !rule.traits.unfused) {
-    double arithmetic = AttentionSeconds(device, work, dtype, backward) / pace;
+    double arithmetic = AttentionSeconds(device, rule, work, backward) / pace;
     if (runtime.attention_flops > 0) {
       arithmetic = std::max(arithmetic, work.flops / runtime.attention_flops);
     }

@@ -8,6 +8,10 @@
 
 namespace shardwright {
 
+inline Fusion FusionOf(const Runtime& runtime) {
+  return runtime.plain_kernels ? Fusion::kPlain : Fusion::kFused;
+}
+
 // `work` is one of the kernels of `rule`.
 double KernelSeconds(const Device& device, const Runtime& runtime, const Rule& rule,
                      const KernelWork& work, bool backward);

@@ -65,6 +65,7 @@ const std::vector<Runtime>& KnownRuntimes() {
                                       .host_seconds = kOwnHostSeconds,
                                       .widens_sums = true,
                                       .attends_in_blocks = true,
+                                      .plain_kernels = true,
                                       .sustained = true}};
     for (Runtime& runtime : Frameworks()) {
       runtime.host_seconds = kTypicalHostSeconds;

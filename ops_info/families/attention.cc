@@ -14,8 +14,15 @@ absl::StatusOr<Shape> Unpacked(OpBuilder& op, int input) {
   return rank == 4 ? shape : Shape{shape[0], heads, shape[1], shape[2] / heads};
 }
 
+// The attribute `window` or `chunk`, or 0 if it hides nothing of a sequence of that length.
+int64_t Reach(OpBuilder& op, std::string_view name, int64_t length) {
+  const int64_t reach = op.Int(name, 0);
+  return reach > 0 && reach < length ? reach : 0;
+}
+
 // Key and value may have fewer heads than the query, each shared by a group of its heads. A fourth
-// input is a mask or a bias on the scores.
+// input is a mask or a bias on the scores. With `sinks`, the last one is a score for each head that
+// joins every softmax.
 absl::Status Attention(OpBuilder& op) {
   SW_ASSIGN_OR_RETURN(const Shape q, Unpacked(op, 0));
   SW_ASSIGN_OR_RETURN(const Shape k, Unpacked(op, 1));
@@ -38,7 +45,22 @@ absl::Status Attention(OpBuilder& op) {
   SW_RETURN_IF_ERROR(op.Bind(0, laid_out(heads, queries, key_size)));
   SW_RETURN_IF_ERROR(op.Bind(1, laid_out(kv_heads, keys, key_size)));
   SW_RETURN_IF_ERROR(op.Bind(2, laid_out(kv_heads, keys, value_size)));
-  if (op.input_count() > 3) SW_RETURN_IF_ERROR(op.Broadcast(3, {batch, heads, queries, keys}));
+  const bool sinks = op.Int("sinks", 0) != 0;
+  const int masks = op.input_count() - (sinks ? 4 : 3);
+  if (masks < 0 || masks > 1) {
+    return BadInput(
+        "it has ", op.input_count(), " inputs, but takes ",
+        sinks ? "4 or 5 with the attribute sinks" : "3 or 4 without the attribute sinks");
+  }
+  if (masks > 0) SW_RETURN_IF_ERROR(op.Broadcast(3, {batch, heads, queries, keys}));
+  if (sinks) SW_RETURN_IF_ERROR(op.Bind(op.input_count() - 1, {heads}));
+  const bool causal = op.Int("causal", 0) != 0;
+  const int64_t window = Reach(op, "window", std::max(q[2], k[2]));
+  const int64_t chunk = Reach(op, "chunk", std::max(q[2], k[2]));
+  if (chunk > 0 && (!causal || window > 0)) {
+    return BadInput("attribute chunk needs causal attention with no window");
+  }
+  const std::vector<double> softcap = op.Numbers("softcap");
   op.Set(Join(batch, heads), GemmRole::kBatch);
   op.Set(queries, GemmRole::kRows);
   op.Set(keys, GemmRole::kColumns);
@@ -47,9 +69,12 @@ absl::Status Attention(OpBuilder& op) {
   op.Has("enable_gqa");
   op.traits() = {.kernel = Kernel::kAttention,
                  .saves = Saves::kInputsAndResult,
-                 .causal = op.Int("causal", 0) != 0,
-                 .window = std::max<int64_t>(op.Int("window", 0), 0),
+                 .causal = causal,
+                 .window = window,
+                 .chunk = chunk,
                  .dropout = op.training() && !dropout.empty() && dropout[0] > 0,
+                 .sinks = sinks,
+                 .softcap = !softcap.empty() && softcap[0] > 0,
                  // Each query's log-sum-exp.
                  .extra_saved_bytes = 4 / std::max(1.0, static_cast<double>(q[3]))};
   return Yield(op, laid_out(heads, queries, value_size));
@@ -75,7 +100,7 @@ std::vector<OperatorInfo> AttentionOperators() {
       {"attention",
        "onnx:Attention aten:scaled_dot_product_attention mindspore:FlashAttentionScore",
        3,
-       4,
+       5,
        {},
        Attention},
       {"rotary_embedding", "mindspore:RotaryPositionEmbedding", 3, 3, {}, Rotary},

@@ -123,7 +123,8 @@ absl::Status GroupedLinear(OpBuilder& op) {
 // A sparse mixture of perceptrons. Each row of [..., hidden] goes through the experts that `choice`
 // [..., k] names, and their results are added up, weighted by `scores` [..., k]. The first weights
 // are [experts, inner, hidden], or with a gate [experts, 2 x inner, hidden]; the second, [experts,
-// hidden, inner].
+// hidden, inner]. Both may be `transposed`, and the gate's halves `interleaved`. Two more inputs
+// are their biases.
 absl::Status Experts(OpBuilder& op) {
   SW_RETURN_IF_ERROR(op.NeedRank(0, 2));
   SW_RETURN_IF_ERROR(op.NeedRank(1, 3, 3));
@@ -133,10 +134,21 @@ absl::Status Experts(OpBuilder& op) {
   const Dims dims = op.Input(0);
   const Dim& hidden = dims.back();
   const Dim experts = op.Whole(op.shape(2)[0]);
-  const Dim inner = op.NewDim(op.shape(2)[2], FactorKind::kSummed);
-  const bool gated = op.shape(1)[1] != op.shape(2)[2];
-  SW_RETURN_IF_ERROR(op.Bind(1, {experts, gated ? Join(op.Whole(2), inner) : inner, hidden}));
-  SW_RETURN_IF_ERROR(op.Bind(2, {experts, hidden, inner}));
+  const bool transposed = op.Int("transposed", 0) != 0;
+  const bool interleaved = op.Int("interleaved", 0) != 0;
+  const Dim inner = op.NewDim(op.shape(2)[transposed ? 1 : 2], FactorKind::kSummed);
+  const Dim halves = op.shape(1)[transposed ? 2 : 1] == op.Size(inner) ? Dim{} : op.Whole(2);
+  const Dim wide = interleaved ? Join(inner, halves) : Join(halves, inner);
+  const auto weights = [&](const Dim& out, const Dim& in) {
+    return transposed ? Dims{experts, in, out} : Dims{experts, out, in};
+  };
+  SW_RETURN_IF_ERROR(op.Bind(1, weights(wide, hidden)));
+  SW_RETURN_IF_ERROR(op.Bind(2, weights(hidden, inner)));
+  if (op.input_count() == 6) return BadInput("it has one bias, but takes none or two");
+  if (op.input_count() > 5) {
+    SW_RETURN_IF_ERROR(op.Bind(5, {experts, wide}));
+    SW_RETURN_IF_ERROR(op.Bind(6, {experts, hidden}));
+  }
   Dims choices = dims;
   choices.back() = op.Whole(op.shape(3).back());
   for (const int input : {3, 4}) SW_RETURN_IF_ERROR(op.Bind(input, choices));
@@ -146,7 +158,8 @@ absl::Status Experts(OpBuilder& op) {
   op.Set(inner, GemmRole::kColumns);
   op.Set(experts, GemmRole::kExperts);
   op.Has("activation");
-  op.traits() = {.kernel = Kernel::kExperts};
+  op.Has("weigh_input");
+  op.traits() = {.kernel = Kernel::kExperts, .clamps = !op.Numbers("limit").empty()};
   return Yield(op, dims);
 }
 
@@ -178,7 +191,7 @@ std::vector<OperatorInfo> ContractionOperators() {
       {"linear", "aten:linear mindspore:Dense", 2, 3, {}, Linear},
       {"flat_matmul", "paddle:mul", 2, 2, {}, FlatMatmul},
       {"grouped_linear", "", 3, 3, {}, GroupedLinear},
-      {"experts", "", 5, 5, {}, Experts},
+      {"experts", "", 5, 7, {}, Experts},
       {"addmm", "aten:addmm aten:baddbmm paddle:addmm", 3, 3, {}, Addmm},
       {"einsum",
        "onnx:Einsum aten:einsum paddle:einsum mindspore:Einsum",

@@ -15,6 +15,7 @@ std::vector<OperatorInfo> NormalizationOperators();
 std::vector<OperatorInfo> PointwiseOperators();
 std::vector<OperatorInfo> ProgramOperators();
 std::vector<OperatorInfo> ReductionOperators();
+std::vector<OperatorInfo> ScanOperators();
 std::vector<OperatorInfo> SequenceOperators();
 std::vector<OperatorInfo> SlicingOperators();
 std::vector<OperatorInfo> ViewOperators();

@@ -88,6 +88,7 @@ class Chooser {
     if (rule.traits.kernel == Kernel::kAttention) {
       return SplitFirst(rule, [](const Factor& f) { return f.role == GemmRole::kRows; });
     }
+    if (rule.traits.kernel == Kernel::kScan) return std::nullopt;
     for (int i = 0; i < rule.input_count; ++i) {
       const TensorId input = model_.graph.ops[op].inputs[i];
       const int index = sequence_[model_.value_of[input]];
@@ -109,9 +110,11 @@ class Chooser {
   std::optional<Choice> Sequence(OpId op) {
     const std::optional<Choice> split = FindSequence(op);
     const Rule& rule = model_.rule(op);
-    for (int i = 0; split && i < rule.output_count(); ++i) {
+    const bool scans = rule.traits.kernel == Kernel::kScan;  // It has one that it cannot split.
+    for (int i = 0; (split || scans) && i < rule.output_count(); ++i) {
       const TensorId result = model_.graph.ops[op].outputs[i];
-      const std::optional<Part>& own = rule.factors[split->index].parts[rule.input_count + i];
+      const std::optional<Part> own =
+          split ? rule.factors[split->index].parts[rule.input_count + i] : Part{.dim = 1};
       for (int index = 0; own && index < model_.parts[result].size(); ++index) {
         if (model_.parts[result][index].part.StartsWith(*own)) {
           sequence_[model_.value_of[result]] = index;
@@ -121,19 +124,23 @@ class Chooser {
     return split;
   }
 
-  // Ulysses shares out the heads that tensor parallelism leaves a device.
+  // Ulysses shares out the heads that tensor parallelism leaves a device. A scan has no other way.
   std::optional<Choice> Heads(const Rule& rule, const Strategy& strategy) const {
-    if (axes_.cp == kNone || spec_.cp_mode != ContextMode::kUlysses ||
-        rule.traits.kernel != Kernel::kAttention) {
-      return std::nullopt;
-    }
+    const bool ulysses =
+        spec_.cp_mode == ContextMode::kUlysses && rule.traits.kernel == Kernel::kAttention;
+    if (axes_.cp == kNone || !(ulysses || rule.traits.kernel == Kernel::kScan)) return std::nullopt;
+    return MostHeads(rule, strategy, spec_.cp);
+  }
+
+  // The first factor of the heads that keeps the most of `ways` more ranks busy.
+  std::optional<Choice> MostHeads(const Rule& rule, const Strategy& strategy, int64_t ways) const {
     std::optional<Choice> best;
     int64_t most = 0;
     for (int f = 0; f < rule.factors.size(); ++f) {
       const Factor& factor = rule.factors[f];
       if (factor.role != GemmRole::kBatch || factor.batch || !factor.splittable()) continue;
-      const int64_t left = std::min(
-          CeilDiv(factor.size, axes_.mesh.GroupSize(AxesSplitting(strategy, f))), spec_.cp);
+      const int64_t left =
+          std::min(CeilDiv(factor.size, axes_.mesh.GroupSize(AxesSplitting(strategy, f))), ways);
       if (left > most) std::tie(best, most) = std::pair(Choice{Choice::kSplit, f}, left);
     }
     return best;
@@ -165,6 +172,7 @@ class Chooser {
     if (rule.traits.kernel == Kernel::kExperts) {
       return SplitFirst(rule, [](const Factor& f) { return f.role == GemmRole::kColumns; });
     }
+    if (rule.traits.kernel == Kernel::kScan) return MostHeads(rule, {}, spec_.tp);
     int weight = kNone;
     for (int i = 0; i < rule.input_count; ++i) {
       if (i != rule.traits.addend && Input(op, i).from_parameter && !Input(op, i).from_input) {

@@ -225,13 +225,15 @@ class Builder {
     const Rule& rule = model_.rule(op);
     const OpRange rerun = surrogate_.rerun(op);
     Option option{own.seconds};
-    if (rule.traits.scratch_bytes > 0 || rule.traits.unfused || rule.experts() != nullptr) {
+    const Traits& traits = rule.traits;
+    const bool buffers = rule.experts() != nullptr || traits.kernel == Kernel::kScan;
+    if (traits.scratch_bytes > 0 || traits.unfused || traits.sinks || traits.softcap || buffers) {
       Surrogate::Hold(option, own.scratch_bytes, op, op);
       if (rule.has_backward()) {
         Surrogate::Hold(option, own.scratch_bytes, Backward(op), Backward(op));
       }
     }
-    if (rule.has_backward() && (rule.traits.extra_saved_bytes > 0 || rule.experts() != nullptr)) {
+    if (rule.has_backward() && (traits.extra_saved_bytes > 0 || buffers)) {
       surrogate_.HoldSaved(option, own.extra_saved_bytes,
                            rerun.empty() ? op : surrogate_.Replay(op), Backward(op));
     }

@@ -28,7 +28,7 @@ struct Kernels {
 Kernels KernelsOf(const Rule& rule, const Cluster& cluster) {
   // An addend's gradient needs no kernel where the result is as small as it, as a split one may be.
   if (rule.is_gradient() && ForwardRule(rule).traits.free_backward) return {};
-  const Work work = LocalWork(rule, {}, Mesh{});
+  const Work work = LocalWork(rule, {}, Mesh{}, FusionOf(cluster.runtime));
   const bool tiled = rule.traits.kernel == Kernel::kAttention && !rule.traits.unfused;
   Kernels kernels;
   for (const bool backward : {false, true}) {

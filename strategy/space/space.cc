@@ -58,6 +58,8 @@ bool HasDegrees(const Space& space, const Rule& rule, int64_t weights, const Str
     ways[degree] *= mesh.GroupSize(AxesSplitting(strategy, f));
     possible[degree] |= factor.splittable();
   }
+  // A scan cannot split its sequence, so both tp and cp share out its heads.
+  if (rule.traits.kernel == Kernel::kScan) return ways[kDp] <= fixed.dp.value_or(ways[kDp]);
   if (attends) {
     const bool ulysses = fixed.cp_mode == static_cast<int64_t>(ContextMode::kUlysses);
     if (fixed.cp_mode && fixed.cp && !ulysses && possible[kCp]) return ways[kCp] == *fixed.cp;
