@@ -4,8 +4,10 @@ import torch
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
 
+from shardwright._runtime.kernels.attention import modified_attention
 from shardwright._runtime.kernels.experts import experts
 from shardwright._runtime.kernels.products import grouped_linear
+from shardwright._runtime.kernels.scans import Scan, scan
 
 sdpa = F.scaled_dot_product_attention
 
@@ -17,6 +19,25 @@ def ints(high, *shape):
 def band(size, window):
     behind = torch.arange(size)[:, None] - torch.arange(size)
     return (behind >= 0) & (behind < window)
+
+
+def chunks(size, chunk):
+    own = torch.arange(size) // chunk
+    return band(size, size) & (own[:, None] == own)
+
+
+def additive(mask):
+    return torch.zeros(mask.shape, dtype=torch.float64).masked_fill(~mask, -torch.inf)
+
+
+def scanning(kind, **settings):
+    return lambda *tensors: scan(list(tensors), 0, *Scan(kind, torch.float64, **settings))
+
+
+def negative(*shape):
+    """A trained tensor of logarithms of decays."""
+    values = -torch.rand(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    return values.requires_grad_()
 
 
 def rotary(x):
@@ -105,6 +126,58 @@ CASES = {
         ints(2, 2, 3, 1),
         (2, 3, 1),
     ),
+    "experts_of_gpt_oss": (
+        lambda *x: experts(*x[:5], "silu", True, True, False, 1.5, 1.702, *x[5:]),
+        *[(5, 3), (4, 3, 10), (4, 5, 3), ints(4, 5, 2), (5, 2), (4, 10), (4, 3)],
+    ),
+    "experts_that_weigh_their_input": (
+        lambda *x: experts(*x, "silu", transposed=True, weigh_input=True),
+        *[(5, 3), (3, 3, 4), (3, 2, 3), ints(3, 5, 2), (5, 2)],
+    ),
+    "experts_with_biases_and_no_gate": (
+        lambda *x: experts(*x[:5], "relu2", first_bias=x[5], second_bias=x[6]),
+        *[(5, 3), (2, 2, 3), (2, 3, 2), ints(2, 5, 1), (5, 1), (2, 2), (2, 3)],
+    ),
+    "causal_conv": (scanning("causal_conv", activation="silu"), (2, 4, 5), (5, 1, 3), (5,)),
+    "selective_scan": (
+        scanning("selective_scan"),
+        *[(2, 4, 5), (2, 4, 5), negative(5, 3), (2, 4, 3), (2, 4, 3), (5,), (5,), (2, 4, 5)],
+    ),
+    "chunked_scan": (
+        scanning("chunked_scan"),
+        *[(2, 4, 6, 2), (2, 4, 6), negative(6), (2, 4, 2, 3), (2, 4, 2, 3), (6,), (6,)],
+    ),
+    "delta_rule": (
+        scanning("gated_delta_rule"),
+        *[(2, 4, 2, 3), (2, 4, 2, 3), (2, 4, 6, 2), negative(2, 4, 6), (2, 4, 6)],
+    ),
+    "delta_rule_by_channel": (
+        scanning("gated_delta_rule"),
+        *[(1, 4, 2, 3), (1, 4, 2, 3), (1, 4, 2, 2), negative(1, 4, 2, 3), (1, 4, 2)],
+    ),
+    "attention_chunks": (lambda *x: sdpa(*x, attn_mask=chunks(11, 3)), *[(1, 2, 11, 2)] * 3),
+    "attention_latent": (
+        lambda q, k, shared, v: sdpa(
+            q, torch.cat([k, shared.expand(-1, 3, -1, -1)], -1), v, is_causal=True
+        ),
+        *[(1, 3, 5, 5), (1, 3, 5, 3), (1, 1, 5, 2), (1, 3, 5, 4)],
+    ),
+    "attention_sinks": (
+        lambda q, k, v, sinks: modified_attention(q, k, v, additive(band(5, 2)), sinks, 0.3, 0.0),
+        *[*QKV, (6,)],
+    ),
+    "attention_sinks_balanced": (
+        lambda q, k, v, sinks: modified_attention(q, k, v, additive(band(24, 24)), sinks, 1.0, 0.0),
+        *[*[(1, 1, 24, 2)] * 3, (1,)],
+    ),
+    "attention_capped": (
+        lambda *x: modified_attention(*x, additive(band(5, 3)), None, 0.7, 1.5),
+        *QKV,
+    ),
+    "attention_capped_with_sinks_and_a_bias": (
+        lambda *x: modified_attention(*x, 0.7, 1.5),
+        *[(1, 3, 5, 4), (1, 3, 7, 4), (1, 3, 7, 2), (3, 5, 7), (3,)],
+    ),
     "attention_balanced": (
         lambda *x: F.scaled_dot_product_attention(*x, is_causal=True),
         *[(1, 1, 24, 2)] * 3,
@@ -154,6 +227,7 @@ CASES = {
         lambda x: (x[1:, ::2], x[-1], *x.split([2, 4], 1), *x.chunk(3, 1), *x.unbind()),
         (3, 6),
     ),
+    "cut_off_nothing": (lambda x: x.tensor_split([6], 1)[0].sin(), (3, 6)),
     "join": (lambda a, b: (torch.cat([a, b], 1), torch.stack([a, b], -1)), (3, 5), (3, 5)),
     "repeat": (lambda x: (x.expand(3, 2, 5), x.repeat(2, 3, 1), x.repeat_interleave(2, 0)), (2, 5)),
     "pad": (lambda x: (F.pad(x, (1, 2), value=3), F.pad(x, (2, 0), "reflect")), (3, 2, 5)),
@@ -263,8 +337,9 @@ class Case(nn.Module):
         self.function, *arguments = CASES[name]
         self.count = len(arguments)
         for index, each in enumerate(arguments):
-            trained = not isinstance(each, torch.Tensor)
-            value = torch.randn(each, dtype=torch.float64) if trained else each
+            drawn = not isinstance(each, torch.Tensor)
+            value = torch.randn(each, dtype=torch.float64) if drawn else each.detach()
+            trained = drawn or each.requires_grad
             setattr(self, f"x{index}", nn.Parameter(value, trained))
         self.double()
 

@@ -4,6 +4,7 @@ import dataclasses
 import json
 
 import models
+import operator_cases
 import pytest
 import torch
 import torchvision
@@ -119,6 +120,14 @@ def test_a_mask_is_dropped_only_if_it_is_exactly_a_band(mask, causal, window, in
     (attention,) = ops(sw.capture(model, torch.zeros(3, 2, 6, 4).double()), "attention")
     assert attention["attrs"] == {"causal": causal, "window": window}
     assert len(attention["inputs"]) == inputs
+
+
+@pytest.mark.parametrize("chunk", [2, 4, 5])
+def test_a_mask_of_chunks_is_recognised(chunk):
+    mask = operator_cases.chunks(6, chunk)
+    model = Function(lambda x, w: F.scaled_dot_product_attention(x * w, x, x, mask), 4)
+    (attention,) = ops(sw.capture(model, torch.zeros(3, 2, 6, 4).double()), "attention")
+    assert attention["attrs"] == {"causal": True, "window": 0, "chunk": chunk}
 
 
 def test_batch_dim_says_where_the_batch_is():

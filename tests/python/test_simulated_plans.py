@@ -58,7 +58,7 @@ def check(plan, captured, tensors, loss):
 )
 def test_random_plans_give_the_unsharded_gradients(name, mesh):
     model, inputs = models.build(name)
-    with huggingface.plainly_configured(model.eval()):
+    with huggingface.plainly_configured(model.eval()), huggingface.without_narrowing(model):
         loss = model(**inputs).loss
     loss.backward()
     tensors = inputs | {key: held.get() for key, held in held_tensors(model).items()}

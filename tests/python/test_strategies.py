@@ -161,6 +161,7 @@ def test_the_cases_reach_every_type_that_a_lowering_gives(cli):
     assert reached | named <= known
 
     wanted = """
+    causal_conv chunked_scan gated_delta_rule selective_scan
     add_n argmax argmin attention average_pool batch_norm cast clip concat conv conv_transpose
     cross_entropy cumsum dropout einsum elementwise embedding expand experts flip gather
     gather_elements group_norm grouped_linear hard_swish layer_norm linear log_softmax matmul

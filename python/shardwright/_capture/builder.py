@@ -123,6 +123,10 @@ class Builder:
         kept = range(x.shape[dim])[start:end:step]
         if len(kept) == x.shape[dim]:
             return x
+        if (joined := x.made_by("concat")) and joined.attrs["axis"] == dim:
+            first = joined.inputs[0]  # As where a tensor is filled one slice after another.
+            if kept == range(first.shape[dim]):
+                return first
         shape = (*x.shape[:dim], len(kept), *x.shape[dim + 1 :])
         kernel = basic.literal(aten.slice.Tensor, basic.Slot(0), dim, kept.start, kept.stop, step)
         attrs: dict[str, Any] = {

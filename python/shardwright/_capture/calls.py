@@ -22,7 +22,6 @@ from shardwright._capture.constants import fill_value
 from shardwright._capture.ir import DTYPES, Formula, Type, Unsupported, Value, values_in
 from shardwright._capture.lowerings import LOWERINGS, complex_numbers
 from shardwright._capture.lowerings.pointwise import pointwise
-from shardwright._capture.lowerings.products import experts, grouped_linear
 from shardwright._runtime.kernels import basic
 from shardwright._runtime.kernels.complex_numbers import on_pairs
 
@@ -167,10 +166,8 @@ class Calls:
     def _lower(self, call: AtenCall) -> Value | list[Value] | None:
         if _is_complex(call):
             return complex_numbers.lower(self.builder, call)
-        if call.target is torch.ops.shardwright.grouped_linear.default:
-            return grouped_linear(self.builder, call)
-        if call.target is torch.ops.shardwright.experts.default:
-            return experts(self.builder, call)
+        if call.target.namespace == "shardwright" and call.target.name() in LOWERINGS:
+            return LOWERINGS[call.target.name()](self.builder, call)
         if call.name in LOWERINGS and (lowered := LOWERINGS[call.name](self.builder, call)):
             return lowered
         return pointwise(self.builder, call) if is_pointwise(call.target) else None

@@ -4,7 +4,8 @@ A model builds these for the whole global batch. So a dimension along which a co
 is kept at size 1, and a mask is examined a few rows at a time.
 """
 
-from typing import Any
+import bisect
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,10 +51,18 @@ def _call(formula: Formula, operand: Any) -> Tensor:
     return result
 
 
+class Band(NamedTuple):
+    """What a mask shows each query: all keys, or those up to its own that are near enough."""
+
+    causal: bool
+    window: int = 0
+    chunk: int = 0
+
+
 class Constants:
     def __init__(self) -> None:
         self._known: dict[Value, Tensor] = {}
-        self._bands: dict[Value, tuple[bool, int] | None] = {}
+        self._bands: dict[Value, Band | None] = {}
 
     def smallest(self, value: Value) -> Tensor:
         """The least tensor of the value's rank that broadcasts to it."""
@@ -94,13 +103,13 @@ class Constants:
         done[value] = own
         return own
 
-    def band(self, mask: Value, queries: int, keys: int) -> tuple[bool, int] | None:
-        """(causal, window) if the mask hides nothing, or hides just what those say; else None."""
+    def band(self, mask: Value, queries: int, keys: int) -> Band | None:
+        """None if the mask does anything else."""
         if mask not in self._bands:
             self._bands[mask] = self._find_band(mask, queries, keys)
         return self._bands[mask]
 
-    def _find_band(self, mask: Value, queries: int, keys: int) -> tuple[bool, int] | None:
+    def _find_band(self, mask: Value, queries: int, keys: int) -> Band | None:
         def visible(start: int, stop: int) -> Tensor | None:
             block = self._rows(mask, slice(start, stop), {})
             if block.dtype == torch.bool:
@@ -108,22 +117,27 @@ class Constants:
             hidden = block <= torch.finfo(block.dtype).min / 2
             return ~hidden if bool((hidden | (block == 0)).all()) else None
 
-        first, last = visible(0, 1), visible(queries - 1, queries)
-        if first is None or last is None:
+        def sees(query: int, which: slice) -> bool:
+            found = visible(query, query + 1)
+            return found is not None and bool(torch.atleast_1d(found)[..., which].all())
+
+        causal = not sees(0, slice(None))
+        # The first query that does not see the first key. It starts a chunk if it sees no second.
+        reach = bisect.bisect(range(queries), False, key=lambda query: not sees(query, slice(1)))
+        if causal and (queries != keys or reach == 0):
             return None
-        causal = not bool(first.all())
-        window = int(last.sum()) * keys // last.numel()
-        if causal and (queries != keys or window == 0):
-            return None
+        chunked = causal and 1 < reach < keys and not sees(reach, slice(1, 2))
         step = max(_BLOCK_ELEMENTS // keys, 1)
         columns = torch.arange(keys, device="cpu")
         for start in range(0, queries, step):
             found = visible(start, min(start + step, queries))
             rows = torch.arange(start, min(start + step, queries), device="cpu")[:, None]
-            wanted = (columns <= rows) & (columns > rows - window) if causal else True
+            earliest = rows - rows % reach if chunked else rows - reach + 1
+            wanted = (columns <= rows) & (columns >= earliest) if causal else True
             if found is None or not bool((found == wanted).all()):
                 return None
-        return causal, window if causal and window < keys else 0
+        reach = reach if causal and reach < keys else 0
+        return Band(causal, chunk=reach) if chunked else Band(causal, window=reach)
 
     def is_identity_index(self, index: Value, size: int) -> int | None:
         """If the index counts from 0 to size - 1 along one dimension: that one, from the end."""

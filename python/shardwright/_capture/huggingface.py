@@ -2,92 +2,93 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from shardwright._runtime.kernels.experts import experts
-from shardwright._runtime.kernels.products import grouped_linear
+from shardwright._capture.replacements import attention, experts, scans
+from shardwright._capture.replacements.equivalence import Function, Trials, is_published, widened
 
+_ATTENTION = "_attn_implementation_internal"
 # The values that each setting may have, and what it then becomes.
 _SETTINGS: dict[str, tuple[tuple[Any, ...], Any]] = {
     "use_cache": ((True,), False),
     "_experts_implementation_internal": (("auto", "grouped_mm", "deepgemm", "sonicmoe"), "eager"),
-    "_attn_implementation_internal": (
-        ("flash_attention_2", "flash_attention_3", "flash_attention_4", "flex_attention"),
-        "sdpa",
-    ),
 }
-
-_ACTIVATIONS = {
-    "SiLU": "silu",
-    "SiLUActivation": "silu",
-    "ReLU": "relu",
-    "GELUActivation": "gelu",
-    "GELUTanh": "gelu_tanh",
-}
+_GPU_ATTENTION = re.compile(r"flash_attention_\d|flex_attention|[\w-]+/[\w-]*flash-attn.*")
+_BEYOND_SDPA = re.compile(r"sinks|(attn|attention)\w*_(softcap\w*|cap)|softcap")
 
 
-def _has_norm(module: Any) -> bool:
-    return getattr(module, "has_post_expert_norm", False)
-
-
-def _plain_activation(module: Any) -> str | None:
-    """If the experts are perceptrons that the planner knows, and so can send tokens to."""
-    kind = type(getattr(module, "act_fn", None))
-    gated = not module.has_gate or module._apply_gate.__name__ == "_default_apply_gate"
-    known = kind.__module__.startswith(("torch.", "transformers."))
-    plain = gated and known and not (module.has_bias or module.is_transposed or _has_norm(module))
-    return _ACTIVATIONS.get(kind.__name__) if plain else None
-
-
-def _experts(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    """A mixture of experts in which every tensor keeps its tokens in order, and so can be split."""
-    first = "gate_up_proj" if module.has_gate else "up_proj"
-    if activation := _plain_activation(module):
-        weights = (getattr(module, first), module.down_proj)
-        result: Tensor = experts(hidden_states, *weights, top_k_index, top_k_weights, activation)
-        return result
-
-    def project(x: Tensor, name: str) -> Tensor:
-        weight = getattr(module, name)
-        y: Tensor = grouped_linear(x, weight.mT if module.is_transposed else weight, top_k_index)
-        if module.has_bias:
-            return y + torch.embedding(getattr(module, f"{name}_bias"), top_k_index)
-        return y
-
-    x = project(hidden_states.unsqueeze(1), first)
-    x = project(module._apply_gate(x) if module.has_gate else module.act_fn(x), "down_proj")
-    if _has_norm(module):
-        x = module._apply_post_expert_norm(x.flatten(0, 1), top_k_index.flatten()).view(x.shape)
-    return (x * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
-
-
-def _is_experts(module: nn.Module) -> bool:
-    marks = ("has_gate", "has_bias", "is_transposed", "_apply_gate", "down_proj")
-    return all(hasattr(module, mark) for mark in marks)
+def _modifies_scores(module: nn.Module) -> bool:
+    """If so, scaled_dot_product_attention would compute something else."""
+    members = vars(module) | module._parameters | module._buffers
+    return any(x is not None and _BEYOND_SDPA.fullmatch(name) for name, x in members.items())
 
 
 @contextlib.contextmanager
 def plainly_configured(model: nn.Module) -> Iterator[None]:
     """Inside, the model keeps no cache, and uses no kernel that needs a GPU or lacks some types."""
-    configs = {id(c): c for m in model.modules() if (c := vars(m).get("config")) is not None}
+    owners = [(m, c) for m in model.modules() if (c := vars(m).get("config")) is not None]
+    spelled_out = {id(config) for module, config in owners if _modifies_scores(module)}
     with contextlib.ExitStack() as stack:
-        for config in configs.values():
+        for config in {id(config): config for _, config in owners}.values():
             own = getattr(config, "__dict__", {}) if hasattr(config, "model_type") else {}
-            for name, (old, new) in _SETTINGS.items():
-                if own.get(name) in old:
-                    stack.callback(own.__setitem__, name, own[name])
-                    own[name] = new
+            changes = {name: new for name, (old, new) in _SETTINGS.items() if own.get(name) in old}
+            if _GPU_ATTENTION.fullmatch(str(own.get(_ATTENTION))):
+                changes[_ATTENTION] = "eager" if id(config) in spelled_out else "sdpa"
+            for name, new in changes.items():
+                stack.callback(own.__setitem__, name, own[name])
+                own[name] = new
         yield
 
 
-def replace_experts(model: nn.Module) -> None:
-    """For use inside state.replaced(), which undoes it."""
+def _published_forward(module: nn.Module) -> type | None:
+    """The class that has it. A subclass's forward still runs, and may call that one."""
+    kinds = [kind for kind in type(module).__mro__ if "forward" in vars(kind)]
+    for kind in kinds[:-1]:
+        forward = vars(kind)["forward"]
+        # A decorator of transformers' vouches for what experts compute, whoever wrote them.
+        home = getattr(forward, "__globals__", {}).get("__name__")
+        if home == "transformers.integrations.moe" or is_published(forward):
+            return kind
+    return None
+
+
+def _functions(model: nn.Module) -> Iterator[tuple[Any, str, Function]]:
+    """Those that have a replacement, in the files that define the model's classes."""
+    for name in {kind.__module__ for m in model.modules() for kind in type(m).__mro__}:
+        file = sys.modules.get(name)
+        for key, replace in (scans.REPLACEMENTS | attention.REPLACEMENTS).items():
+            if key in getattr(file, "__dict__", ()) and is_published(vars(file)[key]):
+                yield file, key, replace
+
+
+@contextlib.contextmanager
+def _replaced(places: Iterable[tuple[Any, str, Function]]) -> Iterator[None]:
+    trials = Trials()
+    with contextlib.ExitStack() as stack:
+        for owner, key, replace in set(places):
+            replaced = trials.replacing(vars(owner)[key], replace)
+            stack.enter_context(mock.patch.object(owner, key, replaced))
+        yield
+
+
+def with_fused_operators(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Inside, the model's scans, experts and modified attention are each traced as one call."""
+    places = list(_functions(model))
     for module in model.modules():
-        if _is_experts(module):
-            vars(module)["forward"] = functools.partial(_experts, module)
+        if (replace := experts.replacement_for(module)) and (kind := _published_forward(module)):
+            places.append((kind, "forward", replace))
+    return _replaced(places)
+
+
+def without_narrowing(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Inside, an fp64 model's own code keeps to fp64 where the fused operators do. Its rounding to
+    fp32 would otherwise hide their errors, or pass for one."""
+    return _replaced(
+        (file, key, functools.partial(widened, replace)) for file, key, replace in _functions(model)
+    )

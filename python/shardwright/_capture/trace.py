@@ -19,6 +19,7 @@ from shardwright._capture.arguments import Call, Signature, rebuild
 from shardwright._capture.host_reads import HostReads, NeedsSizes
 from shardwright._capture.ir import Unsupported, Value
 from shardwright._capture.objects import Reads
+from shardwright._capture.replacements.attention import drop_unused
 from shardwright._capture.substitutions import replace_synchronized_norms, substituted
 from shardwright._capture.watching import Watcher
 from shardwright._errors import CaptureError
@@ -211,6 +212,7 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
     with (
         state.replaced(model, make_fake),
         huggingface.plainly_configured(model),
+        huggingface.with_fused_operators(model),
         torch.inference_mode(False),
         torch.set_grad_enabled(setting.gradients),
         torch.autocast("cpu", enabled=False),
@@ -218,7 +220,6 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
         contextlib.redirect_stderr(io.StringIO()),  # It prints the graph so far when it fails.
     ):
         _attributes_to_buffers(model)
-        huggingface.replace_experts(model)
         replace_synchronized_norms(model)
         if setting.in_eval:
             type(model).train(model, False)
@@ -228,6 +229,7 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
             raise
         except Exception as error:
             raise _explain(model, error) from error
+    drop_unused(program.graph_module)
     return Trace(program, tensors, outcomes[-1])
 
 

@@ -194,7 +194,11 @@ def verify_plan(
         except BadInputError as error:
             return Verification(False, math.inf, math.inf, math.inf, tolerance, str(error))
         unsharded = _copy_to_cpu(model, call.dtype)
-        with huggingface.plainly_configured(unsharded), _NoDropout():
+        with (
+            huggingface.plainly_configured(unsharded),
+            huggingface.without_narrowing(unsharded),
+            _NoDropout(),
+        ):
             own = {name: x.clone() for name, x in tensors.items()}
             reference = _take_step(
                 unsharded.eval() if inference else unsharded, call, own, not inference

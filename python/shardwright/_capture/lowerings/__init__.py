@@ -9,6 +9,7 @@ from shardwright._capture.lowerings import (  # noqa: F401
     products,
     randomness,
     reductions,
+    scans,
     views,
     windows,
 )

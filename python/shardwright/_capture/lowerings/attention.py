@@ -43,15 +43,15 @@ def _additive(b: Builder, mask: Value, dtype: torch.dtype) -> Value:
     return b.additive_masks[mask, dtype]
 
 
-@lowers("scaled_dot_product_attention")
+@lowers("scaled_dot_product_attention shardwright::modified_attention")
 def _attention(b: Builder, call: AtenCall) -> Lowered:
     q, k, v, mask = (call[name] for name in ("query", "key", "value", "attn_mask"))
-    causal, window = call["is_causal"], 0
+    causal, window, chunk = call.get("is_causal", False), 0, 0
     if not q.rank == k.rank == v.rank <= 4 or (causal and mask is not None):
         return None
     known = mask is not None and mask.known
     if known and (band := b.constants.band(mask, q.shape[-2], k.shape[-2])):
-        (causal, window), mask = band, None
+        (causal, window, chunk), mask = band, None
     q, k, v = (b.reshape(x, (1,) * (4 - x.rank) + x.shape) for x in (q, k, v))
     batch, heads = ((1, 1) + call.shape[:-2])[-2:]
     q = b.expand(q, (batch, heads, *q.shape[2:]))
@@ -63,7 +63,15 @@ def _attention(b: Builder, call: AtenCall) -> Lowered:
         inputs = [q, _with_repeats(b, k, heads), _with_repeats(b, v, heads)]
     if mask is not None:
         inputs.append(_additive(b, mask, q.dtype))
-    spec = attention.Attention(causal, window, call["dropout_p"], call["scale"])
+    inputs += [call[name] for name in call.present("sinks")]
+    variants = {
+        "chunk": chunk,
+        "softcap": call.get("softcap", 0.0),
+        "sinks": bool(call.present("sinks")),
+    }
+    spec = attention.Attention(
+        causal, window, call.get("dropout_p", 0.0), call["scale"], **variants
+    )
     result = Type((batch, heads, *call.shape[-2:]), call.dtype)
     (y,) = b.emit(
         "attention",
@@ -73,5 +81,6 @@ def _attention(b: Builder, call: AtenCall) -> Lowered:
         detail=spec,
         causal=causal,
         window=window,
+        **{name: value for name, value in variants.items() if value},
     )
     return b.reshape(y, call.shape)

@@ -1,14 +1,11 @@
 """Matrix products."""
 
-import torch
-
 from shardwright._capture.aten import AtenCall, aten
 from shardwright._capture.builder import Builder
 from shardwright._capture.ir import Value
 from shardwright._capture.lowerings.table import Lowered, lowers
-from shardwright._runtime.kernels import basic, products
+from shardwright._runtime.kernels import basic, experts, products
 from shardwright._runtime.kernels.basic import Slot
-from shardwright._runtime.kernels.experts import kernel as experts_kernel
 
 
 @lowers("mm bmm matmul mv dot")
@@ -47,12 +44,19 @@ def _einsum(b: Builder, call: AtenCall) -> Lowered:
     return b.emit("einsum", tensors, call.results, kernel, equation=equation)
 
 
-def grouped_linear(b: Builder, call: AtenCall) -> Lowered:
-    assert call.target is torch.ops.shardwright.grouped_linear.default
+@lowers("shardwright::grouped_linear")
+def _grouped_linear(b: Builder, call: AtenCall) -> Lowered:
     return b.as_is("grouped_linear", call)
 
 
-def experts(b: Builder, call: AtenCall) -> Lowered:
-    inputs, kind = [call[name] for name in call.tensor_names()], call["activation"]
-    kernel = experts_kernel(kind)
-    return b.emit("experts", inputs, call.results, kernel, handles_empty=True, activation=kind)
+@lowers("shardwright::experts")
+def _experts(b: Builder, call: AtenCall) -> Lowered:
+    form = experts.Perceptron(*(call[name] for name in experts.Perceptron._fields))
+    attrs = {
+        name: call[name] for name in ("transposed", "interleaved", "weigh_input") if call[name]
+    }
+    attrs |= {"activation": form.activation} | ({"limit": form.limit} if form.clamps else {})
+    inputs = [call[name] for name in call.tensor_names()]
+    return b.emit(
+        "experts", inputs, call.results, experts.kernel(form), handles_empty=True, **attrs
+    )

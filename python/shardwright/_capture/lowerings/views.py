@@ -67,6 +67,9 @@ def _split(b: Builder, call: AtenCall) -> Lowered:
     sizes = [1 if call.name == "unbind" else each.shape[dim] for each in call.results]
     if sum(sizes) != x.shape[dim]:
         return None
+    if len(sizes) > 1 and 0 in sizes and x.numel():  # An empty result would forbid every split.
+        filled = iter(b.aten(aten.split_with_sizes.default, x, [n for n in sizes if n], dim))
+        return [next(filled) if n else b.aten(aten.slice.Tensor, x, dim, 0, 0) for n in sizes]
     pieces = [x]
     if len(sizes) > 1:
         types = [x.type._replace(shape=(*x.shape[:dim], n, *x.shape[dim + 1 :])) for n in sizes]

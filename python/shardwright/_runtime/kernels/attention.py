@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +12,15 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from shardwright._runtime import randomness
+from shardwright._runtime.kernels.custom import differentiating, traced_whole
 from shardwright._runtime.op_context import Kernel, Site
 from shardwright._spmd import resharding
 from shardwright._spmd.groups import Group
 
 aten = torch.ops.aten
+
+_ALIGNMENT = 8  # In elements, of the rows that a GPU's fused kernels take.
+_CAPPED_QUERIES = 256
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class Attention:
     window: int  # The keys that a causal query sees, its own included; 0 for all before it.
     dropout: float
     scale: float | None
+    chunk: int = 0  # A causal query sees only the keys of its own chunk of this size.
+    softcap: float = 0.0
+    sinks: bool = False
 
 
 def _fused(tensors: Sequence[Tensor], causal: bool, dropout: float, scale: float | None) -> Tensor:
@@ -46,40 +53,114 @@ def _fused(tensors: Sequence[Tensor], causal: bool, dropout: float, scale: float
     return y.reshape(*q.shape[:3], -1)
 
 
+def _with_sinks(tensors: Sequence[Tensor], causal: bool, dropout: float, scale: float) -> Tensor:
+    """The sinks pose as a first key with no value, which reads a new feature of the queries."""
+    q, k, v, *masks, sinks = tensors
+    feature = (sinks / scale).to(q.dtype).view(-1, 1, 1).expand(*q.shape[:3], 1)
+    masks = [functional.pad(x.expand(*x.shape[:-1], k.shape[2]), [1, 0]) for x in masks]
+    size, shift = q.shape[3], int(causal)  # A query for that key keeps the diagonal in place.
+    q = functional.pad(torch.cat([q, feature], 3), [0, _ALIGNMENT - 1, shift, 0])
+    k, v = (functional.pad(x, [0, _ALIGNMENT, 1, 0]) for x in (k, v))
+    k[:, :, 0, size] = 1
+    return _fused([q, k, v, *masks], causal, dropout, scale)[:, :, shift:, :-_ALIGNMENT]
+
+
+def _attend(
+    tensors: Sequence[Tensor], first: int, causal: bool, dropout: float, scale: float, cap: float
+) -> Tensor:
+    """After q, k and v may come a mask, and then sinks. `first` is the position of q's first row."""
+    q, k, v, *masks = tensors
+    sinks = masks.pop() if masks and masks[-1].dim() == 1 else None
+    if not cap:
+        return (_fused if sinks is None else _with_sinks)(tensors, causal, dropout, scale)
+    rows, keys = q.shape[:3], k.shape[2]
+    scores = (q * (scale / cap)).reshape(*k.shape[:2], -1, q.shape[3]) @ k.mT
+    if causal:
+        masks = [q.new_full((rows[2], keys), -math.inf).triu_(first + 1)]
+    scores = scores.view(*rows, keys).tanh()
+    scores = torch.add(masks[0], scores, alpha=cap) if masks else scores * cap
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(q.dtype).view(-1, 1, 1).expand(*rows, 1)], 3)
+    weights = scores.softmax(3) if sinks is None else scores.softmax(3)[..., :keys]
+    weights = functional.dropout(weights, dropout).reshape(*k.shape[:2], -1, keys)
+    return (weights @ v).view(*rows, -1)
+
+
+def _blocks(tensors: Sequence[Tensor], causal: bool, cap: float) -> Iterator[tuple[int, list[Any]]]:
+    """Capped scores are written out, so few at once: a first query, and each tensor's index."""
+    count, every = tensors[0].shape[2], slice(None)
+    size = _CAPPED_QUERIES if cap else count
+    for first in range(0, count, size):
+        rows, seen = slice(first, first + size), slice(first + size) if causal else every
+        rest = [
+            (..., rows if x.shape[-2] > 1 else every, every) if x.dim() > 1 else ...
+            for x in tensors[3:]
+        ]
+        yield first, [(..., rows, every), (..., seen, every), (..., seen, every), *rest]
+
+
+@traced_whole
+def modified_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
+) -> Tensor:
+    """Stands for attention with sinks or a cap while it is traced. The mask is added after that."""
+    mask = None if attn_mask is None else attn_mask.to(query.dtype)
+    if mask is not None:  # Not every device fuses grouped heads with a mask.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    tensors = [x for x in (query, key, value, mask, sinks) if x is not None]
+    return _attend(tensors, 0, False, 0.0, scale, softcap)
+
+
 @torch.library.custom_op("shardwright::attention", mutates_args=())
 def _replayed(
-    tensors: list[Tensor], seed: Tensor, stream: int, causal: bool, dropout: float, scale: float
+    tensors: list[Tensor],
+    seed: Tensor,
+    stream: int,
+    causal: bool,
+    dropout: float,
+    scale: float,
+    cap: float,
 ) -> Tensor:
     """Attention that keeps no scores, since backward runs it again with the same dropout."""
-    with randomness.seeded(int(seed), stream, tensors[0].device):
-        y = _fused([t.detach() for t in tensors], causal, dropout, scale)
-    return y.transpose(1, 2).contiguous().transpose(1, 2)
+    y = _replayed_shape(tensors)
+    with randomness.seeded(int(seed), stream, y.device):
+        for first, indices in _blocks(tensors, causal, cap):
+            own = [x.detach()[index] for x, index in zip(tensors, indices, strict=True)]
+            y[indices[0]] = _attend(own, first, causal, dropout, scale, cap)
+    return y
 
 
 @torch.library.custom_op("shardwright::attention_backward", mutates_args=())
 def _replayed_backward(
     gradient: Tensor,
     tensors: list[Tensor],
-    trained: int,
+    trained: list[int],
     seed: Tensor,
     stream: int,
     causal: bool,
     dropout: float,
     scale: float,
+    cap: float,
 ) -> list[Tensor]:
-    # A custom operator runs with autograd switched off at the dispatcher.
-    keys = torch._C.DispatchKey
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in (keys.AutogradFunctionality, keys.ADInplaceOrView):
-        excluded = excluded.remove(key)
-    with (
-        torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded),
-        torch.enable_grad(),
-        randomness.seeded(int(seed), stream, gradient.device),
-    ):
-        leaves = [t.detach().requires_grad_(i < trained) for i, t in enumerate(tensors)]
-        y = _fused(leaves, causal, dropout, scale)
-        return [each.contiguous() for each in torch.autograd.grad(y, leaves[:trained], gradient)]
+    wide = torch.promote_types(gradient.dtype, torch.float32) if cap else None
+    sums = [tensors[i].new_zeros(tensors[i].shape, dtype=wide) for i in trained]
+    with randomness.seeded(int(seed), stream, gradient.device):
+        for first, indices in _blocks(tensors, causal, cap):
+            own = [x[index].detach() for x, index in zip(tensors, indices, strict=True)]
+            returned = gradient[indices[0]]
+            with differentiating():
+                leaves = [own[i].requires_grad_() for i in trained]
+                y = _attend(own, first, causal, dropout, scale, cap)
+                found = torch.autograd.grad(y, leaves, returned)
+            for i, total, each in zip(trained, sums, found, strict=True):
+                total[indices[i]].add_(each)
+    return [total.to(tensors[i].dtype) for i, total in zip(trained, sums, strict=True)]
 
 
 def _replayed_shape(tensors: list[Tensor], *rest: Any) -> Tensor:
@@ -89,31 +170,40 @@ def _replayed_shape(tensors: list[Tensor], *rest: Any) -> Tensor:
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     tensors, seed, *ctx.settings = inputs
-    ctx.trained = 4 if len(tensors) > 3 and tensors[3].requires_grad else 3
+    ctx.trained = [i for i, x in enumerate(tensors) if x.requires_grad]
     ctx.save_for_backward(seed, *tensors)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     seed, *tensors = ctx.saved_tensors
     found = _replayed_backward(gradient, tensors, ctx.trained, seed, *ctx.settings)
-    return found + [None] * (len(tensors) - ctx.trained), None, None, None, None, None
+    by_input = dict(zip(ctx.trained, found, strict=True))
+    return [by_input.get(i) for i in range(len(tensors))], None, *[None] * len(ctx.settings)
 
 
 _replayed.register_fake(_replayed_shape)
 _replayed.register_autograd(_backward, setup_context=_save)
 _replayed_backward.register_fake(
-    lambda gradient, tensors, trained, *rest: [t.new_empty(t.shape) for t in tensors[:trained]]
+    lambda gradient, tensors, trained, *rest: [
+        tensors[i].new_empty(tensors[i].shape) for i in trained
+    ]
 )
 
 
 def _attention(
-    seed: Tensor, *tensors: Tensor, stream: int, causal: bool, dropout: float, scale: float
+    seed: Tensor,
+    *tensors: Tensor,
+    stream: int,
+    causal: bool,
+    dropout: float,
+    scale: float,
+    cap: float,
 ) -> Tensor:
     device = tensors[0].device
     # The CPU has no fused kernel for dropout or a trained mask, and a compiler cannot seed one.
     unfused = device.type == "cpu" and (dropout or any(t.requires_grad for t in tensors[3:]))
-    if unfused or (dropout and type(seed) is not Tensor):
-        result: Tensor = _replayed(list(tensors), seed, stream, causal, dropout, scale)
+    if unfused or cap or tensors[-1].dim() == 1 or (dropout and type(seed) is not Tensor):
+        result: Tensor = _replayed(list(tensors), seed, stream, causal, dropout, scale, cap)
         return result
     if not dropout:
         return _fused(tensors, causal, dropout, scale)
@@ -145,7 +235,7 @@ def _in_order(*parts: Tensor) -> Tensor:
 
 def _mask_step(device: torch.device) -> int:
     """The elements between a mask's rows. A GPU's kernel copies a mask whose rows are unaligned."""
-    return 1 if device.type in ("cpu", "meta") else 8
+    return 1 if device.type in ("cpu", "meta") else _ALIGNMENT
 
 
 def _swap(x: Tensor, *, group: Group, partner: int) -> Tensor:
@@ -159,27 +249,32 @@ def _balances(spec: Attention, site: Site) -> bool:
     splits = layout.splits([2])
     ways = math.prod(layout.mesh.sizes[axis] for axis in splits)
     plain = all(split.outer == split.inner == 1 for split in splits.values())
-    square = layout.shape[2] == site.inputs[1].shape[2] and len(site.inputs) == 3
-    return not spec.window and plain and square and layout.shape[2] % (2 * ways) == 0
+    square = layout.shape[2] == site.inputs[1].shape[2] and len(site.inputs) == 3 + spec.sinks
+    return (
+        not (spec.window or spec.chunk) and plain and square and layout.shape[2] % (2 * ways) == 0
+    )
 
 
 def attention(spec: Attention) -> Kernel:
-    def kernel(site: Site, q: fx.Node, k: fx.Node, v: fx.Node, *mask: fx.Node) -> fx.Node:
+    def kernel(site: Site, q: fx.Node, k: fx.Node, v: fx.Node, *rest: fx.Node) -> fx.Node:
         layout, keys = site.inputs[0], site.inputs[1].shape[2]
+        masks, sinks = (rest[:-1], rest[-1:]) if spec.sinks else (rest, ())
 
         def attend(block: int, causal: bool, *tensors: fx.Node) -> fx.Node:
             return site.call(
                 _attention,
                 site.writer.seed,
                 *tensors,
+                *sinks,
                 stream=site.stream() + (block << 44),
                 causal=causal,
                 dropout=spec.dropout if site.writer.dropout else 0.0,
                 scale=layout.shape[3] ** -0.5 if spec.scale is None else spec.scale,
+                cap=spec.softcap,
             )
 
-        if not spec.causal or not (spec.window or layout.splits([2])):
-            return attend(0, spec.causal, q, k, v, *mask)
+        if not spec.causal or not (spec.window or spec.chunk or layout.splits([2])):
+            return attend(0, spec.causal, q, k, v, *masks)
 
         blocks = itertools.count()
 
@@ -187,11 +282,12 @@ def attention(spec: Attention) -> Kernel:
             """They meet only the keys that they can see. Taken backward, each row of their mask is
             the one before it, shifted; so all are views of one vector, which layers share."""
             first = max(own[0] - spec.window + 1, 0) if spec.window else 0
+            first = own[0] - own[0] % spec.chunk if spec.chunk else first
             count = min(own[-1] + 1, keys) - first
             seen = [site.call(aten.slice.Tensor, t, 2, first, first + count) for t in (k, v)]
-            if own[0] == 0 and len(own) <= (spec.window or keys):
+            if own[0] == first and len(own) <= (spec.window or keys):
                 return attend(next(blocks), True, rows, *seen)
-            step, parts = _mask_step(site.rank.device), []
+            step, parts = 1 if spec.softcap else _mask_step(site.rank.device), []
             for start in range(min(step, len(own))):
                 last, dtype = own[-1] - start - first, site.input_dtypes[0]
                 band = (last, len(own) + count, spec.window, dtype)
@@ -214,8 +310,9 @@ def attention(spec: Attention) -> Kernel:
         else:
             results, done = [], 0
             for run in runs:
-                size = spec.window or len(run)
-                for own in (run[n : n + size] for n in range(0, len(run), size)):
+                size = spec.window or spec.chunk or len(run)
+                start = -(run[0] % spec.chunk) if spec.chunk else 0
+                for own in (run[max(n, 0) : n + size] for n in range(start, len(run), size)):
                     rows = site.call(aten.slice.Tensor, q, 2, done, done + len(own))
                     results.append(attend_rows(rows, own))
                     done += len(own)

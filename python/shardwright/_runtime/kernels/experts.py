@@ -1,51 +1,67 @@
 """A mixture of experts. Where the experts are split, rows travel to them and back."""
 
-import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.nn import functional
 
+from shardwright._runtime.kernels.activations import ACTIVATIONS
+from shardwright._runtime.kernels.custom import traced_whole
 from shardwright._runtime.kernels.products import grouped_linear
 from shardwright._runtime.op_context import Kernel, Site
 from shardwright._spmd import resharding
 from shardwright._spmd.groups import Group
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-}
+
+class Perceptron(NamedTuple):
+    """What each expert is. See docs/formats.md."""
+
+    activation: str
+    transposed: bool = False
+    interleaved: bool = False
+    weigh_input: bool = False
+    limit: float = 0.0  # Of the gate from above, and of what it gates from both sides; 0 for none.
+    slope: float = 0.0  # Within the sigmoid of gpt-oss's gate, which adds 1 to what it gates.
+
+    @property
+    def clamps(self) -> bool:
+        return 0 < self.limit < math.inf
+
+    def activate(self, x: Tensor, gated: bool) -> Tensor:
+        if not gated:
+            return ACTIVATIONS[self.activation](x)
+        gate, up = (x[..., 0::2], x[..., 1::2]) if self.interleaved else x.chunk(2, -1)
+        if self.clamps:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        if self.slope:
+            return gate * torch.sigmoid(self.slope * gate) * (up + 1)
+        return ACTIVATIONS[self.activation](gate) * up
 
 
-@torch.library.custom_op("shardwright::experts", mutates_args=())
+@traced_whole
 def experts(
-    x: Tensor, first: Tensor, second: Tensor, choice: Tensor, scores: Tensor, activation: str
+    x: Tensor,
+    first: Tensor,
+    second: Tensor,
+    choice: Tensor,
+    scores: Tensor,
+    activation: str,
+    transposed: bool = False,
+    interleaved: bool = False,
+    weigh_input: bool = False,
+    limit: float = 0.0,
+    slope: float = 0.0,
+    first_bias: Tensor | None = None,
+    second_bias: Tensor | None = None,
 ) -> Tensor:
-    """Stands for a module's experts while it is traced. See docs/formats.md."""
-    return _experts(x, first, second, choice, scores, activation=activation, routing=None)
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:-1])
-    ctx.activation = inputs[-1]
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    with torch.enable_grad():
-        inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in ctx.saved_tensors]
-        result = _experts(*inputs, activation=ctx.activation, routing=None)
-    x, first, second, scores = torch.autograd.grad(result, [*inputs[:3], inputs[4]], gradient)
-    return x, first, second, None, scores, None
-
-
-experts.register_fake(lambda x, *rest: x.new_empty(x.shape))
-experts.register_autograd(_backward, setup_context=_keep)
+    """Stands for a module's experts while it is traced."""
+    form = Perceptron(activation, transposed, interleaved, weigh_input, limit, slope)
+    biases = [bias for bias in (first_bias, second_bias) if bias is not None]
+    return _experts(x, first, second, choice, scores, *biases, form=form, routing=None, adds=True)
 
 
 @dataclass(frozen=True)
@@ -54,21 +70,23 @@ class _Routing:
     experts: list[int]  # How many each member has.
 
 
-def _perceptrons(x: Tensor, first: Tensor, second: Tensor, choice: Tensor, kind: str) -> Tensor:
-    inner = grouped_linear(x, first, choice)
-    if first.shape[1] == second.shape[2]:
-        inner = ACTIVATIONS[kind](inner)
-    else:
-        gate, up = inner.chunk(2, -1)
-        inner = ACTIVATIONS[kind](gate) * up
-    result: Tensor = grouped_linear(inner, second, choice)
-    return result
+def _perceptrons(x: Tensor, weights: Sequence[Tensor], choice: Tensor, form: Perceptron) -> Tensor:
+    """The weights are two matrices, and perhaps their biases."""
+
+    def project(x: Tensor, layer: int) -> Tensor:
+        matrix, *bias = weights[layer::2]
+        y: Tensor = grouped_linear(x, matrix.mT if form.transposed else matrix, choice)
+        return y + bias[0].index_select(0, choice.flatten()).view(y.shape) if bias else y
+
+    gated = weights[0].shape[1:].numel() != weights[1].shape[1:].numel()
+    return project(form.activate(project(x, 0), gated), 1)
 
 
 def _routed(
-    x: Tensor, first: Tensor, second: Tensor, choice: Tensor, kind: str, routing: _Routing
+    x: Tensor, weights: Sequence[Tensor], choice: Tensor, form: Perceptron, routing: _Routing
 ) -> Tensor:
-    group, own = routing.group, len(first)
+    """x has one row for each token, or for each of its choices."""
+    group, own = routing.group, len(weights[0])
     order = choice.flatten().argsort(stable=True)
     counts = choice.new_zeros(sum(routing.experts), dtype=torch.int64)
     counts.index_add_(0, choice.flatten().long(), torch.ones_like(order))
@@ -81,10 +99,8 @@ def _routed(
         received = [sum(itertools.islice(sizes, own)) for _ in routing.experts]
     numbers = torch.arange(own, device=x.device).repeat(group.size)
     numbers = numbers.repeat_interleave(arriving, output_size=sum(received))
-    rows = x.flatten(0, -2).index_select(0, order // choice.shape[-1])
-    rows = _perceptrons(
-        resharding.exchanged(rows, group, sent, received), first, second, numbers, kind
-    )
+    rows = x.flatten(0, -2).index_select(0, order // (choice.shape[-1] // x.shape[-2]))
+    rows = _perceptrons(resharding.exchanged(rows, group, sent, received), weights, numbers, form)
     rows = resharding.exchanged(rows, group, received, sent)
     return rows.index_select(0, order.argsort()).view(*choice.shape, x.shape[-1])
 
@@ -95,24 +111,33 @@ def _experts(
     second: Tensor,
     choice: Tensor,
     scores: Tensor,
-    *,
-    activation: str,
+    *biases: Tensor,
+    form: Perceptron,
     routing: _Routing | None,
+    adds: bool,
 ) -> Tensor:
+    """Of the ranks that split the inner size, one `adds` the second bias."""
+    weights = [first, second, *biases]
+    if biases and not adds:
+        weights[3] = weights[3] * 0  # Its gradient must still flow, to join collectives.
+    rows, scores = x.unsqueeze(-2), scores.unsqueeze(-1)
+    if form.weigh_input:
+        rows = (rows * scores).to(x.dtype)
     if routing is None:
-        y = _perceptrons(x.unsqueeze(-2), first, second, choice, activation)
+        y = _perceptrons(rows, weights, choice, form)
     else:
-        y = _routed(x, first, second, choice, activation, routing)
-    return (y * scores.unsqueeze(-1)).sum(-2).to(x.dtype)
+        y = _routed(rows, weights, choice, form, routing)
+    return (y if form.weigh_input else y * scores).sum(-2).to(x.dtype)
 
 
-def kernel(activation: str) -> Kernel:
+def kernel(form: Perceptron) -> Kernel:
     def run(site: Site, *inputs: fx.Node) -> fx.Node:
         layout, routing = site.inputs[1], None
         if axes := tuple(layout.splits([0])):
             members = site.rank.mesh.group(site.rank.at, axes)
             routing = _Routing(site.rank.group(axes), [layout.local_shape(at)[0] for at in members])
             site.writer.eager = True
-        return site.call(_experts, *inputs, activation=activation, routing=routing)
+        adds = site.rank.mesh.position(site.rank.at, site.summed_axes) == 0
+        return site.call(_experts, *inputs, form=form, routing=routing, adds=adds)
 
     return run
