@@ -16,7 +16,7 @@ constexpr double kSelectiveFlops = 9;
 constexpr double kSelectiveKeptEvery = 2048;
 
 // How _runtime/kernels/scans.py runs a scan: in segments, each of them made of chunks. The counts
-// are of its PyTorch calls, and tests/python/test_scan_costs.py holds them against it.
+// are of its PyTorch calls, and tests/python/test_scan_costs.py measures them.
 struct PlainScan {
   double chunk, segment;                         // In steps.
   double forward_passes, backward_passes, held;  // In multiples of Intermediates().
@@ -26,18 +26,18 @@ struct PlainScan {
 PlainScan PlainScanOf(Scan scan) {
   switch (scan) {
     case Scan::kSelective:
-      return {16, 256, 18, 60, 8, 60, 250};
+      return {16, 256, 17, 70, 7.5, 77, 370};
     case Scan::kChunked:
-      return {64, 512, 10, 35, 6, 50, 180};
+      return {64, 512, 13, 41, 6, 58, 184};
     case Scan::kDelta:
-      return {64, 512, 12, 40, 7, 80, 300};
+      return {64, 512, 19, 61, 7.5, 105, 306};
     case Scan::kChannelDelta:
-      return {16, 128, 12, 35, 5, 80, 300};
+      return {16, 128, 11, 34, 3.5, 100, 292};
     case Scan::kNone:
     case Scan::kConvolution:
       break;
   }
-  return {1, kInfinity, 6, 16, 4, 4, 10};
+  return {1, kInfinity, 6, 15, 4.5, 6, 13};
 }
 
 // The elements that a head works out for one step: its pairs with the other steps of its chunk,

@@ -15,9 +15,9 @@ constexpr double kAttentionBackwardFlops = 2.5;
 // How _runtime/kernels/attention.py caps scores: the queries of a block; its passes over their
 // scores and its kernels, each way; and the copies of them that it holds.
 constexpr double kCappedQueries = 256;
-constexpr double kCappedForwardPasses = 8, kCappedBackwardPasses = 20;
-constexpr double kCappedForwardLaunches = 10, kCappedBackwardLaunches = 30;
-constexpr double kCappedCopies = 5;
+constexpr double kCappedForwardPasses = 9.5, kCappedBackwardPasses = 27;
+constexpr double kCappedForwardLaunches = 9, kCappedBackwardLaunches = 21;
+constexpr double kCappedCopies = 6;
 // A gate with limits keeps this many more tensors of its result's size, and passes over each.
 constexpr double kClampedCopies = 3;
 

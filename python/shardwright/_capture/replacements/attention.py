@@ -1,4 +1,4 @@
-"""Attention with sinks or a soft cap, which transformers spells out since PyTorch cannot fuse it."""
+"""Attention with sinks or a soft cap, which transformers spells out in small operators."""
 
 import operator
 from typing import Any

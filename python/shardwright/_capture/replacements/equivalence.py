@@ -30,7 +30,7 @@ SINGLE_PRECISION = 2e-4
 
 
 def is_published(function: Any) -> bool:
-    """Whether it, what it wraps, and the functions that it calls in a model's file, are no user's."""
+    """Whether no user wrote it, what it wraps, or the functions that it calls in a model's file."""
     waiting, seen = [getattr(function, "__func__", function)], set()
     while waiting:
         each = waiting.pop()
@@ -164,7 +164,7 @@ class Trials:
         return result
 
     def replacing(self, original: Function, replace: Function) -> Function:
-        """`replace` takes these trials, the original and its arguments. It may decline with None."""
+        """`replace` takes these trials, the original and its arguments. None declines."""
 
         @functools.wraps(original, updated=())
         def replaced(*args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Mixtures of experts, in forms in which every tensor keeps its tokens in order and can be split."""
+"""Mixtures of experts, written so that every tensor keeps its tokens in order and can be split."""
 
 import functools
 import itertools

@@ -68,7 +68,7 @@ def _with_sinks(tensors: Sequence[Tensor], causal: bool, dropout: float, scale: 
 def _attend(
     tensors: Sequence[Tensor], first: int, causal: bool, dropout: float, scale: float, cap: float
 ) -> Tensor:
-    """After q, k and v may come a mask, and then sinks. `first` is the position of q's first row."""
+    """After q, k and v may come a mask, and then sinks. q starts at the position `first`."""
     q, k, v, *masks = tensors
     sinks = masks.pop() if masks and masks[-1].dim() == 1 else None
     if not cap:
@@ -311,6 +311,7 @@ def attention(spec: Attention) -> Kernel:
             results, done = [], 0
             for run in runs:
                 size = spec.window or spec.chunk or len(run)
+                size = min(size, _CAPPED_QUERIES) if spec.softcap and spec.window else size
                 start = -(run[0] % spec.chunk) if spec.chunk else 0
                 for own in (run[max(n, 0) : n + size] for n in range(start, len(run), size)):
                     rows = site.call(aten.slice.Tensor, q, 2, done, done + len(own))

@@ -194,10 +194,10 @@ def _forward(tensors: list[Tensor], *settings: Any) -> tuple[Tensor, Tensor]:
 @torch.library.custom_op(
     "shardwright::scan_backward",
     mutates_args=(),
-    schema=f"(Tensor gradient, Tensor states, Tensor[] tensors, int[] trained, {_SPEC}) -> Tensor[]",
+    schema=f"(Tensor back, Tensor states, Tensor[] tensors, int[] trained, {_SPEC}) -> Tensor[]",
 )
 def _backward(
-    gradient: Tensor, states: Tensor, tensors: list[Tensor], trained: list[int], *settings: Any
+    back: Tensor, states: Tensor, tensors: list[Tensor], trained: list[int], *settings: Any
 ) -> list[Tensor]:
     spec = Scan(*settings)
     method = _method(spec.kind, tensors)
@@ -208,7 +208,7 @@ def _backward(
     to_state = states.new_zeros(method.state)
     for number, segment in reversed(list(enumerate(method.segments))):
         own = [method.part(i, x, segment).to(method.dtype).detach() for i, x in enumerate(tensors)]
-        state, returned = states[number].detach(), gradient[:, segment].to(method.dtype)
+        state, returned = states[number].detach(), back[:, segment].to(method.dtype)
         with differentiating():
             leaves = [x.requires_grad_() for x in (state, *(own[i] for i in trained))]
             results = method.run(spec, method.chunk, state, *own)
@@ -234,7 +234,7 @@ def _gradients(ctx: Any, gradient: Tensor, to_states: Tensor) -> tuple[Any, ...]
 _forward.register_fake(_empty)
 _forward.register_autograd(_gradients, setup_context=_save)
 _backward.register_fake(
-    lambda gradient, states, tensors, trained, *_: [
+    lambda back, states, tensors, trained, *_: [
         tensors[i].new_empty(tensors[i].shape) for i in trained
     ]
 )
@@ -261,7 +261,7 @@ def scan(
     longest: float,
     normalized: bool,
 ) -> Tensor:
-    """The arguments from `kind` on are a Scan. A fused kernel would have chunks of `chunk` steps."""
+    """The arguments from `kind` on are a Scan. `chunk` is for the cost of a fused kernel."""
     return _scan(
         *tensors, spec=Scan(kind, dtype, activation, dilation, shortest, longest, normalized)
     )
