@@ -27,6 +27,7 @@ _LAYERS = [
     "formats/import/paddle",
     "formats/import/mindspore",
     "formats/import/iopddl",
+    "formats/import/hub",
     "formats/import",
     "formats/import/measurements",
     "formats/export/iopddl",

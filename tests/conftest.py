@@ -11,7 +11,11 @@ from pathlib import Path
 
 import pytest
 from checkout import ROOT, words_of
+from mock_hub import MockHub
 from served import Server
+
+# Neither a mistyped path nor transformers may reach the hub. Its own tests undo this.
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 def pytest_collection_finish():
@@ -73,6 +77,20 @@ def data():
     if "SHARDWRIGHT_DATA" not in os.environ:
         pytest.skip("SHARDWRIGHT_DATA is not set")
     return Path(os.environ["SHARDWRIGHT_DATA"])
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A MockHub in place of the real one, with an empty cache and none of this user's settings."""
+    for name in list(os.environ):
+        if name.upper().endswith("_PROXY") or name.startswith(
+            ("HF_", "HUGGING", "TRANSFORMERS_", "XDG_CACHE")
+        ):
+            monkeypatch.delenv(name)
+    with MockHub() as mock:
+        monkeypatch.setenv("HF_ENDPOINT", mock.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        yield mock
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ import sys
 
 import pytest
 from checkout import ROOT
+from mock_hub import put_in_cache
 
 import shardwright as sw
 
@@ -26,6 +27,16 @@ BROUGHT = {
     "config.json": ROOT / "examples/llama-3-8b.json",
     "model.pdmodel": SEEDS / "models/training.pdmodel.txtpb",
     "paddle_cluster.json": SEEDS / "clusters/paddle.json",
+}
+# The models that the manual names. The tests are offline, so these are put in the hub's cache.
+NAMED = {
+    "Qwen/Qwen3-8B": {
+        "model_type": "qwen3",
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_key_value_heads": 8,
+    }
 }
 SEARCHES = ("plan", "frontier", "scaling", "explain")
 
@@ -58,7 +69,10 @@ def links_of(page):
 
 
 @pytest.fixture
-def folder(page, tmp_path):
+def folder(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    for name, config in NAMED.items():
+        put_in_cache(tmp_path / "hub", name, config)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for name, source in BROUGHT.items():
         shutil.copy(source, tmp_path / name)

@@ -5,6 +5,7 @@ cc_part(
     name = "import",
     deps = [
         "//base",
+        "//formats/import/hub",
         "//formats/import/huggingface",
         "//formats/import/mindspore",
         "//formats/import/onnx",
@@ -13,5 +14,6 @@ cc_part(
         "//formats/proto",
         "//protos:messages",
         "@conda//:protobuf",
+        "@conda//:re2",
     ],
 )

@@ -29,7 +29,7 @@ namespace shardwright {
 namespace {
 
 using google::protobuf::Struct;
-using google::protobuf::Value;
+using JsonValue = google::protobuf::Value;
 
 enum class Kind : uint8_t { kText, kNumber, kSwitch, kMany, kMesh, kList, kIgnored };
 
@@ -105,7 +105,7 @@ absl::StatusOr<std::string> Respell(const std::string& text) {
   return Spell(number);
 }
 
-absl::StatusOr<std::string> Scalar(const Value& value) {
+absl::StatusOr<std::string> Scalar(const JsonValue& value) {
   if (value.has_number_value()) return Spell(value.number_value());
   if (!value.has_string_value()) return BadInput("needs text or a number");
   if (absl::StrContains(value.string_value(), '\0')) return BadInput("holds a zero byte");
@@ -113,16 +113,16 @@ absl::StatusOr<std::string> Scalar(const Value& value) {
 }
 
 // Protobuf's own order varies from run to run.
-std::map<std::string_view, const Value*> Sorted(const Struct& object) {
-  std::map<std::string_view, const Value*> fields;
+std::map<std::string_view, const JsonValue*> Sorted(const Struct& object) {
+  std::map<std::string_view, const JsonValue*> fields;
   for (const auto& [key, value] : object.fields()) fields.emplace(key, &value);
   return fields;
 }
 
 // A list's items, an object's entries as KEY=VALUE, or the one value.
-absl::StatusOr<std::vector<std::string>> Items(const Value& value) {
+absl::StatusOr<std::vector<std::string>> Items(const JsonValue& value) {
   std::vector<std::string> items;
-  for (const Value& item : value.list_value().values()) {
+  for (const JsonValue& item : value.list_value().values()) {
     SW_ASSIGN_OR_RETURN(items.emplace_back(), Scalar(item));
   }
   for (const auto& [key, item] : Sorted(value.struct_value())) {
@@ -137,7 +137,7 @@ absl::StatusOr<std::vector<std::string>> Items(const Value& value) {
   return items;
 }
 
-absl::StatusOr<bool> Truth(const Value& value) {
+absl::StatusOr<bool> Truth(const JsonValue& value) {
   if (value.has_bool_value()) return value.bool_value();
   bool truth = false;
   const std::string text = Scalar(value).value_or("");
@@ -162,7 +162,7 @@ class JobBuilder {
 
   void Fail(const absl::Status& status) { job_.status.Update(status); }
 
-  void Add(std::string_view written, const Value& value) {
+  void Add(std::string_view written, const JsonValue& value) {
     const absl::StatusOr<Key> key = FindKey(written);
     if (!key.ok()) return Fail(key.status());
     if (key->kind == Kind::kIgnored || value.has_null_value() ||
@@ -177,7 +177,7 @@ class JobBuilder {
 
   // A cell may hold a JSON list or object.
   void AddCell(std::string_view column, const std::string& cell) {
-    Value value;
+    JsonValue value;
     value.set_string_value(cell);
     const absl::StatusOr<Key> key = FindKey(column);
     if (key.ok() && key->kind != Kind::kText && LooksLikeJson(cell)) {
@@ -196,7 +196,7 @@ class JobBuilder {
   }
 
  private:
-  absl::Status Read(const Key& key, const Value& value) {
+  absl::Status Read(const Key& key, const JsonValue& value) {
     const std::string& name = key.name;
     if (key.kind == Kind::kSwitch) {
       SW_ASSIGN_OR_RETURN(const bool on, Truth(value));

@@ -1,5 +1,7 @@
 #include "formats/import/readers.h"
 
+#include <re2/re2.h>
+
 #include <filesystem>
 
 #include "absl/strings/ascii.h"
@@ -39,12 +41,14 @@ absl::StatusOr<google::protobuf::Struct> AsStruct(const JsonDocument& json) {
   return fields;
 }
 
-absl::StatusOr<v1::Graph> ModelFromJson(const JsonDocument& json) {
-  if (json.Has("model_type") || json.Has("architectures")) {
+bool IsConfig(const JsonDocument& json) {
+  return json.Has("model_type") || json.Has("architectures");
+}
+
+absl::StatusOr<v1::Graph> ModelFromJson(const JsonDocument& json, int mtp) {
+  if (IsConfig(json)) {
     SW_ASSIGN_OR_RETURN(const google::protobuf::Struct config, AsStruct(json));
-    absl::StatusOr<v1::Graph> graph = ImportHuggingFace(config);
-    if (absl::IsUnimplemented(graph.status())) return BadInput(graph.status().message());
-    return graph;
+    return ImportHuggingFace(config, mtp);
   }
   if (json.Has("base_code") || json.Has("program")) {
     SW_ASSIGN_OR_RETURN(const google::protobuf::Struct fields, AsStruct(json));
@@ -63,30 +67,21 @@ absl::StatusOr<v1::Graph> ModelFromJson(const JsonDocument& json) {
   return FromJson<v1::Graph>(json);
 }
 
-absl::StatusOr<v1::Graph> ModelFromFile(const std::string& path) {
-  SW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-  absl::Status failure = BadInput(
-      "this is no model that can be read, or it is cut off; give a graph (JSON or binary), an "
-      "ONNX ",
-      "file, a Hugging Face config.json, a Paddle program or MindIR");
-  if (LooksLikeMindIr(bytes)) return ImportMindIr(bytes);
-  if (LooksLikeProgramDesc(bytes)) {
-    SW_ASSIGN_OR_RETURN(PaddleProgram program, ReadProgramDesc(bytes));
-    return ImportPaddle(std::move(program));
+// Before release 5, transformers saved configs with Python's Infinity and NaN, which JSON lacks.
+// They are given the form that it saves now.
+absl::StatusOr<JsonDocument> ParseModelJson(std::string_view bytes) {
+  absl::StatusOr<JsonDocument> json = JsonDocument::Parse(bytes);
+  if (json.ok()) return json;
+  static const LazyRE2 kUpToNumber = {R"(((?:"(?:[^"\\]|\\.)*"|[^"])*?)(-?Infinity|NaN))"};
+  const std::string text = DecodeText(bytes);
+  std::string_view rest = text;
+  std::string strict;
+  for (std::string_view before, number; RE2::Consume(&rest, *kUpToNumber, &before, &number);) {
+    absl::StrAppend(&strict, before, R"({"__float__":")", number, R"("})");
   }
-  if (LooksLikeJson(bytes) || bytes.starts_with('#')) {  // For a message that names the comment.
-    const absl::StatusOr<JsonDocument> json = JsonDocument::Parse(bytes);
-    if (json.ok()) return ModelFromJson(*json);
-    failure = json.status();  // Unless it is binary, and starts so by chance.
-  }
-  if (LooksLikeOnnx(bytes)) return ImportOnnx(bytes);
-  v1::Graph graph;
-  if (!graph.ParseFromString(bytes)) return failure;
-  SW_RETURN_IF_ERROR(CheckFormatVersion(graph.format_version()));
-  if (graph.ops().empty() || !v1::Graph::GetReflection()->GetUnknownFields(graph).empty()) {
-    return failure;
-  }
-  return graph;
+  if (strict.empty()) return json;
+  absl::StatusOr<JsonDocument> config = JsonDocument::Parse(strict.append(rest));
+  return config.ok() && IsConfig(*config) ? config : json;
 }
 
 absl::StatusOr<v1::Cluster> ClusterFromShortForm(std::string_view text) {
@@ -137,9 +132,37 @@ bool IsClusterFile(const std::string& text) {
   return fs::exists(text, error) && !fs::is_directory(text, error);
 }
 
+absl::StatusOr<v1::Graph> ParseModel(std::string_view bytes, int mtp) {
+  absl::Status failure = BadInput(
+      "this is no model that can be read, or it is cut off; give a graph (JSON or binary), an "
+      "ONNX ",
+      "file, a Hugging Face config.json, a Paddle program or MindIR");
+  if (LooksLikeMindIr(bytes)) return ImportMindIr(bytes);
+  if (LooksLikeProgramDesc(bytes)) {
+    SW_ASSIGN_OR_RETURN(PaddleProgram program, ReadProgramDesc(bytes));
+    return ImportPaddle(std::move(program));
+  }
+  if (LooksLikeJson(bytes) || bytes.starts_with('#')) {  // For a message that names the comment.
+    const absl::StatusOr<JsonDocument> json = ParseModelJson(bytes);
+    if (json.ok()) return ModelFromJson(*json, mtp);
+    failure = json.status();  // Unless it is binary, and starts so by chance.
+  }
+  if (LooksLikeOnnx(bytes)) return ImportOnnx(bytes);
+  v1::Graph graph;
+  if (!graph.ParseFromString(bytes)) return failure;
+  SW_RETURN_IF_ERROR(CheckFormatVersion(graph.format_version()));
+  if (graph.ops().empty() || !v1::Graph::GetReflection()->GetUnknownFields(graph).empty()) {
+    return failure;
+  }
+  return graph;
+}
+
 absl::StatusOr<v1::Graph> ReadModel(const std::string& path) {
   const std::string file = ModelFile(path);
-  return At(Printable(file), ModelFromFile(file));
+  SW_ASSIGN_OR_RETURN(const std::string bytes, At(Printable(file), ReadFile(file)));
+  absl::StatusOr<v1::Graph> graph = At(Printable(file), ParseModel(bytes));
+  if (absl::IsUnimplemented(graph.status())) return BadInput(graph.status().message());
+  return graph;
 }
 
 absl::StatusOr<v1::Cluster> ReadCluster(const std::string& path_or_short_form) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "shardwright/v1/cluster.pb.h"
@@ -15,8 +16,12 @@ std::string ModelFile(const std::string& path);
 bool IsClusterFile(const std::string& text);
 
 // Recognised by content: a native graph as JSON or binary, ONNX, a Paddle program, MindIR, or a
-// Hugging Face config.json or the folder that holds one.
+// Hugging Face config.json or the folder that holds one. Unlike LoadModel(), it fetches nothing and
+// runs nothing.
 absl::StatusOr<v1::Graph> ReadModel(const std::string& path);
+
+// The same from a file's contents. A config that is not built in is UNIMPLEMENTED.
+absl::StatusOr<v1::Graph> ParseModel(std::string_view bytes, int mtp = 0);
 
 // A cluster file, ours or Paddle's; or the short form NODESxPER_NODExDEVICE or PER_NODExDEVICE.
 absl::StatusOr<v1::Cluster> ReadCluster(const std::string& path_or_short_form);

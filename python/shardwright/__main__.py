@@ -4,12 +4,12 @@ import os
 import signal
 import sys
 
-from shardwright._client.binary import find_binary
+from shardwright._client.binary import environment, find_binary
 
 
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which would be inherited.
-    os.execv(find_binary(), ["shardwright", *sys.argv[1:]])
+    os.execve(find_binary(), ["shardwright", *sys.argv[1:]], environment())
 
 
 if __name__ == "__main__":

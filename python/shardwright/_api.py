@@ -100,7 +100,8 @@ def plan(
 ) -> Plan:
     """Searches for the fastest plan that fits. Under torchrun, every rank gets the same one.
 
-    model: A module with its example `inputs`, a captured Graph, or the path of a model file.
+    model: A module with its example `inputs`, a captured Graph, the path of a model file, or a
+        name on the Hugging Face hub.
     progress: Called with a Progress as the search goes on.
     options: The flags of `shardwright plan`, and for a module the keywords of `capture`.
         With `server="HOST:PORT"` a server does the work; a bearer token may be given as `token`.
@@ -174,7 +175,7 @@ def calibrate(
 
     measurements: Paths of nccl-tests logs, `nvidia-smi topo -m` output, probes or tables of steps;
         or what `shardwright.probe.measure` returned.
-    options: `server`, and how to call it.
+    options: `server`, and how to call it; `trust_remote_code`, for the models of a table.
     """
     flags.check_keywords("calibrate", "calibrate", options)
     server = connection.take_flags("calibrate", options)

@@ -7,6 +7,7 @@
 
 #include "base/interrupt.h"
 #include "base/status.h"
+#include "formats/import/hub/settings.h"
 #include "formats/import/jobs.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
@@ -114,6 +115,7 @@ absl::StatusOr<ExitCode> Run(const Arguments& arguments) {
   }
   const std::vector<JobLine> jobs = ShareOf(std::move(file.jobs), settings);
 
+  hub::AnchorPaths();
   CatchInterrupts();
   std::signal(SIGXFSZ, SIG_IGN);  // Past `ulimit -f`, a write fails and the batch goes on.
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, the children would leave no exit codes.

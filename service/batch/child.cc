@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -92,10 +93,14 @@ std::string Explain(int status, std::string_view errors) {
       WTERMSIG(status) == SIGKILL ? "; if memory ran out, give a smaller --parallel" : "");
 }
 
-// As main() says it, or the C++ library when there is no room for a thread's stack.
+// As main() says it; or the C++ library, when there is no room for a thread's stack; or the Python
+// that captures a model, its loader or PyTorch.
 bool SaysOutOfMemory(std::string_view error) {
-  return error == "out of memory" ||
-         absl::StrContains(error, std::generic_category().message(EAGAIN));
+  const auto says = [&](std::string_view words) { return absl::StrContains(error, words); };
+  return error == "out of memory" || says(std::generic_category().message(EAGAIN)) ||
+         std::ranges::any_of(std::array{"MemoryError", "bad_alloc", "allocate memory",
+                                        "failed to map segment", "cannot map zero-fill"},
+                             says);
 }
 
 }  // namespace

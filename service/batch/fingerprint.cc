@@ -1,5 +1,8 @@
 #include "service/batch/fingerprint.h"
 
+#include <algorithm>
+#include <set>
+
 #include "base/limits.h"
 #include "base/status.h"
 #include "formats/import/readers.h"
@@ -16,9 +19,7 @@ fs::path ModelOf(const JobLine& job, const fs::path& folder) {
 
 absl::StatusOr<std::string> Fingerprints::Of(const JobLine& job) {
   SW_ASSIGN_OR_RETURN(const std::string program, ProgramDigest());
-  const fs::path model_file = ModelOf(job, folder_);
-  SW_ASSIGN_OR_RETURN(const std::string model,
-                      At(Printable(model_file.string()), OfFile(model_file)));
+  SW_ASSIGN_OR_RETURN(const std::string model, OfModel(job));
   const fs::path cluster_file = folder_ / job.cluster;
   const bool is_file = IsClusterFile(cluster_file);
   SW_ASSIGN_OR_RETURN(
@@ -30,6 +31,40 @@ absl::StatusOr<std::string> Fingerprints::Of(const JobLine& job) {
     all += '\0';
   }
   return Digest(all);
+}
+
+std::string Fingerprints::Pinned(const JobLine& job) {
+  const std::optional<hub::Name> name = hub::ParseName(job.model, folder_);
+  if (!name) return job.model;
+  const hub::Config config = Fetched(*name).value_or(hub::Config());
+  return hub::IsCommit(config.commit) ? name->repository + "@" + config.commit : job.model;
+}
+
+// A model's own code counts too, if it may run.
+absl::StatusOr<std::string> Fingerprints::OfModel(const JobLine& job) {
+  const bool trusted = std::ranges::count(job.flags, "trust-remote-code", &JobLine::Flag::name) > 0;
+  if (const std::optional<hub::Name> name = hub::ParseName(job.model, folder_)) {
+    SW_ASSIGN_OR_RETURN(const hub::Config config, At(Printable(job.model), Fetched(*name)));
+    return Digest(config.text) + (trusted ? config.commit : "");
+  }
+  const fs::path file = ModelOf(job, folder_);
+  SW_ASSIGN_OR_RETURN(std::string digests, At(Printable(file.string()), OfFile(file)));
+  if (!trusted) return digests;
+  std::set<fs::path> code;
+  std::error_code error;
+  for (fs::directory_iterator each(file.parent_path(), error), end; !error && each != end;
+       each.increment(error)) {
+    if (each->path().extension() == ".py") code.insert(each->path());
+  }
+  for (const fs::path& path : code) digests += OfFile(path).value_or("");
+  return digests;
+}
+
+absl::StatusOr<hub::Config> Fingerprints::Fetched(const hub::Name& name) {
+  const std::scoped_lock lock(mutex_);
+  const auto [known, added] = configs_.try_emplace(name.repository + "@" + name.revision);
+  if (added) known->second = hub::FetchConfig(name);
+  return known->second;
 }
 
 absl::StatusOr<std::string> Fingerprints::OfFile(const fs::path& path) {

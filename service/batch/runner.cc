@@ -152,6 +152,7 @@ class Runner {
     if (!job.owns_name) return job.status;
     const absl::StatusOr<std::string> fingerprint =
         job.status.ok() ? fingerprints_.Of(job) : job.status;
+    if (absl::IsCancelled(fingerprint.status())) return fingerprint.status();
     absl::StatusOr<Plan> plan;
     const auto is_current = [&](const ResultFolder::Result& result) {
       if (!fingerprint.ok() || !result.fingerprint.starts_with(*fingerprint)) return false;
@@ -167,7 +168,7 @@ class Runner {
     return fingerprint.status();
   }
 
-  std::vector<std::string> Command(const JobLine& job, int threads) const {
+  std::vector<std::string> Command(const JobLine& job, int threads) {
     std::vector<std::string> command = {"plan", "--json", "--cluster=" + job.cluster};
     for (const JobLine::Flag& flag : job.flags) {
       command.push_back(absl::StrCat("--", flag.name, flag.value ? "=" + *flag.value : ""));
@@ -176,7 +177,7 @@ class Runner {
       command.push_back("--threads=" + job.threads.value_or(absl::StrCat(threads)));
     }
     command.insert(command.end(), settings_.server_flags.begin(), settings_.server_flags.end());
-    command.insert(command.end(), {"--", job.model});
+    command.insert(command.end(), {"--", fingerprints_.Pinned(job)});
     return command;
   }
 

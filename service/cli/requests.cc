@@ -8,9 +8,12 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/import/measurements/read.h"
+#include "formats/import/model.h"
 #include "formats/import/readers.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
+#include "service/cli/progress.h"
+#include "service/cli/time_limit.h"
 #include "service/flags/flag_values.h"
 #include "service/flags/options.h"
 
@@ -49,17 +52,30 @@ absl::Status CheckMemoryHasUnit(const std::string& text, const v1::Graph& graph)
   return Size("--memory", text, std::min(kFarTooLittle * parameters, kMostMebibytes)).status();
 }
 
+absl::StatusOr<LoadedModel> LoadNamedModel(const Arguments& arguments,
+                                           const v1::JobOptions& options, const v1::Plan* plan) {
+  const auto on_wait = [](std::string_view task) {
+    ShowProgress(task);
+    HoldTimeLimit(!task.empty());
+  };
+  return LoadModel(arguments.model, options,
+                   {.plan = plan, .assume_sizes = arguments.verb == "inspect", .on_wait = on_wait});
+}
+
 template <typename Request>
-absl::Status AddModel(const Arguments& arguments, Request& request) {
+absl::Status AddModel(const Arguments& arguments, Request& request,
+                      const v1::Plan* plan = nullptr) {
   SW_RETURN_IF_ERROR(ReadOptions(arguments, *request.mutable_options()));
   if constexpr (requires { request.cluster(); }) {
     SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
   }
-  SW_ASSIGN_OR_RETURN(*request.mutable_graph(), ReadModel(arguments.model));
+  SW_ASSIGN_OR_RETURN(LoadedModel model, LoadNamedModel(arguments, request.options(), plan));
+  *request.mutable_graph() = std::move(model.graph);
+  if (model.captured) ClearCapturedOptions(*request.mutable_options());
   if (const Text memory = arguments.Option("memory")) {
     SW_RETURN_IF_ERROR(CheckMemoryHasUnit(*memory, request.graph()));
   }
-  if (!request.graph().has_capture()) return absl::OkStatus();
+  if (model.captured || !request.graph().has_capture()) return absl::OkStatus();
   return FollowCapture(request.graph(), *request.mutable_options());
 }
 
@@ -113,12 +129,12 @@ absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& argumen
     return BadInput("give either --plan FILE or --layout SPEC");
   }
   v1::EvaluateRequest request;
-  SW_RETURN_IF_ERROR(AddModel(arguments, request));
   SW_RETURN_IF_ERROR(ReadOptions(arguments, request));
   if (arguments.layout) request.set_layout(Printable(*arguments.layout));
   if (arguments.plan) {
     SW_ASSIGN_OR_RETURN(*request.mutable_plan(), ReadPlan(*arguments.plan));
   }
+  SW_RETURN_IF_ERROR(AddModel(arguments, request, arguments.plan ? &request.plan() : nullptr));
   return request;
 }
 
@@ -128,8 +144,9 @@ absl::StatusOr<v1::CalibrateRequest> MakeCalibrateRequest(const Arguments& argum
   if (!arguments.cluster.empty()) {
     SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
   }
+  const bool trusted = arguments.Option("trust-remote-code").has_value();
   for (const std::string& file : arguments.files) {
-    SW_ASSIGN_OR_RETURN(*request.add_measurements(), ReadMeasurements(file));
+    SW_ASSIGN_OR_RETURN(*request.add_measurements(), ReadMeasurements(file, trusted));
   }
   return request;
 }
@@ -144,7 +161,10 @@ absl::StatusOr<v1::ExportRequest> MakeExportRequest(const Arguments& arguments) 
     SW_ASSIGN_OR_RETURN(*request.mutable_onnx_model(),
                         At(Printable(arguments.model), ReadFile(arguments.model)));
   } else {
-    SW_ASSIGN_OR_RETURN(*request.mutable_graph(), ReadModel(arguments.model));
+    v1::JobOptions options;
+    SW_RETURN_IF_ERROR(ReadOptions(arguments, options));
+    SW_ASSIGN_OR_RETURN(LoadedModel model, LoadNamedModel(arguments, options, &request.plan()));
+    *request.mutable_graph() = std::move(model.graph);
   }
   return request;
 }

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <optional>
 #include <thread>
@@ -23,7 +24,15 @@ constexpr double kOverrunShare = 0.18;
 constexpr double kOverrunSeconds = 0.85;
 constexpr std::chrono::milliseconds kTimeToFinish{250};  // For a file that is being written.
 
-const Clock::time_point kProcessStart = Clock::now();
+constexpr Clock::time_point kNotHeld = Clock::time_point::max();
+std::atomic<Clock::time_point> counted_from = Clock::now();
+std::atomic<Clock::time_point> held_since = kNotHeld;
+
+// The process's start, moved on by all the time that the limit has been held.
+Clock::time_point Start() {
+  const Clock::time_point since = held_since;
+  return counted_from.load() + (since == kNotHeld ? Clock::duration() : Clock::now() - since);
+}
 
 // Nothing if it is no valid limit, which the request's own checks then say.
 std::optional<double> LimitSeconds(const Arguments& arguments) {
@@ -35,10 +44,15 @@ std::optional<double> LimitSeconds(const Arguments& arguments) {
 
 }  // namespace
 
+void HoldTimeLimit(bool held) {
+  counted_from = Start();
+  held_since = held ? Clock::now() : kNotHeld;
+}
+
 Clock::time_point CommandDeadline(const Arguments& arguments) {
   const std::optional<double> limit = LimitSeconds(arguments);
   const bool single = arguments.verb == "plan" || arguments.verb == "solve";
-  return limit && single ? SecondsAfter(kProcessStart, *limit) : Clock::time_point::max();
+  return limit && single ? SecondsAfter(Start(), *limit) : Clock::time_point::max();
 }
 
 ByteStream FailingIfLate(const Arguments& arguments, ByteStream stream) {
@@ -68,8 +82,10 @@ void EndIfLateWithoutAnswer(const Arguments& arguments) {
                    verb == "solve" ? "the problem was read" : "any plan was evaluated",
                    "; raise --time-limit\n");
   const double latest = *limit + std::max(kOverrunShare * *limit, kOverrunSeconds);
-  std::thread([end = SecondsAfter(kProcessStart, latest), message = std::move(message)] {
-    std::this_thread::sleep_until(end);
+  std::thread([latest, message = std::move(message)] {
+    for (Clock::time_point end; (end = SecondsAfter(Start(), latest)) > Clock::now();) {
+      std::this_thread::sleep_until(end);
+    }
     if (CatchingInterrupts()) return;
     std::fputs(message.c_str(), stderr);
     _exit(kExitBadInput);

@@ -8,6 +8,9 @@
 
 namespace shardwright {
 
+// The time while it is held does not count: that of fetching a model, or of capturing it.
+void HoldTimeLimit(bool held);
+
 // When `plan` or `solve` must be done; never, for a verb whose searches each have the limit.
 std::chrono::steady_clock::time_point CommandDeadline(const Arguments& arguments);
 

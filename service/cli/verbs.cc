@@ -21,6 +21,7 @@
 #include "formats/text/summaries.h"
 #include "service/api/protoset.h"
 #include "service/batch/batch.h"
+#include "service/cli/progress.h"
 #include "service/cli/requests.h"
 #include "service/cli/time_limit.h"
 #include "service/client/remote_api.h"
@@ -30,11 +31,6 @@
 
 namespace shardwright {
 namespace {
-
-// One line on a terminal, written over as the search goes on. Nothing anywhere else.
-void ShowProgress(std::string_view text) {
-  if (isatty(STDERR_FILENO) != 0) std::cerr << "\r\x1b[K" << text << std::flush;
-}
 
 void ShowPlanProgress(const Arguments& arguments, const v1::PlanProgress& progress) {
   // From here on there is a plan to return. A server sends only one that fits.

@@ -79,8 +79,8 @@ class Verb {
 
   void AddModel() {
     Add("MODEL", arguments_.model, "",
-        "A graph (JSON or binary), an ONNX file, a Hugging Face config.json or its folder, a "
-        "Paddle program, or MindIR")
+        "A name on the Hugging Face hub (owner/name or owner/name@revision), a config.json or its "
+        "folder, a graph (JSON or binary), an ONNX file, a Paddle program, or MindIR")
         ->required();
   }
 
@@ -224,6 +224,7 @@ void AddCalibrate(CLI::App& app, Arguments& a) {
            "The cluster to start from, at the size that you will plan for. Default: the device and "
            "the nodes that were measured");
   verb.AddOptions<v1::CalibrateRequest>();
+  verb.AddNamedOptions<v1::JobOptions>({"trust-remote-code"});
   verb.AddThreads();
   verb.AddOutput();
   verb.AddRequest();
@@ -240,7 +241,8 @@ void AddExport(CLI::App& app, Arguments& a) {
            "Perfetto or chrome://tracing. dot: the graph, for Graphviz. json: the plan in its "
            "canonical form. summary: for people")
       ->required();
-  verb.Add("--model", a.model, "FILE", "What the plan was made for; onnx needs it");
+  verb.Add("--model", a.model, "MODEL", "What the plan was made for; onnx needs it");
+  verb.AddNamedOptions<v1::JobOptions>({"trust-remote-code"});
   verb.AddOutput("Also write the export to FILE, atomically");
 }
 

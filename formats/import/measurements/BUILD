@@ -6,6 +6,7 @@ cc_part(
     deps = [
         "//base",
         "//formats/import",
+        "//formats/import/hub",
         "//formats/io",
         "//formats/proto",
         "//graph",

@@ -19,13 +19,14 @@ absl::StatusOr<v1::Measurements> FromJson(const std::string& text, std::string_v
   return measurements;
 }
 
-absl::StatusOr<v1::Measurements> FromFile(const std::filesystem::path& path) {
+absl::StatusOr<v1::Measurements> FromFile(const std::filesystem::path& path,
+                                          bool trust_remote_code) {
   SW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path.string()));
   const std::string text = DecodeText(bytes);
   const std::string file_name = path.filename().string();
   if (absl::StripLeadingAsciiWhitespace(text).starts_with('{')) return FromJson(text, file_name);
   if (const std::optional<CsvHeader> header = FindStepsHeader(text)) {
-    return ReadSteps(text, *header, path.parent_path());
+    return ReadSteps(text, *header, path.parent_path(), trust_remote_code);
   }
   const std::vector<Words> lines = WordsByLine(text);
   if (IsPeerAccessMatrix(lines) && !LooksLikeTopology(lines) && !LooksLikeNcclLog(lines)) {
@@ -49,8 +50,9 @@ absl::StatusOr<v1::Measurements> FromFile(const std::filesystem::path& path) {
 
 }  // namespace
 
-absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path) {
-  SW_ASSIGN_OR_RETURN(v1::Measurements measurements, At(Printable(path), FromFile(path)));
+absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path, bool trust_remote_code) {
+  SW_ASSIGN_OR_RETURN(v1::Measurements measurements,
+                      At(Printable(path), FromFile(path, trust_remote_code)));
   measurements.set_name(Printable(path));
   return measurements;
 }

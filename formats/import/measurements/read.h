@@ -16,7 +16,9 @@ namespace shardwright {
 
 // Recognised by content: a log of nccl-tests or its JSON, the output of `nvidia-smi topo -m`, a
 // probe's JSON, or a CSV of steps. Errors start with the file's name.
-absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path);
+// `trust_remote_code` is for the models that a table names.
+absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path,
+                                                  bool trust_remote_code = false);
 
 // The output of NVIDIA's nccl-tests, or AMD's rccl-tests, as people save it.
 bool LooksLikeNcclLog(const std::vector<Words>& lines);
@@ -43,6 +45,7 @@ std::optional<CsvHeader> FindStepsHeader(std::string_view text);
 
 // Also reads the models, plans and clusters that it names, from `folder`.
 absl::StatusOr<v1::Measurements> ReadSteps(std::string_view text, const CsvHeader& header,
-                                           const std::filesystem::path& folder);
+                                           const std::filesystem::path& folder,
+                                           bool trust_remote_code);
 
 }  // namespace shardwright

@@ -8,8 +8,10 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/import/hub/name.h"
 #include "formats/import/measurements/quantity.h"
 #include "formats/import/measurements/read.h"
+#include "formats/import/model.h"
 #include "formats/import/readers.h"
 
 namespace shardwright {
@@ -57,8 +59,12 @@ bool IsSummaryLabel(std::string_view cell) {
 
 class TableReader {
  public:
-  TableReader(const std::vector<CsvRow>& rows, char separator, std::filesystem::path folder)
-      : rows_(rows), separator_(separator), folder_(std::move(folder)) {}
+  TableReader(const std::vector<CsvRow>& rows, char separator, std::filesystem::path folder,
+              bool trust_remote_code)
+      : rows_(rows),
+        separator_(separator),
+        folder_(std::move(folder)),
+        trust_remote_code_(trust_remote_code) {}
 
   absl::StatusOr<v1::Measurements> Read(int titles) && {
     result_.set_skipped_lines(titles);
@@ -150,7 +156,9 @@ class TableReader {
 
   bool NamesModel() const {
     std::error_code error;
-    return !Cell("model").empty() && std::filesystem::exists(Path("model"), error);
+    const std::string model = Cell("model");
+    if (model.empty() || Keyword(model) == "n/a") return false;
+    return std::filesystem::exists(Path("model"), error) || hub::ParseName(model, folder_);
   }
 
   bool IsUnitsRow() const {
@@ -196,10 +204,28 @@ class TableReader {
           ReadCluster(std::filesystem::exists(Path("cluster"), error) ? Path("cluster") : cluster));
     }
     if (Cell("model").empty()) return BadInput("model is empty");
-    const auto [known, added] = graphs_.try_emplace(Path("model"), result_.graphs_size());
-    step.set_graph(known->second);
-    if (!added) return absl::OkStatus();
-    SW_ASSIGN_OR_RETURN(*result_.add_graphs(), ReadModel(Path("model")));
+    return ReadGraph(step);
+  }
+
+  // Rows share a model's graph, but a captured one only if they have the same job.
+  absl::Status ReadGraph(v1::StepTiming& step) {
+    v1::JobOptions options = step.options();
+    options.set_trust_remote_code(trust_remote_code_);
+    const std::string model = absl::StrCat(step.plan().options().mtp(), " ", Cell("model"));
+    const std::pair<std::string, std::string> any_job(model, "");
+    const std::pair this_job(model, absl::StrCat(options.batch(), " ", options.seq(), " ",
+                                                 options.dtype(), " ", Cell("plan")));
+    if (!graphs_.contains(any_job) && !graphs_.contains(this_job)) {
+      SW_ASSIGN_OR_RETURN(
+          LoadedModel loaded,
+          LoadModel(Cell("model"), options,
+                    {.folder = folder_, .plan = step.has_plan() ? &step.plan() : nullptr}));
+      graphs_[loaded.captured ? this_job : any_job] = result_.graphs_size();
+      *result_.add_graphs() = std::move(loaded.graph);
+    }
+    const bool captured = graphs_.contains(this_job);
+    if (captured) ClearCapturedOptions(*step.mutable_options());
+    step.set_graph(graphs_.at(captured ? this_job : any_job));
     return absl::OkStatus();
   }
 
@@ -314,10 +340,11 @@ class TableReader {
   const std::vector<CsvRow>& rows_;
   const char separator_;
   const std::filesystem::path folder_;
+  const bool trust_remote_code_;
   std::map<std::string, Column> columns_;  // By keyword.
   size_t width_ = 0;
   std::optional<char> decimal_mark_;
-  std::map<std::string, int> graphs_;
+  std::map<std::pair<std::string, std::string>, int> graphs_;  // By model and job.
   const CsvRow* row_ = nullptr;
   v1::Measurements result_;
 };
@@ -333,9 +360,10 @@ std::optional<CsvHeader> FindStepsHeader(std::string_view text) {
 }
 
 absl::StatusOr<v1::Measurements> ReadSteps(std::string_view text, const CsvHeader& header,
-                                           const std::filesystem::path& folder) {
+                                           const std::filesystem::path& folder,
+                                           bool trust_remote_code) {
   SW_ASSIGN_OR_RETURN(const std::vector<CsvRow> rows, ParseCsv(text, header));
-  return TableReader(rows, header.separator, folder).Read(header.titles);
+  return TableReader(rows, header.separator, folder, trust_remote_code).Read(header.titles);
 }
 
 }  // namespace shardwright

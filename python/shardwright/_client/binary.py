@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import subprocess
+import sys
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
@@ -38,6 +39,11 @@ def find_binary() -> Path:
     raise InternalError(
         "the package lacks its binary: install the wheel, or in a checkout use ./dev python"
     )
+
+
+def environment() -> dict[str, str]:
+    """The binary's. It captures a model that is not built in with this Python, by default."""
+    return {"SHARDWRIGHT_PYTHON": sys.executable or "", **os.environ}
 
 
 class Content:
@@ -95,7 +101,11 @@ def _run(
     messages = []
     with tempfile.TemporaryFile() as output:
         with subprocess.Popen(
-            [find_binary(), *words], stdin=subprocess.PIPE, stdout=output, stderr=subprocess.PIPE
+            [find_binary(), *words],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.PIPE,
+            env=environment(),
         ) as process:
             try:
                 assert process.stdin
