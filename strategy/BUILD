@@ -7,12 +7,15 @@ cc_part(
     deps = [
         "//base",
         "//costmodel/collectives",
+        "//costmodel/kernels",
         "//costmodel/profiles",
         "//costmodel/step",
         "//passes",
         "//strategy/baselines",
         "//strategy/intra_op",
+        "//strategy/pipeline",
         "//strategy/search",
+        "//strategy/solver",
         "//strategy/space",
     ],
 )

@@ -31,6 +31,10 @@ absl::StatusOr<std::string> AnnotateOnnx(const v1::Plan& plan, std::string_view 
 absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan);
 absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan);
 
+// The inputs that the model reads, and the type that it computes in, as a call of its module would
+// have them. It has the whole batch.
+v1::Capture ToInputs(const Model& model);
+
 // Spells out the paths that the evaluator estimates. The job has the whole batch, and `micro` is
 // the model of the sharding. An illegal sharding is bad input.
 absl::StatusOr<v1::Schedule> ToSchedule(const Job& job, const Model& micro,

@@ -231,6 +231,16 @@ class Plan:
         runs = Layout.by_batch([batch], 0, mesh, self.micro_batches).runs(0, mesh.coordinates(rank))
         return runs[0] if runs else range(0)
 
+    def for_module(self, model: "torch.nn.Module", inputs: Any = None) -> "Plan":
+        """The plan that runs when this one is applied to `model`, with its own time and memory.
+
+        A plan from a config.json is carried over to the module's captured graph.
+        inputs: An example of the real calls, if those have other arguments, such as a mask.
+        """
+        from shardwright._runtime.apply import for_module
+
+        return for_module(self, model, inputs)
+
     def apply(
         self,
         model: Module,
@@ -242,6 +252,7 @@ class Plan:
     ) -> Module:
         """Shards `model` in place, and returns it. Every rank must call this.
 
+        The plan was made from this module, or from the config.json that it was built from.
         device: Where this rank computes. By default, its accelerator if it has one.
         init: For tensors on the meta device: their values by name, or a function that initializes
             the model. Otherwise the modules' own initializers are used.

@@ -237,7 +237,8 @@ void AddExport(CLI::App& app, Arguments& a) {
            "jax, torch: a mesh and each parameter's sharding. paddle, mindspore: those and each "
            "operator's. mindspore-strategy: its strategy file. onnx: the model with device "
            "configurations. megatron, torchtitan: that framework's settings for the best "
-           "conventional layout. schedule: every step that a runtime takes. trace: the step, for "
+           "conventional layout. schedule: every step that a runtime takes. inputs: their names, "
+           "shapes and types. trace: the step, for "
            "Perfetto or chrome://tracing. dot: the graph, for Graphviz. json: the plan in its "
            "canonical form. summary: for people")
       ->required();

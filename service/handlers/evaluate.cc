@@ -2,9 +2,11 @@
 #include "formats/proto/graph.h"
 #include "formats/proto/plan.h"
 #include "formats/proto/saved_plan.h"
+#include "formats/proto/sharding.h"
 #include "formats/text/warnings.h"
 #include "service/handlers/local_api.h"
 #include "strategy/baselines/conventional.h"
+#include "strategy/carry_over.h"
 #include "strategy/space/layout_check.h"
 
 namespace shardwright {
@@ -23,25 +25,52 @@ absl::StatusOr<EvaluatedSharding> EvaluateListed(const Job& job, const std::stri
   return evaluated;
 }
 
+// Without what shaped the plan's own graph, and is part of any module that has been captured.
+v1::JobOptions OptionsForModule(const v1::Plan& plan, const v1::JobOptions& given) {
+  v1::JobOptions options = WithDefaultsOf(plan, {});
+  options.clear_seq();
+  options.clear_dims();
+  options.clear_dtype();
+  options.clear_lora();
+  options.clear_lora_targets();
+  options.clear_freeze();
+  options.clear_frozen_dtype();
+  options.clear_mtp();
+  options.MergeFrom(given);
+  return options;
+}
+
+// A plan that fits the job's memory is kept within it, if that can be done.
+absl::StatusOr<EvaluatedSharding> CarrySaved(const Job& job, const v1::Plan& plan) {
+  SW_ASSIGN_OR_RETURN(const auto saved, SavedPlan::Open(plan));
+  SW_RETURN_IF_ERROR(StageMeshFromProto(plan, job.cluster.devices()).status());
+  const bool fits = static_cast<double>(plan.cost().peak_memory_bytes()) <= job.memory_limit_bytes;
+  return CarryOver(saved->evaluated, Workload(job), fits);
+}
+
 }  // namespace
 
 absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateRequest& request) {
   if (!request.has_plan() && !request.has_layout()) {
     return BadInput("give a plan or a layout to evaluate");
   }
+  const bool carries =
+      request.has_plan() && request.graph().has_capture() && !request.plan().has_capture();
   SW_ASSIGN_OR_RETURN(v1::JobOptions options,
                       WithRuntimeOf(request.layout(), "layout " + Quote(request.layout()),
-                                    WithDefaultsOf(request.plan(), request.options())));
+                                    (carries ? OptionsForModule : WithDefaultsOf)(
+                                        request.plan(), request.options())));
   Warnings warnings;
   if (request.options().dtype().empty() && ReplaceFp8(options)) warnings.emplace_back(kFp8Warning);
   SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
                       JobFromProto(request.graph(), request.cluster(), options));
   const Job job = prepared.job();
   SW_ASSIGN_OR_RETURN(const EvaluatedSharding evaluated,
-                      request.has_plan() ? At("plan", EvaluateSaved(job, request.plan()))
-                                         : EvaluateListed(job, request.layout(), warnings));
+                      request.has_plan()
+                          ? At("plan", (carries ? CarrySaved : EvaluateSaved)(job, request.plan()))
+                          : EvaluateListed(job, request.layout(), warnings));
   std::vector<Baseline> baselines;
-  if (request.has_plan() || request.baselines()) {
+  if ((request.has_plan() && !carries) || request.baselines()) {
     ThreadPool pool(limits_.threads);
     const Workload workload(job);
     const auto stop = [&] { return limits_.OutOfTime(); };

@@ -80,13 +80,14 @@ absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& reques
   if (format == "torchtitan") return RespondWith(ToTorchtitan(plan), request.json());
   return BadInput("--format is ", Quote(request.format()),
                   "; use jax, torch, paddle, mindspore, mindspore-strategy, onnx, megatron, "
-                  "torchtitan, schedule, trace, dot, json or summary");
+                  "torchtitan, schedule, inputs, trace, dot, json or summary");
 }
 
 absl::StatusOr<v1::ExportResponse> ExportOpened(const v1::ExportRequest& request,
                                                 std::string_view format, const SavedPlan& saved) {
   if (format == "trace") return ExportTrace(saved);
   if (format == "dot") return Plainly(ToDot(saved.plan));
+  if (format == "inputs") return Respond<v1::Capture>(ToInputs(saved.prepared.model));
   if (format == "schedule") {
     return Respond(
         ToSchedule(saved.prepared.job(), *saved.evaluated.model, saved.evaluated.sharding));
@@ -110,9 +111,9 @@ absl::StatusOr<v1::ExportResponse> LocalApi::Export(const v1::ExportRequest& req
                                                            : SummarizePlan(plan));
   }
   const v1::Graph* graph = request.has_graph() ? &request.graph() : nullptr;
-  if (plan.graph_gzip().empty() && format != "trace" && format != "dot" && format != "schedule") {
-    return ExportAsSaved(request, format);
-  }
+  const bool needs_graph =
+      format == "trace" || format == "dot" || format == "schedule" || format == "inputs";
+  if (plan.graph_gzip().empty() && !needs_graph) return ExportAsSaved(request, format);
   SW_ASSIGN_OR_RETURN(const auto saved, At("plan", SavedPlan::Open(plan, graph)));
   SW_ASSIGN_OR_RETURN(v1::ExportResponse response, ExportOpened(request, format, *saved));
   AddWarnings(saved->warnings, response);

@@ -9,7 +9,7 @@ from torch import nn
 from shardwright._capture import state
 from shardwright._capture.capture import Captured
 from shardwright._plan import Plan
-from shardwright._runtime import feeding, matching, sharding, world
+from shardwright._runtime import carrying, feeding, matching, sharding, world
 from shardwright._runtime.forward import ShardedForward
 from shardwright._runtime.initialization import Unset
 from shardwright._runtime.variant_factory import VariantFactory
@@ -27,9 +27,23 @@ def apply(
     # Whatever refuses the plan comes before anything that changes the model.
     feeding.check_feed(feed)
     world.check_size(plan)
-    captured = matching.capture_for(plan, model)
-    schedule = matching.schedule_of(plan, captured)
-    apply_checked(plan, model, captured, schedule, device, init, master_weights, feed)
+    own, carried = plan, carrying.is_needed(plan, model)
+    if carried:
+        own, captured = carrying.carry_to_module(plan, model, carrying.call_for(plan, model))
+        carrying.warn_if_slower(plan, own, "on the module's own graph")
+    else:
+        captured = matching.capture_for(plan, model)
+    schedule = matching.schedule_of(own, captured)
+    apply_checked(
+        own, model, captured, schedule, device, init, master_weights, feed, carried=carried
+    )
+
+
+def for_module(plan: Plan, model: nn.Module, inputs: Any) -> Plan:
+    if carrying.is_needed(plan, model) or inputs is not None:
+        return carrying.carry_to_module(plan, model, carrying.call_for(plan, model, inputs))[0]
+    matching.capture_for(plan, model)
+    return plan
 
 
 def apply_checked(
@@ -42,7 +56,9 @@ def apply_checked(
     master_weights: bool = True,
     feed: str | None = None,
     dropout: bool = True,
+    carried: bool = False,
 ) -> None:
+    """A plan that was `carried` over to this graph is carried on to whatever else is captured."""
     rank = world.join(plan, model, device)
     seed = world.agree_on_seed(plan, model, rank.device, not isinstance(init, Mapping))
     source = sharding.Source(model, init, seed, rank.device)
@@ -59,5 +75,5 @@ def apply_checked(
     if inference:
         model.eval().requires_grad_(False)
     own_texts = {name: texts[name] for name in layouts}
-    factory = VariantFactory(plan, model, captured, own_texts, rank, dropout)
+    factory = VariantFactory(plan, model, captured, own_texts, rank, dropout, carried)
     ShardedForward(model, factory, captured, schedule, feed, Unset(source.unset, rank.device))

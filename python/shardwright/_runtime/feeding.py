@@ -1,5 +1,6 @@
 """Takes a call's inputs in whichever form a rank has them, and returns its outputs alike."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwright._capture.arguments import Call, Signature, describe
+from shardwright._capture.arguments import Call, Input, Signature, describe
 from shardwright._errors import BadInputError, PlanMismatchError
 from shardwright._runtime.sharding import as_dtensor, placements
 from shardwright._spmd import resharding
@@ -18,6 +19,28 @@ from shardwright._spmd.layout import Layout
 # How a rank feeds the batch.
 WAYS = WHOLE, OWN_ROWS, DISTRIBUTED = "the global batch", "its own rows", "a DTensor"
 _FEEDS = {"batch": WHOLE, "rows": OWN_ROWS}
+_MOST_CALLS = 16
+
+
+def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tensor]) -> Call:
+    """`call` with other arguments. A new tensor has the batch if it starts with as many rows as the
+    known ones have, which may be only one rank's."""
+    inputs = {name: x for name, x in call.inputs.items() if name in tensors}
+    counts = [
+        tensors[name].shape[x.batch_dim]
+        for name, x in inputs.items()
+        if x.batch_dim is not None and x.batch_dim < tensors[name].dim()
+    ]
+    counts += [x.shape[0] for x in tensors.values() if x.dim()]
+    if not counts:
+        raise PlanMismatchError(f"no argument has the batch; the plan is for {list(call.inputs)}")
+    for name, x in tensors.items():
+        dtype = call.dtype if call.dtype and x.is_floating_point() else x.dtype
+        if x.shape[:1] == (counts[0],):
+            inputs.setdefault(name, Input((call.batch, *x.shape[1:]), dtype, 0))
+        else:
+            inputs.setdefault(name, Input(tuple(x.shape), dtype, None))
+    return dataclasses.replace(call, arguments=arguments, inputs=inputs)
 
 
 class _Input:
@@ -39,6 +62,7 @@ class Fed(NamedTuple):
     way: str
     common: list[Tensor]  # What all ranks must have alike,
     own: list[Tensor]  # and what those with the same rows must.
+    call: int  # Which of the feeder's calls it is.
 
 
 def check_feed(feed: object) -> None:
@@ -46,15 +70,26 @@ def check_feed(feed: object) -> None:
         raise BadInputError(f"feed is {feed!r}; give 'rows' or 'batch'")
 
 
+def _first_difference(planned: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+    return next(n for n in (*planned, *given) if planned.get(n, ...) != given.get(n, ...))
+
+
 class Feeder:
     def __init__(
-        self, call: Call, signature: Signature, rank: Rank, parts: int, feed: str | None
+        self,
+        call: Call,
+        signature: Signature,
+        rank: Rank,
+        parts: int,
+        feed: str | None,
+        any_arguments: bool,
     ) -> None:
-        """The batch runs as so many `parts`."""
+        """The batch runs as so many `parts`. With `any_arguments`, other calls are taken too."""
         self._call, self._signature, self._rank = call, signature, rank
-        self._inputs = [_Input(name, call, rank, parts) for name in call.inputs]
-        self._fixed = call.fixed
-        self._stated = feed
+        self._parts, self._any_arguments = parts, any_arguments
+        self.calls: tuple[Call, ...] = (call,)
+        self._inputs: tuple[list[_Input], ...] = (self._inputs_of(call),)
+        self._fixed, self._stated = call.fixed, feed
         self._settled = _FEEDS[feed] if feed else None
         axes = Layout.by_batch([call.batch], 0, rank.mesh, parts).splits()
         ranges = math.prod(rank.mesh.sizes[axis] for axis in axes)
@@ -63,15 +98,37 @@ class Feeder:
         # The count of ranges of rows, if several ranks have each.
         self.shared_ranges = ranges if ranges < rank.mesh.devices * rank.pipeline_size else 0
 
+    def _inputs_of(self, call: Call) -> list[_Input]:
+        return [_Input(name, call, self._rank, self._parts) for name in call.inputs]
+
     def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Fed:
         tensors: dict[str, Tensor] = {}
         named = self._signature.by_name(args, kwargs)
         given = {name: describe(value, name, tensors, self._fixed) for name, value in named.items()}
-        if given != self._call.arguments:
+        for index, call in enumerate(self.calls):
+            if given == call.arguments:
+                return self._feed(tensors, self._inputs[index], index)
+        return self._take_another(given, tensors)
+
+    @torch.compiler.disable
+    def _take_another(self, given: dict[str, Any], tensors: Mapping[str, Tensor]) -> Fed:
+        if not self._any_arguments:
             self._refuse_arguments(given)
+        if len(self.calls) == _MOST_CALLS:
+            raise PlanMismatchError(
+                f"the argument {_first_difference(self.calls[-1].arguments, given)!r} keeps "
+                "changing, and each new value has the model captured again; pass it as a tensor"
+            )
+        call = call_with(self._call, given, tensors)
+        inputs = self._inputs_of(call)
+        fed = self._feed(tensors, inputs, len(self.calls))  # A call that it refuses is not kept.
+        self.calls, self._inputs = (*self.calls, call), (*self._inputs, inputs)
+        return fed
+
+    def _feed(self, tensors: Mapping[str, Tensor], inputs: Sequence[_Input], call: int) -> Fed:
         shards, ways, common = {}, [], []
         own: list[Tensor] = []
-        for wanted in self._inputs:
+        for wanted in inputs:
             shards[wanted.name], way = self._shard(tensors[wanted.name], wanted)
             if wanted.dim is not None and way not in ways:
                 ways.append(way)
@@ -81,7 +138,7 @@ class Feeder:
                 (common if wanted.dim is None else own).append(shards[wanted.name].detach())
         if len(ways) > 1:
             raise PlanMismatchError(f"one input is fed as {ways[0]}, but another as {ways[1]}")
-        return Fed(shards, ways[0], common, own)
+        return Fed(shards, ways[0], common, own, call)
 
     def check(self, way: str) -> None:
         """A DTensor says for itself how it is divided."""
@@ -106,7 +163,7 @@ class Feeder:
             return "absent" if own is ... else "a tensor" if is_tensor else repr(own)
 
         planned = self._call.arguments
-        name = next(n for n in (*planned, *given) if planned.get(n, ...) != given.get(n, ...))
+        name = _first_difference(planned, given)
         raise PlanMismatchError(
             f"the argument {name!r} was {show(planned, name)} when the plan was made, but is "
             f"{show(given, name)} now; plan with the arguments that you train with"

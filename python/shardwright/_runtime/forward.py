@@ -53,9 +53,10 @@ class ShardedForward:
             factory.rank,
             factory.micro_batches,
             feed,
+            factory.carried,
         )
         self._consistency = consistency.ConsistencyCheck(factory.rank, self._feeder)
-        self._variants = Variants(model, factory)
+        self._variants = [Variants(model, factory)]  # For each of the feeder's calls.
 
         @functools.wraps(type(model).forward)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +65,7 @@ class ShardedForward:
         def train(module: nn.Module, mode: bool = True) -> Any:
             result = type(module).train(module, mode)
             with contextlib.suppress(Error):  # A forward in this mode would raise it.
-                of(module)._variants.prepare()
+                of(module)._variants[-1].prepare()
             return result
 
         vars(model).update(
@@ -74,7 +75,7 @@ class ShardedForward:
         )
         if is_pretrained_model(model):
             vars(model)["save_pretrained"] = types.MethodType(_save_pretrained, model)
-        self._variants.start(captured, schedule)
+        self._variants[0].start(captured, schedule)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":
         """A copy of the module shares the code."""
@@ -89,7 +90,7 @@ class ShardedForward:
 
     @property
     def code(self) -> str:
-        program = self._variants.current().variant.program
+        program = self._variants[-1].current().variant.program
         graphs = [*program.stages.values(), *program.reruns, program.counting]
         return "".join(graph.code for graph in graphs if graph)
 
@@ -101,6 +102,10 @@ class ShardedForward:
                 f"plan with dtype={dtype}, or call the model outside autocast"
             )
 
+    @torch.compiler.disable
+    def _add_call(self, index: int) -> None:
+        self._variants.append(self._variants[0].for_call(self._feeder.calls[index]))
+
     def _begin(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], kind: str
     ) -> tuple[feeding.Fed, Bound, Tensor]:
@@ -109,7 +114,10 @@ class ShardedForward:
         try:
             self._check_autocast(kind)
             fed = self._feeder.take(args, kwargs)
-            bound = self._variants.for_compiler() if compiling else self._variants.current()
+            if fed.call == len(self._variants):
+                self._add_call(fed.call)
+            variants = self._variants[fed.call]
+            bound = variants.for_compiler() if compiling else variants.current()
             if self._unset.names and not compiling:
                 self._unset.check(bound.tensors)
         except Error:

@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from shardwright._capture import state
@@ -12,53 +11,51 @@ from shardwright._capture.arguments import Call
 from shardwright._capture.capture import Captured, capture_module
 from shardwright._capture.ir import DTYPES, declared_dtype
 from shardwright._client import binary
-from shardwright._errors import PlanMismatchError
+from shardwright._errors import BadInputError, PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._runtime import fusion
 
-_ANOTHER = "the plan is for another model: "
+ANOTHER = "the plan is for another model: "
 Tensors = list[tuple[str, list[int]]]  # Names and shapes.
 
 
 def call_of(plan: Plan) -> Call:
-    fields = plan._fields
-    if "capture" not in fields:
-        raise PlanMismatchError(
-            "the plan was made from a model file, whose operators are not the module's; make it "
-            "with shardwright.plan(module, inputs, ...)"
-        )
-    if fields["options"]["dtype"]:
-        raise PlanMismatchError(
-            "the plan was evaluated in another type than its graph was captured in; give dtype "
-            "when you capture the module"
-        )
-    return Call.from_dict(fields["capture"], int(fields["options"]["batch"]))
+    return Call.from_dict(plan._fields["capture"], int(plan._fields["options"]["batch"]))
 
 
 def planned_parameters(plan: Plan) -> dict[str, Mapping[str, Any]]:
     return {each["name"]: each for each in plan._fields["parameters"] + plan._fields["buffers"]}
 
 
-def _check_parameters(plan: Plan, model: nn.Module, dtype: torch.dtype | None) -> None:
-    planned = planned_parameters(plan)
-    own = {name: held for name, held in state.held_tensors(model).items() if held.is_parameter}
+def check_module(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module) or hasattr(model, "_orig_mod"):
+        raise PlanMismatchError("give the nn.Module itself; compile it after the plan is applied")
+    if any(hasattr(p, "device_mesh") for p in model.parameters()):
+        raise BadInputError("the model is already sharded; start from a model that is not")
+
+
+def check_parameters(plan: Plan, model: nn.Module) -> None:
+    """Their names, ties and shapes."""
+    planned, tensors = planned_parameters(plan), state.held_tensors(model)
+    own = {name: held for name, held in tensors.items() if held.is_parameter}
     aliases = {alias: name for name, held in own.items() for alias in held.aliases}
+    # A config's graph lists some buffers among its parameters, and a capture does not.
+    buffers = {each["name"] for each in plan._fields["buffers"]} & tensors.keys()
     for name in planned:
-        if name not in own:
+        if name not in own and (name not in buffers or "capture" in plan._fields):
             how = f"ties {name!r} to {aliases[name]!r}" if name in aliases else f"lacks {name!r}"
-            raise PlanMismatchError(f"{_ANOTHER}this one {how}, a parameter in the plan")
+            raise PlanMismatchError(f"{ANOTHER}this one {how}, a parameter in the plan")
     for name, held in own.items():
         if name not in planned:
-            raise PlanMismatchError(f"{_ANOTHER}it lacks this one's parameter {name!r}")
-        shape = [int(size) for size in planned[name]["shape"]]
-        for there, here in (
-            (shape, list(held.get().shape)),
-            (DTYPES.get(planned[name]["dtype"]), declared_dtype(state.compute_dtype(held, dtype))),
-        ):
-            if there != here:
-                raise PlanMismatchError(
-                    f"{_ANOTHER}parameter {name!r} is {there} in the plan, but {here} in the model"
-                )
+            raise PlanMismatchError(f"{ANOTHER}it lacks this one's parameter {name!r}")
+        _check_same(name, [int(size) for size in planned[name]["shape"]], list(held.get().shape))
+
+
+def _check_same(name: str, there: object, here: object) -> None:
+    if there != here:
+        raise PlanMismatchError(
+            f"{ANOTHER}parameter {name!r} is {there} in the plan, but {here} in the model"
+        )
 
 
 def _alike(there: Tensors, here: Tensors, parts: int) -> bool:
@@ -112,14 +109,16 @@ def difference(plan: Plan, captured: Captured) -> str | None:
 def capture_for(plan: Plan, model: nn.Module) -> Captured:
     """Captures the model as it was called for the plan, or says how it differs."""
     call = call_of(plan)
-    if not isinstance(model, nn.Module) or hasattr(model, "_orig_mod"):
-        raise PlanMismatchError("give the nn.Module itself; compile it after the plan is applied")
-    if not any(hasattr(p, "device_mesh") for p in model.parameters()):
-        _check_parameters(plan, model, call.dtype)
+    check_module(model)
+    check_parameters(plan, model)
+    tensors = state.held_tensors(model)
+    for name, each in planned_parameters(plan).items():
+        own = declared_dtype(state.compute_dtype(tensors[name], call.dtype))
+        _check_same(name, DTYPES.get(each["dtype"]), own)
     captured = capture_module(model, call)
     if found := difference(plan, captured):
         raise PlanMismatchError(
-            f"{_ANOTHER}{found}. If it is this model, put it in the mode that it was planned in, "
+            f"{ANOTHER}{found}. If it is this model, put it in the mode that it was planned in, "
             "train() or eval()"
         )
     return captured

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardwright._capture import state
+from shardwright._capture.arguments import Call
 from shardwright._capture.capture import Captured
 from shardwright._errors import CaptureError, Error
 from shardwright._runtime.guards import Description, Guards
@@ -68,6 +69,12 @@ class Variants:
         twin._make_probe()
         return twin
 
+    def for_call(self, call: Call) -> "Variants":
+        """Those of the same model for other arguments, of which there are none yet."""
+        other = Variants(self._model, self._factory.for_call(call))
+        other._own_forward = self._own_forward
+        return other
+
     @property
     def _forward(self) -> Callable[..., Any]:
         return self._own_forward or types.MethodType(type(self._model).forward, self._model)
@@ -95,7 +102,7 @@ class Variants:
                 if changes[-1] is None:
                     found, self._known[name].tensors = name, tensors
                     break
-            self._change = changes[0] or ""
+            self._change = next(iter(changes), None) or ""
         if found and found != self._recent[0]:
             self._recent.remove(found)
             self._recent.insert(0, found)

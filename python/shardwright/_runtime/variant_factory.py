@@ -1,6 +1,7 @@
 """Makes the variants of a sharded module, capturing it again when its settings change."""
 
 import contextlib
+import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,15 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwright import _api
 from shardwright._capture import state
 from shardwright._capture.arguments import Call
 from shardwright._capture.capture import Captured, capture_module
 from shardwright._capture.trace import Setting
 from shardwright._errors import BadInputError, CaptureError, NoFitError, PlanMismatchError
-from shardwright._graph import Graph
 from shardwright._plan import Plan
-from shardwright._runtime import matching, program
+from shardwright._runtime import carrying, matching, program
 from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.variant import Variant
 from shardwright._spmd import dtensors
@@ -48,8 +47,9 @@ class VariantFactory:
         layouts: Mapping[str, str],
         rank: Rank,
         dropout: bool,
+        carried: bool,
     ) -> None:
-        self.rank, self.call = rank, captured.call
+        self.rank, self.call, self.carried = rank, captured.call, carried
         self.holders, self.micro_batches = plan._holders, plan.micro_batches
         self._plan, self._layouts, self._dropout = plan, layouts, dropout
         self._plans = [plan]
@@ -58,6 +58,11 @@ class VariantFactory:
         self._aliases = {name: held[name].aliases for name in layouts}
         self._computed = {x.name: x.dtype for x in captured.parameters}
         self.has_fp32_weights = not self.call.dtype and torch.float32 in self._computed.values()
+
+    def for_call(self, call: Call) -> "VariantFactory":
+        other = copy.copy(self)
+        other.call, other._plans = call, list(self._plans)
+        return other
 
     def tensors_of(self, model: nn.Module) -> dict[str, state.Held]:
         """Refuses a model whose parameters are no longer those that the plan has laid out."""
@@ -128,7 +133,21 @@ class VariantFactory:
             schedule = matching.schedule_of(plan, captured)
             return self.generate(model, forward, captured, schedule), captured
 
+    def _carry(self, captured: Captured) -> Plan | None:
+        """None unless it fits, with each parameter on the ranks that have it."""
+        try:
+            plan = carrying.carry(self._plan, captured)
+        except BadInputError:
+            return None
+        read = {x.name for op in captured.ops for x in op.inputs if x.role == "parameter"}
+        holders = plan._holders
+        placed = all(holders[name] == self.holders[name] for name in read)
+        return plan if placed and (plan.fits or not self._plan.fits) else None
+
     def _plan_again(self, captured: Captured) -> Plan:
+        if self.carried and (plan := self._carry(captured)):
+            carrying.warn_if_slower(self._plan, plan, "as the model is called now")
+            return plan
         difference = matching.difference(self._plan, captured)
         change = f"the model's graph is no longer the plan's ({difference})"
         try:
@@ -145,21 +164,8 @@ class VariantFactory:
         return plan
 
     def _search(self, captured: Captured) -> Plan:
-        fields = self._plan._fields
-        ranks = self.rank.pipeline_size
-        stages = len(fields["pipeline"]["stages"]) if ranks > 1 else 1
-        plan = _api.plan(
-            Graph._of(captured.to_dict()),
-            cluster=fields["cluster"],
-            mesh=self.rank.mesh.sizes,
-            pin=self._layouts,
-            memory=max(int(fields["cost"]["memory_limit_bytes"]), self._plan.peak_memory_bytes),
-            optimizer="sgd" if fields["options"]["optimizer"] == "OPTIMIZER_SGD" else "adamw",
-            no_overlap=fields["options"]["no_overlap"],
-            no_fusion=fields["options"]["no_fusion"],
-            fix={"pp": ranks, "vpp": stages // ranks, "micro_batches": self.micro_batches},
-        )
-        return _cut_like(plan, self._plan, captured) if ranks > 1 else plan
+        plan = carrying.search_like(self._plan, captured, pin=self._layouts)
+        return _cut_like(plan, self._plan, captured) if self.rank.pipeline_size > 1 else plan
 
 
 def _cut_like(plan: Plan, old: Plan, captured: Captured) -> Plan:

@@ -18,7 +18,7 @@ from shardwright._capture.capture import Captured
 from shardwright._errors import BadInputError, PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._results import Verification
-from shardwright._runtime import matching, processes
+from shardwright._runtime import carrying, matching, processes
 from shardwright._runtime.apply import apply_checked
 from shardwright._spmd import dtensors
 
@@ -181,10 +181,14 @@ def verify_plan(
             f"the plan is for {plan.world_size} ranks, and verify starts at most {_MOST_RANKS}; "
             "verify a smaller model on a smaller cluster"
         )
-    call, inference = matching.call_of(plan), plan._fields["options"]["inference"]
+    carried, inference = carrying.is_needed(plan, model), plan._fields["options"]["inference"]
+    call = carrying.call_for(plan, model, inputs) if carried else matching.call_of(plan)
     with torch.device("cpu"):
         tensors = _at_global_batch(model, inputs, call)
-        captured = matching.capture_for(plan, model)
+        if carried:
+            plan, captured = carrying.carry_to_module(plan, model, call)
+        else:
+            captured = matching.capture_for(plan, model)
         dtypes = [x.dtype for x in captured.parameters] + [x.dtype for x in tensors.values()]
         floats = [each.to_real() for each in dtypes if each.is_floating_point or each.is_complex]
         narrowest = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
