@@ -31,7 +31,7 @@ FAMILIES = {
         | EXPERTS
         | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8, "num_experts": 4}
         | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
-        | {"linear_key_head_dim": 4, "linear_value_head_dim": 3}
+        | {"linear_key_head_dim": 4, "linear_value_head_dim": 6}
         | {"shared_expert_intermediate_size": 8},
         {"causal_conv": 1, "gated_delta_rule": 1, "experts": 2, "attention": 1},
     ),

@@ -9,8 +9,9 @@ import models
 import pytest
 import torch
 import transformers as hf
-from checkout import in_turn
+from checkout import in_turn, slow
 from random_plans import RandomPlans
+from ranks import as_fake_rank
 from test_simulated_plans import SEEDS, check
 
 import shardwright as sw
@@ -144,3 +145,25 @@ def test_a_real_size_is_one_operator_a_scan_and_builds_no_mask():
             graph = sw.capture(model, {"input_ids": ids, "labels": ids}, dtype="bf16").to_dict()
             assert len(graph["ops"]) < most
             assert all(each["shape"].count(1536) < 2 for each in graph["constants"])
+
+
+def test_a_patch_after_the_plan_was_applied_is_followed_or_refused(monkeypatch):
+    model, inputs = mixers.build("qwen3_next"), models.token_inputs()
+    plan = sw.plan(model, inputs, cluster="1xH100")
+    with as_fake_rank(0, 1):
+        plan.apply(model)(**inputs)
+        # Only the function that was replaced calls it.
+        monkeypatch.setattr(file_of(model), "l2norm", lambda x, dim, eps: 1 / 0)
+        with pytest.raises(sw.CaptureError, match="ZeroDivisionError"):
+            model(**inputs)
+
+
+@pytest.mark.parametrize("name", ["mamba2", pytest.param("gpt_oss", marks=slow)])
+def test_the_kernels_compile_whole(name):
+    model, inputs = mixers.build(name, torch.float32), models.token_inputs()
+    plan = sw.plan(model, inputs, cluster="1xH100")
+    with as_fake_rank(0, 1):
+        trained = list(plan.apply(model).parameters())
+        runs = (model, torch.compile(model, backend="aot_eager", fullgraph=True))
+        wanted, found = (torch.autograd.grad(run(**inputs).loss, trained) for run in runs)
+        torch.testing.assert_close([x.to_local() for x in found], [x.to_local() for x in wanted])
