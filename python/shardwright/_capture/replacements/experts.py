@@ -82,7 +82,8 @@ def _listed(
     y = project(activate(project(x.unsqueeze(1), names[0])), names[1])
     if normalizes:
         y = module._apply_post_expert_norm(y.flatten(0, 1), choice.flatten()).view(y.shape)
-    return (y * scores.unsqueeze(-1)).sum(1).to(x.dtype)
+    total: Tensor = (y * scores.unsqueeze(-1)).sum(1)
+    return total.to(x.dtype)
 
 
 def _sparse(form: Perceptron, module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:

@@ -37,7 +37,7 @@ def _in_chunks(x: Tensor, length: int) -> Tensor:
     length = min(length, x.shape[1])
     if missing := -x.shape[1] % length:
         x = functional.pad(x, [0, 0] * (x.dim() - 2) + [0, missing])
-    return x.unflatten(1, (-1, length))
+    return torch.unflatten(x, 1, (-1, length))
 
 
 def _recur(state: Tensor, decays: Sequence[Tensor], writes: Sequence[Tensor]) -> list[Tensor]:
