@@ -22,11 +22,19 @@ struct Tensor {
   TensorType type;
   bool typed = false;                         // Whether `type` is known yet.
   std::optional<std::vector<double>> values;  // Of a small constant, in row-major order.
-  bool trainable = false;                     // A weight, as opposed to a buffer.
-  int batch_dim = kNone;                      // Of an input that has the batch.
+  bool trainable = false;
+  bool frozen = false;    // A weight that is not trained. A parameter that is neither is a buffer.
+  int batch_dim = kNone;  // Of an input that has the batch.
   TensorId updated_by = kNone;  // In a graph with its own optimizer: this parameter's next value.
+  // For a trained matrix that is no table and no output head: how many of its shape there are.
+  int like_matrices = 0;
 
   bool batched() const { return batch_dim != kNone; }
+  bool weight() const { return trainable || frozen; }
+  void Freeze() {
+    trainable = false;
+    frozen = true;
+  }
 };
 
 struct Op {

@@ -29,6 +29,7 @@ struct TensorSource {
   std::optional<std::vector<double>> values;
   bool trainable = true;
   std::string updated_by;
+  bool frozen = false;
 };
 
 struct OpSource {
@@ -58,6 +59,7 @@ struct GraphSource {
   bool outputs_like_inputs = false;
   bool eager = false;  // It was captured from PyTorch, and runs there one kernel at a time.
   std::vector<std::string> warnings;
+  int mtp = 0;
 };
 
 }  // namespace shardwright

@@ -13,12 +13,12 @@ namespace {
 
 struct DTypeInfo {
   std::string_view name;
-  int bits;
+  double bits;
   std::array<std::string_view, 3> synonyms;
 };
 
 // In the order of the enum.
-constexpr std::array<DTypeInfo, 19> kDTypes = {{
+constexpr std::array<DTypeInfo, 22> kDTypes = {{
     {"f64", 64, {"float64", "fp64", "double"}},
     {"f32", 32, {"float32", "fp32", "float"}},
     {"f16", 16, {"float16", "fp16", "half"}},
@@ -38,13 +38,20 @@ constexpr std::array<DTypeInfo, 19> kDTypes = {{
     {"u4", 4, {"uint4"}},
     {"i2", 2, {"int2"}},
     {"u2", 2, {"uint2"}},
+    // With a scale in fp32 for every 64 elements, as in bitsandbytes.
+    {"nf4", 4 + 32.0 / 64, {}},
+    // With one for every 1,024, which covers a scale for each row of that length or more.
+    {"qi8", 8 + 32.0 / 1024, {}},
+    {"qf8", 8 + 32.0 / 1024, {}},
 }};
 
 }  // namespace
 
 std::string_view DTypeName(DType dtype) { return kDTypes[static_cast<int>(dtype)].name; }
 
-int DTypeBytes(DType dtype) { return (kDTypes[static_cast<int>(dtype)].bits + 7) / 8; }
+int DTypeBytes(DType dtype) {
+  return (static_cast<int>(kDTypes[static_cast<int>(dtype)].bits) + 7) / 8;
+}
 
 double StoredBytes(DType dtype) { return kDTypes[static_cast<int>(dtype)].bits / 8.0; }
 

@@ -31,12 +31,17 @@ enum class DType : uint8_t {
   kU4,
   kI2,
   kU2,
+  // A frozen matrix, with its scales. Whoever reads it first dequantises it.
+  kNF4,
+  kQI8,
+  kQF8,
 };
 
 std::string_view DTypeName(DType dtype);
 int DTypeBytes(DType dtype);      // Of an element on its own: at least 1.
 double StoredBytes(DType dtype);  // Of an element in a tensor.
 inline bool IsFloat(DType dtype) { return dtype <= DType::kF8; }
+inline bool IsQuantized(DType dtype) { return dtype >= DType::kNF4; }
 
 // Reads our names ("bf16") and the usual long ones ("bfloat16", "torch.float32"), in any case.
 absl::StatusOr<DType> ParseDType(std::string_view text);

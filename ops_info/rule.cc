@@ -36,6 +36,9 @@ void SetGradients(Rule& rule, const std::vector<bool>& wanted) {
                       (saves == Saves::kOtherInputs && gradients > (operand.gradient ? 1 : 0));
     }
   }
+  if (rule.traits.kernel == Kernel::kExperts && !rule.operands[1].gradient) {
+    rule.operands[0].saved = false;
+  }
 }
 
 void CutFactor(Rule& rule, int factor, int64_t outer_size) {

@@ -257,8 +257,10 @@ void AddExperts(const Rule& rule, const Strategy& strategy, const Mesh& mesh, Wo
     work.exchanges.push_back({routed, kCountBytes * own * static_cast<double>(ways), false, true});
     for (int way = 0; way < 2; ++way) AddAllToAll(routed, std::max(sent, outside), backward, work);
   }
-  if (backward)
-    work.extra_saved_bytes = 2 * halves * inside + clamped + sent + (routed != 0 ? outside : 0);
+  if (backward) work.extra_saved_bytes = (2 * halves - 1) * inside + clamped + sent;
+  // Only a weight's gradient needs the rows that go into it.
+  if (rule.operands[1].gradient && routed != 0) work.extra_saved_bytes += outside;
+  if (rule.operands[2].gradient) work.extra_saved_bytes += inside;
   work.scratch_bytes = halves * inside + outside;
 }
 
@@ -282,6 +284,27 @@ Work GradientWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh) 
     if (exchange.backward) work.exchanges.push_back({exchange.axes, exchange.bytes});
   }
   if (rule.has_backward()) work.backward = work.forward;
+  return work;
+}
+
+bool IsQuantizedOperand(const Operand& operand) { return IsQuantized(operand.type.dtype); }
+
+// A kernel of its own first widens each quantised input, in either pass that reads it.
+Work DequantizingWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
+  const DType result = rule.output(0).type.dtype;
+  Rule wide = rule;
+  for (Operand& operand : wide.operands) {
+    if (IsQuantizedOperand(operand)) operand.type.dtype = IsFloat(result) ? result : DType::kBF16;
+  }
+  Work work = LocalWork(wide, strategy, mesh);
+  for (int i = 0; i < rule.input_count; ++i) {
+    if (!IsQuantizedOperand(rule.operands[i])) continue;
+    const Layout layout = FactorLayout(rule, strategy, i);
+    const double copy = LocalBytes(layout, wide.operands[i].type, mesh);
+    const double bytes = copy + LocalBytes(layout, rule.operands[i].type, mesh);
+    AddPass(bytes, bytes, rule.operands[i].saved, work);
+    work.scratch_bytes += copy;
+  }
   return work;
 }
 
@@ -312,6 +335,9 @@ bool NeedsBlocks(const Rule& rule, const Strategy& strategy) {
 
 Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh, Fusion fusion) {
   if (rule.is_gradient()) return GradientWork(rule, strategy, mesh);
+  if (std::ranges::any_of(rule.operands, IsQuantizedOperand)) {
+    return DequantizingWork(rule, strategy, mesh);
+  }
   const Traits& traits = rule.traits;
   const Traffic traffic = CountTraffic(rule, strategy, mesh);
   const bool backward = rule.has_backward();

@@ -5,6 +5,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "base/peft_names.h"
 #include "passes/passes.h"
 
 namespace shardwright {
@@ -48,7 +49,11 @@ class BlockFinder {
               .first->second);
       // The first operator has no activation before it, but its input is as good as one.
       crossing_.push_back(std::max(live[id], 1));
-      products_.push_back(products_.back() + (model.rule(id).contracts() ? 1 : 0));
+      const bool adapts = std::ranges::any_of(op.inputs, [&](TensorId t) {
+        return IsAdapter(model.graph.tensors[t].name) &&
+               model.graph.tensors[t].role == Role::kParameter;
+      });
+      products_.push_back(products_.back() + (model.rule(id).contracts() && !adapts ? 1 : 0));
     }
   }
 
@@ -174,7 +179,7 @@ class BlockFinder {
   const Model& model_;
   std::vector<OpId> trunk_;
   std::vector<int> kind_, crossing_;
-  std::vector<int> products_ = {0};  // Before each position.
+  std::vector<int> products_ = {0};  // Before each position. An adapter's do not count.
   std::vector<Block> blocks_;
   int runs_ = 0;
 };

@@ -105,7 +105,8 @@ void TraceValues(Model& model, const std::vector<Rule>& rules, const std::vector
   }
 }
 
-// A float parameter that no reader could train, such as a running mean, is a buffer.
+// A float parameter that no reader could train, such as a running mean, is a buffer. But a
+// module's parameters are all weights.
 void DemoteBuffers(Model& model) {
   const auto trains = [&](const Use& use) {
     return use.op == model.op_count() || model.rule(use.op).operands[use.index].differentiable;
@@ -114,6 +115,7 @@ void DemoteBuffers(Model& model) {
     Tensor& tensor = model.graph.tensors[value.tensor];
     if (IsFloat(tensor.type.dtype) && !value.uses.empty() &&
         std::ranges::none_of(value.uses, trains)) {
+      tensor.frozen = tensor.weight() && model.graph.plain_parameters;
       tensor.trainable = false;
     }
   }

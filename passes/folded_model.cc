@@ -30,7 +30,7 @@ bool CanLeaveOut(const Model& model, int b) {
       const int first = model.block_of[value.uses.front().op];
       const int last = model.block_of[value.uses.back().op];
       if (own.contains(value.producer) ? last > b + 1
-                                       : model.tensor(value).trainable && first != last) {
+                                       : model.tensor(value).weight() && first != last) {
         return false;
       }
     }

@@ -73,6 +73,7 @@ class Linker {
       tensor.type.dtype = given.dtype.value_or(DType::kF32);
       tensor.typed = true;
       tensor.trainable = role == Role::kParameter && given.trainable;
+      if (role == Role::kParameter && given.frozen) tensor.Freeze();
       if (role != Role::kConstant) continue;
       tensor.values = elements == 0 ? std::vector<double>{} : given.values;
       if (tensor.values && tensor.values->size() != elements) {

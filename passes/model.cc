@@ -5,6 +5,18 @@
 #include "ops_info/work.h"
 
 namespace shardwright {
+namespace {
+
+template <typename Predicate>
+int64_t CountElements(const Graph& graph, Predicate counts) {
+  int64_t count = 0;
+  for (const Tensor& tensor : graph.tensors) {
+    if (std::invoke(counts, tensor)) count = SaturatingSum(count, Elements(tensor.type.shape));
+  }
+  return count;
+}
+
+}  // namespace
 
 std::optional<Layout> Model::TranslateLayout(const Layout& layout, TensorId from, TensorId to,
                                              const Mesh& mesh) const {
@@ -34,13 +46,9 @@ int Model::LayerCount() const {
   return static_cast<int>(std::ranges::count_if(blocks, &Block::layer));
 }
 
-int64_t Model::ParameterCount() const {
-  int64_t count = 0;
-  for (const Tensor& tensor : graph.tensors) {
-    if (tensor.trainable) count = SaturatingSum(count, Elements(tensor.type.shape));
-  }
-  return count;
-}
+int64_t Model::ParameterCount() const { return CountElements(graph, &Tensor::weight); }
+
+int64_t Model::TrainedParameterCount() const { return CountElements(graph, &Tensor::trainable); }
 
 double Model::ForwardMatmulFlops() const {
   double flops = 0;

@@ -95,7 +95,9 @@ struct Model {
   }
   int64_t Batch() const;  // Of the inputs; 1 if none has a batch.
   int LayerCount() const;
-  int64_t ParameterCount() const;  // Elements of the trainable parameters; it saturates.
+  // Elements of all weights, and of the trainable ones. Both saturate.
+  int64_t ParameterCount() const;
+  int64_t TrainedParameterCount() const;
   double ForwardMatmulFlops() const;
 };
 

@@ -2,6 +2,7 @@
 
 #include "base/limits.h"
 #include "base/status.h"
+#include "passes/fine_tuning.h"
 #include "passes/passes.h"
 
 namespace shardwright {
@@ -33,6 +34,10 @@ absl::Status CheckUpdates(const Model& model) {
 }  // namespace
 
 absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& options) {
+  if (options.mtp != 0 && options.mtp != source.mtp) {
+    return BadInput("--mtp is ", options.mtp, ", but it holds ", source.mtp,
+                    " layers of multi-token prediction; only a config.json can be given more");
+  }
   Model model{.training = !options.inference && !source.holds_backward,
               .warnings = source.warnings};
   SW_ASSIGN_OR_RETURN(const Dimensions dims,
@@ -47,6 +52,7 @@ absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& opt
                                              : InferShapes(model.graph, infer));
   model.unknown_types = std::move(inferred.unknown_types);
   model.caveats.insert(model.caveats.end(), inferred.caveats.begin(), inferred.caveats.end());
+  SW_RETURN_IF_ERROR(FineTune(model.graph, inferred.rules, options.fine_tuning));
 
   if (options.fusion) {
     FuseActivations(model.graph, inferred.rules,
@@ -55,6 +61,11 @@ absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& opt
   model.parts = Factorize(model.graph, inferred.rules);
   TraceDataflow(model, std::move(inferred.rules));
   SW_RETURN_IF_ERROR(CheckUpdates(model));
+  if (model.training && options.fine_tuning.freezes() &&
+      std::ranges::none_of(model.values, &Value::gradient)) {
+    return BadInput("nothing is left to train: every weight that the outputs depend on is frozen. ",
+                    "Freeze less, or plan with --inference");
+  }
   SetBlocks(model, FindBlocks(model));
   if (std::ranges::any_of(model.rules,
                           [](const Rule& rule) { return rule.experts() != nullptr; })) {

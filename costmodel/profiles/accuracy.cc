@@ -19,8 +19,8 @@ constexpr double kHalfDistance = 2;
 constexpr double kFarDistance = 6;
 // A constant that was overridden takes a job this many times as far as a quantity would.
 constexpr double kOverrideWeight = 2;
-// In doublings, for a constant that is set to or from 0, a device that was never timed, or
-// inference.
+// In doublings, for a constant that is set to or from 0, a device that was never timed,
+// inference, and each way in which a job is not plain training.
 constexpr double kUnlikeDistance = 1;
 // In doublings, for a model with operators whose cost is unknown.
 constexpr double kUnknownDistance = 4;
@@ -71,6 +71,19 @@ Distance Overrides(const Cluster& cluster, const Cluster& usual,
     AddOverrides(cluster.levels[i].link, usual.levels[i].link, i == 0 ? "node" : "network",
                  calibration, distance);
   }
+  return distance;
+}
+
+// The runs trained all their weights.
+Distance FromFullTraining(const Model& model, bool fused) {
+  Distance distance;
+  const auto is_quantized = [](const Tensor& tensor) { return IsQuantized(tensor.type.dtype); };
+  if (std::ranges::any_of(model.graph.tensors, is_quantized)) {
+    distance.Add(kUnlikeDistance, {Distance::kQuantizedWeights});
+  }
+  if (!model.training) return distance;
+  if (!fused) distance.Add(kUnlikeDistance, {Distance::kOtherOptimizer});
+  distance.Add(kUnlikeDistance * FrozenShare(model), {Distance::kFrozenWeights});
   return distance;
 }
 
@@ -128,7 +141,8 @@ KnownError Published(const std::vector<Range>& job, const Cluster& cluster, Dist
 }
 
 KnownError Calibrated(std::vector<Range> job, double seconds, const Cluster& cluster,
-                      const CalibrationRecord& calibration, const CalibrationRecord::Fit& fit) {
+                      const CalibrationRecord& calibration, const CalibrationRecord::Fit& fit,
+                      const Distance& unlike) {
   std::vector<Range> ranges = fit.ranges;
   if (ranges.empty() && calibration.step_seconds && seconds > 0) {
     ranges = {*calibration.step_seconds};
@@ -136,6 +150,7 @@ KnownError Calibrated(std::vector<Range> job, double seconds, const Cluster& clu
   }
   // The constants that were not fitted were as they are when the steps were.
   Distance distance = Overrides(cluster, cluster, calibration);
+  distance.Add(unlike.total, unlike.main_cause);
   distance.AddOutside(job, ranges);
   return {fit.expected_error, 1, std::move(distance), fit.jobs};
 }
@@ -155,7 +170,7 @@ Accuracy Weighed(Accuracy::Basis basis, const KnownError& runs, const KnownError
 }  // namespace
 
 Accuracy AccuracyOf(const Model& model, const Cluster& cluster,
-                    const CalibrationRecord& calibration, double seconds) {
+                    const CalibrationRecord& calibration, double seconds, bool fused) {
   using enum Accuracy::Basis;
   const CalibrationRecord::Fit* here = nullptr;
   const CalibrationRecord::Fit* elsewhere = nullptr;
@@ -163,7 +178,9 @@ Accuracy AccuracyOf(const Model& model, const Cluster& cluster,
     if (fit.runtime == cluster.runtime.name) (fit.on_this_device ? here : elsewhere) = &fit;
   }
   const std::vector<Range> job = QuantitiesOf(model, cluster, seconds);
-  const Distance changed = FromProfiles(model, cluster, calibration);
+  const Distance unlike = FromFullTraining(model, fused);
+  Distance changed = FromProfiles(model, cluster, calibration);
+  changed.Add(unlike.total, unlike.main_cause);
   const KnownError assumed = Assumed(job, cluster.runtime.name, changed);
   const auto assume = [&](Accuracy::Basis basis, const CalibrationRecord::Fit* fit) {
     return Accuracy{fit == nullptr ? assumed.error : std::max(assumed.error, fit->expected_error),
@@ -171,7 +188,7 @@ Accuracy AccuracyOf(const Model& model, const Cluster& cluster,
   };
   if (!model.training) return assume(kNoInferenceMeasured, here);
   if (here != nullptr && here->jobs >= kFewestCalibratedJobs) {
-    return Weighed(kCalibratedSteps, Calibrated(job, seconds, cluster, calibration, *here),
+    return Weighed(kCalibratedSteps, Calibrated(job, seconds, cluster, calibration, *here, unlike),
                    assumed);
   }
   const KnownError published = Published(job, cluster, changed);

@@ -49,8 +49,9 @@ struct Accuracy {
   bool measured = false;       // They do, and no constant was changed since.
 };
 
-// Of a step of `model`, which has the whole batch, that is predicted to take `seconds`.
+// Of a step of `model`, which has the whole batch, that is predicted to take `seconds`. The update
+// of every run that was measured is `fused`: one pass over the optimizer's state.
 Accuracy AccuracyOf(const Model& model, const Cluster& cluster,
-                    const CalibrationRecord& calibration, double seconds);
+                    const CalibrationRecord& calibration, double seconds, bool fused = true);
 
 }  // namespace shardwright

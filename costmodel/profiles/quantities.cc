@@ -31,7 +31,7 @@ std::vector<Range> QuantitiesOf(const Model& model, const Cluster& cluster, doub
   }
   const Device& device = cluster.device;
   const auto devices = static_cast<double>(cluster.devices());
-  const double flops = (model.training ? 3 : 1) * model.ForwardMatmulFlops();
+  const double flops = (model.training ? 3 - FrozenShare(model) : 1) * model.ForwardMatmulFlops();
   constexpr double kLeast = 1e-9;
   const auto point = [&](const char* quantity, double value) {
     const double own = std::isfinite(value) && value > kLeast ? value : kLeast;
@@ -45,6 +45,11 @@ std::vector<Range> QuantitiesOf(const Model& model, const Cluster& cluster, doub
           point("utilisation", flops / (seconds * devices * device.PeakFlops(dtype))),
           point("peak rate", device.f16_flops),
           point("memory bandwidth", device.memory_bytes_per_second)};
+}
+
+double FrozenShare(const Model& model) {
+  const auto all = static_cast<double>(model.ParameterCount());
+  return all > 0 ? 1 - static_cast<double>(model.TrainedParameterCount()) / all : 0;
 }
 
 void Cover(const std::vector<Range>& more, std::vector<Range>& ranges) {

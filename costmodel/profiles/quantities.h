@@ -19,6 +19,9 @@ struct Range {
 // `model` has the whole batch, and its step takes `seconds`.
 std::vector<Range> QuantitiesOf(const Model& model, const Cluster& cluster, double seconds);
 
+// Of the elements of its weights.
+double FrozenShare(const Model& model);
+
 // Widens `ranges` to take in `more`.
 void Cover(const std::vector<Range>& more, std::vector<Range>& ranges);
 
@@ -30,7 +33,10 @@ struct Distance {
     kConstantChanged,
     kUntimedDevice,
     kInference,
-    kUnknownOperators
+    kUnknownOperators,
+    kFrozenWeights,
+    kQuantizedWeights,
+    kOtherOptimizer,
   };
   struct Cause {
     Kind kind = kAbove;

@@ -36,6 +36,7 @@ absl::StatusOr<Evaluation> Evaluate(const Job& job, const Sharding& sharding) {
     result.peak_phase = peak.phase;
     result.peak_op = job.model.blocks[peak.block].ops.begin +
                      (peak.phase == Phase::kForward ? block.forward : block.backward).peak_op;
+    if (peak.phase == Phase::kUpdate) result.peak_op = job.model.op_count();
   }
   result.fits = result.peak.total() <= job.memory_limit_bytes;
   result.collectives = std::move(calls).Take();

@@ -25,17 +25,6 @@ double ModelFlops(const Model& model) {
 
 }  // namespace
 
-OptimizerCost::OptimizerCost(const Job& job, DType dtype, double elements) {
-  const int own = DTypeBytes(dtype);
-  const int precise = std::max(own, DTypeBytes(DType::kF32));
-  const int copies = (own < precise ? 1 : 0) + (job.optimizer == Optimizer::kAdamW ? 2 : 0);
-  state_bytes = elements * precise * copies;
-  // One fused kernel serves all parameters. It reads the gradient, reads and writes the state, and
-  // writes the weight, which it also reads unless there is a master copy.
-  const double traffic = 2 * state_bytes + elements * own * (own < precise ? 2 : 3);
-  seconds = job.cluster.runtime.update_factor * job.cluster.device.MemorySeconds(traffic);
-}
-
 double SumWidening(const Job& job, DType dtype) {
   if (!job.cluster.runtime.widens_sums || job.model.micro_batches == 1) return 1;
   return std::max(1.0 * DTypeBytes(DType::kF32) / DTypeBytes(dtype), 1.0);
@@ -49,6 +38,13 @@ double FlopsUtilisation(const Job& job, double step_seconds) {
     if (IsFloat(tensor.type.dtype)) {
       elements[tensor.type.dtype] += static_cast<double>(Elements(tensor.type.shape));
     }
+  }
+  for (const Value& value : model.values) {
+    const TensorType& type = model.tensor(value).type;
+    if (!IsQuantized(type.dtype) || value.uses.empty() || value.uses[0].op == model.op_count())
+      continue;
+    elements[model.rule(value.uses[0].op).output(0).type.dtype] +=
+        static_cast<double>(Elements(type.shape));
   }
   const auto commonest =
       std::ranges::max_element(elements, {}, [](const auto& e) { return e.second; });

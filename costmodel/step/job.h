@@ -5,7 +5,7 @@
 
 namespace shardwright {
 
-enum class Optimizer : uint8_t { kAdamW, kSgd };
+enum class Optimizer : uint8_t { kAdamW, kSgd, kMuon, kAdafactor, kAdamW8Bit };
 
 // All that decides what a plan costs. The model and the cluster must outlive it.
 struct Job {
@@ -19,15 +19,6 @@ struct Job {
   Job With(const Model& variant) const {
     return {variant, cluster, optimizer, memory_limit_bytes, overlap};
   }
-};
-
-// What the optimizer keeps and does for `elements` of a trained parameter: master weights in fp32
-// if the parameter's own type is narrower, and AdamW's two moments.
-struct OptimizerCost {
-  OptimizerCost(const Job& job, DType dtype, double elements);
-
-  double state_bytes;
-  double seconds;
 };
 
 // For weights that stay gathered through a step: the bytes of their gradients' sum over the

@@ -53,20 +53,20 @@ StageMemory MemoryOf(const Job& job, Traces traces, int begin, int end, const Vi
   return stage;
 }
 
-MemoryByKind Resident(Traces traces, const Pipeline& pipeline, const std::vector<int>& cuts,
+PerStepWork PerStepOf(Traces traces, const Pipeline& pipeline, const std::vector<int>& cuts,
                       int rank) {
-  MemoryByKind resident;
-  resident[kActivations] = traces[0]->common_bytes;
+  PerStepWork all;
+  all.resident[kActivations] = traces[0]->common_bytes;
   absl::flat_hash_set<TensorId> copied;
   for (int stage = rank; stage < pipeline.stages(); stage += pipeline.ranks) {
     for (int b = cuts[stage]; b < cuts[stage + 1]; ++b) {
-      resident.Add(traces[b]->per_step.resident);
+      all.Add(traces[b]->per_step);
       for (const TiedParameter& tied : traces[b]->tied) {
-        if (copied.insert(tied.tensor).second) resident.Add(tied.per_step.resident);
+        if (copied.insert(tied.tensor).second) all.Add(tied.per_step);
       }
     }
   }
-  return resident;
+  return all;
 }
 
 // What our runtime has on its way in and out, where a rank has several stages.
@@ -122,10 +122,17 @@ Peak PeakOfRank(const Job& job, Traces traces, const Pipeline& pipeline,
   const Top& top =
       peak.phase == Phase::kForward ? chunks[fullest].forward : chunks[fullest].backward;
   peak.block = top.block;
-  peak.bytes = Resident(traces, pipeline, cuts, rank).Add(top.bytes);
+  const PerStepWork per_step = PerStepOf(traces, pipeline, cuts, rank);
+  peak.bytes = MemoryByKind(per_step.resident).Add(top.bytes);
   peak.bytes[kTemporary] += MessageBytes(job, traces, pipeline, cuts, rank);
   for (int chunk = 0; chunk < pipeline.chunks; ++chunk) {
     peak.bytes.Add(chunks[chunk].held, peak.in_flight[chunk] - (chunk == fullest ? 1 : 0));
+  }
+  MemoryByKind updating = per_step.resident;
+  updating[kTemporary] += per_step.update_scratch_bytes;
+  if (updating.total() > peak.bytes.total()) {
+    peak.bytes = updating;
+    peak.phase = Phase::kUpdate;
   }
   return peak;
 }
@@ -146,7 +153,7 @@ std::vector<BlockPeak> BlockPeaksOfRank(const Job& job, Traces traces, const Pip
     };
     own.held = MemoryOf(job, traces, cuts[stage], cuts[stage + 1], keep).held;
   }
-  MemoryByKind resident = Resident(traces, pipeline, cuts, rank);
+  MemoryByKind resident = PerStepOf(traces, pipeline, cuts, rank).resident;
   resident[kTemporary] += MessageBytes(job, traces, pipeline, cuts, rank);
   const RankOrder order(pipeline, rank, job.model.micro_batches, played, job.model.training);
   std::vector<BlockPeak> block_peaks;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "costmodel/step/optimizer_cost.h"
+
 namespace shardwright {
 namespace {
 
@@ -82,8 +84,16 @@ class PerStepWorkWriter {
     if (!value.gradient) return per_step;
     const DType dtype = model_.tensor(value).type.dtype;
     const double share = OptimizerShardBytes(v);
-    const OptimizerCost optimizer(job_, dtype, share / DTypeBytes(dtype));
-    per_step.update_seconds = optimizer.seconds;
+    const OptimizerCost optimizer(job_, model_.tensor(value), own.optimizer, topology_);
+    per_step.update_seconds = optimizer.compute_seconds;
+    per_step.update_communication_seconds = optimizer.communication_seconds();
+    per_step.update_scratch_bytes = optimizer.scratch_bytes;
+    for (const auto& [collective, count, seconds] : optimizer.collectives) {
+      const bool statistics = collective.kind == CollectiveKind::kAllReduce;
+      for (const auto& [rank, stage] : first_stages) {
+        calls_->Add({collective, Phase::kUpdate, value.tensor, stage, count, seconds, statistics});
+      }
+    }
     per_step.resident[kOptimizerState] = optimizer.state_bytes;
     per_step.resident[kGradients] =
         own.gradient_with_optimizer ? share : reshardings_.held_values[v].bytes;

@@ -73,6 +73,7 @@ void Timeline::AddStage(Traces traces, int begin, const std::vector<PerStepWork>
   PerStepWork all;
   for (const PerStepWork& each : per_step) all.Add(each);
   rank.update += all.update_seconds;
+  rank.after += all.update_communication_seconds;
   stage.forward = own.front()->forward.gathers.total();
   stage.backward = own.back()->backward.gathers.total() + own.front()->backward.reductions.total();
   const double starting = job_.cluster.runtime.pass_seconds;

@@ -51,12 +51,16 @@ struct PerStepWork {
   MemoryByKind resident;
   NetworkLoad gathers, reductions;
   double update_seconds = 0;
+  double update_communication_seconds = 0;  // The optimizer's own, which nothing hides.
+  double update_scratch_bytes = 0;          // It updates one parameter after another.
 
   void Add(const PerStepWork& other) {
     resident.Add(other.resident);
     gathers = gathers + other.gathers;
     reductions = reductions + other.reductions;
     update_seconds += other.update_seconds;
+    update_communication_seconds += other.update_communication_seconds;
+    update_scratch_bytes = std::max(update_scratch_bytes, other.update_scratch_bytes);
   }
 };
 

@@ -88,6 +88,13 @@ absl::StatusOr<Subject> SubjectOf(const v1::Plan& plan, const std::string& frame
     return BadInput("it is for inference, and ", framework, " trains");
   }
   SW_ASSIGN_OR_RETURN(const v1::Baseline baseline, LayoutFor(plan, framework));
+  const v1::Optimizer optimizer = plan.options().optimizer();
+  if (HasFrozenWeights(plan) || optimizer > v1::OPTIMIZER_SGD) {
+    return BadInput(
+        "it has ", HasFrozenWeights(plan) ? "frozen weights" : OptimizerName(optimizer),
+        ", which the settings for ", framework, " cannot state, so they would train ",
+        "another job. Set its best layout there yourself: ", Printable(baseline.layout()));
+  }
   const std::string place = "layout " + Quote(baseline.layout());
   SW_ASSIGN_OR_RETURN(const Choices choices, Choices::Parse(baseline.layout(), place));
   Subject subject{.spec = choices.OrDefaults()};

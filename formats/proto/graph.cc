@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "base/limits.h"
@@ -17,7 +18,9 @@ namespace {
 absl::StatusOr<TensorSource> FromProto(const v1::Tensor& tensor) {
   TensorSource source{.name = tensor.name(),
                       .trainable = !tensor.has_trainable() || tensor.trainable(),
-                      .updated_by = tensor.updated_by()};
+                      .updated_by = tensor.updated_by(),
+                      .frozen = tensor.frozen()};
+  if (tensor.frozen() && tensor.trainable()) return BadInput("it is both trainable and frozen");
   for (const google::protobuf::Value& size : tensor.shape()) {
     if (size.has_number_value()) {
       source.shape.push_back(absl::StrFormat("%.17g", size.number_value()));
@@ -94,6 +97,31 @@ bool IsFp8OrNarrower(std::string_view dtype) {
       [&](const char* part) { return absl::StrContains(name, part); });
 }
 
+absl::StatusOr<FineTuning> FineTuningOf(const v1::JobOptions& options) {
+  if (options.lora() < 0) return BadInput("--lora is ", options.lora(), "; give a positive rank");
+  if (options.lora() == 0 && !options.lora_targets().empty()) {
+    return BadInput("--lora-targets needs --lora RANK");
+  }
+  FineTuning own{.lora_rank = options.lora()};
+  for (const std::string& target : options.lora_targets()) {
+    own.lora_targets.emplace_back(absl::StripAsciiWhitespace(target));
+  }
+  // PEFT's word for the default.
+  if (own.lora_targets.size() == 1 && Keyword(own.lora_targets[0]) == "alllinear") {
+    own.lora_targets.clear();
+  }
+  for (const std::string& glob : options.freeze()) {
+    own.freeze.emplace_back(absl::StripAsciiWhitespace(glob));
+  }
+  if (!v1::FrozenDtype_IsValid(options.frozen_dtype())) {
+    return BadInput("--frozen-dtype must be nf4, int8 or fp8");
+  }
+  if (options.frozen_dtype() == v1::FROZEN_DTYPE_NF4) own.frozen_dtype = DType::kNF4;
+  if (options.frozen_dtype() == v1::FROZEN_DTYPE_INT8) own.frozen_dtype = DType::kQI8;
+  if (options.frozen_dtype() == v1::FROZEN_DTYPE_FP8) own.frozen_dtype = DType::kQF8;
+  return own;
+}
+
 }  // namespace
 
 absl::StatusOr<GraphSource> GraphFromProto(const v1::Graph& graph) {
@@ -106,7 +134,8 @@ absl::StatusOr<GraphSource> GraphFromProto(const v1::Graph& graph) {
       .plain_parameters = graph.plain_parameters(),
       .outputs_like_inputs = graph.outputs_like_inputs(),
       .eager = graph.has_capture(),
-      .warnings = {graph.warnings().begin(), graph.warnings().end()}};
+      .warnings = {graph.warnings().begin(), graph.warnings().end()},
+      .mtp = graph.mtp()};
   SW_RETURN_IF_ERROR(ConvertAll(graph.inputs(), "input", source.inputs));
   SW_RETURN_IF_ERROR(ConvertAll(graph.parameters(), "parameter", source.parameters));
   SW_RETURN_IF_ERROR(ConvertAll(graph.constants(), "constant", source.constants));
@@ -124,7 +153,9 @@ absl::StatusOr<ModelOptions> ModelOptionsFromProto(const v1::JobOptions& options
                                      options.seq(),
                                      {options.dims().begin(), options.dims().end()}},
                       .inference = options.inference(),
-                      .fusion = !options.no_fusion()};
+                      .fusion = !options.no_fusion(),
+                      .mtp = options.mtp()};
+  SW_ASSIGN_OR_RETURN(result.fine_tuning, FineTuningOf(options));
   if (options.dtype().empty()) return result;
   if (IsFp8OrNarrower(options.dtype())) {
     return BadInput("--dtype is ", Quote(options.dtype()), ", but fp8 and narrower types are not ",

@@ -59,6 +59,8 @@ v1::JobOptions WithDefaultsOf(const v1::Plan& plan, const v1::JobOptions& given)
   options.clear_memory_limit_bytes();
   options.clear_reserve_bytes();
   options.clear_nic_gbps();
+  if (!given.lora_targets().empty()) options.clear_lora_targets();
+  if (!given.freeze().empty()) options.clear_freeze();
   options.MergeFrom(given);
   return options;
 }
@@ -75,12 +77,13 @@ absl::StatusOr<PreparedJob> JobFromProto(const v1::Graph& graph, const v1::Clust
                                          const v1::JobOptions& options, const PreparedJob* like) {
   if (options.memory_limit_bytes() < 0) return BadInput("memory_limit_bytes must be positive");
   if (!v1::Optimizer_IsValid(options.optimizer())) {
-    return BadInput("the optimizer must be AdamW or SGD");
+    return BadInput("the optimizer must be adamw, sgd, muon, adafactor or adamw-8bit");
   }
   SW_ASSIGN_OR_RETURN(Cluster own_cluster, ClusterOfJob(cluster, options));
   JobOptions own{.overlap = !options.no_overlap()};
   SW_ASSIGN_OR_RETURN(own.model, ModelOptionsFromProto(options));
-  if (options.optimizer() == v1::OPTIMIZER_SGD) own.optimizer = Optimizer::kSgd;
+  static_assert(v1::OPTIMIZER_ADAMW_8BIT == static_cast<int>(Optimizer::kAdamW8Bit) + 1);
+  own.optimizer = static_cast<Optimizer>(std::max(options.optimizer() - 1, 0));
   if (options.memory_limit_bytes() > 0) own.memory_limit_bytes = options.memory_limit_bytes();
   if (options.has_reserve_bytes()) own.reserve_bytes = options.reserve_bytes();
   if (like != nullptr) return PreparedJob::From(like->model, std::move(own_cluster), own);
@@ -92,7 +95,9 @@ absl::StatusOr<PreparedJob> JobFromProto(const v1::Graph& graph, const v1::Clust
 }
 
 v1::Accuracy AccuracyToProto(const PreparedJob& job, double step_seconds) {
-  const Accuracy accuracy = AccuracyOf(job.model, job.cluster, job.calibration, step_seconds);
+  const bool fused = job.optimizer != Optimizer::kMuon && job.optimizer != Optimizer::kAdafactor;
+  const Accuracy accuracy =
+      AccuracyOf(job.model, job.cluster, job.calibration, step_seconds, fused);
   v1::Accuracy proto;
   proto.set_expected_error(accuracy.expected_error);
   proto.set_measured(accuracy.measured);

@@ -85,9 +85,9 @@ std::vector<std::pair<std::string, std::string>> SettingsOf(const v1::Plan& plan
           {"batch", absl::StrCat(plan.batch())},
           {"sequence", absl::StrCat(options.seq())},
           {"dtype", or_else(options.dtype(), "the model's")},
-          {"mode", options.inference()                        ? "inference"
-                   : options.optimizer() == v1::OPTIMIZER_SGD ? "training with SGD"
-                                                              : "training with AdamW"},
+          {"mode", options.inference() ? "inference"
+                                       : "training with " + OptimizerName(options.optimizer())},
+          {"fine-tuning", or_else(DescribeFineTuning(options), "none")},
           {"overlap", options.no_overlap() ? "off" : "on"},
           {"attention", plan.plain_attention() ? "plain" : "flash"},
           {"mesh", FormatMesh(plan.mesh())},

@@ -32,7 +32,8 @@ std::string ToDot(const v1::Plan& plan) {
   std::map<int, std::string> stages;
   std::string sources;
   std::string edges;
-  for (const v1::Parameter& each : plan.parameters()) {
+  for (const v1::Parameter* weight : WeightsOf(plan)) {
+    const v1::Parameter& each = *weight;
     const std::string node = absl::StrCat("t", node_of.size());
     node_of[each.name()] = node;
     absl::StrAppendFormat(&sources, "  %s [shape=cylinder, %s];\n", node,

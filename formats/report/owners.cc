@@ -1,6 +1,7 @@
 #include "formats/report/owners.h"
 
 #include "absl/container/flat_hash_map.h"
+#include "formats/text/plan_terms.h"
 
 namespace shardwright {
 
@@ -26,7 +27,7 @@ std::vector<Owned> Owners(const v1::Plan& plan) {
     const auto found = owner.find(base(tensor));
     return found == owner.end() ? owned.back() : owned[found->second];
   };
-  for (const v1::Parameter& each : plan.parameters()) of(each.name()).parameters.push_back(&each);
+  for (const v1::Parameter* each : WeightsOf(plan)) of(each->name()).parameters.push_back(each);
   for (const v1::Collective& each : plan.collectives()) {
     of(each.tensor()).collectives.push_back(&each);
   }

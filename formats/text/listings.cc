@@ -23,6 +23,11 @@ std::string Summarize(const v1::InspectResponse& model) {
       {"operators", FormatCount(model.operator_count())},
       {"parameters", FormatCount(static_cast<double>(model.parameter_count()))},
       {"forward matmul FLOPs", FormatCount(model.forward_matmul_flops())}};
+  if (model.trained_parameter_count() != model.parameter_count()) {
+    totals.insert(
+        totals.end() - 1,
+        {"trained parameters", FormatCount(static_cast<double>(model.trained_parameter_count()))});
+  }
   if (model.holds_backward()) totals.push_back({"backward pass", "its own"});
   if (!model.unknown_ops().empty()) {
     totals.push_back({"unknown operators", absl::StrJoin(model.unknown_ops(), ", ")});

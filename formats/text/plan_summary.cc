@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "base/peft_names.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
 #include "formats/text/summaries.h"
@@ -16,8 +17,9 @@ namespace {
 std::string MemorySection(const v1::Cost& cost) {
   std::vector<TextRow> rows;
   for (const auto& [kind, bytes] : MemoryKinds(cost.memory())) rows.push_back({kind, Bytes(bytes)});
+  const bool updating = cost.peak_phase() == v1::PHASE_UPDATE;
   const std::string when = cost.peak_operator().empty()
-                               ? "the end of the forward pass"
+                               ? (updating ? "the optimizer's step" : "the end of the forward pass")
                                : absl::StrCat(Printable(cost.peak_operator()), ", ",
                                               Plain(v1::Phase_Name(cost.peak_phase())));
   return Section(absl::StrCat("Memory of a device at its peak (", when, ")"), rows, "lr");
@@ -98,6 +100,9 @@ std::string Headline(const v1::Plan& plan) {
                 {"expected error",
                  absl::StrFormat("%.0f%%: %s", std::ceil(100 * plan.accuracy().expected_error()),
                                  plan.accuracy().basis())});
+  }
+  if (const std::string text = DescribeFineTuning(plan.options()); !text.empty()) {
+    rows.push_back({"fine-tuning", text});
   }
   AddSchedule(plan, rows);
   const v1::Search& search = plan.search();
@@ -214,11 +219,12 @@ std::string CollectiveSection(const v1::Plan& plan) {
 std::string LayoutSections(const v1::Plan& plan) {
   std::string layouts;
   std::vector<TextRow> parameters;
-  for (const v1::Parameter& each : plan.parameters()) {
-    absl::StrAppend(&layouts, each.layout(), each.optimizer_layout());
-    parameters.push_back({each.name(), each.layout(),
-                          Brackets(each.shape()) + " -> " + Brackets(each.local_shape()),
-                          PerStepWorkOf(each)});
+  for (const v1::Parameter* each : WeightsOf(plan)) {
+    absl::StrAppend(&layouts, each->layout(), each->optimizer_layout());
+    const bool trained = std::ssize(parameters) < plan.parameters_size();
+    parameters.push_back({each->name(), each->layout(),
+                          Brackets(each->shape()) + " -> " + Brackets(each->local_shape()),
+                          trained ? PerStepWorkOf(*each) : "frozen, " + each->dtype()});
   }
   std::vector<TextRow> operators;
   for (const v1::Operator& each : plan.operators()) {
@@ -273,8 +279,13 @@ std::string ExplainNoFit(const v1::Plan& plan) {
   if (plan.options().optimizer() != v1::OPTIMIZER_SGD && memory.optimizer_state_bytes() > 0) {
     help.push_back({"--optimizer sgd, which keeps no moments"});
   }
-  if (std::ranges::any_of(plan.parameters(),
-                          [](const v1::Parameter& p) { return p.dtype() == "f32"; })) {
+  if (HasFrozenWeights(plan) && plan.options().frozen_dtype() != v1::FROZEN_DTYPE_NF4) {
+    help.push_back({"--frozen-dtype nf4, which stores frozen matrices in 4.5 bits"});
+  }
+  const auto is_wide = [](const v1::Parameter* each) {
+    return each->dtype() == "f32" && !IsAdapter(each->name());
+  };
+  if (std::ranges::any_of(WeightsOf(plan), is_wide)) {
     help.push_back({"--dtype bf16, which halves activations"});
   }
   help.push_back({absl::StrCat("devices with more memory, or --memory ", cost.peak_memory_bytes(),

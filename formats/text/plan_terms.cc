@@ -18,6 +18,8 @@ std::string Title(const v1::Plan& plan) {
   if (options.batch() > 0) absl::StrAppend(&title, ", batch ", options.batch());
   if (options.seq() > 0) absl::StrAppend(&title, ", sequence ", options.seq());
   if (options.inference()) title += ", inference";
+  if (options.optimizer() > v1::OPTIMIZER_SGD)
+    title += ", with " + OptimizerName(options.optimizer());
   if (!options.runtime().empty()) absl::StrAppend(&title, ", under ", options.runtime());
   return title;
 }
@@ -45,6 +47,42 @@ std::string Recomputation(const v1::Plan& plan) {
   if (full + selective == 0) return "";
   return absl::StrCat("of ", plan.blocks_size(), " blocks, ", full, " in full and ", selective,
                       " selectively");
+}
+
+std::string OptimizerName(v1::Optimizer optimizer) {
+  constexpr std::array kNames = {"AdamW", "AdamW", "SGD", "Muon", "Adafactor", "8-bit AdamW"};
+  static_assert(kNames.size() == v1::Optimizer_ARRAYSIZE);
+  return v1::Optimizer_IsValid(optimizer) ? kNames[optimizer] : "an unknown optimizer";
+}
+
+std::string DescribeFineTuning(const v1::JobOptions& options) {
+  std::vector<std::string> parts;
+  if (options.lora() > 0) {
+    parts.push_back(absl::StrCat("LoRA of rank ", options.lora(),
+                                 options.lora_targets().empty() ? "" : " on ",
+                                 absl::StrJoin(options.lora_targets(), ", ")));
+  }
+  if (!options.freeze().empty()) parts.push_back(absl::StrJoin(options.freeze(), ", ") + " frozen");
+  if (options.frozen_dtype() != v1::FROZEN_DTYPE_UNSPECIFIED) {
+    const std::string name = Plain(v1::FrozenDtype_Name(options.frozen_dtype()));
+    parts.push_back("frozen matrices in " + name.substr(name.find('-') + 1));
+  }
+  return Printable(absl::StrJoin(parts, "; "));
+}
+
+bool HasFrozenWeights(const v1::Plan& plan) {
+  const auto is_matrix = [](const v1::Parameter& each) { return each.shape_size() > 1; };
+  return !DescribeFineTuning(plan.options()).empty() ||
+         (plan.has_capture() && std::ranges::any_of(plan.buffers(), is_matrix));
+}
+
+std::vector<const v1::Parameter*> WeightsOf(const v1::Plan& plan) {
+  std::vector<const v1::Parameter*> weights(plan.parameters().pointer_begin(),
+                                            plan.parameters().pointer_end());
+  if (HasFrozenWeights(plan)) {
+    weights.insert(weights.end(), plan.buffers().pointer_begin(), plan.buffers().pointer_end());
+  }
+  return weights;
 }
 
 std::string PerStepWorkOf(const v1::Parameter& parameter) {

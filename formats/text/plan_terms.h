@@ -19,6 +19,15 @@ std::string Percent(double share);                          // "4.2%"
 std::string Recomputation(const v1::Plan& plan);            // Empty if there is none.
 std::string PerStepWorkOf(const v1::Parameter& parameter);  // "optimizer S(0)", if that differs.
 
+std::string OptimizerName(v1::Optimizer optimizer);  // "AdamW"
+// "LoRA of rank 16 on q_proj; frozen matrices in nf4". Empty if the options ask for none.
+std::string DescribeFineTuning(const v1::JobOptions& options);
+
+// Whether its `buffers` are frozen weights, or mostly so. A module's own buffers are constants.
+bool HasFrozenWeights(const v1::Plan& plan);
+// Its trained parameters, and then the frozen ones.
+std::vector<const v1::Parameter*> WeightsOf(const v1::Plan& plan);
+
 template <typename Numbers>
 std::string Brackets(const Numbers& numbers) {
   return absl::StrCat("[", absl::StrJoin(numbers, ", "), "]");

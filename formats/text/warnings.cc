@@ -75,6 +75,9 @@ std::string DescribeCause(const Distance::Cause& cause) {
   if (cause.kind == Distance::kUntimedDevice) return "a device that was not timed";
   if (cause.kind == Distance::kInference) return "inference";
   if (cause.kind == Distance::kUnknownOperators) return "operators whose cost is unknown";
+  if (cause.kind == Distance::kFrozenWeights) return "frozen weights";
+  if (cause.kind == Distance::kQuantizedWeights) return "quantised weights";
+  if (cause.kind == Distance::kOtherOptimizer) return "an optimizer that was not timed";
   return absl::StrFormat("%s %.1f times %s theirs", cause.subject, cause.times,
                          cause.kind == Distance::kAbove ? "above" : "below");
 }

@@ -72,6 +72,12 @@ absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& reques
   const v1::Plan& plan = request.plan();
   if (format == "jax") return Respond(ToJax(plan));
   if (format == "torch") return Respond(ToTorch(plan));
+  if (plan.options().lora() > 0 &&
+      (format == "paddle" || format == "onnx" || format.starts_with("mindspore"))) {
+    return BadInput(
+        "the plan has adapters that the model's own program lacks; add them there, and ",
+        "plan that program with --freeze");
+  }
   if (format == "paddle") return Respond(ToPaddle(plan));
   if (format == "mindspore") return Respond(ToMindSpore(plan));
   if (format == "mindsporestrategy") return ExportStrategyFile(plan);

@@ -54,13 +54,14 @@ absl::StatusOr<v1::InspectResponse> LocalApi::Inspect(const v1::InspectRequest& 
   response.set_model_name(model.graph.name);
   response.set_operator_count(model.op_count());
   response.set_parameter_count(model.ParameterCount());
+  response.set_trained_parameter_count(model.TrainedParameterCount());
   response.set_forward_matmul_flops(model.ForwardMatmulFlops());
   response.set_holds_backward(model.graph.holds_backward);
   response.mutable_unknown_ops()->Assign(model.unknown_types.begin(), model.unknown_types.end());
   AddWarnings(WarningsOf(model), response);
   for (const Tensor& tensor : model.graph.tensors) {
     if (tensor.role == Role::kInput) SetType(tensor, *response.add_inputs());
-    if (tensor.trainable) SetType(tensor, *response.add_parameters());
+    if (tensor.weight()) SetType(tensor, *response.add_parameters());
   }
   for (const TensorId output : model.graph.outputs) {
     SetType(model.graph.tensors[output], *response.add_outputs());

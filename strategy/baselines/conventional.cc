@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "base/peft_names.h"
 #include "strategy/baselines/conventional_ops.h"
 
 namespace shardwright {
@@ -74,7 +75,7 @@ class Storage {
       whole = WithSplit(whole, axis, needed[axis].part, tensor.type.shape, mesh()).value_or(whole);
     }
     whole = plain(whole);
-    const bool shards = tensor.trainable && (spec_.zero == 3 || (spec_.zero > 0 && value.gradient));
+    const bool shards = tensor.weight() && (spec_.zero == 3 || (spec_.zero > 0 && value.gradient));
     ValueSharding& own = Own(value) = {};
     own.optimizer = shards ? plain(Sharded(whole, tensor.type.shape)) : whole;
     own.stored = spec_.zero == 3 ? own.optimizer : whole;
@@ -111,8 +112,18 @@ class Storage {
         own.stored;
   }
 
-  // A shared value is held as most of its readers need it. Frameworks gather again what ZeRO 3 or
-  // sequence parallelism has sharded, except a tied weight; and a ring never keeps others' keys.
+  bool FeedsAdapter(const Use& use) const {
+    if (use.op == model_.op_count()) return false;
+    const Op& op = model_.graph.ops[use.op];
+    const std::vector<Use>& next = model_.value(op.outputs[0]).uses;
+    if (op.type == "cast") return next.size() == 1 && FeedsAdapter(next[0]);
+    return use.index == 0 && op.inputs.size() == 2 && IsParameter(model_.value(op.inputs[1])) &&
+           IsLoraA(model_.graph.tensors[op.inputs[1]].name);
+  }
+
+  // A shared value is held as most of its readers need it, adapters aside. Frameworks gather again
+  // what ZeRO 3 or sequence parallelism has sharded, except a tied weight; and a ring never keeps
+  // others' keys.
   void Hold(const Value& value) {
     const Layout source = Source(value);
     const bool along = spec_.sp && axes_.tp != kNone && source[axes_.tp].split();
@@ -127,7 +138,7 @@ class Storage {
       } else if (use.op < model_.op_count()) {
         sharding_.ops[use.op].regather[use.index] = false;
       }
-      if (!value.shared() || use.gradient != value.gradient) continue;
+      if (!value.shared() || use.gradient != value.gradient || FeedsAdapter(use)) continue;
       const Layout needed = Needed(use);
       auto vote = std::ranges::find(votes, needed, &std::pair<Layout, int>::first);
       if (vote == votes.end()) vote = votes.insert(vote, {needed, needed == source ? 1 : 0});

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/peft_names.h"
+
 namespace shardwright {
 namespace {
 
@@ -71,6 +73,28 @@ class Chooser {
       std::swap(strategy[axes_.cp].order, strategy[axes_.tp].order);
     }
     sharding_.ops[op].strategy = strategy;
+  }
+
+  // A weight that is made from a frozen one, as by merging an adapter, is made where it is needed.
+  void FollowReader(OpId op) {
+    const Value& result = Result(op);
+    const auto is_frozen = [&](TensorId t) { return model_.tensor(model_.value(t)).frozen; };
+    if (result.from_input || result.uses.empty() || result.uses[0].op == model_.op_count() ||
+        std::ranges::none_of(model_.graph.ops[op].inputs, is_frozen)) {
+      return;
+    }
+    const Rule& rule = model_.rule(op);
+    const Layout needed = UseLayout(model_, sharding_, result.uses[0]).value_or(Layout{});
+    Strategy& strategy = sharding_.ops[op].strategy;
+    for (const int axis : {axes_.ep, axes_.tp}) {
+      if (axis == kNone || !needed[axis].split()) continue;
+      const auto same = [&](const Factor& f) {
+        const std::optional<Part>& part = f.parts[rule.input_count];
+        return f.kind == FactorKind::kFree && part && part->StartsWith(needed[axis].part);
+      };
+      strategy[axis] = SplitFirst(rule, same).value_or(strategy[axis]);
+    }
+    strategy = NestInMeshOrder(strategy);
   }
 
  private:
@@ -182,6 +206,12 @@ class Chooser {
     if (auto follow = Follow(op, weight != kNone)) return follow;
     if (weight == kNone || !Result(op).from_input) return std::nullopt;
     if (!rule.contracts() && rule.traits.sparse_input != weight) return std::nullopt;
+    // An adapter splits as its layer does: A by rows or B by columns, and neither by its rank.
+    if (const Value& own = Input(op, weight); own.producer == kNone) {
+      const std::string& name = model_.tensor(own).name;
+      const bool by_rows = tensor_parallel_[model_.value_of[Input(op, 0).tensor]];
+      if (IsLoraA(name) || (IsLoraB(name) && by_rows)) return std::nullopt;
+    }
     const FactorKind kind = rule.contracts() ? FactorKind::kFree : FactorKind::kSummed;
     return SplitFirst(
         rule, [&](const Factor& f) { return f.parts[weight] && f.kind == kind && !f.batch; });
@@ -216,6 +246,9 @@ void ChooseConventionalStrategies(const Model& model, const LayoutSpec& spec, Sh
   Chooser chooser(model, spec, sharding);
   for (OpId op = 0; op < model.op_count(); ++op) {
     if (!model.is_view[op]) chooser.Choose(op);
+  }
+  for (OpId op = model.op_count() - 1; op >= 0; --op) {
+    if (!model.is_view[op]) chooser.FollowReader(op);
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "costmodel/kernels/comp_op_cost.h"
+#include "costmodel/step/optimizer_cost.h"
 #include "strategy/intra_op/resharding_terms.h"
 #include "strategy/intra_op/surrogate.h"
 #include "strategy/intra_op/tables.h"
@@ -162,17 +163,24 @@ class Builder {
             })};
   }
 
-  // A table of `function` of the local bytes. `use` tells functions apart.
+  // A table of `function` of the value's layout. `use` tells functions apart.
+  template <typename Function>
+  TableId OfLayouts(int v, SideId side, int64_t use, Function function) {
+    const Value& value = model_.values[v];
+    const int alike = model_.tensor(value).like_matrices;
+    return Once({kVector, side, ShapeClass(value.tensor), use, alike}, [&] {
+      std::vector<double> entries;
+      for (const Layout& layout : tables_.side(side)) entries.push_back(function(layout));
+      return tables_.AddVector(std::move(entries));
+    });
+  }
+
+  // The same, of its local bytes.
   template <typename Function>
   TableId OfBytes(int v, SideId side, int64_t use, Function function) {
-    const Value& value = model_.values[v];
-    return Once({kVector, side, ShapeClass(value.tensor), use}, [&] {
-      std::vector<double> entries;
-      for (const Layout& layout : tables_.side(side)) {
-        entries.push_back(
-            function(LocalBytes(layout, model_.tensor(value).type, topology_.mesh())));
-      }
-      return tables_.AddVector(std::move(entries));
+    const TensorType& type = model_.tensor(model_.values[v]).type;
+    return OfLayouts(v, side, use, [&](const Layout& layout) {
+      return function(LocalBytes(layout, type, topology_.mesh()));
     });
   }
 
@@ -182,7 +190,7 @@ class Builder {
     if (tensor.role != Role::kParameter) {
       return tables_.AddSide({ArrivalLayout(tensor, topology_.mesh())});
     }
-    std::vector<int64_t> key = {kStored, LayoutGraphOf(v, value.gradient)};
+    std::vector<int64_t> key = {kStored, LayoutGraphOf(v, value.gradient), tensor.frozen ? 1 : 0};
     for (const Constraint& constraint : space_.pins.OnParameter(value.tensor)) {
       key.push_back(constraint.pin);
     }
@@ -200,16 +208,18 @@ class Builder {
     SW_ASSIGN_OR_RETURN(const SideId side, SourceSide(v));
     source = NewLayoutVariable(side);
     const bool trained = model_.values[v].gradient;
-    const DType dtype = model_.tensor(model_.values[v]).type.dtype;
-    const auto optimizer = [&](double bytes) {
-      return OptimizerCost(job_, dtype, bytes / DTypeBytes(dtype));
-    };
-    const auto updating = [&](double b) { return surrogate_.once_weight() * optimizer(b).seconds; };
-    const auto resident = [&](double b) { return 2 * b + optimizer(b).state_bytes; };
     const Tensor& tensor = model_.tensor(model_.values[v]);
-    Option option{trained ? OfBytes(v, side, -1, updating) : Zero()};
+    const auto updating = [&](const Layout& layout) {
+      const OptimizerCost cost(job_, tensor, layout, topology_);
+      return surrogate_.once_weight() * (cost.compute_seconds + cost.communication_seconds());
+    };
+    const auto resident = [&](const Layout& layout) {
+      return 2 * LocalBytes(layout, tensor.type, topology_.mesh()) +
+             OptimizerCost(job_, tensor, layout, topology_).state_bytes;
+    };
+    Option option{trained ? OfLayouts(v, side, -1, updating) : Zero()};
     surrogate_.HoldAlways(
-        option, trained ? OfBytes(v, side, -2, resident) : OfBytes(v, side, 0, std::identity()),
+        option, trained ? OfLayouts(v, side, -2, resident) : OfBytes(v, side, 0, std::identity()),
         tensor.role == Role::kParameter,
         static_cast<double>(tensor.batched() ? model_.micro_batches : 1));
     graph_.problem.terms.push_back({source.variable, kNoVariable, {option}});
@@ -227,7 +237,10 @@ class Builder {
     Option option{own.seconds};
     const Traits& traits = rule.traits;
     const bool buffers = rule.experts() != nullptr || traits.kernel == Kernel::kScan;
-    if (traits.scratch_bytes > 0 || traits.unfused || traits.sinks || traits.softcap || buffers) {
+    const bool dequantizes = std::ranges::any_of(
+        rule.operands, [](const auto& operand) { return IsQuantized(operand.type.dtype); });
+    if (traits.scratch_bytes > 0 || traits.unfused || traits.sinks || traits.softcap || buffers ||
+        dequantizes) {
       Surrogate::Hold(option, own.scratch_bytes, op, op);
       if (rule.has_backward()) {
         Surrogate::Hold(option, own.scratch_bytes, Backward(op), Backward(op));

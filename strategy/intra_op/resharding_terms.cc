@@ -27,7 +27,7 @@ class LinkTerms::Writer {
     spec_.widening = SumWidening(terms.job_, model_.tensor(value).type.dtype);
     spec_.once_weight = surrogate_.once_weight();
     spec_.windows = surrogate_.OverlapWindowsAt(readers_.all.first);
-    if (free || (model_.tensor(value).trainable && !value.gradient)) {
+    if (free || (model_.tensor(value).weight() && !value.gradient)) {
       spec_.zero = terms.space_.fixed.zero;
     }
     spec_.must_shard = free && spec_.zero > 0 && Elements(model_.tensor(value).type.shape) > 1;

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "costmodel/kernels/comp_op_cost.h"
+#include "costmodel/step/optimizer_cost.h"
 #include "ops_info/gradient.h"
 #include "ops_info/work.h"
 
@@ -58,12 +59,12 @@ void AddAccumulations(const Model& model, const Device& device, std::vector<Kern
 }
 
 double UpdateSeconds(const Job& job) {
+  const MeshTopology alone(job.cluster, Mesh::Of({1}));
   double seconds = 0;
   for (const Value& value : job.model.values) {
     const Tensor& tensor = job.model.tensor(value);
     if (tensor.role != Role::kParameter || !value.gradient) continue;
-    const DType dtype = tensor.type.dtype;
-    seconds += OptimizerCost(job, dtype, tensor.type.bytes() / DTypeBytes(dtype)).seconds;
+    seconds += OptimizerCost(job, tensor, {}, alone).compute_seconds;
   }
   return seconds;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/peft_names.h"
 #include "base/status.h"
 
 namespace shardwright {
@@ -84,6 +85,8 @@ int64_t Space::WeightsOf(OpId op) const {
   int64_t weights = 0;
   for (int i = 0; i < std::min<size_t>(own.inputs.size(), kMaxRank); ++i) {
     const Value& value = model.value(own.inputs[i]);
+    // Tensor parallelism splits only one of an adapter's two matrices.
+    if (fixed.tp > 1 && value.producer == kNone && IsAdapter(model.tensor(value).name)) continue;
     weights |= value.from_parameter && !value.from_input ? int64_t{1} << i : 0;
   }
   return weights;
@@ -139,6 +142,15 @@ absl::StatusOr<std::vector<Layout>> Space::StoredLayouts(const Value& value,
            !std::ranges::all_of(constraints, allows);
   });
   if (layouts.empty()) return pins.CannotHold(model, constraints, "a parameter", mesh.target);
+  // ZeRO 3 shards a trained weight wherever its gradient is summed. A frozen one has no such sign.
+  const auto repeats = [&](const Layout& layout) {
+    return mesh.searched.GroupSize(layout.AxesIn(State::kInvariant)) > 1;
+  };
+  const Tensor& tensor = model.tensor(value);
+  if (fixed.zero == 3 && tensor.frozen && tensor.type.shape.size() > 1 && constraints.empty() &&
+      !std::ranges::all_of(layouts, repeats)) {
+    std::erase_if(layouts, repeats);
+  }
   SortPlainestFirst(layouts);
   return OfFewRuns(*this, std::move(layouts));
 }

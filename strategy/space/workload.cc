@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/status.h"
+#include "costmodel/step/optimizer_cost.h"
 
 namespace shardwright {
 namespace {
@@ -93,16 +94,14 @@ const FoldedModel& Workload::FoldedMicroModel(int64_t count) const {
 }
 
 double Workload::FloorBytes() const {
+  const MeshTopology alone(job_.cluster, Mesh::Of({1}));
   double bytes = 0;
   for (const Value& value : whole_->values) {
     const Tensor& tensor = whole_->tensor(value);
     if (tensor.role != Role::kParameter) continue;
     const double own = tensor.type.bytes();
-    const DType dtype = tensor.type.dtype;
     bytes += own;
-    if (value.gradient) {
-      bytes += own + OptimizerCost(job_, dtype, own / DTypeBytes(dtype)).state_bytes;
-    }
+    if (value.gradient) bytes += own + OptimizerCost(job_, tensor, {}, alone).state_bytes;
   }
   return bytes / static_cast<double>(job_.cluster.devices());
 }

@@ -311,11 +311,13 @@ class TableReader {
     options.set_runtime(Printable(Cell("runtime")));
     const std::string optimizer = Keyword(Cell("optimizer"));
     if (optimizer.empty()) return absl::OkStatus();
-    if (optimizer != "adamw" && optimizer != "sgd") {
-      return BadInput("optimizer is ", Quote(Cell("optimizer")), "; use adamw or sgd");
+    for (int i = v1::OPTIMIZER_ADAMW; i <= v1::Optimizer_MAX; ++i) {
+      if (Keyword(v1::Optimizer_Name(i)) != "optimizer" + optimizer) continue;
+      options.set_optimizer(static_cast<v1::Optimizer>(i));
+      return absl::OkStatus();
     }
-    options.set_optimizer(optimizer == "sgd" ? v1::OPTIMIZER_SGD : v1::OPTIMIZER_ADAMW);
-    return absl::OkStatus();
+    return BadInput("optimizer is ", Quote(Cell("optimizer")),
+                    "; use adamw, sgd, muon, adafactor or adamw-8bit");
   }
 
   absl::Status ReadLayoutOrPlan(v1::StepTiming& step) const {

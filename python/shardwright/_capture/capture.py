@@ -70,7 +70,10 @@ class Captured:
             "format_version": 1,
             "inputs": [own.to_dict(name) for name, own in inputs],
             "dims": [{"name": "batch", "example": self.call.batch}],
-            "parameters": [tensor(x) | {"trainable": x.trained} for x in self.parameters],
+            "parameters": [
+                tensor(x) | {"trainable": x.trained, "frozen": not x.trained}
+                for x in self.parameters
+            ],
             "constants": [tensor(x) for x in self.constants],
             "results": [tensor(x) for own in self.ops if own.foreign for x in own.outputs],
             "ops": [op(own) for own in self.ops],

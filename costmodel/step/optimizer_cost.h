@@ -1,0 +1,31 @@
+// What the optimizer keeps for one trained parameter, and does with it in a step, on one device.
+#pragma once
+
+#include <vector>
+
+#include "costmodel/collectives/collectives.h"
+#include "costmodel/step/job.h"
+
+namespace shardwright {
+
+struct OptimizerCost {
+  struct Calls {
+    Collective collective;
+    int count;
+    double seconds;  // Of all of them.
+  };
+
+  // For the share that `layout` leaves a device. No layout takes less time or state than the whole
+  // parameter's, divided among the devices.
+  OptimizerCost(const Job& job, const Tensor& parameter, const Layout& layout,
+                const MeshTopology& topology);
+
+  double communication_seconds() const;
+
+  double state_bytes = 0;  // With master weights in fp32, if the parameter's own type is narrower.
+  double scratch_bytes = 0;
+  double compute_seconds = 0;
+  std::vector<Calls> collectives;  // Computation waits for them.
+};
+
+}  // namespace shardwright
