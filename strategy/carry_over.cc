@@ -41,7 +41,7 @@ absl::Status CheckSameParameters(const Model& from, const Model& to, const Corre
   }
   for (int v = 0; v < from.values.size(); ++v) {
     const Tensor& tensor = from.tensor(from.values[v]);
-    if (!tensor.trainable || found[v]) continue;
+    if (!tensor.weight() || found[v]) continue;
     return BadInput("the model lacks its parameter ", Quote(tensor.name), kAnother);
   }
   return absl::OkStatus();

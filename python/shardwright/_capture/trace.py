@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from shardwright._capture import effects, huggingface, outputs, state
+from shardwright._capture import effects, huggingface, outputs, peft, state
 from shardwright._capture.arguments import Call, Signature, rebuild
 from shardwright._capture.host_reads import HostReads, NeedsSizes
 from shardwright._capture.ir import Unsupported, Value
@@ -221,6 +221,7 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
     ):
         _attributes_to_buffers(model)
         replace_synchronized_norms(model)
+        peft.replace_parametrizations(model)
         if setting.in_eval:
             type(model).train(model, False)
         try:

@@ -31,7 +31,7 @@ def _model_types(model: nn.Module) -> set[str]:
 def is_needed(plan: Plan, model: nn.Module) -> bool:
     """Whether the plan's graph is only a model of the module, and not its capture."""
     fields, options = plan._fields, plan._fields["options"]
-    changed = options["dtype"] or int(options["lora"]) or _is_quantized(plan)
+    changed = options["dtype"] or int(options["lora"]) or options["freeze"] or _is_quantized(plan)
     from_config = isinstance(model, nn.Module) and fields["model_name"] in _model_types(model)
     return bool("capture" not in fields or changed or from_config)
 
@@ -46,6 +46,11 @@ def _check_kind(plan: Plan, model: nn.Module) -> None:
         raise PlanMismatchError(
             "the plan was made from a model file, and the module is not transformers'; make it "
             "with shardwright.plan(module, inputs, ...)"
+        )
+    if _is_quantized(plan):
+        raise PlanMismatchError(
+            "the plan counts on quantised frozen weights, which a sharded module stores in full, "
+            "so it would take more memory than it states; plan without --frozen-dtype"
         )
     if options["mtp"]:
         raise PlanMismatchError(
@@ -186,8 +191,6 @@ def _refit(plan: Plan, carried: Plan, captured: Captured, options: Mapping[str, 
         f"the module needs {carried.peak_memory_bytes:,} bytes on a device under the plan, "
         f"whatever it recomputes, and the limit is {limit:,}"
     )
-    if _is_quantized(plan):
-        need += ". The plan assumes --frozen-dtype, but apply does not quantize weights"
     try:
         found = search_like(plan, captured, **options)
     except (BadInputError, NoFitError) as error:

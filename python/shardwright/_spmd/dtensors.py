@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils import _pytree as pytree
 
 from shardwright._errors import BadInputError
@@ -251,6 +251,18 @@ def _copy(usual: Any, target: Tensor, source: Tensor, non_blocking: bool = False
     return target
 
 
+def _new_zeros(usual: Any, x: DTensor, size: list[int], **kwargs: Any) -> Any:
+    """One number for each row of x, such as Adafactor's moments, is split as the rows are."""
+    result = usual(x, size, **kwargs)
+    kept = [dim for dim, n in enumerate(size[: x.dim()]) if n == x.shape[dim]]
+    if len(size) != x.dim() or len(kept) != x.dim() - 1 or 1 not in size:
+        return result
+    placements = [
+        p if isinstance(p, Shard) and p.dim in kept else Replicate() for p in x.placements
+    ]
+    return _PYTORCHS["redistribute"](result, x.device_mesh, placements)
+
+
 def _unscale(usual: Any, gradients: list[Tensor], found: Tensor, factor: Tensor) -> None:
     """Every rank skips the step if any has a gradient that overflowed."""
     shards = [shard_of(x) if isinstance(x, DTensor) else x for x in gradients]
@@ -271,6 +283,7 @@ def _way_of(func: Any) -> Callable[..., Any] | None:
     special: dict[str, Callable[..., Any]] = {
         "_local_scalar_dense": _item,
         "copy_": _copy,
+        "new_zeros": _new_zeros,
         "_amp_foreach_non_finite_check_and_unscale_": _unscale,
     }
     if name in special:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import _disable_current_modes
 
-from shardwright._spmd import dtensors, owned
+from shardwright._spmd import dtensors, muon, owned
 from shardwright._spmd.layout import Axes, Coordinates, Mesh
 
 _ops = torch.ops._c10d_functional
@@ -91,6 +91,7 @@ class Rank:
         self._groups: dict[Axes, Group] = {}
         self._across: dict[tuple[int, ...], Group] = {}
         dtensors.adopt(self.device_mesh, self.pipeline is not None)
+        muon.adopt(self)
         if self.pipeline:
             owned.pipelines[self._peers] = self.pipeline, device
             # NCCL makes a group's communicator at its first call, in which all must take part.

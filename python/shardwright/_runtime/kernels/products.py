@@ -77,28 +77,41 @@ def grouped_linear(x: Tensor, weight: Tensor, choice: Tensor) -> Tensor:
     return y.view(*choice.shape, weight.shape[1])
 
 
-@torch.library.custom_op("shardwright::grouped_linear_backward", mutates_args=())
-def _grouped_linear_backward(
-    gradient: Tensor, x: Tensor, weight: Tensor, choice: Tensor
-) -> tuple[Tensor, Tensor]:
-    rows, returned = _rows(x), _rows(gradient)
-    to_rows, to_weight = rows.new_zeros(rows.shape), weight.new_empty(weight.shape)
-    for expert, own, sources in _by_expert(x, len(weight), choice):
-        share = returned[own]
-        to_rows.index_add_(0, sources, share @ weight[expert])
-        to_weight[expert] = share.T @ rows[sources]
-    return to_rows.view(x.shape), to_weight
+@torch.library.custom_op("shardwright::grouped_linear_to_rows", mutates_args=())
+def _to_rows(gradient: Tensor, weight: Tensor, choice: Tensor, shape: list[int]) -> Tensor:
+    returned, result = _rows(gradient), gradient.new_zeros(shape)
+    for expert, own, sources in _by_expert(result, len(weight), choice):
+        _rows(result).index_add_(0, sources, returned[own] @ weight[expert])
+    return result
 
 
-def _save_inputs(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
+@torch.library.custom_op("shardwright::grouped_linear_to_weight", mutates_args=())
+def _to_weight(gradient: Tensor, x: Tensor, choice: Tensor, shape: list[int]) -> Tensor:
+    rows, returned, result = _rows(x), _rows(gradient), gradient.new_empty(shape)
+    for expert, own, sources in _by_expert(x, len(result), choice):
+        result[expert] = returned[own].T @ rows[sources]
+    return result
+
+
+def _save(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
+    """Each of x and the weight serves only the other's gradient."""
+    x, weight, choice = inputs
+    ctx.shapes = list(x.shape), list(weight.shape)
+    ctx.save_for_backward(
+        x if weight.requires_grad else None, weight if x.requires_grad else None, choice
+    )
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, choice = ctx.saved_tensors
+    return (
+        None if weight is None else _to_rows(gradient, weight, choice, ctx.shapes[0]),
+        None if x is None else _to_weight(gradient, x, choice, ctx.shapes[1]),
+        None,
+    )
 
 
 grouped_linear.register_fake(lambda x, weight, choice: x.new_empty(*choice.shape, weight.shape[1]))
-_grouped_linear_backward.register_fake(
-    lambda gradient, x, weight, choice: (x.new_empty(x.shape), weight.new_empty(weight.shape))
-)
-grouped_linear.register_autograd(
-    lambda ctx, gradient: (*_grouped_linear_backward(gradient, *ctx.saved_tensors), None),
-    setup_context=_save_inputs,
-)
+_to_rows.register_fake(lambda gradient, weight, choice, shape: gradient.new_empty(shape))
+_to_weight.register_fake(lambda gradient, x, choice, shape: gradient.new_empty(shape))
+grouped_linear.register_autograd(_backward, setup_context=_save)
