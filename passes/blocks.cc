@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/match.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "base/peft_names.h"
 #include "passes/passes.h"
@@ -14,6 +14,7 @@ namespace {
 constexpr size_t kPeriodsTried = 8;
 constexpr int kMostRuns = 64;
 constexpr int kMostOutsideLayers = 2;  // Products, in an embedding and a head.
+constexpr int kMostBetweenLayers = 3;  // Products, as in a projector from images to text.
 // Where no cut is narrow, a block ends after this many matrix products all the same.
 constexpr int kMostProducts = 16;
 
@@ -77,28 +78,52 @@ class BlockFinder {
     blocks_.push_back({{position == 0 ? 0 : trunk_[position - 1] + 1}, layer});
   }
 
-  // Where the names say which layer each operator is in, as "layers.3.mlp" does.
+  std::string_view Name(int position) const { return model_.graph.ops[trunk_[position]].name; }
+
+  // Products with one weight, as the heads of multi-token prediction are, count as one.
+  int Weights(int from, int to) const {
+    absl::flat_hash_set<TensorId> weights;
+    for (int i = from; i < to; ++i) {
+      const std::vector<TensorId>& inputs = model_.graph.ops[trunk_[i]].inputs;
+      if (Products(i, i + 1) > 0) weights.insert(inputs[std::min<size_t>(inputs.size() - 1, 1)]);
+    }
+    return static_cast<int>(weights.size());
+  }
+
+  // Where the names say which layer each operator is in, as "layers.3.mlp" does. There may be
+  // several lists of layers. What lies between two layers joins the second.
   void FollowNames() {
     const auto size = static_cast<int>(trunk_.size());
-    const auto name = [&](int i) -> std::string_view { return model_.graph.ops[trunk_[i]].name; };
+    std::vector<int> ends;  // Of the layers.
     int first = 0;
-    while (first < size && !absl::StrContains(name(first), ".0.")) ++first;
-    if (first == size) return;
-    const std::string_view stem = name(first).substr(0, name(first).find(".0.") + 1);
-    std::vector<int> starts = {first};
-    for (int end = first;; starts.push_back(end)) {
-      const std::string own = absl::StrCat(stem, starts.size() - 1, ".");
-      while (end < size && name(end).starts_with(own)) ++end;
-      if (Products(starts.back(), end) < 2) break;
+    std::string_view list;
+    for (int start = 0, number = 0; start < size;) {
+      std::string own = absl::StrCat(list, number, ".");
+      if (list.empty() || !Name(start).starts_with(own)) {
+        const size_t zero = Name(start).find(".0.");
+        if (zero == std::string_view::npos) {
+          ++start;
+          continue;
+        }
+        list = Name(start).substr(0, zero + 1);
+        own = absl::StrCat(list, number = 0, ".");
+      }
+      int end = start;
+      while (end < size && Name(end).starts_with(own)) ++end;
+      if (Products(start, end) < 2) break;
+      if (ends.empty()) {
+        first = start;
+      } else if (Products(ends.back(), start) > kMostBetweenLayers) {
+        return;
+      }
+      ends.push_back(start = end);
+      ++number;
     }
-    if (Products(0, first) + Products(starts.back(), size) > kMostOutsideLayers ||
-        starts.size() == 1) {
+    if (ends.empty() || Products(0, first) + Weights(ends.back(), size) > kMostOutsideLayers)
       return;
-    }
     if (first > 0) Start(0, false);
-    for (size_t i = 0; i < starts.size() && starts[i] < size; ++i) {
-      Start(starts[i], i + 1 < starts.size());
-    }
+    Start(first, true);
+    for (size_t i = 0; i < ends.size() && ends[i] < size; ++i) Start(ends[i], i + 1 < ends.size());
   }
 
   // The commonest distances between two operators of a kind.

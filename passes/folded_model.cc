@@ -1,42 +1,88 @@
 #include "passes/folded_model.h"
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 
+#include "absl/container/flat_hash_map.h"
 #include "passes/passes.h"
 
 namespace shardwright {
 namespace {
 
-// Whether the next block could read the previous one's results in place of this one's.
-bool CanLeaveOut(const Model& model, int b) {
-  if (b == 0 || b + 1 == model.blocks.size()) return false;
+constexpr int kLongestPeriod = 16;  // In blocks, of a pattern of layers.
+
+// Whether it trains nothing that another block does, hands its results only to the next, and is
+// neither the first nor the last to read what comes from further away.
+bool StandsAlone(const Model& model, int b) {
   const OpRange own = model.blocks[b].ops;
-  const int length = own.end - own.begin;
-  for (const int other : {b - 1, b + 1}) {
-    if (model.blocks[other].ops.end - model.blocks[other].ops.begin != length) return false;
-  }
   for (OpId id = own.begin; id < own.end; ++id) {
-    const Op& op = model.graph.ops[id];
-    const Op& before = model.graph.ops[id - length];
-    if (op.type != before.type || op.type != model.graph.ops[id + length].type ||
-        model.rule(id).operands != model.rule(id - length).operands) {
-      return false;
-    }
     for (int i = 0; i < model.rule(id).operands.size(); ++i) {
-      const Value& value = model.value(OperandTensor(op, i));
+      const Value& value = model.value(OperandTensor(model.graph.ops[id], i));
       if (value.uses.empty()) continue;
       const int first = model.block_of[value.uses.front().op];
       const int last = model.block_of[value.uses.back().op];
-      if (own.contains(value.producer) ? last > b + 1
-                                       : model.tensor(value).weight() && first != last) {
+      const bool near = value.producer != kNone && model.block_of[value.producer] >= b - 1;
+      const bool ends = model.tensor(value).weight() || b == first || b == last;
+      if (own.contains(value.producer) ? last > b + 1 : !near && first != last && ends) {
         return false;
       }
     }
   }
   return true;
 }
+
+// Finds the runs of blocks that can be left out. A block's trace depends on its own rules and on
+// the forms of its neighbours: their operators and operands.
+class Repeats {
+ public:
+  explicit Repeats(const Model& model) {
+    absl::flat_hash_map<Rule, int> operand_ids;
+    std::vector<int> operands;  // By rule.
+    operands.reserve(model.rules.size());
+    for (const Rule& rule : model.rules) operands.push_back(Id(operand_ids, Rule{rule.operands}));
+    absl::flat_hash_map<std::vector<std::pair<std::string_view, int>>, int> form_ids;
+    for (const Block& block : model.blocks) {
+      std::vector<std::pair<std::string_view, int>> form;
+      for (OpId op = block.ops.begin; op < block.ops.end; ++op) {
+        form.emplace_back(model.graph.ops[op].type, operands[model.rule_of[op]]);
+      }
+      forms_.push_back(Id(form_ids, std::move(form)));
+    }
+    absl::flat_hash_map<std::vector<int>, int> kind_ids;
+    kinds_.assign(forms_.size(), kNone);
+    for (int b = 1; b + 1 < forms_.size(); ++b) {
+      if (!StandsAlone(model, b)) continue;
+      const auto [begin, end] = model.blocks[b].ops;
+      std::vector<int> kind(model.rule_of.begin() + begin, model.rule_of.begin() + end);
+      kind.insert(kind.end(), {forms_[b - 1], forms_[b], forms_[b + 1]});
+      kinds_[b] = Id(kind_ids, std::move(kind));
+    }
+    kept_.assign(kind_ids.size(), kNone);
+  }
+
+  // The length of a run from `b` whose kinds are all kept already, and without which the blocks on
+  // either side have neighbours as before; or 0.
+  int RunAt(int b) const {
+    for (int end = b + 1; end <= b + kLongestPeriod && KeptAs(end - 1) != kNone; ++end) {
+      if (forms_[end - 1] == forms_[b - 1] && forms_[end] == forms_[b]) return end - b;
+    }
+    return 0;
+  }
+
+  int KeptAs(int b) const { return kinds_[b] == kNone ? kNone : kept_[kinds_[b]]; }
+  void Keep(int b, int as) {
+    if (kinds_[b] != kNone && kept_[kinds_[b]] == kNone) kept_[kinds_[b]] = as;
+  }
+
+ private:
+  template <typename Key>
+  static int Id(absl::flat_hash_map<Key, int>& ids, Key key) {
+    return ids.try_emplace(std::move(key), ids.size()).first->second;
+  }
+
+  std::vector<int> forms_, kinds_;  // By block. One that must stay has no kind.
+  std::vector<int> kept_;           // By kind: its block in the folded model.
+};
 
 // Gives the folded model the tensors that are `kept`, and numbers them anew.
 void TakeTensors(const Model& whole, const std::vector<bool>& kept, Model& folded) {
@@ -73,28 +119,29 @@ FoldedModel FoldRepeatedLayers(const Model& model) {
   std::vector<TensorId> renamed(whole.tensors.size());
   std::iota(renamed.begin(), renamed.end(), 0);
   std::vector<bool> kept(whole.tensors.size());
-  std::map<std::vector<int>, int> kinds;
+  Repeats repeats(model);
   std::vector<Rule> rules;
   std::vector<Block> blocks;
-  for (int b = 0; b < model.blocks.size(); ++b) {
+  for (int b = 0; b < model.blocks.size();) {
     const auto [begin, end] = model.blocks[b].ops;
-    const auto next = static_cast<int>(blocks.size());
-    folded.representative.push_back(
-        CanLeaveOut(model, b)
-            ? kinds.try_emplace({model.rule_of.begin() + begin, model.rule_of.begin() + end}, next)
-                  .first->second
-            : next);
-    if (folded.representative.back() != next) {
-      for (OpId id = begin; id < end; ++id) {
+    if (const int run = repeats.RunAt(b); run > 0) {
+      // The next block reads the results of the one before the run, in place of its last one's.
+      const OpRange last = model.blocks[b + run - 1].ops;
+      for (OpId id = last.begin; id < last.end; ++id) {
         const std::vector<TensorId>& outputs = model.graph.ops[id].outputs;
         for (size_t i = 0; i < outputs.size(); ++i) {
-          renamed[outputs[i]] = renamed[model.graph.ops[id - (end - begin)].outputs[i]];
+          renamed[outputs[i]] = renamed[model.graph.ops[id - last.end + begin].outputs[i]];
         }
+      }
+      for (const int after = b + run; b < after; ++b) {
+        folded.representative.push_back(repeats.KeptAs(b));
       }
       continue;
     }
+    folded.representative.push_back(static_cast<int>(blocks.size()));
+    repeats.Keep(b, folded.representative.back());
     const auto first = static_cast<OpId>(graph.ops.size());
-    blocks.push_back({{first, first + end - begin}, model.blocks[b].layer});
+    blocks.push_back({{first, first + end - begin}, model.blocks[b++].layer});
     for (OpId id = begin; id < end; ++id) {
       for (TensorId& input : graph.ops.emplace_back(model.graph.ops[id]).inputs) {
         input = renamed[input];

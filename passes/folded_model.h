@@ -13,7 +13,8 @@ struct FoldedModel {
   std::vector<int> representative;  // By block of the whole model: the one here that is like it.
 };
 
-// Keeps the first and last layer of each run, and one of each kind between them.
+// Keeps the first and last layer of each run, and one of each kind between them. Where the layers
+// follow a pattern, it keeps about one period.
 FoldedModel FoldRepeatedLayers(const Model& model);
 
 }  // namespace shardwright
