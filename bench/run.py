@@ -12,6 +12,7 @@ from typing import Any
 from accuracy import kernels, steps
 from contest import chain, contest, contest_highs
 from deep_chain import deep_chain
+from families import families
 from measure import BIN, ROOT, SHARDWRIGHT, Run, measure
 from report_page import report
 from training import evaluate, sweep, training
@@ -126,7 +127,7 @@ def main() -> None:
     planning = (training, sweep, evaluate, models, layers, deep_chain, report)
     serving = (service, overload)
     running = (capture, fsdp, guards, closed_loop)
-    need_data = (steps, kernels, wide, paddle, contest, contest_highs, chain)
+    need_data = (steps, kernels, families, wide, paddle, contest, contest_highs, chain)
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
         each.__name__: each for each in (*planning, kernel, *running, *serving, *need_data)
     }

@@ -67,7 +67,8 @@ absl::StatusOr<LoadedModel> BuildModel(const absl::StatusOr<ModelBytes>& model,
                                        const v1::JobOptions& given, const ModelContext& context) {
   SW_RETURN_IF_ERROR(model.status());
   const v1::JobOptions options = OptionsInForce(given, context.plan);
-  absl::StatusOr<v1::Graph> graph = ParseModel(model->bytes, options.mtp());
+  absl::StatusOr<v1::Graph> graph =
+      ParseModel(model->bytes, options.mtp(), {options.dims().begin(), options.dims().end()});
   const absl::Status built_in = graph.status();
   if (absl::IsUnimplemented(built_in)) graph = CaptureModel(*model, options, context);
   if (absl::IsUnimplemented(graph.status())) {

@@ -45,10 +45,10 @@ bool IsConfig(const JsonDocument& json) {
   return json.Has("model_type") || json.Has("architectures");
 }
 
-absl::StatusOr<v1::Graph> ModelFromJson(const JsonDocument& json, int mtp) {
+absl::StatusOr<v1::Graph> ModelFromJson(const JsonDocument& json, int mtp, const NamedSizes& dims) {
   if (IsConfig(json)) {
     SW_ASSIGN_OR_RETURN(const google::protobuf::Struct config, AsStruct(json));
-    return ImportHuggingFace(config, mtp);
+    return ImportHuggingFace(config, mtp, dims);
   }
   if (json.Has("base_code") || json.Has("program")) {
     SW_ASSIGN_OR_RETURN(const google::protobuf::Struct fields, AsStruct(json));
@@ -132,7 +132,7 @@ bool IsClusterFile(const std::string& text) {
   return fs::exists(text, error) && !fs::is_directory(text, error);
 }
 
-absl::StatusOr<v1::Graph> ParseModel(std::string_view bytes, int mtp) {
+absl::StatusOr<v1::Graph> ParseModel(std::string_view bytes, int mtp, const NamedSizes& dims) {
   absl::Status failure = BadInput(
       "this is no model that can be read, or it is cut off; give a graph (JSON or binary), an "
       "ONNX ",
@@ -144,7 +144,7 @@ absl::StatusOr<v1::Graph> ParseModel(std::string_view bytes, int mtp) {
   }
   if (LooksLikeJson(bytes) || bytes.starts_with('#')) {  // For a message that names the comment.
     const absl::StatusOr<JsonDocument> json = ParseModelJson(bytes);
-    if (json.ok()) return ModelFromJson(*json, mtp);
+    if (json.ok()) return ModelFromJson(*json, mtp, dims);
     failure = json.status();  // Unless it is binary, and starts so by chance.
   }
   if (LooksLikeOnnx(bytes)) return ImportOnnx(bytes);

@@ -1,6 +1,8 @@
 // From the files that users name to the protos. Errors start with the file's name.
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 
@@ -20,8 +22,10 @@ bool IsClusterFile(const std::string& text);
 // runs nothing.
 absl::StatusOr<v1::Graph> ReadModel(const std::string& path);
 
-// The same from a file's contents. A config that is not built in is UNIMPLEMENTED.
-absl::StatusOr<v1::Graph> ParseModel(std::string_view bytes, int mtp = 0);
+// The same from a file's contents. A config that is not built in is UNIMPLEMENTED. `mtp` and
+// `dims` are the job's, on which a config's graph depends.
+absl::StatusOr<v1::Graph> ParseModel(std::string_view bytes, int mtp = 0,
+                                     const std::map<std::string, int64_t>& dims = {});
 
 // A cluster file, ours or Paddle's; or the short form NODESxPER_NODExDEVICE or PER_NODExDEVICE.
 absl::StatusOr<v1::Cluster> ReadCluster(const std::string& path_or_short_form);

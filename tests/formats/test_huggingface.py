@@ -1,12 +1,12 @@
-"""config.json, against the models that transformers itself builds."""
+"""How the keys of a config.json are read, and which are refused."""
 
 import json
 import random
 import subprocess
 
 import pytest
-import torch
 import transformers
+from family_configs import module_of, shapes_in, shapes_of, small
 
 SMALL = {
     "hidden_size": 64,
@@ -19,36 +19,20 @@ SMALL = {
 ROTARY = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
 LATENT = {"model_type": "deepseek_v3", **SMALL, "num_key_value_heads": 4, "n_routed_experts": 16}
 CONFIGS = [
-    *({"model_type": kind} for kind in [*ROTARY, "gpt2", "deepseek_v3"]),
-    *({"model_type": kind, **SMALL, "tie_word_embeddings": True} for kind in ROTARY),
-    *(
-        {"model_type": kind, **SMALL, "attention_bias": True, "mlp_bias": True, "head_dim": 24}
-        for kind in ROTARY
-    ),
     *({"model_type": kind, **SMALL, "num_key_value_heads": None} for kind in ["llama", "qwen2"]),
-    {"model_type": "mixtral", **SMALL, "num_local_experts": 3},
-    {"model_type": "qwen3_moe", "num_experts": 9, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
-    {"model_type": "qwen3_moe", "num_experts": 0},
-    {**LATENT, "first_k_dense_replace": 1, "q_lora_rank": None, "n_shared_experts": 2},
-    {**LATENT, "first_k_dense_replace": 0, "attention_bias": True, "v_head_dim": 24},
-    {**LATENT, "first_k_dense_replace": 0, "n_shared_experts": 0},
-    {"model_type": "gpt2", "n_embd": 48, "n_inner": 80, "n_layer": 1, "tie_word_embeddings": False},
-    {"model_type": "gpt2", "hidden_size": 96, "num_hidden_layers": 3, "n_inner": None},
+    {"model_type": "qwen3_moe", **SMALL, "num_local_experts": 9},
+    {"model_type": "gpt2", "hidden_size": 96, "num_hidden_layers": 3},
+    {"model_type": "t5", "hidden_size": 96, "num_hidden_layers": 3, "head_dim": 8},
+    small("nemotron_h", mamba_n_groups=4, mamba_d_conv=3, mamba_conv_bias=False),
+    small("nemotron_h", layers_block_type=["mamba", "attention", "moe", "linear_attention"]),
 ]
 
 
-@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda c: f"{c['model_type']}-{len(c)}")
-def test_parameters_are_those_of_transformers(cli, write, config):
-    with torch.device("meta"):
-        real = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**config)
-        )
+def test_other_names_of_keys_are_those_of_transformers(cli, write, config):
     ours = cli.json("inspect", write(config, "config.json").parent, "--batch 2 --seq 8")
-    shapes = {p["name"]: [int(size) for size in p["shape"]] for p in ours["parameters"]}
-    assert shapes == {name: list(p.shape) for name, p in real.named_parameters() if p.numel()}
-    assert int(ours["parameter_count"]) == real.num_parameters()
-    assert [w for w in ours["warnings"] if "evenly over the experts" not in w] == []
+    assert shapes_in(ours) == shapes_of(module_of(config))
+    assert [w for w in ours["warnings"] if "experts" not in w and "decoder_seq" not in w] == []
 
 
 def saved_by_transformers(kind, **keys):
@@ -135,15 +119,6 @@ def test_a_model_one_layer_over_the_limit_is_refused_before_it_is_built(cli, wri
     assert f"the most is {most}" in done.stderr
 
 
-def test_real_configs_are_read(cli, data):
-    kinds = [*ROTARY, "gpt2", "deepseek_v3"]
-    files = sorted((data / "configs").glob("*.json"))
-    supported = [file for file in files if json.loads(file.read_text())["model_type"] in kinds]
-    assert len(supported) > 20
-    for file in supported:
-        assert int(cli.json("inspect", file)["parameter_count"]) > 4e8
-
-
 def test_a_long_sequence_only_warns_a_rotary_model(cli):
     result = cli.json("inspect examples/llama-3-8b.json --batch 1 --seq 8193")
     assert "maximum of 8192" in result["warnings"][0]
@@ -163,7 +138,8 @@ def test_inference_ends_in_logits(cli):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "mamba"}, "llama, mistral, qwen2, qwen3, gpt2"),
+        ({"model_type": "rwkv"}, "built in are bert, deepseek_v3, falcon_mamba"),
+        ({"architectures": ["LlamaForCausalLM"]}, "model_type is missing"),
         ({"model_type": "llama", "hidden_size": "wide"}, "hidden_size is 'wide'"),
         ({"model_type": "llama", "num_hidden_layers": 0}, "num_hidden_layers is 0"),
         ({"model_type": "llama", "num_key_value_heads": 5}, "multiple of num_key_value_heads"),
@@ -194,11 +170,27 @@ def test_inference_ends_in_logits(cli):
         ({"model_type": "gpt2", "output_attentions": True}, "attention=plain"),
         ({"model_type": "gpt2", "activation_function": "swiglu"}, "has no gate"),
         ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "moe_layer_freq"),
-        (
-            {"model_type": "llama", "architectures": ["LlamaForTokenClassification"]},
-            "only a causal",
-        ),
+        (small("bert", architectures=["BertForMultipleChoice"]), "a class that is not built in"),
+        (small("bert", position_embedding_type="relative_key"), "only absolute"),
+        (small("bert", add_cross_attention=True), "add_cross_attention is set"),
+        (small("llama", hidden_act="xielu"), "an activation that is not built in"),
+        (small("llama", attn_logit_softcapping=50), "would change the computation"),
+        (small("mistral", kv_lora_rank=16), "would change the computation"),
+        (small("gemma3_text", use_bidirectional_attention=True), "use_bidirectional_attention"),
+        ({"model_type": "gemma3", "hidden_size": 64}, "move it into 'text_config'"),
+        ({"model_type": "gemma3", "text_config": {"hiden_size": 64}}, "text_config: unknown key"),
+        ({"model_type": "gemma3", "text_config": 3}, "needs an object"),
+        (small("gemma3", vision_config={"model_type": "clip_vision_model"}), "not built in there"),
+        (small("llama4_text", no_rope_layers=[1]), "lists 1 layers"),
+        (small("mamba2", expand=3), "must equal num_heads x head_dim"),
+        (small("mamba2", n_groups=3), "multiple of n_groups"),
+        (small("nemotron_h", hybrid_override_pattern="MX"), "a letter for each layer"),
+        (small("nemotron_h", layers_block_type=["conv"]), "layers_block_type[0] is 'conv'"),
+        (small("qwen3_next", linear_num_value_heads=3), "multiple of linear_num_key_heads"),
+        (small("deepseek_v3", scoring_func="tanh"), "only sigmoid and softmax"),
+        (small("vit", patch_size=32), "larger than image_size"),
     ],
 )
-def test_bad_configs(cli, write, config, message):
+def test_bad_configs(cli, write, config, message, monkeypatch):
+    monkeypatch.setenv("SHARDWRIGHT_PYTHON", "/nonexistent")  # Or transformers would be asked.
     assert message in cli.error("inspect", write(config))

@@ -32,6 +32,16 @@ TEST(Blocks, AreTheEmbeddingTheLayersAndTheHead) {
   EXPECT_EQ(LanguageModel(R"({"model_type": "gpt2", "n_layer": 2})", 2, 16).LayerCount(), 2);
 }
 
+TEST(Blocks, FollowEachListOfLayers) {
+  const Model model =
+      LanguageModel(R"({"model_type": "t5", "num_layers": 2, "num_decoder_layers": 1})", 2, 16);
+  EXPECT_EQ(model.LayerCount(), 3);
+  EXPECT_THAT(Starts(model),
+              ElementsAre("encoder.embed_tokens*", ::testing::StartsWith("encoder.block.0."),
+                          "encoder.block.1.layer.0.layer_norm", "encoder.final_layer_norm",
+                          "decoder.final_layer_norm*"));
+}
+
 TEST(Blocks, OfAModelWithoutRepeatsHaveAProductEach) {
   EXPECT_THAT(Starts(Perceptron(4, {3, 5, 7, 9})), ElementsAre("product1", "product2", "product3"));
 }
@@ -68,8 +78,18 @@ TEST(MicroBatches, AreRefusedWhereSamplesMeet) {
 
 TEST(FoldedModels, HaveTheTracesOfTheWholeModel) {
   const Cluster cluster = ShortCluster("4x8xH100");
-  std::array models = {LanguageModel(kMixed, 4, 256), LanguageModel(kMixed, 4, 256),
-                       LanguageModel(R"({"model_type": "gpt2", "n_layer": 7})", 4, 256)};
+  std::array models = {
+      LanguageModel(kMixed, 4, 256),
+      LanguageModel(kMixed, 4, 256),
+      LanguageModel(R"({"model_type": "gpt2", "n_layer": 7})", 4, 256),
+      LanguageModel(R"({"model_type": "qwen3_next", "num_hidden_layers": 16})", 4, 256),
+      LanguageModel(R"({"model_type": "llama4_text", "num_hidden_layers": 14,
+                        "interleave_moe_layer_step": 2})",
+                    4, 256),
+      LanguageModel(R"({"model_type": "nemotron_h",
+                        "hybrid_override_pattern": "MEMEM*EMEMEMEM*EMEM*EMEME"})",
+                    4, 256),
+      LanguageModel(R"({"model_type": "t5", "num_layers": 7})", 4, 256)};
   FuseGates(models[1]);
   FuseLoss(models[1]);
   for (const Model& whole : models) {

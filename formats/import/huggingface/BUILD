@@ -6,7 +6,6 @@ cc_part(
     deps = [
         "//base",
         "//formats/import/builder",
-        "//ops_info",
         "//protos:messages",
         "@conda//:protobuf",
     ],

@@ -1,189 +1,163 @@
 #include "formats/import/huggingface/decoder.h"
 
-#include "base/limits.h"
 #include "base/status.h"
-#include "base/text.h"
-#include "formats/import/builder/graph_writer.h"
-#include "ops_info/operator_info.h"
 
-namespace shardwright {
+namespace shardwright::huggingface {
+namespace {
 
-Decoder::Decoder() {
-  for (const char* name : {"input_ids", "labels"}) {
-    v1::Tensor& input = *graph_.add_inputs();
-    input.set_name(name);
-    input.set_dtype("i64");
-    input.add_shape()->set_string_value("batch");
-    input.add_shape()->set_string_value("seq");
+constexpr double kPredictionWeight = 0.1;  // Of the mean of those losses; Megatron's default.
+
+class DecoderWriter {
+ public:
+  DecoderWriter(Net& net, const Decoder& decoder, const std::string& base)
+      : net_(net), d_(decoder), root_(net), base_(net, base), text_(base_ / d_.names.text) {}
+
+  // To the last norm's result.
+  Value Trunk() {
+    net_.Sequence(d_.positions, d_.learns_positions);
+    const Value ids = net_.Input("input_ids", {"batch", "seq"});
+    const Value images = Images();
+    Value x = text_.Embedding(d_.names.embedding, ids, d_.vocabulary, d_.hidden);
+    x = Call(text_, d_.after_embedding, x);
+    if (!images.empty()) x = Place(images, ids, x);
+    return Call(text_, {Stack(d_.names.layers, d_.layers, d_.layer), {d_.names.norm, d_.norm}}, x);
   }
-}
 
-std::string Decoder::Op(const std::string& name, std::string_view type,
-                        const std::vector<std::string>& inputs) {
-  v1::Op& op = *graph_.add_ops();
-  op.set_name(name);
-  op.set_type(type);
-  op.mutable_inputs()->Assign(inputs.begin(), inputs.end());
-  op.add_outputs(name + ".out");
-  return op.outputs(0);
-}
-
-std::string Decoder::Parameter(const std::string& name, const std::vector<int64_t>& shape) {
-  v1::Tensor& parameter = *graph_.add_parameters();
-  parameter.set_name(name);
-  parameter.set_dtype("bf16");
-  SetShape(parameter, shape);
-  return name;
-}
-
-std::string Decoder::Table(const std::string& name, const std::vector<int64_t>& rest,
-                           std::string_view dtype) {
-  v1::Tensor& constant = *graph_.add_constants();
-  constant.set_name(name);
-  constant.set_dtype(dtype);
-  constant.add_shape()->set_string_value("seq");
-  SetShape(constant, rest);
-  return name;
-}
-
-std::string Decoder::Linear(const std::string& name, const std::string& x, int64_t in, int64_t out,
-                            bool bias, bool transposed) {
-  std::vector<std::string> inputs = {
-      x, Parameter(name + ".weight", transposed ? std::vector{in, out} : std::vector{out, in})};
-  if (bias) inputs.push_back(Parameter(name + ".bias", {out}));
-  return Op(name, transposed ? "matmul" : "linear", inputs);
-}
-
-std::string Decoder::Norm(const std::string& name, const std::string& x, int64_t size,
-                          bool layer_norm) {
-  std::vector<std::string> inputs = {x, Parameter(name + ".weight", {size})};
-  if (layer_norm) inputs.push_back(Parameter(name + ".bias", {size}));
-  return Op(name, layer_norm ? "layer_norm" : "rms_norm", inputs);
-}
-
-std::string Decoder::Activation(const std::string& name, const std::string& x,
-                                const std::string& kind) {
-  const std::string key = Keyword(kind);
-  for (const char* same :
-       {"silu", "swish", "relu", "relu6", "leakyrelu", "mish", "sigmoid", "tanh"}) {
-    if (key == same) return Op(name, FindOperator(key, 1)->name, {x});
-  }
-  const std::string warning = "the activation " + Quote(kind) + " is modelled as gelu";
-  if (key.find("gelu") == std::string::npos &&
-      std::ranges::count(graph_.warnings(), warning) == 0) {
-    graph_.add_warnings(warning);
-  }
-  return Op(name, "gelu", {x});
-}
-
-std::string Decoder::Dropout(const std::string& name, const std::string& x, double ratio) {
-  if (ratio <= 0) return x;
-  const std::string result = Op(name, "dropout", {x});
-  SetNumbers(last_op(), "ratio", std::vector{ratio});
-  return result;
-}
-
-std::string Decoder::GatedMlp(const std::string& name, const std::string& x, int64_t hidden,
-                              int64_t intermediate, bool bias, const std::string& activation) {
-  std::string gate = Linear(name + ".gate_proj", x, hidden, intermediate, bias);
-  gate = Activation(name + ".act_fn", gate, activation);
-  const std::string up = Linear(name + ".up_proj", x, hidden, intermediate, bias);
-  return Linear(name + ".down_proj", Op(name + ".product", "mul", {gate, up}), intermediate, hidden,
-                bias);
-}
-
-std::array<std::string, 2> Decoder::Split(const std::string& name, const std::string& x,
-                                          int64_t first, int64_t second) {
-  const std::array results = {Op(name, "split", {x}), name + ".second"};
-  last_op().add_outputs(results[1]);
-  SetNumbers(last_op(), "axis", {-1});
-  SetNumbers(last_op(), "split", {first, second});
-  return results;
-}
-
-std::string Decoder::Rotary(const std::string& name, const std::string& x) {
-  return Op(name, "rotary_embedding", {x, "model.rotary_emb.cos", "model.rotary_emb.sin"});
-}
-
-std::string Decoder::Heads(const std::string& name, const std::string& x, int64_t heads) {
-  const std::string apart = Op(name + "_heads", "reshape", {x});
-  SetNumbers(last_op(), "shape", {0, 0, heads, -1});
-  const std::string result = Op(name + "_transpose", "transpose", {apart});
-  SetNumbers(last_op(), "perm", {0, 2, 1, 3});
-  return result;
-}
-
-std::string Decoder::Attention(const std::string& name, const std::vector<std::string>& qkv,
-                               const AttentionOptions& options) {
-  std::string x = Op(name + ".attention", "attention", qkv);
-  SetNumbers(last_op(), "causal", {options.causal ? 1 : 0});
-  SetNumbers(last_op(), "window", {options.window});
-  if (options.dropout > 0) SetNumbers(last_op(), "dropout_p", std::vector{options.dropout});
-  x = Op(name + ".transpose", "transpose", {x});
-  SetNumbers(last_op(), "perm", {0, 2, 1, 3});
-  x = Op(name + ".merge_heads", "reshape", {x});
-  SetNumbers(last_op(), "shape", {0, 0, -1});
-  return x;
-}
-
-v1::Graph Decoder::Finish(const std::string& x, int64_t hidden, int64_t vocabulary,
-                          const std::string& tied_weight) && {
-  const std::string logits = tied_weight.empty() ? Linear("lm_head", x, hidden, vocabulary, false)
-                                                 : Op("lm_head", "linear", {x, tied_weight});
-  graph_.add_outputs(Op("loss", "cross_entropy", {logits, "labels"}));
-  graph_.add_inference_outputs(logits);
-  return std::move(graph_);
-}
-
-absl::StatusOr<v1::Graph> Decoder::RotaryModel(const Frame& frame, IsSparse is_sparse,
-                                               Block attention, Block mlp) {
-  v1::Dimension& seq = *graph_.add_dims();
-  seq.set_name("seq");
-  seq.set_example(frame.positions);
-  seq.set_advised_max(frame.positions);
-  Table("model.rotary_emb.cos", {frame.rotary_size}, "bf16");
-  Table("model.rotary_emb.sin", {frame.rotary_size}, "bf16");
-
-  const int64_t hidden = frame.hidden;
-  const std::string table = Parameter("model.embed_tokens.weight", {frame.vocabulary, hidden});
-  std::string x = Op("model.embed_tokens", "embedding", {table, "input_ids"});
-  const auto add = [&](int64_t i, const std::string& input) {
-    const std::string layer = absl::StrCat("model.layers.", i);
-    std::string y =
-        attention(i, layer + ".self_attn", Norm(layer + ".input_layernorm", input, hidden, false));
-    const std::string sum = Op(layer + ".attn_residual", "add", {input, y});
-    y = mlp(i, layer + ".mlp", Norm(layer + ".post_attention_layernorm", sum, hidden, false));
-    return Op(layer + ".mlp_residual", "add", {sum, y});
-  };
-  SW_ASSIGN_OR_RETURN(x, Stack(x, frame.layers, is_sparse, add));
-  x = Norm("model.norm", x, hidden, false);
-  return std::move(*this).Finish(x, hidden, frame.vocabulary, frame.tied ? table : "");
-}
-
-int Decoder::OperatorsOf(int64_t layer, Layer add) {
-  v1::Graph before = graph_;
-  add(layer, "");
-  const int count = graph_.ops_size() - before.ops_size();
-  graph_ = std::move(before);
-  return count;
-}
-
-absl::StatusOr<std::string> Decoder::Stack(std::string x, int64_t layers, IsSparse is_sparse,
-                                           Layer add) {
-  constexpr int kLastOperators = 3;  // The norm, the head and the loss.
-  int64_t count = graph_.ops_size() + kLastOperators;
-  std::array<int, 2> by_kind = {};
-  for (int64_t i = 0; i < layers; ++i) {
-    int& own = by_kind[is_sparse(i) ? 1 : 0];
-    if (own == 0) own = OperatorsOf(i, add);
-    count += own;
-    if (count > kMaxOperators) {
-      return BadInput(layers, " layers would be over the limit of ", FormatCount(kMaxOperators),
-                      " operators; the most is ", i);
+  void EndInLanguageModel(const Value& x) {
+    struct Depth {
+      Value hidden, labels;
+    };
+    std::vector<Depth> depths = {{x, net_.Input("labels", {"batch", "seq"})}};
+    for (int depth = 0; depth < net_.mtp(); ++depth) {
+      // One depth's labels are the tokens that the next is given.
+      const Value hidden = Predict(depth, depths.back().hidden, depths.back().labels);
+      depths.push_back({hidden, root_.Op(absl::StrCat("labels.mtp", depth + 1), "roll",
+                                         {depths.back().labels}, {{"axes", 1}, {"shifts", -1}})});
     }
+    const Scope head = root_ / d_.names.head;
+    const Value logits =
+        Call(head, d_.after_head,
+             LanguageHead(head, x, d_.hidden, d_.vocabulary, d_.tied ? Table() : ""));
+    Value loss = root_.Op("loss", "cross_entropy", {logits, depths[0].labels});
+    const Value weight = d_.tied ? Table() : head.Name("weight");
+    for (int depth = 1; depth <= net_.mtp(); ++depth) {
+      const std::string name = absl::StrCat("mtp", depth);
+      const Scope own = root_ / "loss" / name;
+      Value y = LanguageHead(head / name, depths[depth].hidden, d_.hidden, d_.vocabulary, weight);
+      y = own.Op("", "cross_entropy", {Call(head / name, d_.after_head, y), depths[depth].labels});
+      y = Scale{kPredictionWeight / net_.mtp()}(own / "weighted", y);
+      loss = own.Op("total", "add", {loss, y});
+    }
+    net_.Outputs({loss}, {logits});
   }
-  for (int64_t i = 0; i < layers; ++i) x = add(i, x);
-  return x;
+
+ private:
+  Value Table() const { return (text_ / d_.names.embedding).Name("weight"); }
+
+  // [batch, tokens, hidden]; or nothing, if the samples have none.
+  Value Images() {
+    if (!d_.tower) return "";
+    const int64_t images = net_.Given("images");
+    if (images == 0) {
+      net_.Hold([&] { d_.tower(base_, 1); });
+      net_.Warn(
+          "assumed samples of text alone, so the vision tower is held but not run or "
+          "trained; give --dim images=N for N images a sample");
+      return "";
+    }
+    const ImageTokens tokens = d_.tower(base_, images);
+    return base_.Reshape("image_tokens", tokens.values,
+                         {-1, Product({images, tokens.count}), d_.hidden});
+  }
+
+  // Images' tokens take the places of some of the text's.
+  Value Place(const Value& images, const Value& ids, const Value& x) {
+    const Value mask = base_.Op(
+        "is_image", "equal",
+        {base_.Reshape("id_column", ids, {0, 0, 1}), net_.Constant("image_token_id", {}, "i64")});
+    const Value index =
+        base_.Op("image_token_index", "cumsum", {mask},
+                 {{"axis", 1}, {"exclusive", 1}, {"result_dtype", std::string_view("i64")}});
+    const Value spread =
+        base_.Op("spread_images", "gather_nd", {images, index}, {{"batch_dims", 1}});
+    return base_.Op("place_images", "where", {mask, spread, x});
+  }
+
+  Value Predict(int depth, const Value& before, const Value& tokens) {
+    const Prediction::Names& names = d_.prediction.names;
+    const std::vector<Modules> layers =
+        d_.prediction.layers.empty() ? std::vector<Modules>{d_.layer} : d_.prediction.layers;
+    const Scope list = names.list.empty() ? text_ / d_.names.layers : root_ / names.list;
+    const int64_t first = (names.list.empty() ? d_.layers : 0) + depth * std::ssize(layers);
+    const auto layer = [&](int64_t i) { return list.Item(first + i, d_.layers - 1); };
+    const auto owner = [&](int64_t i) {
+      return depth == 0 && !names.first_owner.empty() ? root_ / names.first_owner : layer(i);
+    };
+    const Scope entry = owner(0);
+    Value x = entry.Op(d_.names.embedding, "embedding", {Table(), tokens});
+    x = entry.Concat("joined", {d_.norm(entry / names.embedding_norm, x),
+                                d_.norm(entry / names.hidden_norm, before)});
+    x = entry.Linear(names.projection, x, 2 * d_.hidden, d_.hidden, false);
+    for (int64_t i = 0; i < std::ssize(layers); ++i) x = Call(layer(i), layers[i], x);
+    return d_.norm(owner(std::ssize(layers) - 1) / names.norm, x);
+  }
+
+  Net& net_;
+  const Decoder& d_;
+  Scope root_, base_, text_;
+};
+
+void WriteLanguageModel(Net& net, const Decoder& d) {
+  if (net.TakeMtp() == 0 && d.prediction.stated > 0) {
+    net.Warn(absl::StrCat("num_nextn_predict_layers is ignored, as it is by transformers' class; ",
+                          "for multi-token prediction, give --mtp ", d.prediction.stated));
+  }
+  DecoderWriter writer(net, d, d.names.base);
+  writer.EndInLanguageModel(writer.Trunk());
 }
 
-}  // namespace shardwright
+}  // namespace
+
+Decoder ReadDecoder(Config& config, Decoder usual) {
+  Decoder d = std::move(usual);
+  d.vocabulary = config.Size("vocab_size", d.vocabulary);
+  d.hidden = config.Size("hidden_size", d.hidden);
+  if (d.layers > 0) d.layers = config.Size("num_hidden_layers", d.layers);
+  if (d.positions > 0) d.positions = config.Size("max_position_embeddings", d.positions);
+  d.tied = config.Flag("tie_word_embeddings", d.tied);
+  d.norm.size = d.hidden;
+  return d;
+}
+
+Modules PreNormLayer(const Norm& norm, Module mixer, Module feed_forward) {
+  return {Residual("attn_residual", {{"input_layernorm", norm}, std::move(mixer)}),
+          Residual("mlp_residual", {{"post_attention_layernorm", norm}, std::move(feed_forward)})};
+}
+
+Builder WithHead(Config& config, Decoder decoder, Task task) {
+  const int64_t labels = ReadLabelCount(config, task);
+  const bool by_token = task == Task::kTokenClassification;
+  const double dropout =
+      by_token ? config.Share("classifier_dropout", config.Share("hidden_dropout", 0.1)) : 0;
+  const bool bias = by_token && config.Flag("token_classification_bias", true);
+  return [d = std::move(decoder), task, labels, dropout, bias](Net& net) {
+    const Scope root(net);
+    const auto trunk = [&](const std::string& base) { return DecoderWriter(net, d, base).Trunk(); };
+    if (task == Task::kBase) {
+      net.Outputs({trunk("")});
+    } else if (task == Task::kSequenceClassification) {
+      const Value all = root.Linear("score", trunk(d.names.base), d.hidden, labels, false);
+      EndInLoss(net, root.Token("last_token", all, -1), {"batch"});
+    } else if (task == Task::kTokenClassification) {
+      const Value x = root.Dropout("dropout", trunk(d.names.base), dropout);
+      EndInLoss(net, root.Linear(d.names.token_head, x, d.hidden, labels, bias), {"batch", "seq"});
+    } else if (task == Task::kQuestionAnswering) {
+      const Value x = trunk(d.names.answering_base.empty() ? d.names.base : d.names.answering_base);
+      EndInSpanLoss(net, root.Linear("qa_outputs", x, d.hidden, 2, true));
+    } else {
+      WriteLanguageModel(net, d);
+    }
+  };
+}
+
+}  // namespace shardwright::huggingface

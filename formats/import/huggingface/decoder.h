@@ -1,87 +1,63 @@
-// The pieces that decoder-only language models are made of. Each adds operators and parameters
-// under a module's name, and returns the name of its result.
+// A decoder-only language model: an embedding, a stack of layers, a norm and a head.
 #pragma once
 
-#include <array>
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
-#include "absl/status/statusor.h"
-#include "formats/import/huggingface/attention_keys.h"
-#include "formats/import/huggingface/config.h"
-#include "shardwright/v1/graph.pb.h"
+#include "formats/import/huggingface/heads.h"
 
-namespace shardwright {
+namespace shardwright::huggingface {
 
-class Decoder {
- public:
-  // Declares the inputs `input_ids` and `labels`, the labels being shifted already.
-  Decoder();
+// Turns so many images a sample into [batch x images, tokens, hidden], under the base model's name.
+struct ImageTokens {
+  Value values;
+  int64_t count = 0;  // For each image.
+};
+using Tower = std::function<ImageTokens(const Scope& base, int64_t images)>;
 
-  v1::Graph& graph() { return graph_; }
-  v1::Op& last_op() { return *graph_.mutable_ops()->rbegin(); }
+// Of its depth, and of the layers at each.
+inline constexpr int kMostPredictionLayers = 64;
 
-  std::string Op(const std::string& name, std::string_view type,
-                 const std::vector<std::string>& inputs);
-  std::string Parameter(const std::string& name, const std::vector<int64_t>& shape);
-  // A constant whose first dimension is the sequence.
-  std::string Table(const std::string& name, const std::vector<int64_t>& rest,
-                    std::string_view dtype);
-
-  // The weight is [out, in], or for `transposed`, as in GPT-2, [in, out].
-  std::string Linear(const std::string& name, const std::string& x, int64_t in, int64_t out,
-                     bool bias, bool transposed = false);
-  std::string Norm(const std::string& name, const std::string& x, int64_t size, bool layer_norm);
-  std::string Activation(const std::string& name, const std::string& x, const std::string& kind);
-  std::string Dropout(const std::string& name, const std::string& x, double ratio);
-
-  std::string GatedMlp(const std::string& name, const std::string& x, int64_t hidden,
-                       int64_t intermediate, bool bias, const std::string& activation);
-  // Along the last dimension.
-  std::array<std::string, 2> Split(const std::string& name, const std::string& x, int64_t first,
-                                   int64_t second);
-  // By the tables that RotaryModel() declares.
-  std::string Rotary(const std::string& name, const std::string& x);
-
-  // From [batch, seq, heads x size] to [batch, heads, seq, size].
-  std::string Heads(const std::string& name, const std::string& x, int64_t heads);
-  // Attention, and back to [batch, seq, heads x size].
-  std::string Attention(const std::string& name, const std::vector<std::string>& qkv,
-                        const AttentionOptions& options);
-
-  // Adds the layer of this number, which reads x.
-  using Layer = absl::FunctionRef<std::string(int64_t layer, const std::string& x)>;
-  using IsSparse = absl::FunctionRef<bool(int64_t layer)>;
-  // All the layers, after which come only a norm and Finish(). A model that would be over the limit
-  // on operators is refused first. Layers that are alike in `is_sparse` must be alike in size.
-  absl::StatusOr<std::string> Stack(std::string x, int64_t layers, IsSparse is_sparse, Layer add);
-
-  // Adds the head, on `tied_weight` unless that is empty, and the loss.
-  v1::Graph Finish(const std::string& x, int64_t hidden, int64_t vocabulary,
-                   const std::string& tied_weight) &&;
-
-  struct Frame {
-    int64_t vocabulary, hidden, layers, positions, rotary_size;
-    bool tied;
+// Multi-token prediction, as in DeepSeek-V3 (arXiv:2412.19437, section 2.2). Each depth joins the
+// last one's result with the embedding of one token further on, and runs layers on that.
+struct Prediction {
+  struct Names {
+    std::string list;  // If empty, the layers follow the model's own, in its list.
+    std::string embedding_norm = "enorm", hidden_norm = "hnorm", projection = "eh_proj",
+                norm = "shared_head.norm";
+    std::string first_owner;  // Of those four at the first depth, if they are not in its layers.
   };
-  // Adds a layer's module of this name, which reads x.
-  using Block =
-      absl::FunctionRef<std::string(int64_t layer, const std::string& name, const std::string& x)>;
-  // A whole model in Llama's frame: rotary tables, and RMS norms before each block. Like Finish(),
-  // it takes the graph away.
-  absl::StatusOr<v1::Graph> RotaryModel(const Frame& frame, IsSparse is_sparse, Block attention,
-                                        Block mlp);
-
- private:
-  int OperatorsOf(int64_t layer, Layer add);
-
-  v1::Graph graph_;
+  Names names;
+  std::vector<Modules> layers;  // Of one depth. If empty, one that is like the model's last.
+  int64_t stated = 0;           // The depth that the config states.
 };
 
-// One for each family of model types.
-absl::StatusOr<v1::Graph> BuildLlamaLike(const std::string& model_type, Config& config);
-absl::StatusOr<v1::Graph> BuildDeepseek(Config& config);
-absl::StatusOr<v1::Graph> BuildGpt2(Config& config);
+struct Decoder {
+  struct Names {
+    std::string base = "model";
+    std::string text;  // The language model within the base, if there is more in that.
+    std::string embedding = "embed_tokens", layers = "layers", norm = "norm", head = "lm_head";
+    std::string token_head = "score";
+    std::string answering_base;  // If the class for question answering has another.
+  };
+  int64_t vocabulary = 0, hidden = 0, layers = 0;
+  int64_t positions = 0;  // 0 if there is no longest sequence.
+  bool tied = false;
+  bool learns_positions = false;  // So a longer sequence is an error.
+  Norm norm;
+  Names names;
+  Modules after_embedding, layer, after_head;
+  Prediction prediction;
+  Tower tower;
+};
 
-}  // namespace shardwright
+// Reads the sizes by their usual keys, with an RMS norm. `usual` has the model type's defaults,
+// and 0 for layers or positions that it has no key for.
+Decoder ReadDecoder(Config& config, Decoder usual);
+
+// Llama's layer: a norm before each of two residual blocks.
+Modules PreNormLayer(const Norm& norm, Module mixer, Module feed_forward);
+
+Builder WithHead(Config& config, Decoder decoder, Task task);
+
+}  // namespace shardwright::huggingface

@@ -1,73 +1,124 @@
 #include "formats/import/huggingface/import.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "base/text.h"
-#include "formats/import/huggingface/decoder.h"
+#include "formats/import/huggingface/families.h"
 
-namespace shardwright {
+namespace shardwright::huggingface {
 namespace {
 
-// A class without a head is taken to get a language model's. One with another head is refused.
-absl::Status CheckArchitectures(const Config& config, std::string_view type, Warnings& warnings) {
-  const auto* architectures = config.Find("architectures");
-  if (architectures == nullptr) return absl::OkStatus();
-  for (const google::protobuf::Value& name : architectures->list_value().values()) {
-    const std::string key = Keyword(name.string_value());
-    if (key.ends_with("forcausallm") || key.ends_with("lmheadmodel")) {
-      if (key == Keyword(type) + "forcausallm" || key == Keyword(type) + "lmheadmodel") continue;
-      return BadInput("architectures names ", Quote(name.string_value()), ", which is not the ",
-                      "class of model_type ", Quote(type), "; plan the module from Python, or ",
-                      "remove the key to plan that type");
-    }
-    if (key.ends_with("classification") || key.ends_with("questionanswering")) {
-      return BadInput("architectures names ", Quote(name.string_value()), ", but only a causal ",
-                      "language model can be built from a config.json; plan the module from ",
-                      "Python, or remove the key to plan it with a language model's head");
-    }
-    warnings.push_back(Quote(name.string_value()) + " is planned as a causal language model");
+constexpr std::pair<std::string_view, Task> kClassEndings[] = {
+    {"Model", Task::kBase},
+    {"EncoderModel", Task::kEncoder},
+    {"ForCausalLM", Task::kCausalLm},
+    {"LMHeadModel", Task::kCausalLm},
+    {"ForMaskedLM", Task::kMaskedLm},
+    {"ForConditionalGeneration", Task::kConditionalGeneration},
+    {"WithLMHeadModel", Task::kConditionalGeneration},
+    {"ForPreTraining", Task::kPreTraining},
+    {"ForNextSentencePrediction", Task::kNextSentence},
+    {"ForSequenceClassification", Task::kSequenceClassification},
+    {"ForTokenClassification", Task::kTokenClassification},
+    {"ForQuestionAnswering", Task::kQuestionAnswering},
+    {"ForImageClassification", Task::kImageClassification},
+};
+
+std::vector<Family> AllFamilies() {
+  std::vector<Family> all;
+  for (const auto some : {DenseFamilies, SparseFamilies, RecurrentFamilies, VisionLanguageFamilies,
+                          EncoderFamilies}) {
+    std::ranges::move(some(), std::back_inserter(all));
   }
-  return absl::OkStatus();
+  std::ranges::sort(all, {}, &Family::type);
+  return all;
+}
+
+absl::StatusOr<const Family*> FindFamily(Config& config, const std::vector<Family>& all) {
+  const std::string given = config.Text("model_type", "");
+  std::vector<std::string_view> types;
+  for (const Family& family : all) {
+    if (Keyword(family.type) == Keyword(given)) return &family;
+    types.push_back(family.type);
+  }
+  const std::string known = "; the types that are built in are " + absl::StrJoin(types, ", ");
+  if (given.empty()) return BadInput("model_type is missing", known);
+  return NotBuiltIn("model_type is ", Quote(given), known);
+}
+
+std::optional<Task> TaskOfClass(const Family& family, std::string_view name) {
+  for (const std::string_view start : absl::StrSplit(family.classes, ' ')) {
+    for (const auto& [ending, task] : kClassEndings) {
+      if (Keyword(name) == Keyword(start) + Keyword(ending) &&
+          std::ranges::count(family.tasks, task) > 0) {
+        return task;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<Task> FindTask(Config& config, const Family& family,
+                              const std::vector<Family>& all) {
+  const std::vector<std::string> names = config.Texts("architectures");
+  if (names.empty()) return family.tasks[0];
+  if (const std::optional<Task> task = TaskOfClass(family, names[0])) return *task;
+  if (std::ranges::any_of(all,
+                          [&](const Family& f) { return TaskOfClass(f, names[0]).has_value(); })) {
+    return BadInput("architectures names ", Quote(names[0]), ", which is not the class of ",
+                    "model_type ", Quote(family.type), "; correct one of them");
+  }
+  return NotBuiltIn("architectures names ", Quote(names[0]), ", a class that is not built in");
+}
+
+absl::StatusOr<v1::Graph> Import(Config& config, int mtp, const NamedSizes& dims) {
+  if (mtp < 0 || mtp > kMostPredictionLayers) {
+    return BadInput("--mtp is ", mtp, "; use 0 to ", kMostPredictionLayers);
+  }
+  const std::vector<Family> all = AllFamilies();
+  SW_ASSIGN_OR_RETURN(const Family* family, FindFamily(config, all));
+  SW_ASSIGN_OR_RETURN(const Task task, FindTask(config, *family, all));
+  const Builder write = family->read(config, task);
+  SW_RETURN_IF_ERROR(config.Finish());
+  Net net(mtp, dims);
+  for (const std::string& warning : config.warnings()) net.Warn(warning);
+  if (config.Has("quantization_config")) {
+    net.Warn("quantization_config is ignored: the weights are planned at full width");
+  }
+  write(net);
+  SW_ASSIGN_OR_RETURN(v1::Graph graph, std::move(net).Finish());
+  if (graph.mtp() != mtp) {
+    return BadInput("--mtp needs a causal language model without an encoder, which this is not");
+  }
+  graph.set_name(family->type);
+  v1::Dimension& batch = *graph.add_dims();
+  batch.set_name("batch");
+  batch.set_example(1);
+  return graph;
 }
 
 }  // namespace
 
-absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fields, int mtp) {
-  if (mtp != 0) return BadInput("--mtp is not available for this model");
-  constexpr std::array<std::string_view, 8> kTypes = {
-      "llama", "mistral", "qwen2", "qwen3", "gpt2", "mixtral", "qwen3_moe", "deepseek_v3"};
-  Config config(fields);
-  const std::string given = config.Text("model_type", "");
-  const auto* known = std::ranges::find(kTypes, Keyword(given), Keyword);
-  if (known == kTypes.end()) {
-    return absl::UnimplementedError(absl::StrCat(
-        "model_type is ", given.empty() ? "missing" : Quote(given),
-        "; the types that can be built ", "from a config.json are ", absl::StrJoin(kTypes, ", "),
-        ". For others, plan the module from Python, or give an ONNX file"));
-  }
-  if (const auto* own = config.Find("per_layer_config");
-      own != nullptr && own->struct_value().fields_size() + own->list_value().values_size() > 0) {
-    return BadInput("per_layer_config gives layers sizes of their own, which cannot be built from ",
-                    "a config.json; plan the module from Python");
-  }
-  Warnings warnings;
-  SW_RETURN_IF_ERROR(CheckArchitectures(config, *known, warnings));
-  const std::string type(*known);
-  SW_ASSIGN_OR_RETURN(v1::Graph graph, type == "gpt2"          ? BuildGpt2(config)
-                                       : type == "deepseek_v3" ? BuildDeepseek(config)
-                                                               : BuildLlamaLike(type, config));
-  graph.set_name(type);
-  v1::Dimension& batch = *graph.add_dims();
-  batch.set_name("batch");
-  batch.set_example(1);
-  graph.mutable_warnings()->Add(warnings.begin(), warnings.end());
-  if (const auto* quantization = config.Find("quantization_config");
-      quantization != nullptr && quantization->has_struct_value()) {
-    graph.add_warnings("quantization_config is ignored: the weights are planned at full width");
-  }
-  return graph;
+Family DecoderFamily(std::string_view type, std::string_view classes, Decoder (*read)(Config&)) {
+  using enum Task;
+  return {type,
+          classes,
+          {kCausalLm, kBase, kSequenceClassification, kTokenClassification, kQuestionAnswering},
+          [read](Config& config, Task task) { return WithHead(config, read(config), task); }};
+}
+
+}  // namespace shardwright::huggingface
+
+namespace shardwright {
+
+absl::StatusOr<v1::Graph> ImportHuggingFace(const google::protobuf::Struct& fields, int mtp,
+                                            const NamedSizes& dims) {
+  huggingface::Config config(fields);
+  return huggingface::Import(config, mtp, dims);
 }
 
 }  // namespace shardwright

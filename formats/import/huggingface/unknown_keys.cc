@@ -6,26 +6,52 @@
 #include "base/status.h"
 #include "base/text.h"
 
-namespace shardwright {
+namespace shardwright::huggingface {
 namespace {
 
 // Those that transformers or the hub write for one of the model types, and that another type may
 // leave unread. A key is listed only if it is a number, or resembles one that is read.
 constexpr std::string_view kHarmless =
-    "attention_bias attention_dropout attention_sinks aux_loss_alpha bos_token_id "
-    "chunk_size_feed_forward classifier_dropout decoder_start_token_id diversity_penalty "
-    "encoder_no_repeat_ngram_size eos_token_id ep_size forced_bos_token_id forced_eos_token_id "
-    "head_dim initializer_range layer_norm_epsilon length_penalty max_length max_window_layers "
-    "min_length mlp_bias mlp_layer_types n_ctx n_group n_special no_repeat_ngram_size "
-    "num_beam_groups num_beams num_key_value_heads num_labels num_return_sequences pad_token_id "
-    "partial_rotary_factor pretraining_tp qk_head_dim repetition_penalty rms_norm_eps rope_theta "
-    "routed_scaling_factor router_aux_loss_coef router_jitter_noise sep_token_id sliding_window "
-    "summary_first_dropout temperature top_k top_p topk_group transformers_version typical_p "
-    "unk_token_id use_sliding_window v_head_dim";
+    "attention_bias attention_dropout attention_head_dim attention_sinks attn_scale "
+    "aux_loss_alpha chunk_size_feed_forward classifier_dropout d_inner d_model diversity_penalty "
+    "embd_pdrop encoder_no_repeat_ngram_size encoder_stride ep_size expand experts_per_token "
+    "floor_scale full_attn_mod head_dim hidden_dropout in_chans initial_context_length "
+    "initializer_factor initializer_range intermediate_size interpolate_factor kv_channels "
+    "length_penalty mamba_dt_init_floor mamba_dt_max mamba_dt_min mamba_expand mamba_proj_bias "
+    "max_length max_position_embeddings max_window_layers min_length mlp_bias mlp_layer_types "
+    "mm_tokens_per_image n_ctx n_group n_layer n_positions n_special no_repeat_ngram_size "
+    "norm_topk_prob num_beam_groups num_beams num_key_value_heads num_labels num_logits_to_keep "
+    "num_mtp_layers num_nextn_predict_layers num_return_sequences "
+    "original_max_position_embeddings output_router_logits pad_vocab_size_multiple "
+    "partial_rotary_factor pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers "
+    "pooler_size_per_head pretraining_tp qk_head_dim query_pre_attn_scalar "
+    "relative_attention_max_distance repetition_penalty rope_local_base_freq rope_theta "
+    "rotary_emb_base rotary_pct routed_scaling_factor router_aux_loss_coef router_jitter_noise "
+    "sliding_window spatial_patch_size summary_first_dropout swiglu_alpha temperature "
+    "time_step_floor time_step_max time_step_min time_step_rank time_step_scale tokens_per_second "
+    "top_k top_p topk_group transformers_version typical_p use_sliding_window v_head_dim "
+    "vision_feature_layer";
+
+// So are those that end so.
+constexpr std::string_view kHarmlessEndings[] = {"_token_id", "_token_index", "_eps", "_epsilon"};
+
+// Where one of these is set, the model is not what its type alone would build.
+constexpr std::string_view kStructural =
+    "alibi attention_chunk_size attn_logit_softcapping attn_output_gate clip_qkv "
+    "cross_attention_layers final_logit_softcapping first_k_dense_replace full_attention_interval "
+    "hybrid_override_pattern index_topk is_encoder_decoder kv_lora_rank layers_block_type "
+    "lm_head_bias moe_intermediate_size moe_latent_size multi_query n_shared_experts "
+    "no_rope_layers num_kv_shared_layers parallel_attn q_lora_rank qk_layernorm qk_norm "
+    "shared_expert_intermediate_size sliding_window_pattern use_alibi use_bidirectional_attention "
+    "use_parallel_residual use_qk_norm";
+
+// The same, but transformers may be able to build it.
+constexpr std::string_view kNotBuiltIn = "add_cross_attention per_layer_config pruned_heads";
 
 constexpr std::string_view kMainSizes =
-    "hidden_size intermediate_size moe_intermediate_size n_embd n_head n_layer n_routed_experts "
-    "num_attention_heads num_experts num_experts_per_tok num_hidden_layers vocab_size";
+    "d_ff d_model depth hidden_size intermediate_size moe_intermediate_size n_embd n_head n_layer "
+    "n_routed_experts num_attention_heads num_experts num_experts_per_tok num_heads "
+    "num_hidden_layers num_layers num_local_experts vocab_size";
 
 // What other frameworks and model types call the keys that a saved config may lack.
 constexpr std::pair<std::string_view, std::string_view> kOtherNames[] = {
@@ -35,13 +61,20 @@ constexpr std::pair<std::string_view, std::string_view> kOtherNames[] = {
     {"attn_pdrop", "attention_dropout attn_dropout"},
     {"head_dim", "attention_head_dim d_head head_size kv_channels"},
     {"hidden_act", "activation activation_function hidden_activation"},
+    {"hidden_size", "d_model n_embd"},
+    {"in_channels", "in_chans"},
     {"is_causal", "causal"},
+    {"n_groups", "mamba_num_groups ngroups"},
     {"n_inner", "d_ff ffn_dim ffn_hidden_size intermediate_size"},
     {"n_shared_experts", "num_shared_experts shared_experts"},
+    {"num_experts_per_tok", "experts_per_token"},
+    {"num_hidden_layers", "n_layer n_layers num_layers"},
     {"num_key_value_heads",
      "key_value_heads kv_heads n_head_kv n_key_value_heads n_kv_head n_kv_heads num_kv_heads "
      "num_query_groups"},
     {"sliding_window", "sliding_window_size window window_size"},
+    {"ssm_state_size", "mamba_d_state mamba_state_dim"},
+    {"state_size", "d_state"},
     {"tie_word_embeddings", "tie_embedding tie_embeddings tie_weights tied_embeddings"},
 };
 
@@ -51,9 +84,9 @@ constexpr std::pair<std::string_view, std::string_view> kWords[] = {
     {"tie_word_embeddings", "share shared tie tied tying untie"},
 };
 
-bool Lists(std::string_view names, std::string_view name) {
-  const std::vector<std::string_view> each = absl::StrSplit(names, ' ');
-  return std::ranges::find(each, Keyword(name), Keyword) != each.end();
+bool IsHarmless(std::string_view name) {
+  return Lists(kHarmless, name) ||
+         std::ranges::any_of(kHarmlessEndings, [&](auto ending) { return name.ends_with(ending); });
 }
 
 bool HasWord(std::string_view name, std::string_view words) {
@@ -75,7 +108,7 @@ absl::Status CheckName(const GivenKey& key, const KeysRead& read) {
       SW_RETURN_IF_ERROR(CheckAgainst(key, other, read));
     }
   }
-  if (Lists(kHarmless, key.name)) return absl::OkStatus();
+  if (IsHarmless(key.name)) return absl::OkStatus();
   std::vector<std::string> absent;
   absent.reserve(read.fallbacks.size());
   for (const auto& [name, fallback] : read.fallbacks) absent.push_back(name);
@@ -89,6 +122,14 @@ absl::Status CheckName(const GivenKey& key, const KeysRead& read) {
       !read.keywords.contains(Keyword("num_experts_per_tok"))) {
     return BadInput("the key ", Quote(key.name), " is about experts, which this model type lacks");
   }
+  if (key.is_set && Lists(kNotBuiltIn, key.name)) {
+    return absl::UnimplementedError(
+        absl::StrCat(Printable(key.name), " is set, which is not built in"));
+  }
+  if (key.is_set && Lists(kStructural, key.name)) {
+    return BadInput("the key ", Quote(key.name), " would change the computation, but this model ",
+                    "type does not have it; remove it, or correct model_type");
+  }
   for (const auto& [other, words] : kWords) {
     if ((is_count || key.value == "true") && HasWord(key.name, words)) {
       SW_RETURN_IF_ERROR(CheckAgainst(key, other, read));
@@ -99,6 +140,11 @@ absl::Status CheckName(const GivenKey& key, const KeysRead& read) {
 
 }  // namespace
 
+bool Lists(std::string_view names, std::string_view name) {
+  const std::vector<std::string_view> each = absl::StrSplit(names, ' ');
+  return std::ranges::find(each, Keyword(name), Keyword) != each.end();
+}
+
 bool IsMainSize(std::string_view key) { return Lists(kMainSizes, key); }
 
 absl::Status CheckUnknownKeys(const std::vector<GivenKey>& given, const KeysRead& read) {
@@ -106,7 +152,7 @@ absl::Status CheckUnknownKeys(const std::vector<GivenKey>& given, const KeysRead
   for (const GivenKey& key : given) {
     if (read.keywords.contains(Keyword(key.name))) continue;
     SW_RETURN_IF_ERROR(CheckName(key, read));
-    if (number == nullptr && key.is_number && !Lists(kHarmless, key.name)) number = &key;
+    if (number == nullptr && key.is_number && !IsHarmless(key.name)) number = &key;
   }
   if (number == nullptr) return absl::OkStatus();
   std::vector<std::string> sizes;
@@ -118,4 +164,4 @@ absl::Status CheckUnknownKeys(const std::vector<GivenKey>& given, const KeysRead
                   QuoteList(sizes), " would take a default; rename the key, or remove it");
 }
 
-}  // namespace shardwright
+}  // namespace shardwright::huggingface

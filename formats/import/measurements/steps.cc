@@ -211,7 +211,9 @@ class TableReader {
   absl::Status ReadGraph(v1::StepTiming& step) {
     v1::JobOptions options = step.options();
     options.set_trust_remote_code(trust_remote_code_);
-    const std::string model = absl::StrCat(step.plan().options().mtp(), " ", Cell("model"));
+    const v1::JobOptions& planned = step.plan().options();
+    const std::string model = absl::StrCat(
+        planned.mtp(), " ", planned.dims().empty() ? "" : Cell("plan"), " ", Cell("model"));
     const std::pair<std::string, std::string> any_job(model, "");
     const std::pair this_job(model, absl::StrCat(options.batch(), " ", options.seq(), " ",
                                                  options.dtype(), " ", Cell("plan")));
