@@ -53,12 +53,14 @@ def in_place(x, y):
     x.narrow(1, -3, 2).neg_()
     x.view(-1)[7] = 3.0
     x[x < -1] = 0.5
+    x[:, 1:5:3] = y[:, 3:]
+    x[:, 7::3] = y[:, 5:]  # Nothing.
     return x, row
 
 
 def without_gradient(x, y):
     with torch.no_grad():
-        scale = x.abs()
+        scale = x.to(x.dtype).contiguous().abs()  # The first two return x itself.
     with torch.inference_mode():
         shift = y.sin()
     return x * scale + shift + y.detach() * y
@@ -88,6 +90,7 @@ def filled_by_rows(x, rows, mask):
     return filled, x.masked_scatter(mask[..., None].expand_as(x), rows)
 
 
+PAIRS = torch.arange(6) // 2
 PLACES = torch.tensor([[0, 1, 1], [0, 0, 0], [1, 0, 1]]).bool()
 LABELS = torch.tensor([[-100, -100, -100, -100, -100], [6, 0, -100, 2, 3], [1, 1, 5, 4, -100]])
 CLASS_WEIGHTS = torch.arange(1.0, 8.0, dtype=torch.float64)
@@ -322,6 +325,18 @@ CASES = {
         ),
         (3, 4),
         (3, 5),
+    ),
+    "index_add": (
+        lambda x, s, i: (x.index_add(1, i, s), x.index_add(1, PAIRS, s * x[:, PAIRS])),
+        (2, 3),
+        (2, 6),
+        ints(3, 6),
+    ),
+    "unfold": (lambda x: x.unfold(1, 3, 2), (3, 7, 2)),
+    "vmap": (
+        lambda x, i: torch.vmap(lambda row, k: row[k] * row.sum())(x, i),
+        (3, 5),
+        ints(5, 3, 2),
     ),
     "masked_scatter": (filled_by_rows, (3, 3, 2), (5, 2), PLACES),
     "dropout_at_rest": (nn.Dropout(0.5).eval(), (3, 5)),

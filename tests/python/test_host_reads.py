@@ -1,5 +1,7 @@
 """A forward may read the values of tensors that are the same in every call, and of no others."""
 
+import random
+
 import pytest
 import torch
 from models import Net
@@ -39,6 +41,22 @@ def overwritten(net, x):
 def test_values_that_may_change_may_not(read):
     model = Net(lambda net, x: x if read(net, x).sum() > 0 else -x, gain=nn.Buffer(torch.ones(1)))
     with pytest.raises(sw.CaptureError, match="on the values of another"):
+        sw.capture(model, X)
+
+
+def test_a_number_that_is_read_only_for_an_assertion_is_left_out():
+    def asserting(net, x):
+        torch._check((x > 0).sum(1).max().item() <= 6)
+        return net.linear(x)
+
+    assert [op["type"] for op in sw.capture(Net(asserting), X).to_dict()["ops"]] == ["linear"]
+
+
+def test_layer_drop_by_python_is_captured_only_if_it_is_off():
+    model = Net(lambda net, x: x if random.uniform(0, 1) < net.rate else net.linear(x), rate=0.0)
+    assert [op["type"] for op in sw.capture(model, X).to_dict()["ops"]] == ["linear"]
+    model.rate = 0.1
+    with pytest.raises(sw.CaptureError, match="draws random numbers from Python"):
         sw.capture(model, X)
 
 

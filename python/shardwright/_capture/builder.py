@@ -59,7 +59,8 @@ class Builder:
         if not value.known:
             return value
         if value not in self._tables:
-            data = self.constants.smallest(value)
+            # The planner would fold the expansion of a table that has no elements.
+            data = (self.constants.smallest if value.numel() else self.constants.full)(value)
             table = self.table(data.contiguous())
             self._tables[table] = table
             self._tables[value] = self.expand(table, value.shape)

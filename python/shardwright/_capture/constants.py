@@ -139,6 +139,14 @@ class Constants:
         reach = reach if causal and reach < keys else 0
         return Band(causal, chunk=reach) if chunked else Band(causal, window=reach)
 
+    def repeats(self, index: Value, size: int) -> int | None:
+        """If the index is a vector that has each of 0 to size - 1 in turn: how many times."""
+        if not index.known or index.rank != 1 or not size or not index.numel():
+            return None
+        times, rest = divmod(index.numel(), size)
+        counting = torch.arange(size, dtype=index.dtype, device="cpu").repeat_interleave(times)
+        return times if not rest and torch.equal(self.full(index), counting) else None
+
     def is_identity_index(self, index: Value, size: int) -> int | None:
         """If the index counts from 0 to size - 1 along one dimension: that one, from the end."""
         if not index.known or index.numel() != size or size not in index.shape:

@@ -10,7 +10,7 @@ from unittest import mock
 
 from torch import nn
 
-from shardwright._capture.replacements import attention, experts, scans
+from shardwright._capture.replacements import attention, expert_loops, experts, scans
 from shardwright._capture.replacements.equivalence import Function, Trials, is_published, widened
 
 _ATTENTION = "_attn_implementation_internal"
@@ -44,6 +44,15 @@ def plainly_configured(model: nn.Module) -> Iterator[None]:
                 stack.callback(own.__setitem__, name, own[name])
                 own[name] = new
         yield
+
+
+def with_usual_masks() -> contextlib.AbstractContextManager[Any]:
+    """transformers leaves out a mask that hides nothing, but not under torch.export. Attention that
+    has no mask may be causal, so that would change the model."""
+    file, name = sys.modules.get("transformers.masking_utils"), "is_torchdynamo_exporting"
+    if name not in getattr(file, "__dict__", ()):
+        return contextlib.nullcontext()
+    return mock.patch.object(file, name, lambda: False)  # noqa: PT008
 
 
 def _published_forward(module: nn.Module) -> type | None:
@@ -81,7 +90,8 @@ def with_fused_operators(model: nn.Module) -> contextlib.AbstractContextManager[
     """Inside, the model's scans, experts and modified attention are each traced as one call."""
     places = list(_functions(model))
     for module in model.modules():
-        if (replace := experts.replacement_for(module)) and (kind := _published_forward(module)):
+        replace = experts.replacement_for(module) or expert_loops.replacement_for(module)
+        if replace and (kind := _published_forward(module)):
             places.append((kind, "forward", replace))
     return _replaced(places)
 

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
+from shardwright._capture import vmaps
 from shardwright._capture.arguments import Call
 from shardwright._capture.aten import AtenCall, aten, is_pointwise, name_of
 from shardwright._capture.calls import Calls
@@ -94,7 +95,14 @@ class Interpreter:
         """Returns the graph's outputs, with a Tensor for each tensor."""
         known: dict[fx.Node, Any] = {}
         given, skipped = iter(arguments), _only_checked(module.graph)
-        for node in (node for node in module.graph.nodes if node not in skipped):
+        mapped = {region.nodes[-1]: region for region in vmaps.regions(module)}
+        skipped.update(node for region in mapped.values() for node in region.nodes)
+        for node in module.graph.nodes:
+            if region := mapped.get(node):
+                results = self.run(region.code, [known[each] for each in region.inputs])
+                known.update(zip(region.outputs, results, strict=True))
+            if node in skipped:
+                continue
             if node.op == "placeholder":
                 known[node] = next(given)
                 continue

@@ -9,11 +9,13 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental import proxy_tensor
 from torch.overrides import TorchFunctionMode
 
 from shardwright._capture.host_reads import UNKNOWN, HostReads
 from shardwright._capture.ir import Unsupported
-from shardwright._capture.watching import unwatched
+from shardwright._capture.watching import DRAWS, unwatched
+from shardwright._runtime.kernels.lookup import checked_places
 
 _MOST_BINS = 4096
 
@@ -36,15 +38,38 @@ def _histogram(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -
     return _count(places, ((x >= min) & (x <= max)).float(), bins).to(input.dtype)
 
 
+@contextlib.contextmanager
+def _keeping_gradients(arguments: list[Any]) -> Iterator[None]:
+    """A call such as x.to(x.dtype) returns x itself, and the tracer then takes x for that call's
+    result. Under no_grad, that would cut off the gradient of every later use of x."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    mode = proxy_tensor.get_proxy_mode() if tensors else None
+    known: Any = mode.tracer.tensor_tracker if mode else {}
+    before = [(x, x._version, known[x]) for x in tensors if x in known]
+    yield
+    for x, version, traced in before:
+        if x._version == version:
+            known[x] = traced
+
+
 class _Substitutions(TorchFunctionMode):
     def __init__(self, host_reads: HostReads) -> None:
         super().__init__()
         self._host_reads = host_reads
         self._drawn: Tensor | None = None
+        self._conditions: list[Tensor] = []
+
+    def note_check(self, error: type, condition: Tensor, message: Any = None) -> None:
+        """Like any assertion on values it is dropped, unless a masked_scatter follows. That would
+        take too many values in silence, and give images to the wrong samples."""
+        self._conditions.append(condition)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with unwatched():
-            return self._call(func, args, dict(kwargs or {}))
+            if torch.is_grad_enabled() or func in (Tensor.detach_, torch.detach_):
+                return self._call(func, args, dict(kwargs or {}))
+            with _keeping_gradients([*args, *(kwargs or {}).values()]):
+                return self._call(func, args, dict(kwargs or {}))
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if getattr(func, "__self__", None) is Tensor.data:
@@ -56,6 +81,9 @@ class _Substitutions(TorchFunctionMode):
             return _count(*args, **kwargs)
         if func in (torch.histc, Tensor.histc):
             return _histogram(*args, **kwargs)
+        if func in (torch.masked_scatter, Tensor.masked_scatter, Tensor.masked_scatter_):
+            while self._conditions and len(args) > 1:
+                args = (args[0], checked_places(args[1], self._conditions.pop().all()), *args[2:])
         # LayerDrop that is switched off: `if torch.rand([]) < 0.0`.
         compared = func in (Tensor.lt, Tensor.__lt__) and args[0] is self._drawn
         if compared and isinstance(args[1], int | float) and args[1] <= 0:
@@ -78,6 +106,23 @@ class _Substitutions(TorchFunctionMode):
         return result
 
 
+class _Uniform:
+    """What random.uniform gives. It serves only LayerDrop that is switched off."""
+
+    def __init__(self, a: float, b: float) -> None:
+        self._least = min(a, b)
+
+    def _refuse(self, *_: Any) -> Any:
+        raise Unsupported(DRAWS.format("Python"))
+
+    def __lt__(self, bound: Any) -> Any:
+        return False if isinstance(bound, int | float) and bound <= self._least else self._refuse()
+
+    __gt__ = __le__ = __ge__ = __eq__ = __bool__ = __float__ = __int__ = __neg__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = __hash__ = _refuse
+
+
 def _enter_inference_mode(mode: Any) -> None:
     mode.no_grad = torch.set_grad_enabled(torch.is_grad_enabled() and not mode.mode)
 
@@ -93,9 +138,9 @@ def substituted(host_reads: HostReads) -> Iterator[None]:
 
     with (
         mock.patch.object(FakeTensor, "tolist", as_list),  # No mode sees that call.
-        _Substitutions(host_reads),
-        # Like any assertion on values, it does not run.
-        mock.patch("torch._check_tensor_all_with", lambda *args, **kwargs: None),
+        _Substitutions(host_reads) as mode,
+        mock.patch("random.uniform", _Uniform),
+        mock.patch("torch._check_tensor_all_with", mode.note_check),
         # A graph records no_grad, and not this.
         mock.patch.multiple(
             torch.inference_mode,

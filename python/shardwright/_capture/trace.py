@@ -212,6 +212,7 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
     with (
         state.replaced(model, make_fake),
         huggingface.plainly_configured(model),
+        huggingface.with_usual_masks(),
         huggingface.with_fused_operators(model),
         torch.inference_mode(False),
         torch.set_grad_enabled(setting.gradients),

@@ -25,7 +25,7 @@ _ASKS_FOR_GRAD_MODE = (torch.is_grad_enabled, torch.is_inference_mode_enabled)
 _IMPORTER = "<frozen importlib._bootstrap>"
 _READS_THE_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _CLOCKS = (datetime.datetime, datetime.date)
-_DRAWS = (
+DRAWS = (
     "it draws random numbers from {}, so one draw would be kept for every step; draw them with "
     "torch and choose with torch.where, or outside the module"
 )
@@ -57,6 +57,15 @@ def _numpy_state(value: Any) -> Any:
     return value.get_state(legacy=False) if module and is_a(value, module.RandomState) else None
 
 
+def _draws_for_model(frame: types.FrameType) -> bool:
+    """Whether this is the module `random`. SymPy uses it too, on the numbers that are traced."""
+    caller: types.FrameType | None = frame
+    while caller and caller.f_globals is vars(random):
+        caller = caller.f_back
+    name = caller.f_globals.get("__name__", "") if caller else ""
+    return caller is not frame and not name.startswith("sympy.")
+
+
 class Watcher:
     def __init__(self) -> None:
         self.reads = Reads()
@@ -83,7 +92,7 @@ class Watcher:
                 result = function()
             for generator, state in self._generators:
                 if repr(_numpy_state(generator)) != repr(state):
-                    self._problem = _DRAWS.format("NumPy")
+                    self._problem = DRAWS.format("NumPy")
                     own = getattr(generator, "bit_generator", None)
                     generator.set_state(state) if own is None else setattr(own, "state", state)
         if self._problem:
@@ -202,9 +211,9 @@ class Watcher:
             owner, name = getattr(argument, "__self__", None), argument.__name__
             if name == "manual_seed":
                 self._problem = "it seeds PyTorch's generator; do that before the call"
-            elif self._is_users.get(frame.f_code) or frame.f_globals is vars(random):
+            elif self._is_users.get(frame.f_code) or _draws_for_model(frame):
                 if is_a(owner, random.Random) or name == "urandom":
-                    self._problem = _DRAWS.format("Python")
+                    self._problem = DRAWS.format("Python")
                 elif (owner is sys.modules["time"] and name != "sleep") or (
                     name in ("now", "utcnow", "today") and any(owner is each for each in _CLOCKS)
                 ):

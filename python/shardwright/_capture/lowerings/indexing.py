@@ -8,7 +8,7 @@ from shardwright._capture.aten import AtenCall, aten
 from shardwright._capture.builder import Builder
 from shardwright._capture.ir import Value
 from shardwright._capture.lowerings.table import Lowered, lowers
-from shardwright._runtime.kernels import lookup
+from shardwright._runtime.kernels import basic, lookup
 
 
 @lowers("embedding")
@@ -57,6 +57,10 @@ def _index(b: Builder, call: AtenCall) -> Lowered:
     ordered = None not in along and places == sorted(set(places))  # type: ignore[type-var]
     if adjacent and ordered and x.numel() == math.prod(call.shape):
         return b.reshape(x, call.shape)
+    if len(indices) == 1 and (times := b.constants.repeats(indices[first], x.shape[first])):
+        before, after = x.shape[: first + 1], x.shape[first + 1 :]
+        repeated = b.expand(b.reshape(x, (*before, 1, *after)), (*before, times, *after))
+        return b.reshape(repeated, call.shape)
     if not adjacent:
         x, first = b.permute(x, [*indices, *(d for d in range(x.rank) if d not in indices)]), 0
     sizes = x.shape[first : first + len(indices)]
@@ -82,6 +86,41 @@ def _index_put(b: Builder, call: AtenCall) -> Lowered:
         rows = b.aten(aten.expand.default, rows, [-1, *row])
         result = b.aten(aten.masked_scatter.default, call.x, mask, rows)
     return result
+
+
+@lowers("index_add")
+def _index_add(b: Builder, call: AtenCall) -> Lowered:
+    x, source, (dim,) = call.x, call["source"], call.dims()
+    if x.rank == 0 or source.rank != x.rank or call["alpha"] != 1:
+        return None
+    result: Value
+    if times := b.constants.repeats(call["index"], x.shape[dim]):
+        apart = b.reshape(source, (*x.shape[: dim + 1], times, *x.shape[dim + 1 :]))
+        total = b.aten(aten.sum.dim_IntList, apart, [dim + 1], dtype=x.dtype)
+        result = b.aten(aten.add.Tensor, x, total)
+    else:
+        along = [size if own == dim else 1 for own, size in enumerate(source.shape)]
+        index = b.expand(b.reshape(b.cast(call["index"], torch.int64), along), source.shape)
+        result = b.aten(aten.scatter_add.default, x, dim, index, source)
+    return result
+
+
+@lowers("unfold")
+def _unfold(b: Builder, call: AtenCall) -> Lowered:
+    if call.x.rank == 0:
+        return None
+    (dim,) = call.dims("dimension")
+    places = torch.arange(call.x.shape[dim], device="cpu").unfold(0, call["size"], call["step"])
+    windows = b.aten(aten.index.Tensor, call.x, [*[None] * dim, b.table(places.clone())])
+    return b.permute(windows, [*(d for d in range(windows.rank) if d != dim + 1), dim + 1])
+
+
+@lowers("shardwright::checked_places")
+def _checked_places(b: Builder, call: AtenCall) -> Lowered:
+    mask = b.unexpanded(call["mask"])
+    kernel = basic.literal(lookup.check_places, basic.Slot(0), basic.Slot(1))
+    (checked,) = b.emit("elementwise", [mask, call["condition"]], [mask.type], kernel)
+    return b.expand(checked, call.shape)
 
 
 @lowers("masked_scatter")

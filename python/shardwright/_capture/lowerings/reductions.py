@@ -1,5 +1,7 @@
 """Reductions, scans and sorting."""
 
+import torch
+
 from shardwright._capture.aten import AtenCall, aten
 from shardwright._capture.builder import Builder
 from shardwright._capture.ir import Type
@@ -11,6 +13,12 @@ from shardwright._runtime.kernels import basic, rows
 def _reduce(b: Builder, call: AtenCall) -> Lowered:
     if len(call.results) > 1:
         return _extreme_with_index(b, call)
+    if (
+        call.name in ("any", "all")
+        and call.x.rank == 0
+        and call.x.dtype == call.dtype == torch.bool
+    ):
+        return call.x
     if "other" in call.arguments or call.x.rank == 0:
         return None
     dims, keep = call.dims(), bool(call.get("keepdim"))

@@ -1,5 +1,7 @@
 """Operators that reshape, reorder, cut, join or repeat."""
 
+import torch
+
 from shardwright._capture.aten import AtenCall, aten
 from shardwright._capture.builder import Builder
 from shardwright._capture.ir import Value
@@ -98,11 +100,20 @@ def _replace_slice(b: Builder, call: AtenCall) -> Lowered:
         source = b.aten(aten.unsqueeze.default, source, dim)
     else:
         kept = range(x.shape[dim])[call["start"] : call["end"] : call["step"]]
-    if kept.step != 1 or not kept:
-        return None
+    if not kept:
+        return x
+    result: Value
+    if kept.step != 1:
+        places = torch.arange(x.shape[dim], device="cpu") - kept.start
+        inside = (places >= 0) & (places % kept.step == 0) & (places // kept.step < len(kept))
+        mask = b.table(inside.view(-1, *[1] * (x.rank - dim - 1)))
+        index = b.table(places // kept.step * inside)
+        spread = b.aten(aten.index_select.default, b.cast(source, x.dtype), dim, index)
+        result = b.aten(aten.where.self, mask, spread, x)
+        return result
     before = b.aten(aten.slice.Tensor, x, dim, 0, kept.start)
     after = b.aten(aten.slice.Tensor, x, dim, kept.stop, None)
-    result: Value = b.aten(aten.cat.default, [before, b.cast(source, x.dtype), after], dim)
+    result = b.aten(aten.cat.default, [before, b.cast(source, x.dtype), after], dim)
     return result
 
 

@@ -16,6 +16,21 @@ def check_range(index: Tensor, size: int, message: str) -> None:
     torch._assert_async(((index >= 0) & (index < size)).all(), message)
 
 
+def check_places(mask: Tensor, condition: Tensor) -> Tensor:
+    message = "the model's check before masked_scatter failed; do its image tokens suit its images?"
+    torch._assert_async(condition, message)
+    return mask
+
+
+@torch.library.custom_op("shardwright::checked_places", mutates_args=())
+def checked_places(mask: Tensor, condition: Tensor) -> Tensor:
+    """Stands for that check while it is traced."""
+    return check_places(mask, condition).clone()
+
+
+checked_places.register_fake(lambda mask, condition: mask.new_empty(mask.shape))
+
+
 def locate(index: Tensor, factors: Sequence[Factor]) -> tuple[Tensor, Tensor]:
     """Where this rank has each index of a split dimension (else 0), and whether it does."""
     local, found, stride = torch.zeros_like(index), torch.ones_like(index, dtype=torch.bool), 1
