@@ -115,6 +115,10 @@ def closed_loop(_: argparse.Namespace) -> None:
     _with_pytorch("closed_loop.py", *TWO_RANKS.split())
 
 
+def coverage(_: argparse.Namespace) -> None:
+    _with_pytorch("model_coverage.py")
+
+
 def service(_: argparse.Namespace) -> None:
     subprocess.run(SERVICE, check=True)
 
@@ -126,7 +130,7 @@ def overload(options: argparse.Namespace) -> None:
 def main() -> None:
     planning = (training, sweep, evaluate, models, layers, deep_chain, report)
     serving = (service, overload)
-    running = (capture, fsdp, guards, closed_loop)
+    running = (capture, coverage, fsdp, guards, closed_loop)
     need_data = (steps, kernels, families, wide, paddle, contest, contest_highs, chain)
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
         each.__name__: each for each in (*planning, kernel, *running, *serving, *need_data)
