@@ -58,7 +58,10 @@ class Collectives(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         result = func(*args, **(kwargs or {}))
-        if "c10d" in func.namespace and func._opname != "wait_tensor":
+        if "c10d" in func.namespace and func._opname not in (
+            "wait_tensor",
+            "_wrap_tensor_autograd",
+        ):
             kind = (
                 func._opname.removesuffix("_tensor").removesuffix("_into").removesuffix("_single")
             )

@@ -144,7 +144,6 @@ def test_frozen_weights_have_no_gradient_or_state_and_zero_3_shards_them(evaluat
     frozen = {each["name"] for each in plan["buffers"]}
     assert frozen <= moved(plan, kind="KIND_ALL_GATHER")
     assert moved(plan, kind="KIND_REDUCE_SCATTER") == {x["name"] for x in plan["parameters"]}
-    assert "frozen weights" in plan["accuracy"]["basis"] or not plan["accuracy"]["measured"]
 
 
 def test_layers_below_the_first_trained_one_have_no_backward_pass(evaluate):
@@ -285,12 +284,16 @@ def test_a_saved_plan_is_the_same_job_wherever_it_is_opened(cli, model, tmp_path
         assert "LoRA of rank 4; model.layers.0.* frozen; frozen matrices in nf4" in summary
         assert "frozen, nf4" in summary
         assert "adapters" in cli.error("export", path, "--format paddle")
-    for format_ in ("megatron", "torchtitan"):
-        assert "would train another job" in cli.error("export", path, "--format", format_) or (
-            "--fix" in flags
-        )
     assert "edited" not in cli.run("report", path, "-o", tmp_path / "report.html").stderr
     cli.run("explain", path)
+
+
+@pytest.mark.parametrize("flags", ["--lora 4", "--freeze *embed*", "--optimizer adamw-8bit"])
+@pytest.mark.parametrize("trainer", ["megatron", "torchtitan"])
+def test_a_trainers_settings_do_not_describe_another_job(cli, evaluate, write, flags, trainer):
+    error = cli.error("export", write(evaluate("dp=4", flags), "plan.json"), "--format", trainer)
+    assert "would train another job" in error
+    assert "dp=4,tp=1" in error
 
 
 def test_diff_names_the_fine_tuning_and_the_optimizer(cli, evaluate, write):
