@@ -99,6 +99,11 @@ class MatrixFinder {
     const Op& op = graph_.ops[id];
     const Rule& rule = rules_[id];
     for (int i = 0; i < op.inputs.size(); ++i) {
+      const Tensor& input = graph_.tensors[op.inputs[i]];
+      if (op.type == "add" && op.inputs.size() == 2 && input.name.ends_with(".bias")) {
+        biases_[op.inputs[1 - i]] = input.name;
+        ++additions_[input.name];
+      }
       const TensorId weight = origin_[op.inputs[i]];
       if (weight == kNone) continue;
       read_.insert(weight);
@@ -141,10 +146,14 @@ class MatrixFinder {
         (matrix.kind == WeightMatrix::kStacked || IsOneOf(leaf, {"weight", "w_0"}))) {
       return std::string(ParentName(name));
     }
-    // PyTorch's ONNX exporter drops the name of a weight that it transposes.
-    const bool has_path = !matrix.reads.empty() && name.starts_with("onnx::") &&
-                          graph_.ops[matrix.reads[0].op].name.starts_with("/");
-    return has_path ? ModuleOfOperator(graph_.ops[matrix.reads[0].op]) : name;
+    // PyTorch's ONNX exporters drop the name of a weight that they transpose.
+    if (matrix.reads.empty() || !(name.starts_with("onnx::") || name.starts_with("val_")))
+      return name;
+    const Op& op = graph_.ops[matrix.reads[0].op];
+    if (op.name.starts_with("/")) return ModuleOfOperator(op);
+    const auto bias = biases_.find(op.outputs[0]);
+    const bool named = bias != biases_.end() && additions_.at(bias->second) == 1;
+    return named ? BaseName(ParentName(bias->second)) : name;
   }
 
   static void MarkRouters(std::vector<WeightMatrix>& matrices) {
@@ -186,6 +195,8 @@ class MatrixFinder {
   const std::vector<Rule>& rules_;
   std::vector<TensorId> origin_;  // By tensor: the weight that it is, or is a form of.
   absl::flat_hash_set<TensorId> read_, tables_;
+  std::map<TensorId, std::string_view> biases_;  // By the tensor that each is added to.
+  std::map<std::string_view, int> additions_;    // Of each bias: an exporter merges equal ones.
   std::map<TensorId, WeightMatrix> found_;
 };
 

@@ -123,6 +123,19 @@ def test_every_form_of_a_linear_layer_gets_an_adapter_and_a_buffer_is_no_weight(
     }
 
 
+def test_an_onnx_layer_is_found_by_its_path_though_its_weight_has_no_name(cli, data):
+    path = data / "onnx/bert_base_torchscript.onnx"
+    found = cli.json("inspect", path, "--batch 2 --seq 8 --lora 4 --lora-targets query")
+    assert int(found["trained_parameter_count"]) == 12 * 4 * (768 + 768)
+
+
+def test_a_layer_without_a_path_is_found_by_its_bias(cli, write):
+    ops = [("a", "matmul", ["x", "val_1"], {}), ("y", "add", ["a", "mlp.up.bias"], {})]
+    path = write(graph_of({"val_1": [3, 5], "mlp.up.bias": [5]}, ops))
+    found = cli.json("inspect", path, "--lora 2 --lora-targets up")
+    assert int(found["trained_parameter_count"]) == 2 * (3 + 5)
+
+
 def test_a_graph_must_suit_the_options(cli, write):
     ops = [("y", "matmul", ["x", "w"], {})]
     path = write(graph_of({"w": [3, 3]}, ops, mtp=1))
