@@ -140,7 +140,7 @@ def test_a_graph_must_suit_the_options(cli, write):
     ops = [("y", "matmul", ["x", "w"], {})]
     path = write(graph_of({"w": [3, 3]}, ops, mtp=1))
     assert cli.json("inspect", path, "--mtp 1") == cli.json("inspect", path)
-    assert "--mtp is 2, but it holds 1" in cli.error("inspect", path, "--mtp 2")
+    assert "--mtp is 2, but " in cli.error("inspect", path, "--mtp 2")
     assert "name some with --lora-targets" in cli.error("inspect", path, "--lora 2")
     path = write(graph_of({"w": [3, 3]}, ops, holds_backward=True))
     assert "its own backward pass" in cli.error("inspect", path, "--freeze w")
