@@ -33,10 +33,12 @@ std::string KeyOf(std::string_view type) {
 
 std::vector<OperatorInfo> CollectOperators() {
   std::vector<OperatorInfo> all;
-  for (const auto family : {AttentionOperators, ContractionOperators, GeneratorOperators,
-                            IndexingOperators, LossOperators, NormalizationOperators,
-                            PointwiseOperators, ProgramOperators, ReductionOperators, ScanOperators,
-                            SequenceOperators, SlicingOperators, ViewOperators, WindowOperators}) {
+  for (const auto family :
+       {AttentionOperators, ContractionOperators, GeneratorOperators, IndexingOperators,
+        LossOperators, NormalizationOperators, PointwiseOperators, ProgramOperators,
+        QuantizationOperators, RecurrentOperators, ReductionOperators, ResamplingOperators,
+        ScanOperators, SequenceOperators, SlicingOperators, SpectralOperators, ViewOperators,
+        WindowOperators}) {
     std::ranges::move(family(), std::back_inserter(all));
   }
   std::ranges::move(GradientOperators(all), std::back_inserter(all));

@@ -39,6 +39,15 @@ Gemm LocalGemm(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
   return gemm;
 }
 
+// The keys in attention's cache, which come before its first query. With a cache, the scores' keys
+// are not just those of the second input.
+double PastKeys(const Rule& rule) {
+  const auto keys = std::ranges::find(rule.factors, GemmRole::kColumns, &Factor::role);
+  if (keys == rule.factors.end() || keys->parts[1]) return 0;
+  const Gemm whole = LocalGemm(rule, {}, Mesh{});
+  return std::max(whole.columns - whole.rows, 0.0);
+}
+
 // The share of its scores that the busiest rank of a causal attention computes. Without chunks that
 // is the rank with the last queries, which see nearly every key.
 double CausalShare(const Rule& rule, const Gemm& local) {
@@ -60,7 +69,7 @@ double CausalShare(const Rule& rule, const Gemm& local) {
   const auto scores_up_to = [w = std::min(window, 1.0)](double x) {
     return x <= w ? x * x / 2 : w * (x - w / 2);
   };
-  const double own = local.rows / all_rows;
+  const double own = local.rows / (all_rows + PastKeys(rule));
   return (scores_up_to(1) - scores_up_to(1 - own)) / own;
 }
 
@@ -214,6 +223,39 @@ void AddUnfusedAttention(const Rule& rule, const Gemm& both, const Traffic& traf
   if (backward) work.extra_saved_bytes = scores + (rule.traits.dropout ? scores + count : 0);
   if (backward && rule.traits.softcap) work.extra_saved_bytes += scores;
   work.scratch_bytes = 2 * scores;
+}
+
+// The inputs of all steps go through their weights at once. Then each step takes a product with the
+// state, and a kernel for the gates. Going backward, the weights' gradients wait for the last step.
+void AddRecurrence(const Rule& rule, const Gemm& gemm, Work& work) {
+  const double steps = gemm.batch;
+  const double tokens = steps * gemm.rows;
+  const auto state = static_cast<double>(rule.traits.recurrent_state);
+  const double width = DTypeBytes(rule.output(0).type.dtype);
+  const double gates = tokens * gemm.columns * width;
+  const auto bytes = [&](double inner, double weight_reads) {
+    return gates + (tokens + weight_reads * gemm.columns) * inner * width;
+  };
+  const bool backward = rule.has_backward();
+  bool trains = false;
+  for (int i = 1; i < rule.input_count; ++i) {
+    const auto has_samples = [i](const Factor& f) {
+      return f.role == GemmRole::kRows && f.parts[i];
+    };
+    trains |= rule.operands[i].gradient && std::ranges::none_of(rule.factors, has_samples);
+  }
+  if (const double features = gemm.inner - state; features > 0) {
+    AddProduct({1, tokens, gemm.columns, features}, bytes(features, 1), rule.operands[0].gradient,
+               trains, work);
+  }
+  const Gemm recurrent = {steps, gemm.rows, gemm.columns, state};
+  AddProduct(recurrent, bytes(state, steps), backward, false, work);
+  const KernelWork gating = {.bytes = 3 * gates, .gemm = {.batch = steps}};
+  work.forward.push_back(gating);
+  if (backward) work.backward.push_back(gating);
+  if (trains) {
+    work.backward.push_back({recurrent.flops(), bytes(state, 1), {1, state, gemm.columns, tokens}});
+  }
 }
 
 // The first product has twice the columns if the experts have a gate.
@@ -375,15 +417,15 @@ Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh, Fus
       break;
     case Kernel::kMatmul:
     case Kernel::kConvolution: {
+      if (traits.recurrent_state > 0) {
+        AddRecurrence(rule, gemm, work);
+        break;
+      }
       work.forward = {{gemm.flops(), traffic.forward, gemm}};
       // The left operand's gradient contracts over the columns, and the right one's over the rows.
       const int left = traits.addend == 0 ? 1 : 0;
-      bool listed = false;  // Weights that share no factor are a list, and together one operand.
       for (int i = 0; i < rule.input_count; ++i) {
-        const bool apart = i != traits.addend && std::ranges::none_of(rule.factors, [&](auto& f) {
-                             return f.parts[i].has_value();
-                           });
-        if (!rule.operands[i].gradient || (apart && std::exchange(listed, true))) continue;
+        if (!rule.operands[i].gradient) continue;
         Gemm turned = gemm;
         std::swap(turned.inner, i == left ? turned.columns : turned.rows);
         work.backward.push_back(i == traits.addend
@@ -406,9 +448,10 @@ double MatmulFlops(const Rule& rule) {
   if (rule.traits.kernel == Kernel::kScan) {
     return ScanMatmulFlops(rule.traits, LocalScanOf(rule, {}, Mesh{}));
   }
-  const double flops = LocalGemm(rule, {}, Mesh{}).flops();
+  const Gemm gemm = LocalGemm(rule, {}, Mesh{});
+  const double flops = gemm.flops();
   if (rule.traits.kernel == Kernel::kExperts) return flops * (1 + ExpertHalves(rule));
-  return flops * (rule.traits.causal ? 0.5 : 1);
+  return rule.traits.causal ? flops * (1 + PastKeys(rule) / gemm.columns) / 2 : flops;
 }
 
 }  // namespace shardwright

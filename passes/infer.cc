@@ -24,6 +24,10 @@ absl::Status MoveInputsToAttributes(const Graph& graph, size_t first,
     const std::string name(names[i - first]);
     if (op.inputs[i] == kNone || name.empty()) continue;
     const Tensor& input = graph.tensors[op.inputs[i]];
+    if (name == "dtype_of") {  // Only its type matters.
+      op.attrs.try_emplace("dtype", std::string(DTypeName(input.type.dtype)));
+      continue;
+    }
     if (!input.values) {
       return BadInput("its input ", Quote(input.name), " gives '", Printable(name),
                       "', so it must be a constant or follow from shapes; sizes that depend on ",
@@ -57,6 +61,15 @@ absl::Status MoveUsualInputs(const Graph& graph, const OperatorInfo& info, Op& o
                     info.max_inputs + info.attribute_inputs.size());
   }
   return MoveInputsToAttributes(graph, info.max_inputs, info.attribute_inputs, op);
+}
+
+// Keeps the places of the inputs that are left out, which tell what the later ones are.
+void NoteOmittedInputs(Op& op) {
+  std::vector<double> places;
+  for (size_t i = 0; i < op.inputs.size(); ++i) {
+    if (op.inputs[i] == kNone) places.push_back(static_cast<double>(i));
+  }
+  if (!places.empty()) op.attrs["omitted_inputs"] = std::move(places);
 }
 
 absl::Status ResizeDeclared(Graph& graph, Op& op) {
@@ -122,6 +135,7 @@ class Inferrer {
     Usage usage{.output_count = static_cast<int>(op.outputs.size()), .training = options_.training};
     if (info != nullptr && !custom) {
       SW_RETURN_IF_ERROR(MoveUsualInputs(graph_, *info, op));
+      NoteOmittedInputs(op);
       usage.framework = info->FrameworkOf(op.type);
       op.type = info->name;
     }

@@ -48,6 +48,7 @@ class Rebatcher {
     }
     const Rule& rule = old_rules_[old - before_.ops.data()];
     if (!rule.factors.empty() && rule.traits.kernel == Traits().kernel) BroadcastFills(op, *grown);
+    if (rule.traits.recurrent_state > 0) GrowFirstStates(op, rule);
     return op.type == "concat" ? GrowSiblings(op) : std::vector<Op>{};
   }
 
@@ -155,6 +156,19 @@ class Rebatcher {
       fill.values->resize(Elements(fill.type.shape));
       input = static_cast<TensorId>(graph_.tensors.size());
       graph_.tensors.push_back(std::move(fill));
+    }
+  }
+
+  // An exporter folds a recurrent layer's zero state into a constant of the old batch.
+  void GrowFirstStates(const Op& op, const Rule& rule) {
+    const auto batch = std::ranges::find(rule.factors, GemmRole::kRows, &Factor::role);
+    if (batch == rule.factors.end() || !batch->parts[0]) return;
+    for (int i = 1; i < rule.input_count; ++i) {
+      Tensor& state = graph_.tensors[op.inputs[i]];
+      const std::optional<Part>& part = batch->parts[i];
+      if (!part || state.role != Role::kConstant || !IsFloat(state.type.dtype)) continue;
+      state.type.shape[part->dim] = NewShape(op.inputs[0])[batch->parts[0]->dim];
+      state.values.reset();
     }
   }
 

@@ -70,6 +70,11 @@ double FusedScanRate(const Device& device, const Rule& rule) {
 
 double KernelSeconds(const Device& device, const Runtime& runtime, const Rule& rule,
                      const KernelWork& work, bool backward) {
+  if (const double steps = work.gemm.batch; rule.traits.recurrent_state > 0 && steps > 1) {
+    KernelWork step = {work.flops / steps, work.bytes / steps, work.gemm};
+    step.gemm.batch = 1;
+    return steps * KernelSeconds(device, runtime, rule, step, backward);
+  }
   const double memory = device.MemorySeconds(work.bytes);
   const double thin = work.flops / (device.f32_flops * device.thin_factor);
   if (work.plain_launches > 0) {  // Some do arithmetic, and others move bytes.

@@ -120,6 +120,28 @@ absl::Status GroupedLinear(OpBuilder& op) {
   return Yield(op, dims);
 }
 
+// ONNX's. Each row of [rows, in] goes through all the weights [groups, in, out] that its row of a
+// third input [rows, k] names, to [rows, k, out]. A fourth input is each group's bias.
+absl::Status GroupedMatmul(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(1, 3, 3));
+  SW_RETURN_IF_ERROR(op.NeedRank(2, 2, 2));
+  SW_RETURN_IF_ERROR(op.NeedIndices(2));
+  const bool transposed = op.Int("transB", 0) != 0;
+  const Dims choices = op.Input(2);
+  const Dims weight = op.Input(1);
+  const Dim& in = weight[transposed ? 2 : 1];
+  const Dim& out = weight[transposed ? 1 : 2];
+  SW_RETURN_IF_ERROR(op.Bind(0, {choices[0], in}));
+  SW_RETURN_IF_ERROR(BindIfGiven(op, 3, {weight[0], out}));
+  op.Set(Join(choices[0], choices[1]), GemmRole::kRows);
+  op.Set(out, GemmRole::kColumns);
+  op.Set(in, GemmRole::kInner);
+  op.Set(in, FactorKind::kSummed);
+  Multiplies(op);
+  op.traits().addend = 3;
+  return Yield(op, {choices[0], choices[1], out});
+}
+
 // A sparse mixture of perceptrons. Each row of [..., hidden] goes through the experts that `choice`
 // [..., k] names, and their results are added up, weighted by `scores` [..., k]. The first weights
 // are [experts, inner, hidden], or with a gate [experts, 2 x inner, hidden]; the second, [experts,
@@ -191,6 +213,7 @@ std::vector<OperatorInfo> ContractionOperators() {
       {"linear", "aten:linear mindspore:Dense", 2, 3, {}, Linear},
       {"flat_matmul", "paddle:mul", 2, 2, {}, FlatMatmul},
       {"grouped_linear", "", 3, 3, {}, GroupedLinear},
+      {"grouped_matmul", "onnx:GroupedMatMul", 3, 4, {}, GroupedMatmul},
       {"experts", "", 5, 7, {}, Experts},
       {"addmm", "aten:addmm aten:baddbmm paddle:addmm", 3, 3, {}, Addmm},
       {"einsum",

@@ -67,10 +67,39 @@ absl::Status FillLike(OpBuilder& op) {
   return FillDims(op, dims, DType::kF32);
 }
 
+absl::Status Draws(OpBuilder& op) {
+  op.Fold(nullptr);
+  for (const char* name : {"mean", "low", "high"}) op.Has(name);
+  op.traits().flops_per_element = 8;
+  return absl::OkStatus();
+}
+
 absl::Status Random(OpBuilder& op) {
   SW_RETURN_IF_ERROR(Fill(op));
-  op.Fold(nullptr);
-  op.traits().flops_per_element = 8;
+  return Draws(op);
+}
+
+// Each element may have its own distribution, which the input gives.
+absl::Status RandomLike(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(FillDims(op, op.Input(0), op.dtype(0)));
+  return Draws(op);
+}
+
+// Draws `sample_size` classes for each row of [batch, classes].
+absl::Status Multinomial(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2, 2));
+  SW_ASSIGN_OR_RETURN(const DType dtype, op.Type("dtype", DType::kI32));
+  op.Output({op.Input(0)[0], op.Whole(op.Int("sample_size", 1))}, dtype);
+  op.NoGradient(0);
+  return Draws(op);
+}
+
+// Ones on the diagonal `k`, in its input's shape.
+absl::Status EyeLike(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2, 2));
+  SW_RETURN_IF_ERROR(FillDims(op, op.Input(0, FactorKind::kWhole), op.dtype(0)));
+  op.Fold([k = op.Int("k", 0)](const Index& at) { return at[1] - at[0] == k ? 1.0 : 0.0; },
+          /*from_shapes=*/true);
   return absl::OkStatus();
 }
 
@@ -111,11 +140,20 @@ std::vector<OperatorInfo> GeneratorOperators() {
        {},
        FillLike},
       {"random",
-       "aten:rand aten:randn paddle:gaussian_random paddle:uniform_random",
+       "onnx:RandomNormal onnx:RandomUniform aten:rand aten:randn paddle:gaussian_random "
+       "paddle:uniform_random",
        0,
        0,
        {},
        Random},
+      {"random_like",
+       "onnx:Bernoulli onnx:RandomNormalLike onnx:RandomUniformLike",
+       1,
+       1,
+       {},
+       RandomLike},
+      {"multinomial", "onnx:Multinomial", 1, 1, {}, Multinomial},
+      {"eye_like", "onnx:EyeLike", 1, 1, {}, EyeLike},
       {"range",
        "onnx:Range aten:arange paddle:range mindspore:Range",
        0,

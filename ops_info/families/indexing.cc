@@ -195,6 +195,35 @@ absl::Status SearchSorted(OpBuilder& op) {
   return absl::OkStatus();
 }
 
+// Writes the second input into a cache, along `axis`, from a place that each sample may name.
+absl::Status UpdateCache(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2));
+  SW_RETURN_IF_ERROR(op.NeedRank(1, op.rank(0), op.rank(0)));
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-2, op.rank(0)));
+  if (axis == 0) return BadInput("axis 0 is the batch; use a later one");
+  const Dims dims = op.Input(0);
+  op.Set(dims[axis], FactorKind::kWhole);
+  Dims update = dims;
+  update[axis] = op.Whole(op.shape(1)[axis]);
+  SW_RETURN_IF_ERROR(op.Bind(1, update));
+  SW_RETURN_IF_ERROR(BindIfGiven(op, 2, {dims[0]}));
+  MovesData(op.traits());
+  return Yield(op, dims);
+}
+
+// Reverses the start of each sequence, whose length the second input gives.
+absl::Status ReverseSequence(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2));
+  SW_RETURN_IF_ERROR(op.NeedIndices(1));
+  SW_ASSIGN_OR_RETURN(const int batch, ResolveAxis(op.Int("batch_axis", 1), op.rank(0)));
+  SW_ASSIGN_OR_RETURN(const int time, ResolveAxis(op.Int("time_axis", 0), op.rank(0)));
+  const Dims dims = op.Input(0);
+  op.Set(dims[time], FactorKind::kWhole);
+  SW_RETURN_IF_ERROR(op.Bind(1, {dims[batch]}));
+  MovesData(op.traits());
+  return Yield(op, dims);
+}
+
 absl::Status ColumnEmbedding(OpBuilder& op) {
   const int table = IsFloat(op.dtype(0)) ? 0 : 1;
   SW_RETURN_IF_ERROR(op.NeedRank(table, 2, 2));
@@ -211,7 +240,8 @@ absl::Status ColumnEmbedding(OpBuilder& op) {
 }
 
 absl::Status OneHotOf(OpBuilder& op, Dims dims) {
-  SW_RETURN_IF_ERROR(op.NeedIndices(0));
+  if (op.framework() != Framework::kOnnx) SW_RETURN_IF_ERROR(op.NeedIndices(0));  // ONNX casts.
+  op.NoGradient(0);
   const int64_t depth = op.Int("depth", 0);
   if (depth < 1) return BadInput("it needs the attribute 'depth', of 1 or more");
   SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-1, static_cast<int>(dims.size()) + 1));
@@ -249,10 +279,22 @@ std::vector<OperatorInfo> IndexingOperators() {
       {"search_sorted", "", 2, 2, {}, SearchSorted},
       {"column_embedding", "paddle:lookup_table", 2, 2, {}, ColumnEmbedding},
       {"column_one_hot", "paddle:one_hot", 1, 1, {"depth"}, ColumnOneHot},
-      {"one_hot", "paddle:one_hot_v2 mindspore:OneHot", 1, 1, {"depth"}, OneHot},
+      {"one_hot",
+       "onnx:OneHot paddle:one_hot_v2 mindspore:OneHot",
+       1,
+       1,
+       {"depth", "dtype_of"},
+       OneHot},
       {"gather_nd", "onnx:GatherND paddle:gather_nd mindspore:GatherNd", 2, 2, {}, GatherNd},
-      {"scatter_elements", "onnx:ScatterElements aten:scatter", 3, 3, {}, ScatterElements},
+      {"scatter_elements",
+       "onnx:ScatterElements onnx:Scatter aten:scatter",
+       3,
+       3,
+       {},
+       ScatterElements},
       {"scatter_nd", "onnx:ScatterND", 3, 3, {}, ScatterNd},
+      {"update_cache", "onnx:TensorScatter", 2, 3, {}, UpdateCache},
+      {"reverse_sequence", "onnx:ReverseSequence", 2, 2, {}, ReverseSequence},
   };
 }
 

@@ -1,5 +1,7 @@
 // Operators that scale each element by statistics of its row. The row may be split, at the cost
 // of all-reducing those statistics.
+#include <algorithm>
+
 #include "ops_info/families/families.h"
 
 namespace shardwright {
@@ -136,6 +138,32 @@ absl::Status LpNorm(OpBuilder& op) {
   return Yield(op, dims);
 }
 
+absl::Status MeanVarianceNorm(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(std::vector<int> axes, op.Axes(op.rank(0)));
+  if (!op.Has("axes")) {
+    SW_RETURN_IF_ERROR(op.NeedRank(0, 4));
+    axes = {0, 2, 3};
+  }
+  const Dims dims = op.Input(0);
+  Dim row;
+  for (int d = 0; d < op.rank(0); ++d) {
+    if (axes.empty() || std::ranges::count(axes, d) > 0) row = Join(row, dims[d]);
+  }
+  Normalizes(op, row, 2);
+  op.traits().memory_passes = 1.5;
+  return Yield(op, dims);
+}
+
+// A one at the greatest element of each row, and zeros elsewhere.
+absl::Status Hardmax(OpBuilder& op) {
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(-1, op.rank(0)));
+  const int end = op.Int("through_last", 0) != 0 ? op.rank(0) : axis + 1;
+  const Dims dims = op.Input(0);
+  for (int d = axis; d < end; ++d) op.Set(dims[d], FactorKind::kWhole);
+  op.NoGradient(0);
+  return Yield(op, dims);
+}
+
 }  // namespace
 
 std::vector<OperatorInfo> NormalizationOperators() {
@@ -181,6 +209,8 @@ std::vector<OperatorInfo> NormalizationOperators() {
        {},
        InstanceNorm},
       {"lp_norm", "onnx:LpNormalization mindspore:L2Normalize", 1, 1, {}, LpNorm},
+      {"mean_variance_norm", "onnx:MeanVarianceNormalization", 1, 1, {}, MeanVarianceNorm},
+      {"hardmax", "onnx:Hardmax", 1, 1, {}, Hardmax},
   };
 }
 

@@ -155,6 +155,34 @@ absl::Status Fourier(OpBuilder& op) {
   return Yield(op, dims);
 }
 
+// A scan that is not linear, of so many operations a step.
+absl::Status Accumulate(OpBuilder& op, double flops) {
+  SW_ASSIGN_OR_RETURN(const int axis, op.Axis(0, op.rank(0)));
+  const Dims dims = op.Input(0);
+  op.Set(dims[axis], FactorKind::kWhole);
+  for (const char* name : {"reverse", "exclusive"}) op.Has(name);
+  op.traits() = {.saves = Saves::kInputsAndResult, .flops_per_element = flops};
+  return Yield(op, dims);
+}
+
+absl::Status CumulativeProduct(OpBuilder& op) { return Accumulate(op, 1); }
+absl::Status CumulativeLogSumExp(OpBuilder& op) { return Accumulate(op, 16); }
+
+// Of each matrix of [..., n, n], by an LU factorization: 2 n^3 / 3 operations.
+absl::Status Determinant(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 2));
+  Dims dims = op.NewDims(op.shape(0));
+  const int64_t n = op.shape(0).back();
+  dims[dims.size() - 2] = op.Whole(n);
+  SW_RETURN_IF_ERROR(op.Bind(0, dims));
+  dims.resize(dims.size() - 2);
+  op.traits() = {.saves = Saves::kInputsAndResult,
+                 .flops_per_element = 2 * static_cast<double>(n) / 3,
+                 .memory_passes = 2,  // The factors are written too.
+                 .extra_saved_bytes = static_cast<double>(DTypeBytes(op.dtype(0)))};
+  return Yield(op, dims);
+}
+
 }  // namespace
 
 std::vector<OperatorInfo> ReductionOperators() {
@@ -203,6 +231,9 @@ std::vector<OperatorInfo> ReductionOperators() {
        1,
        {"axis"},
        CumulativeSum},
+      {"cumprod", "onnx:CumProd", 1, 1, {"axis"}, CumulativeProduct},
+      {"log_cumsum_exp", "onnx:LogCumSumExp", 1, 1, {}, CumulativeLogSumExp},
+      {"det", "onnx:Det", 1, 1, {}, Determinant},
   };
 }
 

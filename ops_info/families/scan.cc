@@ -2,6 +2,7 @@
 // sequence is never split: each step needs the state before it.
 #include <algorithm>
 
+#include "base/text.h"
 #include "ops_info/families/families.h"
 
 namespace shardwright {
@@ -106,6 +107,73 @@ absl::Status GatedDeltaRule(OpBuilder& op) {
   return Yield(op, values);
 }
 
+// ONNX's causal convolution, of [batch, channels, sequence]. After the bias may come the steps that
+// went before, and its second result is those for the next call.
+absl::Status StatefulCausalConv(OpBuilder& op) {
+  for (const int input : {0, 1}) SW_RETURN_IF_ERROR(op.NeedRank(input, 3, 3));
+  const int64_t dilation = op.Int("dilation", 1);
+  if (dilation < 1) return BadInput("attribute dilation is ", dilation, ", but needs 1 or more");
+  const Dims x = op.Input(0);
+  const Dim taps = op.Whole(op.shape(1)[2]);
+  const Dims state = {x[0], x[1], op.Whole(SaturatingProduct(op.Size(taps) - 1, dilation))};
+  op.Set(x[2], FactorKind::kWhole);
+  SW_RETURN_IF_ERROR(op.Bind(1, {x[1], {}, taps}));
+  SW_RETURN_IF_ERROR(BindIfGiven(op, 2, {x[1]}));
+  SW_RETURN_IF_ERROR(BindIfGiven(op, 3, state));
+  op.Has("activation");
+  SW_RETURN_IF_ERROR(Scans(op, Scan::kConvolution, {x[0], x[2], x[1], taps}));
+  op.Output(x, op.dtype(0));
+  return Yield(op, state);
+}
+
+// ONNX's, of queries, keys and values [batch, sequence, heads x size]. Either the queries or the
+// values may have several heads for each of the keys'. A first state, decays and rates of writing
+// may follow. After the result come the last state, and that after each step.
+absl::Status LinearAttention(OpBuilder& op) {
+  for (const int input : {0, 1, 2}) SW_RETURN_IF_ERROR(op.NeedRank(input, 3, 3));
+  const std::string rule = op.Text("update_rule", "gateddelta");
+  if (rule != "linear" && rule != "gated" && rule != "delta" && rule != "gateddelta") {
+    return BadInput("update_rule is ", Quote(rule), "; use linear, gated, delta or gated_delta");
+  }
+  const int64_t query_count = op.Int("q_num_heads", 0);
+  const int64_t key_count = op.Int("kv_num_heads", 0);
+  const int64_t value_count = op.Int("v_num_heads", 0);
+  if (query_count < 1 || key_count < 1) {
+    return BadInput("it needs the attributes 'q_num_heads' and 'kv_num_heads', of 1 or more");
+  }
+  const Dim batch = op.NewDim(op.shape(0)[0]);
+  const Dim steps = op.Whole(op.shape(0)[1]);
+  const Dim key_heads = op.NewDim(key_count);
+  SW_ASSIGN_OR_RETURN(const Dim heads,
+                      InGroups(op, value_count > 0 ? value_count : query_count, key_heads));
+  const Dim& value_heads = value_count > 0 ? heads : key_heads;
+  const Dim key_size = op.Whole(op.shape(1)[2] / key_count);
+  const Dim value_size = op.Whole(op.shape(2)[2] / op.Size(value_heads));
+  const Dims state = {batch, value_heads, key_size, value_size};
+  SW_RETURN_IF_ERROR(
+      op.Bind(0, {batch, steps, Join(value_count > 0 ? key_heads : heads, key_size)}));
+  SW_RETURN_IF_ERROR(op.Bind(1, {batch, steps, Join(key_heads, key_size)}));
+  SW_RETURN_IF_ERROR(op.Bind(2, {batch, steps, Join(value_heads, value_size)}));
+  SW_RETURN_IF_ERROR(BindIfGiven(op, 3, state));
+  const int decay = InputAt(op, 4);
+  const bool by_channel =
+      decay != kNone && op.rank(decay) == 3 && op.shape(decay)[2] != op.Size(value_heads);
+  SW_RETURN_IF_ERROR(
+      BindIfGiven(op, 4, {batch, steps, by_channel ? Join(value_heads, key_size) : value_heads}));
+  if (const int rate = InputAt(op, 5); rate != kNone) {
+    SW_RETURN_IF_ERROR(op.Broadcast(rate, {batch, steps, value_heads}));
+  }
+  op.Has("chunk_size");
+  const Scan kind =
+      by_channel ? Scan::kChannelDelta : (rule.ends_with("delta") ? Scan::kDelta : Scan::kChunked);
+  SW_RETURN_IF_ERROR(Scans(op, kind, {batch, steps, heads, key_size, value_size}, kDeltaRuleChunk));
+  const DType kept = op.dtype(std::max(InputAt(op, 3), 0));
+  op.Output({batch, steps, Join(heads, value_size)}, op.dtype(0));
+  op.Output(state, kept);
+  op.Output({batch, steps, value_heads, key_size, value_size}, kept);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 std::vector<OperatorInfo> ScanOperators() {
@@ -114,6 +182,8 @@ std::vector<OperatorInfo> ScanOperators() {
       {"selective_scan", "", 7, 8, {}, SelectiveScan},
       {"chunked_scan", "", 7, 7, {}, ChunkedScan},
       {"gated_delta_rule", "", 5, 5, {}, GatedDeltaRule},
+      {"stateful_causal_conv", "onnx:CausalConvWithState", 2, 4, {}, StatefulCausalConv},
+      {"linear_attention", "onnx:LinearAttention", 3, 6, {}, LinearAttention},
   };
 }
 

@@ -175,6 +175,19 @@ absl::Status Pad(OpBuilder& op) {
   return Yield(op, dims);
 }
 
+// Crops or pads `axes` about their middles, to `shape`.
+absl::Status CenterCropPad(OpBuilder& op) {
+  const std::vector<int64_t> sizes = op.Ints("shape");
+  if (sizes.empty()) return BadInput("it needs the attribute 'shape'");
+  SW_ASSIGN_OR_RETURN(const std::vector<int> axes, AxesOrLeading(op, sizes.size()));
+  Dims dims = op.Input(0);
+  for (size_t i = 0; i < axes.size(); ++i) {
+    if (sizes[i] != op.shape(0)[axes[i]]) dims[axes[i]] = op.Whole(sizes[i]);
+  }
+  MovesData(op.traits());
+  return Yield(op, dims);
+}
+
 absl::Status Expand(OpBuilder& op) {
   if (!op.Has("shape")) return BadInput("it needs the attribute 'shape'");
   Shape to;
@@ -244,6 +257,7 @@ std::vector<OperatorInfo> SlicingOperators() {
        {"starts", "ends", "axes", "steps"},
        Slice},
       {"pad", "onnx:Pad", 1, 1, {"pads", "", "axes"}, Pad},
+      {"center_crop_pad", "onnx:CenterCropPad", 1, 1, {"shape"}, CenterCropPad},
       {"expand",
        "onnx:Expand aten:expand paddle:expand_v2 mindspore:BroadcastTo",
        1,

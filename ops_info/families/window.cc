@@ -119,6 +119,116 @@ absl::Status Convolve(OpBuilder& op, bool transposed) {
 absl::Status Conv(OpBuilder& op) { return Convolve(op, false); }
 absl::Status ConvTranspose(OpBuilder& op) { return Convolve(op, true); }
 
+// A convolution whose every tap is moved by an offset, the third input. A bias and a mask that
+// scales each tap may follow. The taps are gathered into a matrix, which the weight multiplies.
+absl::Status DeformConv(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 3));
+  SW_RETURN_IF_ERROR(op.NeedRank(1, op.rank(0), op.rank(0)));
+  const Shape& weight = op.shape(1);
+  const int64_t groups = op.Int("group", 1);
+  const int64_t offset_groups = op.Int("offset_group", 1);
+  if (groups < 1 || offset_groups < 1 || weight[0] % groups != 0) {
+    return BadInput("group=", groups, " and offset_group=", offset_groups,
+                    " must divide the channels");
+  }
+  op.Has("kernel_shape");
+  SW_ASSIGN_OR_RETURN(const Shape space, Slide(op, Space(weight), false));
+  // Groups of offsets cut the channels in their own way.
+  const bool shared = offset_groups == 1;
+  const Dim batch = op.NewDim(op.shape(0)[0]);
+  const Dim group = op.NewDim(groups, shared ? FactorKind::kFree : FactorKind::kWhole);
+  const Dim to = op.NewDim(weight[0] / groups);
+  const Dim from = op.NewDim(weight[1], shared ? FactorKind::kSummed : FactorKind::kWhole);
+  const Dims in_space = op.NewDims(Space(op.shape(0)), FactorKind::kWhole);
+  const Dims out_space = op.NewDims(space, FactorKind::kWhole);
+  const Dims kernel = op.NewDims(Space(weight), FactorKind::kWhole);
+  const Dim taps = op.Whole(SaturatingProduct(offset_groups, Elements(Space(weight))));
+  op.Set(group, GemmRole::kBatch);
+  op.Set(batch, GemmRole::kRows);
+  op.Set(to, GemmRole::kColumns);
+  op.Set(from, GemmRole::kInner);
+  for (const Dim& dim : out_space) op.Set(dim, GemmRole::kRows);
+  for (const Dim& dim : kernel) op.Set(dim, GemmRole::kInner);
+  SW_RETURN_IF_ERROR(op.Bind(0, WithSpace({batch, Join(group, from)}, in_space)));
+  SW_RETURN_IF_ERROR(op.Bind(1, WithSpace({Join(group, to), from}, kernel)));
+  SW_RETURN_IF_ERROR(
+      op.Bind(2, WithSpace({batch, Join(taps, op.Whole(std::ssize(space)))}, out_space)));
+  SW_RETURN_IF_ERROR(BindIfGiven(op, 3, {Join(group, to)}));
+  SW_RETURN_IF_ERROR(BindIfGiven(op, 4, WithSpace({batch, taps}, out_space)));
+  const double gathered =
+      ElementsOf(op, kernel) * ElementsOf(op, out_space) / std::max(1.0, ElementsOf(op, in_space));
+  op.traits() = {.kernel = Kernel::kConvolution,
+                 .addend = InputAt(op, 3),
+                 .scratch_bytes = gathered * DTypeBytes(op.dtype(0))};
+  return Yield(op, WithSpace({batch, Join(group, to)}, out_space));
+}
+
+// Adds up blocks [batch, channels x block, blocks] where they lie in an image.
+absl::Status ColumnsToImage(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 3, 3));
+  const size_t n = op.Ints("image_shape").size();
+  if (n == 0 || !op.Has("block_shape")) {
+    return BadInput("it needs the attributes 'image_shape' and 'block_shape'");
+  }
+  SW_ASSIGN_OR_RETURN(const Shape image, PerAxis(op, "image_shape", n, 1));
+  SW_ASSIGN_OR_RETURN(const Shape block, PerAxis(op, "block_shape", n, 1));
+  const Dim batch = op.NewDim(op.shape(0)[0]);
+  const Dim channels = op.NewDim(op.shape(0)[1] / Elements(block));
+  SW_RETURN_IF_ERROR(
+      op.Bind(0, {batch, Join(channels, op.Whole(Elements(block))), op.Whole(op.shape(0)[2])}));
+  for (const char* name : {"strides", "pads", "dilations"}) op.Has(name);
+  op.traits() = {.linearity = Linearity::kJoint, .saves = Saves::kNothing};
+  return Yield(op, WithSpace({batch, channels}, op.NewDims(image, FactorKind::kWhole)));
+}
+
+// Puts each element where its index says. An index counts through the whole result, so nothing can
+// be split unless `from_pool` says that it came from a max pool, and stays in its own image.
+absl::Status MaxUnpool(OpBuilder& op) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 3));
+  SW_RETURN_IF_ERROR(op.NeedIndices(1));
+  const std::vector<int64_t> stated = op.Ints("output_shape");
+  Shape space;
+  if (stated.size() == op.rank(0)) {
+    space.assign(stated.begin() + 2, stated.end());
+    for (const char* name : {"kernel_shape", "strides", "pads"}) op.Has(name);
+  } else {
+    if (!op.Has("kernel_shape")) return BadInput("it needs the attribute 'kernel_shape'");
+    SW_ASSIGN_OR_RETURN(const Shape kernel, PerAxis(op, "kernel_shape", op.rank(0) - 2, 1));
+    SW_ASSIGN_OR_RETURN(space, Slide(op, kernel, true));
+  }
+  const Dims in = op.Input(0, op.Int("from_pool", 0) != 0 ? FactorKind::kFree : FactorKind::kWhole);
+  SW_RETURN_IF_ERROR(op.Bind(1, in));
+  MovesData(op.traits());
+  return Yield(op, WithSpace({in[0], in[1]}, op.NewDims(space, FactorKind::kWhole)));
+}
+
+// Between [batch, channels x block x block, height, width] and the same with the blocks in space.
+// The channels come last among the three, unless the mode is CRD. The blocks do not overlap, so
+// space can be split between them.
+absl::Status ShufflePixels(OpBuilder& op, bool to_space) {
+  SW_RETURN_IF_ERROR(op.NeedRank(0, 4, 4));
+  const int64_t size = op.Int("blocksize", 0);
+  if (size < 1 || size > kLargestWindowNumber) {
+    return BadInput("it needs the attribute 'blocksize', from 1 to 2^28");
+  }
+  const Shape& in = op.shape(0);
+  const Dim batch = op.NewDim(in[0]);
+  const Dim channels = op.NewDim(to_space ? in[1] / (size * size) : in[1]);
+  const Dim height = op.NewDim(to_space ? in[2] : in[2] / size);
+  const Dim width = op.NewDim(to_space ? in[3] : in[3] / size);
+  const Dim block = op.Whole(size * size);
+  const bool channels_first = op.Text("mode", "dcr") == "crd";
+  const Dims deep = {batch, channels_first ? Join(channels, block) : Join(block, channels), height,
+                     width};
+  const Dims wide = {batch, channels, Join(height, op.Whole(size)), Join(width, op.Whole(size))};
+  SW_RETURN_IF_ERROR(op.Bind(0, to_space ? deep : wide));
+  MovesData(op.traits());
+  return Yield(op, to_space ? wide : deep);
+}
+
+absl::Status DepthToSpace(OpBuilder& op) { return ShufflePixels(op, true); }
+absl::Status SpaceToDepth(OpBuilder& op) { return ShufflePixels(op, false); }
+
 enum class Pooling : uint8_t { kAverage, kMax, kNorm, kAverageGradient };
 
 absl::Status Pool(OpBuilder& op, Pooling pooling, bool global) {
@@ -227,6 +337,11 @@ std::vector<OperatorInfo> WindowOperators() {
        3,
        {},
        ConvTranspose},
+      {"deform_conv", "onnx:DeformConv", 3, 5, {}, DeformConv},
+      {"col2im", "onnx:Col2Im", 1, 1, {"image_shape", "block_shape"}, ColumnsToImage},
+      {"max_unpool", "onnx:MaxUnpool", 2, 2, {"output_shape"}, MaxUnpool},
+      {"depth_to_space", "onnx:DepthToSpace", 1, 1, {}, DepthToSpace},
+      {"space_to_depth", "onnx:SpaceToDepth", 1, 1, {}, SpaceToDepth},
       PoolEntry("max_pool", "onnx:MaxPool aten:max_pool2d mindspore:MaxPool", Pooling::kMax),
       PoolEntry("average_pool", "onnx:AveragePool aten:avg_pool2d mindspore:AvgPool",
                 Pooling::kAverage),

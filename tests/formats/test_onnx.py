@@ -128,19 +128,24 @@ def test_unknown_operators(cli, write):
 
 
 def test_onnx_types_the_standard_operators_that_we_lack(cli, write):
-    nodes = [helper.make_node("Det", ["x"], ["d"]), helper.make_node("Relu", ["d"], ["y"])]
+    nodes = [
+        helper.make_node("DynamicQuantizeLinear", ["x"], ["q", "scale", "zero"]),
+        helper.make_node("MatMulInteger", ["q", "q"], ["p"]),
+        helper.make_node("Relu", ["p"], ["y"]),
+    ]
     result = cli.json("inspect", write(model(nodes, [tensor("x", [5, 3, 3])], [tensor("y", None)])))
-    assert (result["unknown_ops"], result["outputs"][0]["shape"]) == (["Det"], ["5"])
+    assert result["unknown_ops"] == ["DynamicQuantizeLinear", "MatMulInteger"]
+    assert result["outputs"][0]["shape"] == ["5", "3", "3"]
 
 
 def test_an_unknown_operator_with_an_unnamed_batch_and_a_result_left_out(cli, write):
     nodes = [
-        helper.make_node("RNN", ["x", "w", "r"], ["", "h"], hidden_size=3, layout=1),
-        helper.make_node("Relu", ["h"], ["y"]),
+        helper.make_node("DynamicQuantizeLinear", ["x"], ["q", "", "zero"]),
+        helper.make_node("Sub", ["q", "zero"], ["y"]),
     ]
-    inputs = [tensor("x", [None, 7, 4]), tensor("w", [1, 3, 4]), tensor("r", [1, 3, 3])]
+    inputs = [tensor("x", [None, 7, 4])]
     result = cli.json("inspect", write(model(nodes, inputs, [tensor("y", None)])), "--batch 24")
-    assert result["outputs"][0]["shape"] == ["24", "1", "3"]
+    assert result["outputs"][0]["shape"] == ["24", "7", "4"]
 
 
 def test_the_constants_of_an_exported_group_norm_are_no_parameters(cli, write):

@@ -132,6 +132,11 @@ def test_a_norm_takes_the_last_axis_whatever_its_scale(cli, save, kind):
     assert split_rows(cli, save(own)) == {"S(2)"}
 
 
+def unknown(x, **attributes):
+    codes = node("DynamicQuantizeLinear", [x], ["codes", "scale", "zero"], **attributes)
+    return [codes, node("Cast", ["codes"], ["y"], to=TensorProto.FLOAT)]
+
+
 def test_defaults_are_those_of_the_opset(shape_of):
     assert shape_of(model([node("Concat", ["x", "x"], ["y"])], [2, 3], opset=1)) == [2, 6]
     nodes = [
@@ -140,11 +145,18 @@ def test_defaults_are_those_of_the_opset(shape_of):
         node("STFT", ["x", "step", "", "size"], ["y"]),
     ]
     assert shape_of(model(nodes, [1, 128, 1])) == [1, 15, 9, 2]
+    nodes[-1].output[0] = "spectrum"  # ONNX itself now has to follow the shapes.
+    nodes += unknown("spectrum")
+    assert shape_of(model(nodes, [1, 128, 1])) == [1, 15, 9, 2]
+    for opset, shape in ((17, [2, 5, 6, 2]), (20, [2, 8, 4, 2])):
+        assert (
+            shape_of(model([node("DFT", ["x"], ["y"], onesided=1)], [2, 8, 6, 1], opset)) == shape
+        )
 
 
 def test_an_attribute_of_a_later_opset_is_not_passed_over(cli, save, shape_of):
-    assert shape_of(model([node("Det", ["x"], ["y"])], [2, 3, 3], opset=999)) == [2]
-    later = model([node("Det", ["x"], ["y"], keepdims=1)], [2, 3, 3], opset=999)
+    assert shape_of(model(unknown("x"), [2, 3], opset=999)) == [2, 3]
+    later = model(unknown("x", axis=1), [2, 3], opset=999)
     assert "is not declared" in cli.error("inspect", save(later))
 
 

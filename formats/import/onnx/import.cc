@@ -36,14 +36,20 @@ std::string TypeOf(const NodeProto& node) {
       node.input(1).empty()) {
     return "onnx:Min";
   }
-  // Attention with a cache, or with its scores as a result, is not the fused operator that we know.
-  if (node.op_type() == "Attention" && (CountOf(node.input()) > 4 || CountOf(node.output()) > 1)) {
-    return "onnx:cached.Attention";
-  }
   const bool plain = InDefaultDomain(node.domain()) ||
                      (node.domain() == "com.microsoft" &&
                       (node.op_type().ends_with("Grad") || node.op_type() == "Gelu"));
   return Printable(absl::StrCat("onnx:", plain ? "" : node.domain() + ".", node.op_type()));
+}
+
+// What our operator calls an attribute that names an element type; empty for any other attribute.
+std::string_view TypeAttribute(const v1::Op& op, std::string_view name) {
+  if (name != "to" && name != "dtype" && name != "output_dtype" && name != "output_datatype") {
+    return {};
+  }
+  if (FindOperator(op.type(), op.inputs_size()) == nullptr) return {};
+  // A job's float type replaces a `dtype`, but leaves quantized codes as they are.
+  return name == "to" || op.type() == "onnx:QuantizeLinear" ? name : "dtype";
 }
 
 bool IsFloat(const v1::Tensor& tensor) {
@@ -104,6 +110,7 @@ class Importer {
 
  private:
   void AddStored(v1::Tensor tensor, bool weight) {
+    stored_types_[tensor.name()] = tensor.dtype();
     if (weight && IsFloat(tensor)) tensor.clear_values();
     *(weight && IsFloat(tensor) ? to_.add_parameters() : to_.add_constants()) = std::move(tensor);
   }
@@ -218,9 +225,10 @@ class Importer {
 
   static absl::Status AddAttribute(const AttributeProto& attribute, v1::Op& op) {
     const std::string name = Printable(attribute.name());
-    if (name == "to" && op.type() == "onnx:Cast") {
+    if (const std::string_view own = TypeAttribute(op, name); !own.empty()) {
+      if (name == "output_dtype" && attribute.i() == 0) return absl::OkStatus();  // Its default.
       SW_ASSIGN_OR_RETURN(const std::string dtype, OnnxDType(attribute.i()));
-      SetText(op, name, dtype);
+      SetText(op, own, dtype);
     } else if (attribute.has_t() && op.type() == "onnx:ConstantOfShape") {
       SW_ASSIGN_OR_RETURN(const v1::Tensor value, FromOnnxTensor(name, attribute.t()));
       SetText(op, "dtype", value.dtype());
@@ -243,14 +251,42 @@ class Importer {
   // Where this opset's meaning is not that of our operator.
   static void ApplyOpset(int64_t opset, v1::Op& op) {
     const bool old_softmax =
-        opset < 13 && (op.type() == "onnx:Softmax" || op.type() == "onnx:LogSoftmax");
+        opset < 13 && (op.type() == "onnx:Softmax" || op.type() == "onnx:LogSoftmax" ||
+                       op.type() == "onnx:Hardmax");
     if (old_softmax) SetNumbers(op, "through_last", {1});
     const bool old_prelu = opset < 7 && op.type() == "onnx:PRelu";
     const bool old_concat = opset < 4 && op.type() == "onnx:Concat";
-    if ((old_softmax || old_prelu || old_concat) && !op.attrs().contains("axis")) {
+    const bool old_dft = opset < 20 && op.type() == "onnx:DFT";
+    if ((old_softmax || old_prelu || old_concat || old_dft) && !op.attrs().contains("axis")) {
       SetNumbers(op, "axis", {1});
     }
     if (opset < 11 && op.type() == "onnx:Resize") op.set_type("onnx:Upsample");
+  }
+
+  // Names a result's float type where the file only implies it, so that a job's type replaces it.
+  void NameFloatType(v1::Op& op) const {
+    constexpr std::string_view kSingle[] = {
+        "onnx:BlackmanWindow",  "onnx:DequantizePacked", "onnx:HammingWindow", "onnx:HannWindow",
+        "onnx:MelWeightMatrix", "onnx:RandomNormal",     "onnx:RandomUniform"};
+    if (op.attrs().contains("dtype")) return;
+    if (std::ranges::count(kSingle, op.type()) > 0) SetText(op, "dtype", "f32");
+    if (op.type() == "onnx:DequantizeLinear" && op.inputs_size() > 1 &&
+        stored_types_.contains(op.inputs(1))) {
+      SetText(op, "dtype", stored_types_.at(op.inputs(1)));
+    }
+  }
+
+  // What an operator's rule needs to know of its neighbours.
+  void NoteNeighbours(const NodeProto& node, v1::Op& op) {
+    if (op.type() == "onnx:MaxPool" && node.output_size() > 1) pool_indices_.insert(node.output(1));
+    if (op.type() == "onnx:MaxUnpool" && node.input_size() > 1 &&
+        pool_indices_.contains(node.input(1))) {
+      SetNumbers(op, "from_pool", {1});
+    }
+    if (op.type() == "onnx:QuantizeLinear" && node.output_size() == 1 &&
+        uses_.IsDequantized(node.output(0))) {
+      SetNumbers(op, "straight_through", {1});
+    }
   }
 
   // A strided convolution's gradient has several possible sizes, and training graphs say which only
@@ -292,6 +328,8 @@ class Importer {
       SW_RETURN_IF_ERROR(AddAttribute(attribute, op));
     }
     ApplyOpset(OpsetOf(node, model_), op);
+    NameFloatType(op);
+    NoteNeighbours(node, op);
     if (to_.holds_backward() &&
         (op.type() == "onnx:ConvTranspose" || op.type() == "onnx:AveragePoolGrad")) {
       SizeGradient(node, op);
@@ -310,7 +348,8 @@ class Importer {
   v1::Graph to_;
   absl::flat_hash_map<std::string_view, const onnx::TensorProto*> initializers_;
   absl::flat_hash_map<std::string_view, const onnx::ValueInfoProto*> declared_;
-  absl::flat_hash_set<std::string_view> listed_inputs_, unknown_results_;
+  absl::flat_hash_set<std::string_view> listed_inputs_, unknown_results_, pool_indices_;
+  absl::flat_hash_map<std::string, std::string> stored_types_;
   absl::flat_hash_set<std::string> names_, weight_shapes_;
 };
 
@@ -344,10 +383,9 @@ absl::Status Complete(onnx::ModelProto& model) {
   };
   if (std::ranges::none_of(model.graph().node(), unknown)) return absl::OkStatus();
   for (NodeProto& node : *model.mutable_graph()->mutable_node()) {
-    if (!unknown(node)) continue;
     // Its shapes would be those of the older operator, so only declared ones count.
-    if (IsOfLaterOpset(OpsetOf(node, model), node)) return absl::OkStatus();
-    AddDefaults(OpsetOf(node, model), node);
+    if (unknown(node) && IsOfLaterOpset(OpsetOf(node, model), node)) return absl::OkStatus();
+    if (unknown(node) || node.op_type() == "STFT") AddDefaults(OpsetOf(node, model), node);
   }
   // ONNX follows only the sizes that have a name.
   for (onnx::ValueInfoProto& input : *model.mutable_graph()->mutable_input()) {

@@ -11,6 +11,8 @@ bool IsAnyOf(const onnx::NodeProto& node, std::initializer_list<std::string_view
   return std::ranges::count(types, node.op_type()) > 0;
 }
 
+bool IsRecurrent(const onnx::NodeProto& node) { return IsAnyOf(node, {"GRU", "LSTM", "RNN"}); }
+
 bool IsBackward(const onnx::NodeProto& node) {
   return absl::StrContains(node.op_type(), "Grad") || node.op_type().ends_with("Optimizer") ||
          node.domain().ends_with("training");
@@ -67,12 +69,16 @@ bool OnnxUses::IsWeight(std::string_view tensor) const {
     const onnx::NodeProto& node = graph_.node(n);
     if (n >= first_backward_ || n <= std::exchange(before, n)) return false;
     if (input == 0 && node.output_size() > 0 &&
-        IsAnyOf(node, {"Identity", "Transpose", "Reshape", "Cast"})) {
+        IsAnyOf(node, {"Identity", "Transpose", "Reshape", "Cast", "QuantizeLinear",
+                       "DequantizeLinear"})) {
       tensor = node.output(0);
       continue;
     }
     if (input == 0) return node.op_type() == "Gather";
-    return IsAnyOf(node, {"Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"}) ||
+    if (IsRecurrent(node)) return input <= 3 || input == 7;
+    if (node.op_type() == "DeformConv") return input == 1 || input == 3;
+    if (node.op_type() == "CausalConvWithState") return input <= 2;
+    return IsAnyOf(node, {"Conv", "ConvTranspose", "Gemm", "GroupedMatMul", "MatMul", "PRelu"}) ||
            node.op_type().ends_with("Normalization");
   }
   return false;
@@ -81,9 +87,25 @@ bool OnnxUses::IsWeight(std::string_view tensor) const {
 bool OnnxUses::IsSetting(std::string_view tensor) const {
   return uses_.contains(tensor) && std::ranges::all_of(uses_.at(tensor), [&](const Use& use) {
            const onnx::NodeProto& node = graph_.node(use.node);
+           // A first state that is stored with its batch is the zeros that an exporter has folded.
+           if (IsRecurrent(node)) return use.input == 5 || use.input == 6;
            return node.op_type() == "Range" ||
-                  (use.input > 0 && IsAnyOf(node, {"Resize", "Upsample", "Dropout"}));
+                  (use.input > 0 && IsAnyOf(node, {"Resize", "Upsample", "Dropout", "OneHot"}));
          });
+}
+
+bool OnnxUses::IsDequantized(std::string_view tensor) const {
+  for (int before = -1; uses_.contains(tensor);) {
+    const auto [n, input] = uses_.at(tensor).front();
+    const onnx::NodeProto& node = graph_.node(n);
+    if (input != 0 || node.output_size() == 0 || n <= std::exchange(before, n)) return false;
+    if (!IsAnyOf(node, {"Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze",
+                        "Clip", "MaxPool"})) {
+      return node.op_type() == "DequantizeLinear";
+    }
+    tensor = node.output(0);
+  }
+  return false;
 }
 
 bool OnnxUses::IsOnlyReadBackward(std::string_view tensor) const {

@@ -29,6 +29,8 @@ class OnnxUses {
   bool IsWeight(std::string_view tensor) const;
   // It only ever sets up an operator, as the scales of a Resize do.
   bool IsSetting(std::string_view tensor) const;
+  // Its first reader, past any that only move or clip elements, is a DequantizeLinear.
+  bool IsDequantized(std::string_view tensor) const;
   // Nothing in the forward pass reads it, as is so of the optimizer's state.
   bool IsOnlyReadBackward(std::string_view tensor) const;
 
