@@ -4,8 +4,6 @@
 #include <map>
 #include <tuple>
 
-#include "absl/strings/str_format.h"
-
 namespace shardwright {
 namespace {
 
@@ -62,7 +60,6 @@ double WireSeconds(const Timing& timing) {
   return timing.predict(ideal);
 }
 
-// By how many times the timings beat the link's bandwidth; 0 if none clearly does.
 double Excess(const std::vector<Timing>& timings) {
   double most = 0;
   for (const Timing& timing : timings) {
@@ -77,30 +74,23 @@ double Excess(const std::vector<Timing>& timings) {
   return most;
 }
 
-void WarnOfIdleDevices(const std::vector<Timing>& timings, int64_t node_size, Warnings& warnings) {
-  int64_t fewest = node_size;
-  for (const Timing& timing : timings) {
-    fewest = std::min(fewest, timing.transfer->groups * timing.transfer->devices_in_a_node());
-  }
-  if (fewest == node_size) return;
-  warnings.push_back(absl::StrFormat(
-      "a test between nodes used %d of a node's %d devices; assumed a network card for each "
-      "device. "
-      "Give `nvidia-smi topo -m`, which counts the cards, or a test on all the devices",
-      fewest, node_size));
-}
-
 }  // namespace
 
-std::set<std::string_view> HeldLinkConstants(const std::vector<Timing>& timings,
-                                             const Cluster& cluster, LinkFacts facts,
-                                             Warnings& warnings) {
+LinkEvidence EvidenceOf(const std::vector<Timing>& timings, const Cluster& cluster,
+                        LinkFacts facts) {
   const bool between = timings[0].transfer->nodes > 1;
-  const std::string_view place = between ? "between nodes" : "in a node";
-  const double rate = cluster.levels[between ? 1 : 0].link.bytes_per_second / 1e9;
-  std::set<std::string_view> held = {facts.stated_bandwidth ? "gigabytes_per_second"
-                                                            : "efficiency"};
   const std::set<CollectiveKind> kinds = KindsThatShowBandwidth(timings);
+  const auto is_small = [](const Timing& t) { return t.transfer->bytes <= kSmallCollectiveBytes; };
+  LinkEvidence evidence{
+      .between_nodes = between,
+      .gigabytes_per_second = cluster.levels[between ? 1 : 0].link.bytes_per_second / 1e9,
+      .shows_bandwidth = !kinds.empty(),
+      .shows_latency = std::ranges::any_of(timings, is_small),
+      .node_size = cluster.levels[0].size,
+      .devices_used = cluster.levels[0].size,
+      .excess = facts.stated_bandwidth ? Excess(timings) : 0,
+      .held = {facts.stated_bandwidth ? "gigabytes_per_second" : "efficiency"}};
+  std::set<std::string_view>& held = evidence.held;
   if (!kinds.contains(CollectiveKind::kAllReduce)) {
     held.insert({"all_reduce_factor", "switch_reduction_efficiency"});
   }
@@ -108,29 +98,14 @@ std::set<std::string_view> HeldLinkConstants(const std::vector<Timing>& timings,
   if (!kinds.contains(CollectiveKind::kSendRecv)) held.insert("send_factor");
   if (kinds.empty()) {
     held.insert({"gigabytes_per_second", "efficiency", "fill_share", "pair_factor", "pair_decay"});
-    warnings.push_back(
-        absl::StrFormat("no collective %s is large enough to show the bandwidth, so it stays at "
-                        "%.4g GB/s a device; "
-                        "time sizes up to 1 GB",
-                        place, rate));
   } else if (between && !facts.known_cards) {
-    WarnOfIdleDevices(timings, cluster.levels[0].size, warnings);
+    for (const Timing& timing : timings) {
+      const int64_t used = timing.transfer->groups * timing.transfer->devices_in_a_node();
+      evidence.devices_used = std::min(evidence.devices_used, used);
+    }
   }
-  if (std::ranges::none_of(
-          timings, [](const Timing& t) { return t.transfer->bytes <= kSmallCollectiveBytes; })) {
-    held.insert({"latency_microseconds", "start_microseconds"});
-    warnings.push_back(absl::StrFormat(
-        "no collective %s is small enough to show the latency, so it was not fitted; time sizes "
-        "from 1 KB",
-        place));
-  }
-  if (const double excess = facts.stated_bandwidth ? Excess(timings) : 0; excess > 0) {
-    warnings.push_back(absl::StrFormat(
-        "collectives %s reach %.3g GB/s (%.0f Gbit/s) a device, but the stated bandwidth is %.3g "
-        "GB/s; correct it, or leave it out to have it fitted",
-        place, excess * rate, 8 * excess * rate, rate));
-  }
-  return held;
+  if (!evidence.shows_latency) held.insert({"latency_microseconds", "start_microseconds"});
+  return evidence;
 }
 
 }  // namespace shardwright

@@ -14,10 +14,20 @@ struct LinkFacts {
   bool known_cards;
 };
 
-// The fields of the link that a fit to `timings` must leave alone. Warns of what stays assumed, and
-// of timings that contradict a stated bandwidth. There is a timing at least, each with a transfer.
-std::set<std::string_view> HeldLinkConstants(const std::vector<Timing>& timings,
-                                             const Cluster& cluster, LinkFacts facts,
-                                             Warnings& warnings);
+// formats/text warns of what stays assumed, and of timings that contradict a stated bandwidth.
+struct LinkEvidence {
+  bool between_nodes;
+  double gigabytes_per_second;  // Of a device, before the fit.
+  bool shows_bandwidth, shows_latency;
+  // A node's devices, and the fewest of them that a test used. They differ only if that made the
+  // fit assume a network card for each.
+  int64_t node_size, devices_used;
+  double excess;  // By how many times the timings beat a stated bandwidth; 0 if none clearly does.
+  std::set<std::string_view> held;  // The fields of the link that the fit must leave alone.
+};
+
+// There is a timing at least, each with a transfer.
+LinkEvidence EvidenceOf(const std::vector<Timing>& timings, const Cluster& cluster,
+                        LinkFacts facts);
 
 }  // namespace shardwright

@@ -151,8 +151,9 @@ class Calibrator {
     FitOptions options{.evidence = evidence, .should_stop = should_stop_};
     if (evidence == Evidence::kCollectives) {
       const bool stated = start_.stated_bandwidth[timings[0].transfer->nodes > 1 ? 1 : 0];
-      options.held =
-          HeldLinkConstants(timings, cluster, {stated, start_.network_cards > 0}, warnings_);
+      const LinkEvidence link = EvidenceOf(timings, cluster, {stated, start_.network_cards > 0});
+      options.held = link.held;
+      std::ranges::move(WarningsOf(link), std::back_inserter(warnings_));
     }
     const Fit fit = FitConstants(timings, options, pool_);
     for (const Change& change : fit.changes) Apply(change, cluster);

@@ -106,7 +106,7 @@ void AddJob(const PreparedJob& job, const v1::Graph& graph, const v1::JobOptions
   if (absl::StatusOr<std::string> packed = PackGraph(graph); packed.ok()) {
     plan.set_graph_gzip(*std::move(packed));
   } else {
-    plan.add_warnings(At("the plan cannot hold its graph", packed.status()).message());
+    plan.add_warnings(At(kNoGraphWarning, packed.status()).message());
   }
   *plan.mutable_accuracy() = AccuracyToProto(job, plan.cost().step_seconds());
   AddWarnings(WarningsOf(job.job()), plan);

@@ -5,6 +5,7 @@ cc_part(
     name = "text",
     deps = [
         "//base",
+        "//calibration",
         "//costmodel/profiles",
         "//protos:messages",
         "//strategy",

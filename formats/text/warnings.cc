@@ -178,6 +178,37 @@ Warnings WarningsOf(const SearchCaveats& caveats) {
   return warnings;
 }
 
+Warnings WarningsOf(const LinkEvidence& link) {
+  Warnings warnings;
+  const std::string_view place = link.between_nodes ? "between nodes" : "in a node";
+  const double rate = link.gigabytes_per_second;
+  if (!link.shows_bandwidth) {
+    warnings.push_back(absl::StrFormat(
+        "no collective %s is large enough to show the bandwidth, so it stays at %.4g GB/s a "
+        "device; time sizes up to 1 GB",
+        place, rate));
+  }
+  if (link.devices_used < link.node_size) {
+    warnings.push_back(absl::StrFormat(
+        "a test between nodes used %d of a node's %d devices; assumed a network card for each "
+        "device. Give `nvidia-smi topo -m`, which counts the cards, or a test on all the devices",
+        link.devices_used, link.node_size));
+  }
+  if (!link.shows_latency) {
+    warnings.push_back(absl::StrFormat(
+        "no collective %s is small enough to show the latency, so it was not fitted; time sizes "
+        "from 1 KB",
+        place));
+  }
+  if (link.excess > 0) {
+    warnings.push_back(absl::StrFormat(
+        "collectives %s reach %.3g GB/s (%.0f Gbit/s) a device, but the stated bandwidth is %.3g "
+        "GB/s; correct it, or leave it out to have it fitted",
+        place, link.excess * rate, 8 * link.excess * rate, rate));
+  }
+  return warnings;
+}
+
 std::string Describe(const IdleAxis& axis) {
   const std::string degree = absl::StrCat(axis.name, "=", axis.size);
   if (!axis.op) {
@@ -203,6 +234,31 @@ std::string Describe(const WhatIf& what_if) {
 std::string DescribeBasis(const Accuracy& accuracy, const Cluster& cluster) {
   return DescribeEvidence(accuracy, cluster) +
          (accuracy.raised_by ? "; more for " + DescribeCause(*accuracy.raised_by) : "");
+}
+
+std::string DescribeMoreMemory(int64_t bytes) { return "twice the memory (" + Bytes(bytes) + ")"; }
+
+std::string DescribeIgnoredAttribute(std::string_view name) {
+  return "ignored the attribute " + Quote(name);
+}
+
+std::string DescribeShortTrace(int64_t micro_batches, int64_t all) {
+  return absl::StrCat("the trace has ", micro_batches, " of the ", all,
+                      " micro-batches; the others repeat the middle");
+}
+
+std::string DescribeForbiddenCosts(int count) {
+  return absl::StrCat("the answer pays the forbidden cost of 10^18 at ", count,
+                      " of its nodes and edges");
+}
+
+std::string DescribeSkippedNodes(int64_t nodes, const absl::Status& cause) {
+  return absl::StrCat("on ", nodes, " nodes, ", cause.message());
+}
+
+std::string DescribeEarlyAnswer(const std::optional<std::string>& server_error) {
+  return absl::StrCat(server_error ? "the server broke off: " + *server_error : kInterrupted,
+                      "; this is the best answer so far");
 }
 
 std::string DescribeChangedCost(const v1::Cost& saved, const v1::Cost& now) {

@@ -6,6 +6,7 @@ cc_part(
     deps = [
         "//base",
         "//formats/io",
+        "//formats/text",
         "//protos:service",
         "//service/api",
         "//service/flags",

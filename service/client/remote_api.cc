@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/io/digest.h"
+#include "formats/text/warnings.h"
 #include "shardwright/v1/planner_service.grpc.pb.h"
 
 namespace shardwright {
@@ -112,9 +113,8 @@ class RemoteApi : public Api {
         }));
     if (!latest) return absl::UnavailableError("the server ended the call without an answer");
     if (!latest->last()) {
-      latest->mutable_solution()->add_warnings(absl::StrCat(
-          Interrupted() ? "the search was interrupted" : "the server broke off: " + ending,
-          "; this is the best answer so far"));
+      latest->mutable_solution()->add_warnings(Interrupted() ? DescribeEarlyAnswer()
+                                                             : DescribeEarlyAnswer(ending));
     }
     return latest->solution();
   }

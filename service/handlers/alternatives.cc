@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/warnings.h"
 #include "graph/layout_text.h"
 #include "service/handlers/search.h"
 #include "strategy/space/layout_spec.h"
@@ -177,10 +178,8 @@ absl::StatusOr<v1::PlanResponse> SearchAgain(const v1::PlanRequest& request,
   SW_ASSIGN_OR_RETURN(const CallLimits own,
                       limits.Within(request.search(), CallLimits::Clock::now()));
   absl::StatusOr<v1::PlanResponse> found = SearchPlan(request, own, [](const v1::PlanProgress&) {});
-  const std::string warning =
-      "a search was cut short, so its time may be too high; raise --time-limit";
-  if (own.OutOfTime() && std::ranges::count(out.warnings(), warning) == 0) {
-    out.add_warnings(warning);
+  if (own.OutOfTime() && std::ranges::count(out.warnings(), kShortSearchWarning) == 0) {
+    out.add_warnings(kShortSearchWarning);
   }
   return found;
 }
@@ -216,9 +215,7 @@ absl::Status AddAlternatives(const v1::Plan& plan, const v1::PlanRequest& reques
   }
   std::ranges::stable_sort(ranked, {}, &Cell::Rank);
   for (Cell& cell : ranked) *out.add_alternatives() = std::move(cell.best);
-  if (ranked.empty() && !request.search().pins().empty()) {
-    out.add_warnings("the plan's own pins were kept, and may be what rules out other layouts");
-  }
+  if (ranked.empty() && !request.search().pins().empty()) out.add_warnings(kOwnPinsWarning);
   return absl::OkStatus();
 }
 

@@ -54,7 +54,7 @@ absl::StatusOr<Rule> RuleOf(const v1::DescribeOperatorRequest& request, Descript
   SW_ASSIGN_OR_RETURN(OpBuilder::Result result,
                       At(Printable(op.type), Describe(*info, op.attrs, inputs, usage)));
   for (const std::string& name : result.unread_attributes) {
-    out.add_warnings("ignored the attribute " + Quote(name));
+    out.add_warnings(DescribeIgnoredAttribute(name));
   }
   SetGradients(result.rule, std::vector<bool>(inputs.size(), training && !gradient));
   return std::move(result.rule);

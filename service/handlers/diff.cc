@@ -50,7 +50,7 @@ absl::StatusOr<v1::DiffResponse> LocalApi::Diff(const v1::DiffRequest& request) 
     }
   }
   if (saved[0] && saved[1] && sides[0]->plan().graph_gzip() != sides[1]->plan().graph_gzip()) {
-    warnings.emplace_back("the plans are for different graphs; operators are matched by name");
+    warnings.emplace_back(kOtherGraphWarning);
   }
   v1::DiffResponse response;
   v1::Difference& difference = *response.mutable_difference() = Compare(plans[0], plans[1]);

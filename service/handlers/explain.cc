@@ -50,15 +50,14 @@ absl::StatusOr<double> SearchForBetter(const v1::Plan& plan, v1::PlanRequest req
     return seconds;
   };
   if (!plan.has_search()) {
-    SW_ASSIGN_OR_RETURN(const double found,
-                        search(Explanation::LIMIT_UNSPECIFIED, "the plan that `plan` finds"));
+    SW_ASSIGN_OR_RETURN(const double found, search(Explanation::LIMIT_UNSPECIFIED, kSearchAdvice));
     best = std::min(best, found);
   }
   const int64_t bytes = SaturatingProduct(plan.cost().memory_limit_bytes(), 2);
   request.mutable_options()->clear_reserve_bytes();
   request.mutable_options()->set_memory_limit_bytes(bytes);
   SW_ASSIGN_OR_RETURN(const double roomy,
-                      search(Explanation::LIMIT_MEMORY, "twice the memory (" + Bytes(bytes) + ")"));
+                      search(Explanation::LIMIT_MEMORY, DescribeMoreMemory(bytes)));
   return roomy < best ? best - roomy : 0;
 }
 

@@ -34,9 +34,8 @@ absl::StatusOr<v1::ExportResponse> ExportTrace(const SavedPlan& saved) {
                       ListStepEvents(saved.job(), saved.evaluated.sharding, kMostPasses));
   v1::ExportResponse response = Plainly(ToChromeTrace(saved.plan, step_events));
   if (step_events.micro_batches < saved.plan.micro_batches()) {
-    response.add_warnings(absl::StrCat("the trace has ", step_events.micro_batches, " of the ",
-                                       saved.plan.micro_batches(),
-                                       " micro-batches; the others repeat the middle"));
+    response.add_warnings(
+        DescribeShortTrace(step_events.micro_batches, saved.plan.micro_batches()));
   }
   return response;
 }
@@ -117,8 +116,7 @@ absl::StatusOr<v1::ExportResponse> LocalApi::Export(const v1::ExportRequest& req
   SW_ASSIGN_OR_RETURN(v1::ExportResponse response, ExportOpened(request, format, *saved));
   AddWarnings(saved->warnings, response);
   if (!saved->warnings.empty() && (format == "megatron" || format == "torchtitan")) {
-    response.add_warnings(
-        "these settings and predictions are the file's own; `plan` finds current ones");
+    response.add_warnings(kOldSettingsWarning);
   }
   return response;
 }

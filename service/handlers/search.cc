@@ -137,7 +137,7 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
   if (text.ok()) {
     response.set_cost_graph(*std::move(text));
   } else {
-    plan.add_warnings(At("there is no cost graph to write", text.status()).message());
+    plan.add_warnings(At(kNoCostGraphWarning, text.status()).message());
   }
   return response;
 }

@@ -46,7 +46,7 @@ class Series {
 
   bool Stopped() {
     const bool stopped = limits_.OutOfTime();
-    if (stopped) Warn("the series was cut short");
+    if (stopped) Warn(kShortSeriesWarning);
     return stopped;
   }
 
@@ -109,7 +109,7 @@ class Scaler {
     if (point.ok()) return point->has_value() && (points_[nodes] = **point).fits();
     if (!absl::IsInvalidArgument(point.status())) return point.status();
     refusal_.Update(point.status());
-    series_.Warn(absl::StrCat("on ", nodes, " nodes, ", point.status().message()));
+    series_.Warn(DescribeSkippedNodes(nodes, point.status()));
     return false;
   }
 
@@ -124,11 +124,7 @@ class Scaler {
     }
     int64_t low = 0;
     int64_t high = std::ssize(counts);
-    if (high > kMostScanned) {
-      series_.Warn(
-          "the fewest nodes were found by bisection; a smaller count that divides the "
-          "model better may also fit");
-    }
+    if (high > kMostScanned) series_.Warn(kBisectionWarning);
     while (low < high) {
       const int64_t tried = std::ssize(counts) > kMostScanned ? (low + high) / 2 : low;
       SW_ASSIGN_OR_RETURN(const bool fits, Fits(counts[tried]));

@@ -33,13 +33,6 @@ void Describe(const solver::Answer& answer, v1::Solution& solution) {
   solution.mutable_assignment()->Assign(answer.assignment.begin(), answer.assignment.end());
 }
 
-int ForbiddenCount(const solver::IntegerProblem& problem, const std::vector<int>& assignment) {
-  int count = 0;
-  problem.ForEachCost(assignment,
-                      [&](int64_t cost) { count += cost == solver::kForbiddenCost ? 1 : 0; });
-  return count;
-}
-
 }  // namespace
 
 absl::StatusOr<v1::Solution> LocalApi::Solve(ByteStream bytes, const v1::SolveOptions& options,
@@ -86,13 +79,12 @@ absl::StatusOr<v1::Solution> LocalApi::Solve(ByteStream bytes, const v1::SolveOp
 
   Describe(answer, solution);
   if (answer.feasible && !answer.optimal() && (limits.cancelled() || limits.hurried())) {
-    warnings.emplace_back("the search was interrupted; this is the best answer so far");
+    warnings.push_back(DescribeEarlyAnswer());
   }
-  if (const int count = answer.feasible ? ForbiddenCount(problem, answer.assignment) : 0;
-      count > 0) {
-    warnings.push_back(absl::StrCat("the answer pays the forbidden cost of 10^18 at ", count,
-                                    " of its nodes and edges"));
-  }
+  int forbidden = 0;
+  const auto count = [&](int64_t cost) { forbidden += cost == solver::kForbiddenCost ? 1 : 0; };
+  if (answer.feasible) problem.ForEachCost(answer.assignment, count);
+  if (forbidden > 0) warnings.push_back(DescribeForbiddenCosts(forbidden));
   solution.mutable_improvements()->Add(improvements.begin(), improvements.end());
   AddWarnings(warnings, solution);
   solution.set_wall_seconds(seconds());
