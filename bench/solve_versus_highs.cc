@@ -71,9 +71,7 @@ void Compare(const std::string& path, double highs_limit) {
   const auto note = [&](const solver::Answer& answer) {
     if (std::exchange(cost, answer.cost) != answer.cost) reached = SecondsSince(start);
   };
-  CHECK(solver::SolveInteger(given, {.workers = PermittedCores(), .on_progress = note}, pool)
-            .value()
-            .optimal());
+  CHECK(solver::SolveInteger(given, {.workers = PermittedCores()}, pool, note).value().optimal());
   const double proved = SecondsSince(start);
 
   const solver::Reductions only_ties{.oversized = false,

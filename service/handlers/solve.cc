@@ -67,15 +67,12 @@ absl::StatusOr<v1::Solution> LocalApi::Solve(ByteStream bytes, const v1::SolveOp
     observer(solution);
   };
   ThreadPool pool(limits.threads);
-  SW_ASSIGN_OR_RETURN(const solver::Answer answer,
-                      solver::SolveInteger(problem,
-                                           {.gap = options.gap(),
-                                            .work_budget = budget * solver::kWorkPerSecond,
-                                            .seed = options.seed(),
-                                            .workers = limits.threads,
-                                            .should_stop = [&] { return limits.OutOfTime(); },
-                                            .on_progress = report},
-                                           pool));
+  const solver::SearchOptions search{.gap = options.gap(),
+                                     .work_budget = budget * solver::kWorkPerSecond,
+                                     .seed = options.seed(),
+                                     .workers = limits.threads,
+                                     .should_stop = [&] { return limits.OutOfTime(); }};
+  SW_ASSIGN_OR_RETURN(const solver::Answer answer, SolveInteger(problem, search, pool, report));
 
   Describe(answer, solution);
   if (answer.feasible && !answer.optimal() && (limits.cancelled() || limits.hurried())) {

@@ -1,9 +1,9 @@
 #include "strategy/solver/integer_solver.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/status.h"
-#include "strategy/solver/portfolio/search.h"
 
 namespace shardwright::solver {
 namespace {
@@ -16,18 +16,17 @@ std::vector<int> Smallest(const IntegerProblem& problem) {
     const auto rank = [&](int s) {
       return std::pair(counts ? problem.lists[node.usages][s] : 0, problem.lists[node.costs][s]);
     };
-    int& best = assignment.emplace_back(0);
-    for (int s = 1; s < problem.lists[node.costs].size(); ++s) {
-      best = rank(s) < rank(best) ? s : best;
-    }
+    const auto count = static_cast<int>(problem.lists[node.costs].size());
+    assignment.push_back(std::ranges::min(std::views::iota(0, count), {}, rank));
   }
   return assignment;
 }
 
 class IntegerSolver {
  public:
-  IntegerSolver(const IntegerProblem& problem, const IntegerOptions& options, ThreadPool& pool)
-      : problem_(problem), options_(options), pool_(pool) {}
+  IntegerSolver(const IntegerProblem& problem, const SearchOptions& options, ThreadPool& pool,
+                const AnswerObserver& on_progress)
+      : problem_(problem), options_(options), pool_(pool), on_progress_(on_progress) {}
 
   absl::StatusOr<Answer> Run() && {
     std::vector<int> smallest = Smallest(problem_);
@@ -35,7 +34,7 @@ class IntegerSolver {
     Network network = ToNetwork(problem_);
     const Exact cost = problem_.Cost(smallest);
     answer_ = {true, std::move(smallest), cost, network.constant};
-    options_.on_progress(answer_);
+    on_progress_(answer_);
     // Forbidden costs tie most nodes together, so the search first takes them at their word. If
     // nothing is found, it accepts those that reducing shows to be unavoidable, and at last all.
     const Exact floor = network.constant;
@@ -60,18 +59,12 @@ class IntegerSolver {
   }
 
   void Search(Network network, Exact cutoff) {
-    const SearchState state =
-        SearchNetwork(std::move(network), std::min(cutoff, answer_.cost),
-                      {.gap = options_.gap,
-                       .work_budget = options_.work_budget - answer_.work,
-                       .patient = cutoff >= answer_.cost,
-                       .seed = options_.seed,
-                       .workers = options_.workers,
-                       .reductions = options_.reductions,
-                       .improve = options_.improve,
-                       .should_stop = [&] { return !status_.ok() || options_.should_stop(); },
-                       .on_progress = [&](const SearchState& now) { Note(now); }},
-                      pool_);
+    SearchOptions own = options_;
+    own.work_budget -= answer_.work;
+    own.should_stop = [&] { return !status_.ok() || options_.should_stop(); };
+    const SearchState state = SearchNetwork(
+        std::move(network), std::min(cutoff, answer_.cost), own, pool_,
+        /*patient=*/cutoff >= answer_.cost, [&](const SearchState& now) { Note(now); });
     answer_.work += state.work;
     Note(state);
   }
@@ -88,22 +81,23 @@ class IntegerSolver {
       status_ = absl::InternalError("the lower bound is above a solution's cost");
       return;
     }
-    options_.on_progress(answer_);
+    on_progress_(answer_);
   }
 
   const IntegerProblem& problem_;
-  const IntegerOptions& options_;
+  const SearchOptions& options_;
   ThreadPool& pool_;
+  const AnswerObserver& on_progress_;
   Answer answer_;
   absl::Status status_;
 };
 
 }  // namespace
 
-absl::StatusOr<Answer> SolveInteger(const IntegerProblem& problem, const IntegerOptions& options,
-                                    ThreadPool& pool) {
+absl::StatusOr<Answer> SolveInteger(const IntegerProblem& problem, const SearchOptions& options,
+                                    ThreadPool& pool, const AnswerObserver& on_progress) {
   SW_RETURN_IF_ERROR(problem.Validate());
-  return IntegerSolver(problem, options, pool).Run();
+  return IntegerSolver(problem, options, pool, on_progress).Run();
 }
 
 }  // namespace shardwright::solver

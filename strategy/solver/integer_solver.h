@@ -6,10 +6,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "base/limits.h"
 #include "base/thread_pool.h"
 #include "strategy/solver/integer_problem.h"
-#include "strategy/solver/reduce/reduce.h"
+#include "strategy/solver/portfolio/search.h"
 
 namespace shardwright::solver {
 
@@ -25,23 +24,12 @@ struct Answer {
   Exact least_peak = 0;
 };
 
-struct IntegerOptions {
-  double gap = 0;  // Stop once (cost - bound) / cost is this small.
-  double work_budget = kInfinity;
-  // These two and the above decide the answer, unless `should_stop` ends the run. Give a worker for
-  // each thread of the pool.
-  uint64_t seed = 0;
-  int workers = 2;
-  Reductions reductions;
-  bool improve = true;  // Without this there is branch and bound alone.
-  // Called from any thread.
-  std::function<bool()> should_stop = [] { return false; };
-  // Called from the solving thread with the first answer, and whenever its cost or bound improves.
-  std::function<void(const Answer&)> on_progress = [](const Answer&) {};
-};
+// Called from the solving thread with the first answer, and whenever its cost or bound improves.
+using AnswerObserver = std::function<void(const Answer&)>;
 
 // INVALID_ARGUMENT if the problem is not valid.
-absl::StatusOr<Answer> SolveInteger(const IntegerProblem& problem, const IntegerOptions& options,
-                                    ThreadPool& pool);
+absl::StatusOr<Answer> SolveInteger(
+    const IntegerProblem& problem, const SearchOptions& options, ThreadPool& pool,
+    const AnswerObserver& on_progress = [](const Answer&) {});
 
 }  // namespace shardwright::solver

@@ -6,10 +6,9 @@
 #include <memory>
 #include <numeric>
 
-#include "strategy/solver/branching.h"
 #include "strategy/solver/elimination.h"
 #include "strategy/solver/master_problem.h"
-#include "strategy/solver/portfolio/lagrangian_search.h"
+#include "strategy/solver/portfolio/search.h"
 #include "strategy/solver/splice.h"
 
 namespace shardwright::solver {
@@ -220,6 +219,56 @@ class Search {
     }
   }
 
+  // A choice that the node's leading solution makes and that is still open, to be tried both ways.
+  // It is, in order of preference: a variable that the schedule splits; where the two leading
+  // solutions differ most in weighted usage; the heaviest weighted user, if there is only one.
+  // Nothing if every choice is settled.
+  std::optional<Restriction> ChooseBranch(const Node& node) const {
+    const Assignment& leading = node.solutions.empty() ? *node.last : node.solutions[0]->assignment;
+    const Assignment& rival = node.solutions.size() > 1 ? node.solutions[1]->assignment : leading;
+    using enum Restriction::Subject;
+    std::map<std::pair<Restriction::Subject, int>, Restrictions> by_subject;
+    for (const Restriction& r : node.restrictions) by_subject[{r.subject, r.index}].push_back(r);
+
+    std::optional<Restriction> best;
+    std::tuple<bool, bool, double> best_score;
+    const auto consider = [&](Restriction::Subject subject, int index, bool split, double weight) {
+      const bool is_term = subject == kTerm;
+      const int choice = is_term ? leading.options[index] : leading.values[index];
+      const bool differs = choice != (is_term ? rival.options[index] : rival.values[index]);
+      const std::tuple score(split, differs, weight);
+      if (best && score <= best_score) return;
+      const int size = is_term ? static_cast<int>(problem_.terms[index].options.size())
+                               : problem_.domains[index];
+      const Restrictions& own = by_subject[{subject, index}];
+      int open = 0;
+      for (int c = 0; c < size && open < 2; ++c) {
+        open += std::ranges::all_of(own, [&](const Restriction& r) { return r.Allows(c); }) ? 1 : 0;
+      }
+      if (open < 2) return;
+      best = {subject, index, choice, true};
+      best_score = score;
+    };
+    const auto weighted_usage = [&](const Assignment& assignment, int term) {
+      double sum = 0;
+      for (const Usage& usage : assignment.OptionOf(problem_, term).usages) {
+        sum +=
+            MultiplierOf(usage, node.multipliers) * assignment.Entry(problem_, term, usage.table);
+      }
+      return sum;
+    };
+    for (const int v : schedule_.split) consider(kVariable, v, true, 0);
+    for (int t = 0; t < problem_.terms.size(); ++t) {
+      const double own = weighted_usage(leading, t);
+      const double weight = &leading == &rival ? own : std::abs(own - weighted_usage(rival, t));
+      const Term& term = problem_.terms[t];
+      consider(kVariable, term.row, false, weight);
+      if (term.column != kNoVariable) consider(kVariable, term.column, false, weight);
+      if (term.options.size() > 1) consider(kTerm, t, false, weight);
+    }
+    return best;
+  }
+
   // Best-first branch and bound. Returns the least bound of all the leaves.
   double Branch(Node root) {
     const double last_work = result_.work + options_.branching_budget;
@@ -228,11 +277,7 @@ class Search {
     while (!open.empty() && !Closed(open.begin()->first) && !Spent() && result_.work < last_work) {
       const Node node = std::move(open.extract(open.begin()).mapped());
       if (!node.last) return node.bound;  // It was cut short.
-      const Assignment& leading =
-          node.solutions.empty() ? *node.last : node.solutions[0]->assignment;
-      std::optional<Restriction> branch =
-          ChooseBranch(problem_, schedule_, node.restrictions, node.multipliers, leading,
-                       node.solutions.size() > 1 ? node.solutions[1]->assignment : leading);
+      std::optional<Restriction> branch = ChooseBranch(node);
       if (!branch) continue;  // It holds one assignment, and that has been offered.
       for (const bool equal : {true, false}) {
         branch->equal = equal;

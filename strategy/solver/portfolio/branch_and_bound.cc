@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "strategy/solver/portfolio/split.h"
 #include "strategy/solver/portfolio/work.h"
 
 namespace shardwright::solver {
@@ -99,7 +98,7 @@ void BranchAndBound::Explore(const Part& given, Exact bound, Incumbent& incumben
   if (static_cast<double>(part.banned.size()) > kRebounding * static_cast<double>(values)) {
     return Open(bound, std::move(part));
   }
-  const Split split = ChooseSplit(floats, relaxation, temperature, open);
+  const Split split = relaxation.ChooseSplit(temperature, open);
   for (const std::vector<int>& side : split.sides) {
     Part child = part;
     for (const int a : side) child.banned.emplace_back(split.variable, a);

@@ -1,11 +1,13 @@
-#include "strategy/solver/portfolio/certificate.h"
-
+// One sweep in double precision rewrites cost plus weighted usage as a constant plus terms that are
+// not negative. That holds whatever the messages were. The constant, less a bound on all rounding
+// errors, is below every solution that fits.
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
 
 #include "base/limits.h"
+#include "strategy/solver/portfolio/relaxation.h"
 
 namespace shardwright::solver {
 namespace {

@@ -1,7 +1,7 @@
-#include "strategy/solver/portfolio/lagrangian_search.h"
-
 #include <algorithm>
 #include <cmath>
+
+#include "strategy/solver/portfolio/search.h"
 
 namespace shardwright::solver {
 namespace {
@@ -56,7 +56,8 @@ LagrangianResult SearchLagrangian(const LagrangianProblem& relaxed, double offse
   network.constant = -shift;
   // A little above the cutoff, so that the bound still reaches it after rounding.
   const Exact above = InGrains(cutoff / (1 - options.gap) + offset * 1e-12, relaxed.grain);
-  SearchState state = SearchNetwork(std::move(network), CappedSum(above, 2), options, pool);
+  SearchState state = SearchNetwork(std::move(network), CappedSum(above, 2), options, pool,
+                                    /*patient=*/true, [](const SearchState&) {});
   LagrangianResult result{.least = kInfinity, .work = state.work};
   if (state.bound < kNever) {
     result.least = std::nextafter(static_cast<double>(state.bound + shift), 0.0) * relaxed.grain;

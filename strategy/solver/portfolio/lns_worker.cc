@@ -3,11 +3,10 @@
 #include <glog/logging.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <numeric>
 
-#include "strategy/solver/portfolio/repair.h"
-#include "strategy/solver/portfolio/split.h"
 #include "strategy/solver/portfolio/work.h"
 
 namespace shardwright::solver {
@@ -39,6 +38,11 @@ constexpr int kFirstRepair = 15;  // The iteration by which the multipliers are 
 constexpr int kCertifyEvery = 128;
 // Each time the epochs have grown this many times, the relaxation is cooled again, more slowly.
 constexpr int kRecoolingRatio = 8;
+
+constexpr int kMaxRepairRounds = 80;
+constexpr double kRepairGrowth = 1.5;
+// At first, filling all the steps that are over costs this share of the cost.
+constexpr double kFirstRepairShare = 0.01;
 
 // A dive takes a few decisions, and lets the multipliers settle on them. It goes against the best
 // solution in some share of them.
@@ -88,8 +92,42 @@ LnsWorker::LnsWorker(const Network& network, const FloatNetwork& floats, bool so
       next_cooling_(kRecoolingRatio),
       unit_(1e-12 * floats.ceiling / std::max(floats.size(), 1)) {}
 
+// A quick way to a solution that fits, though not a cheap one: raises the multipliers of the steps
+// that are over, and lets each variable in turn take its best value, until none is.
 void LnsWorker::OfferRepaired(std::vector<int> values, Incumbent& incumbent) {
-  if (Repair(floats_, values, work_)) incumbent.Offer(network_, values);
+  const UsageProfile& profile = floats_.profile;
+  std::vector<double> sums(profile.size() + 1);  // Of the multipliers before each step.
+  std::vector<double> costs;
+  double raise = kFirstRepairShare * (floats_.Cost(values) + 1);
+  for (int round = 0; round < kMaxRepairRounds; ++round, raise *= kRepairGrowth) {
+    const std::vector<double> excess = profile.Excess(values);
+    double weight = 0;
+    for (int s = 0; s < profile.size(); ++s) {
+      weight += std::max(excess[s], 0.0) * (excess[s] + profile.capacities[s]);
+    }
+    if (weight == 0 && round > 0) return incumbent.Offer(network_, values);
+    double added = 0;
+    for (int s = 0; s < profile.size(); ++s) {
+      if (excess[s] > 0) added += raise * excess[s] / weight;
+      sums[s + 1] += added;
+    }
+    for (int v = 0; v < floats_.size(); ++v) {
+      const FloatNetwork::Variable& own = floats_.variables[v];
+      costs.assign(&floats_.costs[own.offset], &floats_.costs[own.offset] + own.size);
+      for (const FloatNetwork::Arc& arc : floats_.ArcsOf(v)) {
+        const float* row = arc.columns + static_cast<size_t>(values[arc.other]) * own.padded;
+        for (int a = 0; a < own.size; ++a) costs[a] += row[a];
+      }
+      for (const UsageProfile::Piece& piece : profile.Of(v)) {
+        const double multiplier = sums[piece.end] - sums[piece.begin];
+        for (int a = 0; a < own.size; ++a) costs[a] += multiplier * piece.usages[a];
+      }
+      const auto best = std::ranges::min_element(costs);
+      if (*best < costs[values[v]]) values[v] = static_cast<int>(best - costs.begin());
+      work_ += kWorkPerScalar * own.padded *
+               static_cast<double>(floats_.ArcsOf(v).size() + profile.Of(v).size() + 2);
+    }
+  }
 }
 
 LnsWorker::Stage LnsWorker::Cool(Incumbent& incumbent) {
@@ -124,7 +162,7 @@ LnsWorker::Stage LnsWorker::BeginEpoch(const Incumbent& incumbent) {
   return epoch_ > 0 && random_.Chance(kDiveChance) ? kDive : kRound;
 }
 
-LnsWorker::Stage LnsWorker::Dive(const Incumbent& incumbent) {
+LnsWorker::Stage LnsWorker::Dive(Incumbent& incumbent) {
   const int count = kDiving.On(floats_);
   const int spacing = count / (kDiveDecisions + 2);
   const double temperature = kDivingTemperature * unit_;
@@ -138,7 +176,7 @@ LnsWorker::Stage LnsWorker::Dive(const Incumbent& incumbent) {
   }
   rounding_->Iterate(temperature, /*soft=*/true);
   if ((steps_ + 1) % spacing == 0 && steps_ < kDiveDecisions * spacing) {
-    const auto [variable, sides] = ChooseSplit(floats_, *rounding_, temperature, open_);
+    const auto [variable, sides] = rounding_->ChooseSplit(temperature, open_);
     const bool followed = incumbent.best == nullptr ||
                           std::ranges::binary_search(sides[1], (*incumbent.best)[variable]);
     const int kept = followed != random_.Chance(dissent_) ? 1 : 0;
@@ -150,7 +188,7 @@ LnsWorker::Stage LnsWorker::Dive(const Incumbent& incumbent) {
   return steps_ + 1 < count ? kDive : kRound;
 }
 
-LnsWorker::Stage LnsWorker::Round() {
+LnsWorker::Stage LnsWorker::Round(Incumbent& /*incumbent*/) {
   const int count = kRounding.On(floats_);
   const double temperature = kRoundingTemperature * unit_;
   if (steps_ == 0) {
@@ -241,25 +279,10 @@ LnsWorker::Stage LnsWorker::Fuse(Incumbent& incumbent) {
 }
 
 double LnsWorker::Step(Incumbent& incumbent) {
+  static constexpr std::array kStages = {&LnsWorker::Cool, &LnsWorker::Dive, &LnsWorker::Round,
+                                         &LnsWorker::Stiffen, &LnsWorker::Fuse};
   work_ = 0;
-  Stage next = stage_;
-  switch (stage_) {
-    case kCool:
-      next = Cool(incumbent);
-      break;
-    case kDive:
-      next = Dive(incumbent);
-      break;
-    case kRound:
-      next = Round();
-      break;
-    case kStiffen:
-      next = Stiffen(incumbent);
-      break;
-    case kFuse:
-      next = Fuse(incumbent);
-      break;
-  }
+  const Stage next = (this->*kStages[stage_])(incumbent);
   ++steps_;
   stage_work_ += work_;
   if (stage_ == kStiffen && next != kStiffen) {

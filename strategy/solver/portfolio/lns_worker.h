@@ -30,8 +30,8 @@ class LnsWorker {
 
   // Each takes a step of its stage, and returns the stage that comes next.
   Stage Cool(Incumbent& incumbent);
-  Stage Dive(const Incumbent& incumbent);
-  Stage Round();
+  Stage Dive(Incumbent& incumbent);
+  Stage Round(Incumbent& incumbent);
   Stage Stiffen(Incumbent& incumbent);
   Stage Fuse(Incumbent& incumbent);
 

@@ -93,8 +93,8 @@ void Relaxation::RelaxCosts(const std::vector<int>& variables) {
 }
 
 std::vector<double> Relaxation::ExpectedExcess(const UsageProfile& profile, double temperature) {
-  solver::Marginals(*floats_, profile.holders, static_cast<float>(temperature), messages_.beliefs,
-                    marginals_);
+  Marginals(*floats_, profile.holders, static_cast<float>(temperature), messages_.beliefs,
+            marginals_);
   return profile.ExcessOf([&](int v, const UsageProfile::Piece& piece) {
     const FloatNetwork::Variable& own = floats_->variables[v];
     work_ += kWorkPerScalar * own.padded;
@@ -185,11 +185,49 @@ std::vector<int> Relaxation::Decode() {
   return values;
 }
 
-std::vector<float> Relaxation::Marginals(double temperature) const {
+Split Relaxation::ChooseSplit(double temperature, const std::vector<std::vector<int>>& open) const {
+  // How the neighbours' stake in a variable weighs against its own weighted usage.
+  constexpr double kNeighbourWeight = 0.2;
   std::vector<float> marginals(floats_->costs.size());
-  solver::Marginals(*floats_, all_variables_, static_cast<float>(temperature), messages_.beliefs,
-                    marginals);
-  return marginals;
+  Marginals(*floats_, all_variables_, static_cast<float>(temperature), messages_.beliefs,
+            marginals);
+  std::vector<double> sums(multipliers_.size() + 1);
+  std::partial_sum(multipliers_.begin(), multipliers_.end(), sums.begin() + 1);
+  Split best;
+  double best_score = -1;
+  std::vector<double> usages;
+  for (int v = 0; v < floats_->size(); ++v) {
+    if (open[v].size() < 2) continue;
+    const float* const chances = &marginals[floats_->variables[v].offset];
+    usages.assign(floats_->variables[v].size, 0);
+    for (const UsageProfile::Piece& piece : profile_.Of(v)) {
+      for (const int a : open[v]) {
+        usages[a] += (sums[piece.end] - sums[piece.begin]) * piece.usages[a];
+      }
+    }
+    double mean = 0;
+    for (const int a : open[v]) mean += chances[a] * usages[a];
+    double spread = 0;
+    for (const int a : open[v]) spread += chances[a] * std::abs(usages[a] - mean);
+    const int likeliest = *std::ranges::max_element(open[v], {}, [&](int a) { return chances[a]; });
+    double doubt = 0;  // The same spread, of what the neighbours send.
+    for (const FloatNetwork::Arc& arc : floats_->ArcsOf(v)) {
+      const float* const sent = &messages_.sent[arc.inbox];
+      double mean_sent = 0;
+      for (const int a : open[v]) mean_sent += chances[a] * sent[a];
+      for (const int a : open[v]) doubt += chances[a] * std::abs(sent[a] - mean_sent);
+    }
+    doubt = kNeighbourWeight * doubt +
+            (1 - chances[likeliest]) * temperature * static_cast<double>(floats_->ArcsOf(v).size());
+    if (std::abs(spread + doubt) <= best_score) continue;
+    best_score = std::abs(spread + doubt);
+    best = {v};
+    for (const int a : open[v]) best.sides[usages[a] > mean ? 1 : 0].push_back(a);
+    if (2 * spread > doubt && !best.sides[0].empty() && !best.sides[1].empty()) continue;
+    best.sides = {};
+    for (const int a : open[v]) best.sides[a == likeliest ? 1 : 0].push_back(a);
+  }
+  return best;
 }
 
 Multipliers Relaxation::multipliers() const {

@@ -3,14 +3,32 @@
 // bind. An iteration takes time linear in the entries of the edges.
 #pragma once
 
+#include <array>
 #include <vector>
 
-#include "strategy/solver/portfolio/certificate.h"
 #include "strategy/solver/portfolio/message_passing.h"
 #include "strategy/solver/portfolio/random.h"
 #include "strategy/solver/problem.h"
 
 namespace shardwright::solver {
+
+struct Certificate {
+  double bound = 0;  // On the network's cost of the solutions that fit.
+  // Over all values: solutions with that value cost at least `bound` plus this.
+  std::vector<float> surcharges;
+};
+
+// Turns any messages and multipliers into a lower bound that rounding cannot make false.
+// `multipliers` are by step of `profile`, and not negative. `sent` is as in Messages.
+Certificate Certify(const FloatNetwork& floats, const UsageProfile& profile,
+                    const std::vector<double>& multipliers, const std::vector<float>& sent);
+
+struct Split {
+  int variable = 0;
+  // Its values in two parts: by weighted usage, or else the likeliest against the rest. Both are
+  // empty if no variable has a choice.
+  std::array<std::vector<int>, 2> sides;
+};
 
 class Relaxation {
  public:
@@ -33,13 +51,14 @@ class Relaxation {
   Certificate Certify();
   // Each variable in order takes its best value, given those before it. It may not fit.
   std::vector<int> Decode();
-  std::vector<float> Marginals(double temperature) const;
+  // The decision that the relaxation is least sure of, and that matters most. `open` is, by
+  // variable, the values that are left.
+  Split ChooseSplit(double temperature, const std::vector<std::vector<int>>& open) const;
 
   const Messages& messages() const { return messages_; }
   const UsageProfile& profile() const { return profile_; }
-  const std::vector<double>& step_multipliers() const {
-    return multipliers_;
-  }  // By step of profile().
+  // By step of profile().
+  const std::vector<double>& step_multipliers() const { return multipliers_; }
   Multipliers multipliers() const;
   double TakeWork() { return std::exchange(work_, 0); }
 

@@ -41,14 +41,14 @@ class ParallelSearch {
     }
   }
 
-  SearchState Run(double work_so_far) && {
+  SearchState Run(double work_so_far, bool patient, StateObserver on_progress) && {
     work_ = work_so_far;
     if (network_.variables.empty()) {
       incumbent_.Offer(network_, {});
       incumbent_.Raise(kNever);
     }
     std::vector<double> debts(lns_workers_.size());  // Work done beyond the turns so far.
-    while (!Closed(incumbent_) && !Spent()) {
+    while (!Closed(incumbent_) && !Spent(patient)) {
       const double turn =
           std::clamp(kTurnShare * (work_ - work_so_far) / static_cast<double>(debts.size()),
                      kShortestTurn, kLongestTurn);
@@ -71,9 +71,7 @@ class ParallelSearch {
         work_ += done[i];
       }
       if (prove) NoteProof(done[1], incumbents[1].bound - before.bound);
-      if (incumbent_.cost < before.cost || incumbent_.bound > before.bound) {
-        options_.on_progress(State());
-      }
+      if (incumbent_.cost < before.cost || incumbent_.bound > before.bound) on_progress(State());
     }
     return State();
   }
@@ -84,10 +82,9 @@ class ParallelSearch {
     return WithinGap(incumbent.cost, incumbent.bound, real_cost ? options_.gap : 0);
   }
 
-  bool Spent() const {
+  bool Spent(bool patient) const {
     return work_ >= options_.work_budget || options_.should_stop() ||
-           (!options_.patient && incumbent_.best == nullptr &&
-            lns_workers_[0].epochs() >= kPatience);
+           (!patient && incumbent_.best == nullptr && lns_workers_[0].epochs() >= kPatience);
   }
 
   bool BoundingHasTurn() {
@@ -143,12 +140,12 @@ bool WithinGap(Exact cost, Exact bound, double gap) {
 }
 
 SearchState SearchNetwork(Network network, Exact cutoff, const SearchOptions& options,
-                          ThreadPool& pool) {
+                          ThreadPool& pool, bool patient, StateObserver on_progress) {
   const double work = kWorkPerReducedEntry * network.EntryCount();
   std::optional<Reduced> reduced =
       Reduce(std::move(network), cutoff, options.reductions, options.should_stop);
   if (!reduced) return {.cost = cutoff, .bound = cutoff, .work = work};
-  return ParallelSearch(*std::move(reduced), cutoff, options, pool).Run(work);
+  return ParallelSearch(*std::move(reduced), cutoff, options, pool).Run(work, patient, on_progress);
 }
 
 }  // namespace shardwright::solver

@@ -9,8 +9,10 @@
 #include <optional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "base/limits.h"
 #include "base/thread_pool.h"
+#include "strategy/solver/lagrangian.h"
 #include "strategy/solver/reduce/reduce.h"
 
 namespace shardwright::solver {
@@ -25,20 +27,26 @@ struct SearchState {
 struct SearchOptions {
   double gap = 0;  // Stop once (cost - bound) / cost is this small.
   double work_budget = kInfinity;
-  bool patient = true;  // If not, give up when a few epochs have found no solution at all.
   uint64_t seed = 0;
-  int workers = 2;  // At least two, however many threads run them.
+  int workers = 2;  // One for each thread of the pool. At least two run.
   Reductions reductions;
   bool improve = true;  // Without this the branch and bound works alone, as tests of it need.
   // Called from any thread.
   std::function<bool()> should_stop = [] { return false; };
-  // Called from the searching thread whenever the cost or the bound has moved.
-  std::function<void(const SearchState&)> on_progress = [](const SearchState&) {};
 };
 
-// Looks only for solutions that cost less than `cutoff`.
+// Called from the searching thread whenever the cost or the bound has moved.
+using StateObserver = absl::FunctionRef<void(const SearchState&)>;
+
+// Looks only for solutions that cost less than `cutoff`. Unless it is `patient`, it gives up when a
+// few epochs have found none at all.
 SearchState SearchNetwork(Network network, Exact cutoff, const SearchOptions& options,
-                          ThreadPool& pool);
+                          ThreadPool& pool, bool patient, StateObserver on_progress);
+
+// The same for a relaxed problem that is too wide for elimination. The gap and the `cutoff` are on
+// the relaxed cost less `offset`. No assignment is returned if none below the cutoff was found.
+LagrangianResult SearchLagrangian(const LagrangianProblem& relaxed, double offset, double cutoff,
+                                  const SearchOptions& options, ThreadPool& pool);
 
 // Whether the cost is within a share `gap` of the bound.
 bool WithinGap(Exact cost, Exact bound, double gap);

@@ -6,7 +6,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "strategy/solver/interner.h"
-#include "strategy/solver/reduce/usage_intervals.h"
 
 namespace shardwright::solver {
 namespace {

@@ -35,4 +35,12 @@ Contraction PlanContraction(const Network& network, const Domains& domains, bool
 Network Contract(const Network& network, const Contraction& contraction, Exact ceiling,
                  bool fold_edges);
 
+// Gives `contracted` its pieces and capacities. What a variable holds whatever its value comes off
+// the capacities.
+void ContractUsages(const Network& old, const Contraction& contraction, Network& contracted);
+
+// Drops the steps that no assignment overfills, and those that fit whenever a neighbour does.
+// Capacities are first rounded down to the greatest common divisor of the usages.
+void DropSlackSteps(Network& network);
+
 }  // namespace shardwright::solver

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "strategy/solver/reduce/usage_intervals.h"
-
 namespace shardwright::solver {
 namespace {
 

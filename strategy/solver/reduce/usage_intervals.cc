@@ -1,7 +1,8 @@
-#include "strategy/solver/reduce/usage_intervals.h"
-
+// What reducing does to usages and time steps.
 #include <algorithm>
 #include <numeric>
+
+#include "strategy/solver/reduce/contraction.h"
 
 namespace shardwright::solver {
 namespace {

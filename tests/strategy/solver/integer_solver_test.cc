@@ -11,19 +11,21 @@
 namespace shardwright::solver {
 namespace {
 
-Answer Solved(const IntegerProblem& problem, const IntegerOptions& options = {}, int threads = 1) {
+Answer Solved(
+    const IntegerProblem& problem, const SearchOptions& options = {}, int threads = 1,
+    const AnswerObserver& on_progress = [](const Answer&) {}) {
   ThreadPool pool(threads);
-  return Must(SolveInteger(problem, options, pool));
+  return Must(SolveInteger(problem, options, pool, on_progress));
 }
 
 // Every answer on the way holds, with its bound, and the last is proved optimal.
 void ExpectOptimal(const IntegerProblem& problem, std::optional<Exact> optimum,
-                   IntegerOptions options = {}) {
-  options.on_progress = [&](const Answer& answer) {
+                   const SearchOptions& options = {}) {
+  const auto check = [&](const Answer& answer) {
     ASSERT_EQ(CheckedCost(problem, answer.assignment), answer.cost);
     ASSERT_LE(answer.lower_bound, optimum);
   };
-  const Answer answer = Solved(problem, options);
+  const Answer answer = Solved(problem, options, 1, check);
   ASSERT_EQ(answer.feasible, optimum.has_value());
   if (!optimum) return;
   ASSERT_EQ(CheckedCost(problem, answer.assignment), optimum);
@@ -102,7 +104,7 @@ TEST(IntegerSolver, EveryInstructionSetGivesValidAnswers) {
 TEST(IntegerSolver, ASeedAndABudgetRepeatARunOnAnyNumberOfThreads) {
   Random random(2);
   const IntegerProblem problem = Grid(random, 14, 6);
-  IntegerOptions options{.work_budget = 0.3 * kWorkPerSecond, .seed = 5};
+  SearchOptions options{.work_budget = 0.3 * kWorkPerSecond, .seed = 5};
   const Answer first = Solved(problem, options, 1);
   const Answer second = Solved(problem, options, 2);
   ASSERT_FALSE(first.optimal());
@@ -129,8 +131,7 @@ TEST(IntegerSolver, ReportsEverBetterAnswersAndReturnsTheLastWhenStopped) {
     seen.push_back(answer);
     stop = stop || answer.cost < seen[0].cost;
   };
-  const Answer last =
-      Solved(problem, {.should_stop = [&] { return stop.load(); }, .on_progress = note}, 2);
+  const Answer last = Solved(problem, {.should_stop = [&] { return stop.load(); }}, 2, note);
   for (size_t i = 1; i < seen.size(); ++i) {
     EXPECT_LE(seen[i].cost, seen[i - 1].cost);
     EXPECT_GE(seen[i].lower_bound, seen[i - 1].lower_bound);
