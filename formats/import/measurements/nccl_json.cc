@@ -4,8 +4,7 @@
 #include "absl/strings/ascii.h"
 #include "base/limits.h"
 #include "base/status.h"
-#include "formats/import/measurements/nccl_runs.h"
-#include "formats/import/measurements/read.h"
+#include "formats/import/measurements/nccl.h"
 #include "formats/io/json_fields.h"
 
 namespace shardwright {

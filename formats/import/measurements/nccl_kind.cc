@@ -1,5 +1,3 @@
-#include "formats/import/measurements/nccl_kind.h"
-
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -7,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/import/measurements/nccl.h"
 
 namespace shardwright {
 namespace {

@@ -8,9 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
-#include "formats/import/measurements/nccl_row.h"
-#include "formats/import/measurements/nccl_runs.h"
-#include "formats/import/measurements/read.h"
+#include "formats/import/measurements/nccl.h"
 
 namespace shardwright {
 namespace {

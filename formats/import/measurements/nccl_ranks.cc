@@ -1,5 +1,3 @@
-#include "formats/import/measurements/nccl_ranks.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
@@ -8,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "base/limits.h"
 #include "base/status.h"
+#include "formats/import/measurements/nccl.h"
 
 namespace shardwright {
 namespace {

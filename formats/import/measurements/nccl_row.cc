@@ -1,5 +1,3 @@
-#include "formats/import/measurements/nccl_row.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -7,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "formats/import/measurements/nccl.h"
 #include "graph/tensor_type.h"
 
 namespace shardwright {

@@ -1,5 +1,3 @@
-#include "formats/import/measurements/nccl_runs.h"
-
 #include <algorithm>
 #include <cmath>
 #include <set>
@@ -7,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/import/measurements/nccl.h"
 
 namespace shardwright {
 namespace {

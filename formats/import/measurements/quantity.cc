@@ -59,31 +59,21 @@ std::string_view Unbracketed(std::string_view text) {
 }
 
 std::optional<double> SecondsIn(std::string_view unit) {
-  constexpr std::pair<std::string_view, double> kUnits[] = {{"s", 1},
-                                                            {"sec", 1},
-                                                            {"second", 1},
-                                                            {"ms", 1e-3},
-                                                            {"msec", 1e-3},
-                                                            {"milli", 1e-3},
-                                                            {"millisec", 1e-3},
-                                                            {"millisecond", 1e-3},
-                                                            {"us", 1e-6},
-                                                            {"\u00b5s", 1e-6},
-                                                            {"\u03bcs", 1e-6},
-                                                            {"usec", 1e-6},
-                                                            {"microsecond", 1e-6},
-                                                            {"ns", 1e-9},
-                                                            {"nanosecond", 1e-9},
-                                                            {"min", 60},
-                                                            {"minute", 60}};
+  constexpr std::pair<std::string_view, double> kUnits[] = {
+      {"s sec second", 1},
+      {"ms msec milli millisec millisecond", 1e-3},
+      {"us \u00b5s \u03bcs usec microsecond", 1e-6},
+      {"ns nanosecond", 1e-9},
+      {"min minute", 60}};
   const std::string keyword = Keyword(unit);
   std::string_view name = keyword;
   for (const std::string_view each : {"/it", "/iter", "/iteration", "/step", "perstep", "."}) {
     absl::ConsumeSuffix(&name, each);
   }
-  for (const auto& [known, seconds] : kUnits) {
-    if (name == known || (known.size() > 2 && absl::StripSuffix(name, "s") == known)) {
-      return seconds;
+  for (const auto& [spellings, seconds] : kUnits) {
+    for (const std::string_view known : absl::StrSplit(spellings, ' ')) {
+      const bool plural = known.size() > 2 && absl::StripSuffix(name, "s") == known;
+      if (name == known || plural) return seconds;
     }
   }
   return std::nullopt;

@@ -1,6 +1,7 @@
 #include "formats/import/measurements/read.h"
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "base/text.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
@@ -8,6 +9,23 @@
 
 namespace shardwright {
 namespace {
+
+// Without a terminal's escape codes, and without blank lines.
+std::vector<Words> WordsByLine(std::string_view text) {
+  std::vector<Words> lines;
+  for (const std::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
+    std::string plain;
+    bool escaped = false;
+    for (const char c : line) {
+      escaped |= c == '\x1b';
+      if (!escaped) plain += absl::ascii_tolower(c);
+      escaped &= !absl::ascii_isalpha(c);
+    }
+    Words words = absl::StrSplit(plain, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+    if (!words.empty()) lines.push_back(std::move(words));
+  }
+  return lines;
+}
 
 absl::StatusOr<v1::Measurements> FromJson(const std::string& text, std::string_view file_name) {
   SW_ASSIGN_OR_RETURN(const JsonDocument json, JsonDocument::Parse(text));

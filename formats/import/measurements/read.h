@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
-#include "formats/import/measurements/lines.h"
 #include "formats/io/csv.h"
 #include "formats/io/json.h"
 #include "shardwright/v1/measurements.pb.h"
@@ -17,6 +17,14 @@ namespace shardwright {
 // Recognised by content: a log of nccl-tests or its JSON, the output of `nvidia-smi topo -m`, a
 // probe's JSON, or a CSV of steps. Errors start with the file's name.
 absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path);
+
+// A line of what a program printed, in lower case.
+using Words = std::vector<std::string>;
+
+// Without a launcher's prefix, which may be joined to the first word of a line.
+inline std::string_view Unprefixed(std::string_view word) {
+  return word.substr(word.rfind(':') + 1);
+}
 
 // The output of NVIDIA's nccl-tests, or AMD's rccl-tests, as people save it.
 bool LooksLikeNcclLog(const std::vector<Words>& lines);

@@ -49,20 +49,12 @@ std::optional<std::vector<double>> ElementsOf(const mindir::Tensor& tensor) {
   if (!type || tensor.data().size() > kMostKeptValues * DTypeBytes(type->dtype)) {
     return std::nullopt;
   }
-  switch (type->dtype) {
-    case kF64:
-      return Decode<double>(tensor.data());
-    case kF32:
-      return Decode<float>(tensor.data());
-    case kI64:
-      return Decode<int64_t>(tensor.data());
-    case kI32:
-      return Decode<int32_t>(tensor.data());
-    case kBool:
-      return Decode<uint8_t>(tensor.data());
-    default:
-      return std::nullopt;
-  }
+  if (type->dtype == kF64) return Decode<double>(tensor.data());
+  if (type->dtype == kF32) return Decode<float>(tensor.data());
+  if (type->dtype == kI64) return Decode<int64_t>(tensor.data());
+  if (type->dtype == kI32) return Decode<int32_t>(tensor.data());
+  if (type->dtype == kBool) return Decode<uint8_t>(tensor.data());
+  return std::nullopt;
 }
 
 std::optional<Attribute> LiteralOf(const mindir::Attribute& attribute) {

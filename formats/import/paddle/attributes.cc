@@ -27,12 +27,6 @@ absl::StatusOr<std::optional<Attribute>> Meaning(std::string_view name, const At
   return std::string(DTypeName(dtype));
 }
 
-Numbers NumbersAt(const Attributes& attrs, std::string_view name) {
-  const auto found = attrs.find(name);
-  const auto* numbers = found == attrs.end() ? nullptr : std::get_if<Numbers>(&found->second);
-  return numbers == nullptr ? Numbers() : *numbers;
-}
-
 // Operands come before scales, and those before the attributes that give a size.
 void RestateResize(const PaddleOp& from, size_t space, Attributes& attrs) {
   Numbers axes(space);
@@ -67,6 +61,12 @@ absl::Status RestatePads(const PaddleOp& from, size_t rank, Attributes& attrs) {
 }
 
 }  // namespace
+
+Numbers NumbersAt(const Attributes& attrs, std::string_view name) {
+  const auto found = attrs.find(name);
+  const auto* numbers = found == attrs.end() ? nullptr : std::get_if<Numbers>(&found->second);
+  return numbers == nullptr ? Numbers() : *numbers;
+}
 
 absl::StatusOr<Attributes> AttributesOf(const PaddleOp& op, const PaddleSlots& slots) {
   Attributes attrs;

@@ -95,14 +95,12 @@ class Importer {
                                  [&](auto word) { return Sides(word).first == slot; });
     };
     const auto is_read = [&](const std::string& name) { return read_.contains(name); };
-    return std::ranges::all_of(op.inputs,
-                               [&](const auto& slot) {
-                                 return slot.first.starts_with(kAttributeSlot) ||
-                                        lists(slots.inputs, slot.first);
-                               }) &&
-           std::ranges::all_of(op.outputs, [&](const auto& slot) {
-             return lists(slots.outputs, slot.first) || std::ranges::none_of(slot.second, is_read);
-           });
+    for (const auto& [slot, names] : op.inputs) {
+      if (!slot.starts_with(kAttributeSlot) && !lists(slots.inputs, slot)) return false;
+    }
+    return std::ranges::all_of(op.outputs, [&](const auto& slot) {
+      return lists(slots.outputs, slot.first) || std::ranges::none_of(slot.second, is_read);
+    });
   }
 
   void AddUnruled(const PaddleOp& op, bool control_flow) {
@@ -146,8 +144,7 @@ class Importer {
   // A small fill is a constant, which others may then take as an attribute.
   bool AddAsConstant(const OpSource& op) {
     const PaddleVariable& result = Variable(op.outputs[0]);
-    const auto given = op.attrs.find(op.attrs.contains("values") ? "values" : "value");
-    const auto* values = given == op.attrs.end() ? nullptr : std::get_if<Numbers>(&given->second);
+    const Numbers values = NumbersAt(op.attrs, op.attrs.contains("values") ? "values" : "value");
     const bool lists = op.type == "paddle:assign_value";
     if (!op.inputs.empty() || (!lists && op.type != "paddle:fill_constant") ||
         !CheckShape(result.type.shape).ok()) {
@@ -157,20 +154,10 @@ class Importer {
     if (count > kMostKeptValues && !lists) return false;
     std::optional<Numbers> kept;
     if (count == 0) kept.emplace();
-    if (values != nullptr && !values->empty() && count <= kMostKeptValues) {
-      kept = lists ? *values : Numbers(count, values->front());
-    }
+    if (!values.empty() && count <= kMostKeptValues)
+      kept = lists ? values : Numbers(count, values[0]);
     builder_.AddConstant(result, std::move(kept));
     return true;
-  }
-
-  // Gives the operator's first result another name, and makes the old one from that by a view.
-  void AddAndView(OpSource op, std::string type, Attributes attrs) {
-    const std::string name = builder_.FreshName(op.name + "#view");
-    const std::string inner = builder_.FreshName(op.name + "#result");
-    const std::string result = std::exchange(op.outputs[0], inner);
-    builder_.Add(std::move(op));
-    builder_.Add({name, std::move(type), {inner}, {result}, std::move(attrs)});
   }
 
   void AddWithChannelsFirst(OpSource op) {
@@ -180,7 +167,11 @@ class Importer {
     std::rotate(forth.begin() + 1, forth.end() - 1, forth.end());
     std::rotate(back.begin() + 1, back.begin() + 2, back.end());
     op.inputs[0] = builder_.Step(op.name, "transpose", {op.inputs[0]}, {{"perm", forth}});
-    AddAndView(std::move(op), "transpose", {{"perm", back}});
+    const std::string view = builder_.FreshName(op.name + "#view");
+    const std::string inner = builder_.FreshName(op.name + "#result");
+    const std::string result = std::exchange(op.outputs[0], inner);
+    builder_.Add(std::move(op));
+    builder_.Add({view, "transpose", {inner}, {result}, {{"perm", back}}});
   }
 
   // The operator takes [batch, steps, features], where the program has the steps of all in rows.

@@ -43,6 +43,9 @@ void KeepForwardPart(PaddleProgram& program, Warnings& warnings);
 // Those that `slots` lists, under our names.
 absl::StatusOr<Attributes> AttributesOf(const PaddleOp& op, const PaddleSlots& slots);
 
+// None if it is absent or is text.
+std::vector<double> NumbersAt(const Attributes& attrs, std::string_view name);
+
 bool HasChannelsLast(const PaddleOp& op);
 
 // Restates those that our operator has in another form, as if the channels came first. `rank` is

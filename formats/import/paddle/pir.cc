@@ -45,11 +45,6 @@ Attributes AttributesOf(const Value& list) {
   return attrs;
 }
 
-bool IsSet(const Attributes& attrs, std::string_view name) {
-  const auto found = attrs.find(name);
-  return found != attrs.end() && found->second == Attribute(std::vector{1.0});
-}
-
 std::string TextOf(const Attributes& attrs, std::string_view name) {
   const auto found = attrs.find(name);
   const auto* text = found == attrs.end() ? nullptr : std::get_if<std::string>(&found->second);
@@ -75,8 +70,7 @@ class PirReader {
       for (const Value& item : ItemsOf(data)) SW_RETURN_IF_ERROR(Declare(item, stem, names));
       return absl::OkStatus();
     }
-    const bool spread = KindOf(type) == "t_dist_dtensor";
-    if (spread) return Declare(Item(data, 0), stem, names);
+    if (KindOf(type) == "t_dist_dtensor") return Declare(Item(data, 0), stem, names);
     if (!Item(data, 0).has_struct_value() || !Item(data, 1).has_list_value()) {
       return absl::OkStatus();
     }
@@ -144,11 +138,8 @@ class PirReader {
     Names all;
     for (const Names& names : operands) all.insert(all.end(), names.begin(), names.end());
     if (all.size() > kMaxOperators) return BadInput("its list is too long");
-    size_t next = 0;
-    if (const auto index = attrs.find("index"); index != attrs.end()) {
-      const auto* numbers = std::get_if<std::vector<double>>(&index->second);
-      if (numbers != nullptr && !numbers->empty()) next = SaturatingCast(numbers->front());
-    }
+    const std::vector<double> index = NumbersAt(attrs, "index");
+    size_t next = index.empty() ? 0 : SaturatingCast(index[0]);
     for (const Value& result : ItemsOf(FieldOf(op, "O"))) {
       const bool whole = KindOf(op) == "combine";
       if (!whole && next >= all.size()) return BadInput("its list has only ", all.size(), " items");
@@ -196,9 +187,12 @@ class PirReader {
     Attributes attrs = AttributesOf(FieldOf(op, "A"));
     if (kind == "data" || kind == "feed" || kind == "parameter") {
       const Attributes flags = AttributesOf(FieldOf(op, "OA"));
-      return AddSource(
-          Item(FieldOf(op, "O"), 0), TextOf(attrs, kind == "parameter" ? "parameter_name" : "name"),
-          kind == "parameter" || IsSet(flags, "persistable"), IsSet(flags, "stop_gradient"));
+      const auto is_set = [&](const char* name) {
+        return NumbersAt(flags, name) == std::vector{1.0};
+      };
+      return AddSource(Item(FieldOf(op, "O"), 0),
+                       TextOf(attrs, kind == "parameter" ? "parameter_name" : "name"),
+                       kind == "parameter" || is_set("persistable"), is_set("stop_gradient"));
     }
     SW_ASSIGN_OR_RETURN(const std::vector<Names> operands, Operands(op));
     if (kind == "fetch" || kind == "shadow_output") {
