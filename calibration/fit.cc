@@ -98,22 +98,6 @@ class FreeConstants {
 
 }  // namespace
 
-FitErrors ErrorsOf(const std::vector<int>& members, const std::vector<Timing>& timings,
-                   const Estimate& estimate, bool merge_repeats) {
-  const auto share = [&](int i) { return merge_repeats ? 1.0 / estimate.repeats[i] : 1.0; };
-  double count = 0;
-  for (const int i : members) count += share(i);
-  const auto error = [&](const std::vector<double>& predicted) {
-    double sum = 0;
-    for (const int i : members) {
-      sum += share(i) * std::abs(predicted[i] / timings[i].seconds - 1);
-    }
-    return sum / count;
-  };
-  return {std::llround(count), error(estimate.before), error(estimate.after),
-          error(estimate.left_out)};
-}
-
 Fit FitConstants(const std::vector<Timing>& timings, const FitOptions& options, ThreadPool& pool) {
   FreeConstants constants(options);
   std::vector<Observation> observations;

@@ -32,16 +32,6 @@ struct Fit {
   Estimate estimate;            // Its predictions are by timing.
 };
 
-// Mean absolute shares of the measured times.
-struct FitErrors {
-  int64_t count;
-  double before, after, left_out;
-};
-
-// With `merge_repeats`, the timings that are evaluated alike count as one.
-FitErrors ErrorsOf(const std::vector<int>& members, const std::vector<Timing>& timings,
-                   const Estimate& estimate, bool merge_repeats);
-
 Fit FitConstants(const std::vector<Timing>& timings, const FitOptions& options, ThreadPool& pool);
 
 }  // namespace shardwright

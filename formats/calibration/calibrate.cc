@@ -1,6 +1,7 @@
 #include "formats/calibration/calibrate.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <set>
 
@@ -241,19 +242,28 @@ class Calibrator {
       groups[{timings[i].subject, steps ? timings[i].cluster->runtime.name : ""}].push_back(i);
     }
     for (const auto& [key, members] : groups) {
-      const FitErrors errors = ErrorsOf(members, timings, estimate, steps);
+      // The steps that are evaluated alike count as one.
+      const auto share = [&](int i) { return steps ? 1.0 / estimate.repeats[i] : 1.0; };
+      double count = 0;
+      for (const int i : members) count += share(i);
+      const auto mean_error = [&](const std::vector<double>& predicted) {
+        double sum = 0;
+        for (const int i : members)
+          sum += share(i) * std::abs(predicted[i] / timings[i].seconds - 1);
+        return sum / count;
+      };
       v1::Calibration::Fit& fit = *report_.add_fits();
       fit.set_subject(key.first);
       fit.set_runtime(key.second);
-      fit.set_timings(errors.count);
-      fit.set_error_before(errors.before);
-      fit.set_error(errors.after);
-      fit.set_expected_error(errors.left_out);
+      fit.set_timings(std::llround(count));
+      fit.set_error_before(mean_error(estimate.before));
+      fit.set_error(mean_error(estimate.after));
+      fit.set_expected_error(mean_error(estimate.left_out));
       if (steps) ReportRanges(members, fit);
-      if (errors.count < std::ssize(members)) {
+      if (fit.timings() < std::ssize(members)) {
         warnings_.push_back(
             absl::StrFormat("repeats of a job count once, so the %d %s under %s count as %d",
-                            members.size(), key.first, key.second, errors.count));
+                            members.size(), key.first, key.second, fit.timings()));
       }
       if (fit.error() > kPoorFit && timings[members[0]].weight == 1) {
         warnings_.push_back(

@@ -17,11 +17,16 @@ v1::ExportResponse Plainly(std::string text) {
   return response;
 }
 
+// Without `json`, a document that has a text of its own is that text.
 template <typename Document>
-absl::StatusOr<v1::ExportResponse> Respond(const absl::StatusOr<Document>& document) {
+absl::StatusOr<v1::ExportResponse> Respond(const absl::StatusOr<Document>& document,
+                                           bool json = true) {
   SW_RETURN_IF_ERROR(At("plan", document.status()));
   v1::ExportResponse response;
   SW_ASSIGN_OR_RETURN(*response.mutable_text(), ToJson(*document));
+  if constexpr (requires { document->text(); }) {
+    if (!json) response.set_text(document->text());
+  }
   if constexpr (requires { document->warnings(); }) {
     *response.mutable_warnings() = document->warnings();
   }
@@ -37,13 +42,6 @@ absl::StatusOr<v1::ExportResponse> ExportTrace(const SavedPlan& saved) {
     response.add_warnings(
         DescribeShortTrace(step_events.micro_batches, saved.plan.micro_batches()));
   }
-  return response;
-}
-
-absl::StatusOr<v1::ExportResponse> RespondWith(
-    const absl::StatusOr<v1::FrameworkSettings>& settings, bool json) {
-  SW_ASSIGN_OR_RETURN(v1::ExportResponse response, Respond(settings));
-  if (!json) response.set_text(settings->text());
   return response;
 }
 
@@ -75,8 +73,8 @@ absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& reques
   if (format == "mindspore") return Respond(ToMindSpore(plan));
   if (format == "mindsporestrategy") return ExportStrategyFile(plan);
   if (format == "onnx") return ExportOnnx(request);
-  if (format == "megatron") return RespondWith(ToMegatron(plan), request.json());
-  if (format == "torchtitan") return RespondWith(ToTorchtitan(plan), request.json());
+  if (format == "megatron") return Respond(ToMegatron(plan), request.json());
+  if (format == "torchtitan") return Respond(ToTorchtitan(plan), request.json());
   return BadInput("--format is ", Quote(request.format()),
                   "; use jax, torch, paddle, mindspore, mindspore-strategy, onnx, megatron, "
                   "torchtitan, schedule, trace, dot, json or summary");

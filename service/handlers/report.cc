@@ -1,4 +1,3 @@
-
 #include "formats/report/report.h"
 
 #include "base/status.h"
@@ -8,13 +7,9 @@
 #include "service/handlers/local_api.h"
 
 namespace shardwright {
-namespace {
-
-constexpr int64_t kMostPassesDrawn = 1 << 12;
-
-}  // namespace
 
 absl::StatusOr<v1::ReportResponse> LocalApi::Report(const v1::ReportRequest& request) {
+  constexpr int64_t kMostPassesDrawn = 1 << 12;
   constexpr int kMostPoints = 4 * kMaxSeriesPoints;
   if (std::max(request.frontier().points_size(), request.scaling().points_size()) > kMostPoints) {
     return BadInput("a front has more than ", kMostPoints, " points");
