@@ -15,13 +15,10 @@ namespace tls = grpc::experimental;
 Authenticator::Authenticator(ServerOptions::Secrets files)
     : files_(std::move(files)), provider_(std::make_shared<tls::InMemoryCertificateProvider>()) {}
 
-absl::StatusOr<std::unique_ptr<Authenticator>> Authenticator::Open(
-    const ServerOptions::Secrets& files) {
-  std::unique_ptr<Authenticator> authenticator(new Authenticator(files));
-  SW_RETURN_IF_ERROR(authenticator->LoadTokens());
-  SW_RETURN_IF_ERROR(authenticator->LoadKeyCertPair());
-  SW_RETURN_IF_ERROR(authenticator->LoadAuthorities());
-  return authenticator;
+absl::Status Authenticator::Load() {
+  SW_RETURN_IF_ERROR(LoadTokens());
+  SW_RETURN_IF_ERROR(LoadKeyCertPair());
+  return LoadAuthorities();
 }
 
 std::shared_ptr<grpc::ServerCredentials> Authenticator::Credentials() const {

@@ -9,14 +9,15 @@
 #include <string>
 
 #include "absl/container/flat_hash_set.h"
-#include "service/server/options.h"
+#include "service/server/server.h"
 
 namespace shardwright {
 
 class Authenticator {
  public:
-  static absl::StatusOr<std::unique_ptr<Authenticator>> Open(const ServerOptions::Secrets& files);
+  explicit Authenticator(ServerOptions::Secrets files);
 
+  absl::Status Load();  // Before all else.
   std::shared_ptr<grpc::ServerCredentials> Credentials() const;
 
   // Given the value of the header "authorization". Thread-safe.
@@ -28,8 +29,6 @@ class Authenticator {
   void Refresh();
 
  private:
-  explicit Authenticator(ServerOptions::Secrets files);
-
   absl::Status LoadTokens();
   absl::Status LoadKeyCertPair();
   absl::Status LoadAuthorities();

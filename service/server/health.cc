@@ -4,8 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "service/server/reflection.h"
-
 namespace shardwright {
 namespace {
 

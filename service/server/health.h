@@ -11,12 +11,17 @@
 #include <vector>
 
 #include "foreign/grpc/health.pb.h"
+#include "foreign/grpc/reflection.pb.h"
 #include "service/server/core/admission.h"
 #include "service/server/raw_service.h"
 
 namespace shardwright {
 
 inline constexpr int kLargestHealthRequestBytes = 4096;
+
+grpc::reflection::v1::ServerReflectionResponse Reflect(
+    const grpc::reflection::v1::ServerReflectionRequest& request,
+    const std::vector<const google::protobuf::ServiceDescriptor*>& services);
 
 // Of one port. It must outlive that port's calls. Thread-safe.
 class HealthAndReflection {

@@ -1,10 +1,5 @@
 #include "service/server/metrics.h"
 
-#include <prometheus/counter.h>
-#include <prometheus/exposer.h>
-#include <prometheus/histogram.h>
-#include <prometheus/registry.h>
-
 #include "base/status.h"
 
 namespace shardwright {
@@ -41,45 +36,26 @@ class LoadGauges final : public prometheus::Collectable {
 
 }  // namespace
 
-struct Metrics::Impl {
-  std::shared_ptr<LoadGauges> load;
-  std::shared_ptr<prometheus::Registry> registry = std::make_shared<prometheus::Registry>();
-  prometheus::Family<prometheus::Counter>& calls = prometheus::BuildCounter()
-                                                       .Name("shardwright_calls_total")
-                                                       .Help("Calls ended, by what answered them.")
-                                                       .Register(*registry);
-  prometheus::Family<prometheus::Histogram>& seconds = prometheus::BuildHistogram()
-                                                           .Name("shardwright_call_seconds")
-                                                           .Help("From arrival to the end.")
-                                                           .Register(*registry);
-  prometheus::Histogram::BucketBoundaries buckets = {0.001, 0.01, 0.1, 0.3, 1, 3, 10, 30, 100, 300};
-  std::unique_ptr<prometheus::Exposer> exposer;
-};
-
-Metrics::Metrics(const Dispatcher& dispatcher)
-    : impl_(new Impl{.load = std::make_shared<LoadGauges>(dispatcher)}) {}
-
-Metrics::~Metrics() = default;
+Metrics::Metrics(const Dispatcher& dispatcher) : load_(std::make_shared<LoadGauges>(dispatcher)) {}
 
 absl::StatusOr<int> Metrics::Listen(const std::string& address) try {
   // Its web server takes digits, and needs a plus sign to hear IPv4 beside IPv6.
   const std::string port = address.substr(address.rfind(':') + 1);
   std::string own = address.starts_with("localhost:") ? "127.0.0.1:" + port : address;
   if (address.starts_with("[::]:")) own = "+" + port;
-  impl_->exposer = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
+  exposer_ = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
       "listening_ports", own, "num_threads", "4", "request_timeout_ms", "5000"});
-  impl_->exposer->RegisterCollectable(impl_->registry);
-  impl_->exposer->RegisterCollectable(impl_->load);
-  return impl_->exposer->GetListeningPorts().at(0);
+  exposer_->RegisterCollectable(registry_);
+  exposer_->RegisterCollectable(load_);
+  return exposer_->GetListeningPorts().at(0);
 } catch (const std::exception& error) {
   return BadInput(error.what());
 }
 
 void Metrics::Count(const std::string& method, const std::string& code, std::string_view source,
                     double seconds) {
-  impl_->calls.Add({{"method", method}, {"code", code}, {"source", std::string(source)}})
-      .Increment();
-  impl_->seconds.Add({{"method", method}}, impl_->buckets).Observe(seconds);
+  calls_.Add({{"method", method}, {"code", code}, {"source", std::string(source)}}).Increment();
+  seconds_.Add({{"method", method}}, buckets_).Observe(seconds);
 }
 
 }  // namespace shardwright

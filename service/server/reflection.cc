@@ -1,10 +1,9 @@
-#include "service/server/reflection.h"
-
 #include <algorithm>
 #include <ranges>
 
 #include "absl/status/status.h"
 #include "service/api/protoset.h"
+#include "service/server/health.h"
 #include "shardwright/v1/flag.pb.h"
 
 namespace shardwright {

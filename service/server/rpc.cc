@@ -11,7 +11,6 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/io/digest.h"
-#include "service/server/core/call_key.h"
 #include "service/server/core/wire.h"
 #include "shardwright/v1/planner_service.pb.h"
 

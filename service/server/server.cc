@@ -88,8 +88,7 @@ absl::Status Listen(std::string& address, std::shared_ptr<grpc::ServerCredential
 
 class GrpcServer final : public Server {
  public:
-  GrpcServer(ServerOptions options, std::unique_ptr<Authenticator> authenticator)
-      : options_(std::move(options)), authenticator_(std::move(authenticator)) {}
+  explicit GrpcServer(ServerOptions options) : options_(std::move(options)) {}
   GrpcServer(const GrpcServer&) = delete;
   GrpcServer& operator=(const GrpcServer&) = delete;
 
@@ -104,6 +103,7 @@ class GrpcServer final : public Server {
   }
 
   absl::Status Open() {
+    SW_RETURN_IF_ERROR(authenticator_.Load());
     SW_ASSIGN_OR_RETURN(state_.program, ProgramDigest());
     Worker::Prepare();
     if (auto& address = options_.metrics_address) {
@@ -112,7 +112,7 @@ class GrpcServer final : public Server {
       SetPort(*address, *port);
     }
     const Capacity& capacity = options_.capacity;
-    SW_RETURN_IF_ERROR(Listen(options_.address, authenticator_->Credentials(), capacity,
+    SW_RETURN_IF_ERROR(Listen(options_.address, authenticator_.Credentials(), capacity,
                               ports_.emplace_back(capacity, &state_)));
     if (!options_.health_address) return absl::OkStatus();
     return Listen(*options_.health_address, grpc::InsecureServerCredentials(), capacity,
@@ -120,7 +120,7 @@ class GrpcServer final : public Server {
   }
 
   const ServerOptions& options() const override { return options_; }
-  void Refresh() override { authenticator_->Refresh(); }
+  void Refresh() override { authenticator_.Refresh(); }
 
   void SetNotServing() override {
     for (Port& port : ports_) port.health.SetNotServing();
@@ -144,21 +144,19 @@ class GrpcServer final : public Server {
   }
 
   ServerOptions options_;
-  std::unique_ptr<Authenticator> authenticator_;
+  Authenticator authenticator_{options_.secrets};
   Dispatcher dispatcher_{options_.capacity};
   Metrics metrics_{dispatcher_};
   AdmissionQueue admission_{options_.capacity.readers};
-  ServerState state_{*authenticator_, {},         options_.capacity.callers,
-                     dispatcher_,     admission_, metrics_};
+  ServerState state_{authenticator_, {},         options_.capacity.callers,
+                     dispatcher_,    admission_, metrics_};
   std::deque<Port> ports_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(const ServerOptions& options) {
-  SW_ASSIGN_OR_RETURN(std::unique_ptr<Authenticator> authenticator,
-                      Authenticator::Open(options.secrets));
-  auto server = std::make_unique<GrpcServer>(options, std::move(authenticator));
+  auto server = std::make_unique<GrpcServer>(options);
   SW_RETURN_IF_ERROR(server->Open());
   return server;
 }

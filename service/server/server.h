@@ -1,12 +1,26 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "service/server/options.h"
+#include "service/server/core/capacity.h"
 
 namespace shardwright {
+
+struct ServerOptions {
+  // Paths. A certificate comes with a key, and authorities only with both.
+  struct Secrets {
+    std::optional<std::string> certificate, key, client_authorities, tokens;
+  };
+
+  // HOST:PORT. Port 0 takes a free one.
+  std::string address;
+  std::optional<std::string> health_address, metrics_address;
+  Secrets secrets;
+  Capacity capacity;
+};
 
 // Serves PlannerService, health and reflection from when it is started. Destroying it drains it:
 // clients are sent away, running searches return their best, and other calls are refused.

@@ -1,6 +1,5 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -12,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/memory_cap.h"
 #include "base/text.h"
+#include "formats/io/temporary_file.h"
 #include "service/handlers/calls.h"
 #include "service/server/core/worker.h"
 
@@ -42,14 +42,8 @@ std::string Receive(int64_t size) {
 
 void Send(Frame kind, std::string_view body) {
   const FrameHeader header{static_cast<int64_t>(kind), std::ssize(body)};
-  for (auto part :
-       {std::string_view(reinterpret_cast<const char*>(&header), sizeof(header)), body}) {
-    while (!part.empty()) {
-      const ssize_t count = send(STDIN_FILENO, part.data(), part.size(), MSG_NOSIGNAL);
-      if (count < 0) _exit(1);
-      part.remove_prefix(count);
-    }
-  }
+  const std::string_view head(reinterpret_cast<const char*>(&header), sizeof(header));
+  if (!WriteAll(STDIN_FILENO, head).ok() || !WriteAll(STDIN_FILENO, body).ok()) _exit(1);
 }
 
 absl::StatusOr<std::string> Work(const WorkHeader& header) try {

@@ -4,7 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "service/handlers/calls.h"
-#include "service/server/core/call_key.h"
+#include "service/server/core/wire.h"
 #include "tests/fuzz/findings.h"
 #include "tests/fuzz/targets.h"
 

@@ -1,5 +1,3 @@
-#include "service/server/core/call_key.h"
-
 #include <google/protobuf/descriptor.h>
 
 #include <algorithm>

@@ -7,6 +7,10 @@
 #include <string>
 #include <string_view>
 
+namespace google::protobuf {
+class Descriptor;
+}
+
 namespace shardwright {
 
 struct WireField {
@@ -23,5 +27,9 @@ std::string FieldPrefix(int number, size_t size);
 
 // Leaves only the message that is field `number`. False if the bytes are damaged.
 bool KeepField(int number, std::string& bytes);
+
+// Sorts the entries of each map in `request`, which encoders write in any order, and returns a
+// digest of the result and its type. The meaning stays the same, and so does any damage.
+std::string CallKey(const google::protobuf::Descriptor& type, std::string& request);
 
 }  // namespace shardwright

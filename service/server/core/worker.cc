@@ -16,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/io/digest.h"
 
 namespace shardwright {
 namespace {
@@ -42,8 +43,7 @@ absl::StatusOr<Child> Spawn() {
   std::string verb = kWorkerVerb;
   const std::array<char*, 3> words = {program.data(), verb.data(), nullptr};
   pid_t id = 0;
-  // This path stays the running program, even if an upgrade replaces its file.
-  const int error = posix_spawn(&id, "/proc/self/exe", &actions, nullptr, words.data(), environ);
+  const int error = posix_spawn(&id, kThisProgram, &actions, nullptr, words.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
   if (error == 0) return Child{id, ends[0]};

@@ -5,7 +5,6 @@
 
 #include "service/api/address.h"
 #include "service/server/core/admission.h"
-#include "service/server/core/call_key.h"
 #include "service/server/core/capacity.h"
 #include "service/server/core/result_cache.h"
 #include "service/server/core/wire.h"
