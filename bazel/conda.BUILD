@@ -34,11 +34,24 @@ cc_library(
     deps = [":precompiled"],
 )
 
-cc_library(name = "boost")
-
-cc_library(name = "cli11")
-
-cc_library(name = "eigen")
+# The libraries that need only their shared objects, if any.
+[
+    cc_library(
+        name = name,
+        linkopts = ["-l" + each for each in objects.split(" ") if each],
+    )
+    for name, objects in {
+        "boost": "",
+        "cli11": "",
+        "eigen": "",
+        "gtest_main": "gtest_main gmock gtest",
+        "highway": "hwy",
+        "openssl": "crypto",
+        "prometheus": "prometheus-cpp-pull prometheus-cpp-core",
+        "re2": "re2",
+        "zlib": "z",
+    }.items()
+]
 
 cc_library(
     name = "glog",
@@ -63,15 +76,6 @@ cc_library(
 )
 
 cc_library(
-    name = "gtest_main",
-    linkopts = [
-        "-lgtest_main",
-        "-lgmock",
-        "-lgtest",
-    ],
-)
-
-cc_library(
     name = "highs",
     hdrs = glob(["include/highs/**"]),
     includes = ["include/highs"],
@@ -80,11 +84,6 @@ cc_library(
         "@shardwright//bench:__pkg__",
         "@shardwright//tests:__subpackages__",
     ],
-)
-
-cc_library(
-    name = "highway",
-    linkopts = ["-lhwy"],
 )
 
 cc_library(
@@ -101,30 +100,7 @@ cc_library(
 )
 
 cc_library(
-    name = "openssl",
-    linkopts = ["-lcrypto"],
-)
-
-cc_library(
-    name = "prometheus",
-    linkopts = [
-        "-lprometheus-cpp-pull",
-        "-lprometheus-cpp-core",
-    ],
-)
-
-cc_library(
     name = "protobuf",
     linkopts = ["-lprotobuf"],
     deps = [":absl"],
-)
-
-cc_library(
-    name = "re2",
-    linkopts = ["-lre2"],
-)
-
-cc_library(
-    name = "zlib",
-    linkopts = ["-lz"],
 )
