@@ -1,10 +1,12 @@
-#include "strategy/solver/elimination.h"
-
+// Minimises cost plus weighted usage by variable elimination. Tables are known by how they were
+// made, so a bucket that has met the same inputs before costs one lookup: identical layers are
+// solved once, yet each is free to take its own values.
 #include <algorithm>
 #include <deque>
 
 #include "absl/container/flat_hash_map.h"
 #include "base/limits.h"
+#include "strategy/solver/lagrangian.h"
 #include "strategy/solver/min_plus.h"
 
 namespace shardwright::solver {

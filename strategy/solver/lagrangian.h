@@ -3,11 +3,13 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <optional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "base/thread_pool.h"
+#include "strategy/solver/elimination_order.h"
 #include "strategy/solver/problem.h"
 
 namespace shardwright::solver {
@@ -62,5 +64,10 @@ class LagrangianProblem {
   const Multipliers& multipliers_;
   absl::flat_hash_map<int, std::vector<double>> value_masks_, option_masks_;
 };
+
+// Minimises by variable elimination. Ties go to the lowest value. Nothing if `should_stop` said so.
+std::optional<LagrangianResult> Eliminate(LagrangianProblem relaxed, const Schedule& schedule,
+                                          ThreadPool& pool,
+                                          const std::function<bool()>& should_stop);
 
 }  // namespace shardwright::solver

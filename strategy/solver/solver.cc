@@ -6,7 +6,7 @@
 #include <memory>
 #include <numeric>
 
-#include "strategy/solver/elimination.h"
+#include "strategy/solver/lagrangian.h"
 #include "strategy/solver/master_problem.h"
 #include "strategy/solver/portfolio/search.h"
 #include "strategy/solver/splice.h"

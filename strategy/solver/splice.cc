@@ -3,12 +3,6 @@
 #include <algorithm>
 
 namespace shardwright::solver {
-namespace {
-
-// Cuts are tried against a few time steps. One that overfills another step adds it, so many times.
-constexpr int kMaxRounds = 8;
-
-}  // namespace
 
 Splicer::Splicer(const Problem& problem) : problem_(problem), terms_of_(problem.domains.size()) {
   for (int t = 0; t < problem.terms.size(); ++t) {
@@ -71,6 +65,9 @@ int Splicer::BestCut(const Solution& head, const Solution& tail, const std::vect
 
 std::optional<Solution> Splicer::Best(const Solution& head, const Solution& tail,
                                       double cutoff) const {
+  // Cuts are tried against a few time steps. One that overfills another step adds it, so many
+  // times.
+  constexpr int kMaxRounds = 8;
   std::vector<int> steps = {head.peak_step, tail.peak_step};
   for (int round = 0; round < kMaxRounds; ++round) {
     const int cut = BestCut(head, tail, steps, cutoff);

@@ -8,7 +8,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
 
 #include "strategy/solver/portfolio/incumbent.h"
 #include "strategy/solver/portfolio/relaxation.h"

@@ -70,23 +70,21 @@ FloatNetwork::FloatNetwork(const Network& network, Exact cutoff)
   }
   AddArcs(network);
   for (int v = 0; v < size(); ++v) {
-    AddDeliveries(v, true);
-    AddDeliveries(size() - 1 - v, false);
+    for (const bool forward : {true, false}) {
+      const int sender = forward ? v : size() - 1 - v;
+      for (const Arc& arc : ArcsOf(sender)) {
+        if ((arc.other > sender) != forward) continue;
+        const int padded = variables[arc.other].padded;
+        deliveries[forward ? 0 : 1].push_back(
+            {arc.rows, variables[sender].size * padded, padded, arc.inbox, arc.outbox});
+      }
+    }
     longest = std::max(longest, variables[v].padded);
   }
   double floats = 0;
   for (const Delivery& delivery : deliveries[0]) floats += delivery.floats;
   sweep_work = kWorkPerMessage * static_cast<double>(variables.size() + deliveries[0].size()) +
                floats * (floats < kFloatsInCache ? kWorkPerCachedEntry : kWorkPerUncachedEntry);
-}
-
-void FloatNetwork::AddDeliveries(int v, bool forward) {
-  for (const Arc& arc : ArcsOf(v)) {
-    if ((arc.other > v) != forward) continue;
-    const int padded = variables[arc.other].padded;
-    deliveries[forward ? 0 : 1].push_back(
-        {arc.rows, variables[v].size * padded, padded, arc.inbox, arc.outbox});
-  }
 }
 
 void FloatNetwork::AddArcs(const Network& network) {

@@ -79,7 +79,6 @@ class FloatNetwork {
     std::vector<float> rows, columns;
   };
   void AddArcs(const Network& network);
-  void AddDeliveries(int v, bool forward);
 
   std::vector<Matrix> matrices_;
   std::vector<std::vector<double>> usages_;

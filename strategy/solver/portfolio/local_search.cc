@@ -1,7 +1,6 @@
 #include "strategy/solver/portfolio/local_search.h"
 
 #include <algorithm>
-#include <map>
 #include <numeric>
 
 #include "strategy/solver/portfolio/work.h"
@@ -69,14 +68,11 @@ bool LocalSearch::CheckAllSteps() {
   work_ += 4 * kWorkPerScalar * static_cast<double>(all.pieces.size() + excess.size());
   const std::vector<int> added = WorstSteps(excess, profile_.steps);
   if (!added.empty()) {
-    std::map<int, double> multipliers;
-    for (const int step : added) multipliers[step] = 0;
-    for (int k = 0; k < profile_.size(); ++k) multipliers[profile_.steps[k]] = multipliers_[k];
-    std::vector<int> steps;
-    multipliers_.clear();
-    for (const auto [step, multiplier] : multipliers) {
-      steps.push_back(step);
-      multipliers_.push_back(multiplier);
+    std::vector<int> steps = profile_.steps;
+    for (const int step : added) {
+      const auto place = std::ranges::lower_bound(steps, step);
+      multipliers_.insert(multipliers_.begin() + (place - steps.begin()), 0.0);
+      steps.insert(place, step);
     }
     profile_ = all.Select(std::move(steps));
     excess_ = profile_.Excess(values_);

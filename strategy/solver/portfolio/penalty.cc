@@ -1,7 +1,6 @@
 #include "strategy/solver/portfolio/penalty.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 namespace shardwright::solver {

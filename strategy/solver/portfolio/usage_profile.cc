@@ -3,13 +3,6 @@
 #include <algorithm>
 
 namespace shardwright::solver {
-namespace {
-
-constexpr size_t kMaxNewSteps = 10;
-// Steps that are chosen together lie at least this share of all steps apart.
-constexpr double kSeparation = 0.02;
-
-}  // namespace
 
 UsageProfile UsageProfile::Select(std::vector<int> chosen) const {
   UsageProfile part{.steps = std::move(chosen)};
@@ -35,6 +28,9 @@ std::vector<double> UsageProfile::Excess(const std::vector<int>& values) const {
 }
 
 std::vector<int> WorstSteps(std::vector<double> excess, const std::vector<int>& watched) {
+  constexpr size_t kMaxNewSteps = 10;
+  // Steps that are chosen together lie at least this share of all steps apart.
+  constexpr double kSeparation = 0.02;
   const int count = static_cast<int>(excess.size());
   const int reach = static_cast<int>(count * kSeparation);
   // Beside a watched step that is further over, a step may well be mended along with it.
