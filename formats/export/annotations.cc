@@ -1,6 +1,5 @@
 #include "formats/export/annotations.h"
 
-#include <algorithm>
 #include <map>
 
 #include "absl/container/flat_hash_map.h"

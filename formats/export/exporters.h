@@ -1,15 +1,13 @@
 // From a plan to what other programs read. service/handlers/export.cc names the formats.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
-#include "base/text.h"
 #include "costmodel/step/job.h"
 #include "costmodel/step/sharding.h"
 #include "shardwright/v1/export.pb.h"
-#include "shardwright/v1/plan.pb.h"
+#include "shardwright/v1/planner_service.pb.h"
 
 namespace shardwright {
 
@@ -22,9 +20,8 @@ absl::StatusOr<v1::PaddleAnnotations> ToPaddle(const v1::Plan& plan);
 absl::StatusOr<v1::MindSporeAnnotations> ToMindSpore(const v1::Plan& plan);
 
 // The ONNX model that a plan was made for, with the plan as its device configuration (IR 11).
-// Errors start with "plan: " or "graph: ".
-absl::StatusOr<std::string> AnnotateOnnx(const v1::Plan& plan, std::string_view model,
-                                         Warnings& warnings);
+// Errors about either start with "plan: " or "graph: ".
+absl::StatusOr<v1::ExportResponse> AnnotateOnnx(const v1::Plan& plan, std::string_view model);
 
 // The best conventional layout that a training framework can run, as that framework's settings.
 // The layout is the plan's baseline of that name; or, in a plan without baselines, its own.

@@ -8,6 +8,7 @@
 #include "formats/export/exporters.h"
 #include "formats/import/onnx/functions.h"
 #include "formats/import/onnx/import.h"
+#include "formats/text/warnings.h"
 
 namespace shardwright {
 namespace {
@@ -141,8 +142,8 @@ absl::Status CheckSameSizes(const onnx::GraphProto& graph, const AnnotatedPlan& 
 
 }  // namespace
 
-absl::StatusOr<std::string> AnnotateOnnx(const v1::Plan& plan, std::string_view model,
-                                         Warnings& warnings) {
+absl::StatusOr<v1::ExportResponse> AnnotateOnnx(const v1::Plan& plan, std::string_view model) {
+  if (model.empty()) return BadInput("onnx annotates the model; give --model FILE");
   SW_ASSIGN_OR_RETURN(onnx::ModelProto annotated, At("graph", ParseOnnx(model)));
   SW_RETURN_IF_ERROR(At("graph", AdoptModelOpset(annotated)));
   SW_ASSIGN_OR_RETURN(AnnotatedPlan annotations,
@@ -169,12 +170,14 @@ absl::StatusOr<std::string> AnnotateOnnx(const v1::Plan& plan, std::string_view 
     Annotate(annotations, op, node);
   }
   SW_RETURN_IF_ERROR(At("plan", CheckSameSizes(annotated.graph(), annotations)));
-  warnings = std::move(annotations.warnings);
+  v1::ExportResponse response;
+  response.set_onnx_model(annotated.SerializeAsString());
+  AddWarnings(annotations.warnings, response);
   if (std::ranges::any_of(annotated.graph().initializer(),
                           [](const auto& weight) { return weight.external_data_size() > 0; })) {
-    warnings.emplace_back("the model's weights are in other files; keep those beside this one");
+    response.add_warnings("the model's weights are in other files; keep those beside this one");
   }
-  return annotated.SerializeAsString();
+  return response;
 }
 
 }  // namespace shardwright

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <map>
 
 #include "base/status.h"
@@ -14,25 +13,14 @@ namespace {
 // The parameters that a format cannot express exactly, by the reason.
 using Misses = std::map<std::string, std::vector<std::string>>;
 
-struct Stored {
-  Shape shape;
-  Layout layout;
-};
-
-absl::StatusOr<Stored> ReadStored(const v1::Parameter& parameter, const Mesh& mesh) {
+absl::StatusOr<AnnotatedTensor> ReadStored(const v1::Parameter& parameter, const Mesh& mesh) {
   const Shape shape(parameter.shape().begin(), parameter.shape().end());
   SW_RETURN_IF_ERROR(CheckShape(shape));
   SW_ASSIGN_OR_RETURN(const Layout layout, ParseLayout(parameter.layout(), shape, mesh));
   if (layout.AxesIn(State::kPartial) != 0) {
     return BadInput("a parameter cannot be stored as a partial sum (P)");
   }
-  return Stored{shape, WithoutGradient(layout)};
-}
-
-bool SameElements(const v1::Parameter& parameter, const Stored& stored, const Mesh& mesh) {
-  const absl::StatusOr<Layout> layout =
-      ParseLayout(parameter.optimizer_layout(), stored.shape, mesh);
-  return layout.ok() && *layout == stored.layout;
+  return AnnotatedTensor{parameter.name(), shape, WithoutGradient(layout)};
 }
 
 // `write` fills in one parameter, and returns why it is not exact, if it is not.
@@ -46,7 +34,7 @@ absl::StatusOr<Document> ExportParameters(const v1::Plan& plan, WriteParameter w
   Misses misses;
   for (const auto* list : {&plan.parameters(), &plan.buffers()}) {
     for (const v1::Parameter& parameter : *list) {
-      SW_ASSIGN_OR_RETURN(const Stored stored,
+      SW_ASSIGN_OR_RETURN(const AnnotatedTensor stored,
                           At("parameter " + Quote(parameter.name()), ReadStored(parameter, mesh)));
       auto& out = *document.add_parameters();
       out.set_name(parameter.name());
@@ -55,7 +43,9 @@ absl::StatusOr<Document> ExportParameters(const v1::Plan& plan, WriteParameter w
       const std::string reason = write(stored, mesh, out);
       out.set_exact(reason.empty());
       if (!reason.empty()) misses[reason].push_back(parameter.name());
-      if (parameter.has_optimizer_layout() && !SameElements(parameter, stored, mesh)) {
+      const absl::StatusOr<Layout> state =
+          ParseLayout(parameter.optimizer_layout(), stored.shape, mesh);
+      if (parameter.has_optimizer_layout() && (!state.ok() || *state != stored.layout)) {
         misses["the optimizer's state has a layout of its own, which is not stated"].push_back(
             parameter.name());
       }
@@ -74,7 +64,8 @@ absl::StatusOr<Document> ExportParameters(const v1::Plan& plan, WriteParameter w
   return document;
 }
 
-std::string WriteSpec(const Stored& stored, const Mesh& mesh, v1::JaxShardings::Parameter& out) {
+std::string WriteSpec(const AnnotatedTensor& stored, const Mesh& mesh,
+                      v1::JaxShardings::Parameter& out) {
   std::string reason;
   google::protobuf::ListValue& spec = *out.mutable_spec();
   for (int dim = 0; dim < stored.shape.size(); ++dim) {
@@ -103,7 +94,7 @@ std::string WriteSpec(const Stored& stored, const Mesh& mesh, v1::JaxShardings::
   return reason;
 }
 
-std::string WritePlacements(const Stored& stored, const Mesh& mesh,
+std::string WritePlacements(const AnnotatedTensor& stored, const Mesh& mesh,
                             v1::TorchPlacements::Parameter& out) {
   for (int axis = 0; axis < mesh.rank(); ++axis) {
     const Placement& p = stored.layout[axis];

@@ -1,7 +1,5 @@
 #include "formats/report/markup.h"
 
-#include <algorithm>
-
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "base/text.h"

@@ -7,7 +7,6 @@
 
 #include "base/interrupt.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "formats/io/digest.h"
 #include "formats/text/warnings.h"
 #include "shardwright/v1/planner_service.grpc.pb.h"

@@ -1,5 +1,8 @@
-#include "service/handlers/alternatives.h"
-
+// The runner-up layouts of one parameter or operator, each evaluated by a real search with a pin.
+//
+// The layouts other than the best are cut into cells that a pin with wildcards can state: equal to
+// the best before some axis, different on it, and free after it (Murty 1968). One search finds the
+// best of a cell; the best of all cells is the next runner-up, and its cell is cut in turn.
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
@@ -17,6 +20,7 @@ namespace shardwright {
 namespace {
 
 constexpr int kDefaultAlternatives = 3;
+constexpr int kMaxAlternatives = 16;
 
 using Placements = std::vector<std::string>;  // One for each axis.
 

@@ -1,5 +1,3 @@
-#include "service/handlers/calls.h"
-
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"

@@ -6,7 +6,6 @@
 #include "formats/text/plan_terms.h"
 #include "formats/text/summaries.h"
 #include "formats/text/warnings.h"
-#include "service/handlers/alternatives.h"
 #include "service/handlers/local_api.h"
 #include "service/handlers/search.h"
 #include "strategy/what_if.h"

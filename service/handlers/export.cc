@@ -53,16 +53,6 @@ absl::StatusOr<v1::ExportResponse> ExportStrategyFile(const v1::Plan& plan) {
   return response;
 }
 
-absl::StatusOr<v1::ExportResponse> ExportOnnx(const v1::ExportRequest& request) {
-  if (request.onnx_model().empty()) return BadInput("onnx annotates the model; give --model FILE");
-  v1::ExportResponse response;
-  Warnings warnings;
-  SW_ASSIGN_OR_RETURN(*response.mutable_onnx_model(),
-                      AnnotateOnnx(request.plan(), request.onnx_model(), warnings));
-  AddWarnings(warnings, response);
-  return response;
-}
-
 // The formats that repeat what the plan itself says.
 absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& request,
                                                  std::string_view format) {
@@ -72,7 +62,7 @@ absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& reques
   if (format == "paddle") return Respond(ToPaddle(plan));
   if (format == "mindspore") return Respond(ToMindSpore(plan));
   if (format == "mindsporestrategy") return ExportStrategyFile(plan);
-  if (format == "onnx") return ExportOnnx(request);
+  if (format == "onnx") return AnnotateOnnx(plan, request.onnx_model());
   if (format == "megatron") return Respond(ToMegatron(plan), request.json());
   if (format == "torchtitan") return Respond(ToTorchtitan(plan), request.json());
   return BadInput("--format is ", Quote(request.format()),

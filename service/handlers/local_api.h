@@ -1,7 +1,9 @@
 #pragma once
 
+#include "absl/functional/function_ref.h"
 #include "service/api/api.h"
 #include "service/api/call_limits.h"
+#include "service/api/frame.h"
 
 namespace shardwright {
 
@@ -34,5 +36,11 @@ class LocalApi : public Api {
  private:
   CallLimits limits_;
 };
+
+// A call by name, from a request's bytes to a response's. `method` is that of PlannerService, but
+// not StreamPlan: Plan gives the same updates.
+absl::StatusOr<std::string> Answer(std::string_view method, std::string request,
+                                   const CallLimits& limits,
+                                   absl::FunctionRef<void(Frame, const std::string&)> update);
 
 }  // namespace shardwright

@@ -1,4 +1,4 @@
-// One search, from its request to its plan.
+// The searches that handlers run, each from its request to its plan.
 #pragma once
 
 #include <memory>
@@ -22,5 +22,14 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
 absl::StatusOr<PlannerResult> SearchPrepared(std::shared_ptr<const PreparedJob> job,
                                              const v1::SearchOptions& options,
                                              const CallLimits& limits);
+
+// One search on behalf of an explanation, which is warned if the search was cut short.
+absl::StatusOr<v1::PlanResponse> SearchAgain(const v1::PlanRequest& request,
+                                             const CallLimits& limits, v1::Explanation& out);
+
+// The runner-up layouts of `subject`. `request` is the search that gave `plan`. `count` is 3 if 0.
+absl::Status AddAlternatives(const v1::Plan& plan, const v1::PlanRequest& request,
+                             const std::string& subject, int count, const CallLimits& limits,
+                             v1::Explanation& out);
 
 }  // namespace shardwright

@@ -9,7 +9,6 @@
 #include "absl/random/random.h"
 #include "absl/strings/ascii.h"
 #include "base/status.h"
-#include "base/text.h"
 #include "formats/io/digest.h"
 #include "service/server/core/wire.h"
 #include "shardwright/v1/planner_service.pb.h"

@@ -5,14 +5,13 @@
 #include <atomic>
 #include <csignal>
 #include <new>
-#include <system_error>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "base/memory_cap.h"
 #include "base/text.h"
 #include "formats/io/temporary_file.h"
-#include "service/handlers/calls.h"
+#include "service/handlers/local_api.h"
 #include "service/server/core/worker.h"
 
 namespace shardwright {

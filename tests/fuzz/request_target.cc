@@ -3,7 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "service/handlers/calls.h"
+#include "service/handlers/local_api.h"
 #include "service/server/core/wire.h"
 #include "tests/fuzz/findings.h"
 #include "tests/fuzz/targets.h"

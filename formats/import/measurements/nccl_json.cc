@@ -63,10 +63,6 @@ NcclRow RowOf(const Value& result) {
 
 }  // namespace
 
-bool LooksLikeNcclJson(const JsonDocument& json) {
-  return json.Has("nccl_version") || (json.Has("config") && json.Has("results"));
-}
-
 absl::StatusOr<v1::Measurements> ReadNcclJson(const JsonDocument& json,
                                               std::string_view file_name) {
   google::protobuf::Struct root;

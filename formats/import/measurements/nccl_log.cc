@@ -1,11 +1,7 @@
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <optional>
-#include <set>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "formats/import/measurements/nccl.h"

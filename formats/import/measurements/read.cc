@@ -29,7 +29,8 @@ std::vector<Words> WordsByLine(std::string_view text) {
 
 absl::StatusOr<v1::Measurements> FromJson(const std::string& text, std::string_view file_name) {
   SW_ASSIGN_OR_RETURN(const JsonDocument json, JsonDocument::Parse(text));
-  if (LooksLikeNcclJson(json)) return ReadNcclJson(json, file_name);
+  const bool of_nccl = json.Has("nccl_version") || (json.Has("config") && json.Has("results"));
+  if (of_nccl) return ReadNcclJson(json, file_name);
   if (json.Has("levels")) return BadInput("this is a cluster; give it with --cluster");
   SW_RETURN_IF_ERROR(CheckFormatVersion(json.Integer("format_version").value_or(0)));
   v1::Measurements measurements;

@@ -33,10 +33,7 @@ bool LooksLikeNcclLog(const std::vector<Words>& lines);
 absl::StatusOr<v1::Measurements> ReadNcclLog(const std::vector<Words>& lines,
                                              std::string_view file_name);
 
-// The file that nccl-tests writes with -J.
-bool LooksLikeNcclJson(const JsonDocument& json);
-
-// `file_name` may say which test it was.
+// The file that nccl-tests writes with -J. `file_name` may say which test it was.
 absl::StatusOr<v1::Measurements> ReadNcclJson(const JsonDocument& json, std::string_view file_name);
 
 // The matrix that `nvidia-smi topo -m` prints.

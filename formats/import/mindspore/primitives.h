@@ -1,7 +1,6 @@
 // What the operands of MindSpore's primitives are.
 #pragma once
 
-#include <string>
 #include <string_view>
 
 #include "graph/source.h"

@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "base/limits.h"
 #include "base/text.h"
 #include "formats/import/builder/graph_builder.h"
 

@@ -7,8 +7,6 @@
 namespace shardwright {
 namespace {
 
-constexpr PaddleSlots kUsual;
-
 // clang-format off
 constexpr PaddleSlots kSlots[] = {
   {"matmul matmul_v2 bmm", "X Y", "Out", "trans_x trans_y transpose_x transpose_y"},
@@ -186,7 +184,7 @@ constexpr PirForm kPirForms[] = {
 // clang-format on
 
 template <typename Row, size_t N>
-const Row* Find(const Row (&rows)[N], std::string_view Row::* names, std::string_view name) {
+const Row& Find(const Row (&rows)[N], std::string_view Row::* names, std::string_view name) {
   static const absl::NoDestructor<absl::flat_hash_map<std::string_view, const Row*>> kIndex([&] {
     absl::flat_hash_map<std::string_view, const Row*> index;
     for (const Row& row : rows) {
@@ -194,15 +192,15 @@ const Row* Find(const Row (&rows)[N], std::string_view Row::* names, std::string
     }
     return index;
   }());
+  static constexpr Row kUsual;
   const auto found = kIndex->find(name);
-  return found == kIndex->end() ? nullptr : found->second;
+  return found == kIndex->end() ? kUsual : *found->second;
 }
 
 }  // namespace
 
 const PaddleSlots& SlotsOf(std::string_view type) {
-  const PaddleSlots* found = Find(kSlots, &PaddleSlots::types, type);
-  return found == nullptr ? kUsual : *found;
+  return Find(kSlots, &PaddleSlots::types, type);
 }
 
 std::vector<std::string_view> SplitWords(std::string_view list) {
@@ -214,8 +212,7 @@ std::pair<std::string_view, std::string_view> Sides(std::string_view word) {
 }
 
 PirForm PirFormOf(std::string_view name) {
-  const PirForm* found = Find(kPirForms, &PirForm::names, name);
-  PirForm form = found == nullptr ? PirForm() : *found;
+  PirForm form = Find(kPirForms, &PirForm::names, name);
   if (form.type.empty()) form.type = name;
   return form;
 }

@@ -2,7 +2,6 @@
 // its bytes, so the server itself parses none.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
