@@ -1,6 +1,5 @@
 """Joins the process group, and chooses this rank's device."""
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from shardwright._capture import state
+from shardwright._capture import fingerprint, state
 from shardwright._errors import PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._spmd.groups import Rank
@@ -24,10 +23,12 @@ _LAUNCHERS = (
 )
 
 
+def _size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.getenv("WORLD_SIZE", "1"))
+
+
 def check_size(plan: Plan) -> None:
-    size = (
-        dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
-    )
+    size = _size()
     if size != plan.world_size:
         raise PlanMismatchError(
             f"the plan is for a world size of {plan.world_size}, but this job's is {size}; start "
@@ -41,13 +42,11 @@ def _local_rank(current: int) -> int:
         return int(os.environ["LOCAL_RANK"])
     if current:
         return current
-    ready = dist.is_initialized()
-    size = dist.get_world_size() if ready else int(os.environ.get("WORLD_SIZE", "1"))
     for local, count in _LAUNCHERS:
         # A launcher that started another number of processes has not numbered these.
-        if local in os.environ and os.environ.get(count) == str(size):
+        if local in os.environ and os.environ.get(count) == str(_size()):
             return int(os.environ[local])
-    return dist.get_rank() if ready else int(os.environ.get("RANK", "0"))
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
 
 
 def choose_device(given: torch.device | str | None, placed: Iterable[Tensor] = ()) -> torch.device:
@@ -83,8 +82,7 @@ def join(plan: Plan, model: nn.Module, given: torch.device | str | None) -> Rank
 
 
 def _digest(content: object) -> int:
-    text = json.dumps(content, sort_keys=True)
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
+    return int(fingerprint.digest(json.dumps(content, sort_keys=True))[:14], 16)
 
 
 def agree_on_seed(plan: Plan, model: nn.Module, device: torch.device, initializes: bool) -> int:
