@@ -4,20 +4,15 @@ exports_files([
     "sanitizer_prelude.h",
 ])
 
-config_setting(
-    name = "with_precompiled",
-    define_values = {"prelude": "precompiled"},
-    visibility = ["//visibility:public"],
-)
-
-config_setting(
-    name = "with_prelude",
-    define_values = {"prelude": "sanitizer"},
-    visibility = ["//visibility:public"],
-)
-
-config_setting(
-    name = "without_unity",
-    define_values = {"unity": "off"},
-    visibility = ["//visibility:public"],
-)
+[
+    config_setting(
+        name = name,
+        define_values = values,
+        visibility = ["//visibility:public"],
+    )
+    for name, values in {
+        "with_precompiled": {"prelude": "precompiled"},
+        "with_prelude": {"prelude": "sanitizer"},
+        "without_unity": {"unity": "off"},
+    }.items()
+]

@@ -150,16 +150,13 @@ v1::FrameworkSettings Finish(const v1::Plan& plan, Subject subject, std::string_
   return std::move(settings);
 }
 
-class Flags {
- public:
+struct Flags {
   template <typename... Parts>
   void Add(const Parts&... parts) {
-    absl::StrAppend(&text_, "  --", absl::StrCat(parts...), "\n");
+    absl::StrAppend(&text, "  --", absl::StrCat(parts...), "\n");
   }
-  const std::string& text() const { return text_; }
 
- private:
-  std::string text_;
+  std::string text;
 };
 
 void AddMegatronStages(const Subject& subject, Flags& flags) {
@@ -273,7 +270,7 @@ absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan) {
   flags.Add("optimizer ", subject.sgd ? "sgd" : "adam");
   if (subject.sgd) flags.Add("sgd-momentum 0");
   return Finish(plan, std::move(subject), "Megatron Core 0.21",
-                absl::StrCat("MEGATRON_ARGS=(\n", flags.text(), ")\n"));
+                absl::StrCat("MEGATRON_ARGS=(\n", flags.text, ")\n"));
 }
 
 absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan) {

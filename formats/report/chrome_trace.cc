@@ -6,19 +6,14 @@
 #include "formats/text/plan_terms.h"
 
 namespace shardwright {
-namespace {
-
-constexpr double kMicroseconds = 1e6;
-
-// By Span::Kind. Events of one thread must not overlap, so each kind of transfer has its own.
-constexpr std::array kNames = {"forward",        "backward",         "update",
-                               "gather weights", "reduce gradients", "send"};
-constexpr std::array kThreads = {0, 0, 0, 1, 2, 3};
-constexpr std::array kThreadNames = {"device", "gathers", "reductions", "sends"};
-
-}  // namespace
 
 std::string ToChromeTrace(const v1::Plan& plan, const StepEvents& step_events) {
+  constexpr double kMicroseconds = 1e6;
+  // By Span::Kind. Events of one thread must not overlap, so each kind of transfer has its own.
+  constexpr std::array kNames = {"forward",        "backward",         "update",
+                                 "gather weights", "reduce gradients", "send"};
+  constexpr std::array kThreads = {0, 0, 0, 1, 2, 3};
+  constexpr std::array kThreadNames = {"device", "gathers", "reductions", "sends"};
   std::string events;
   const auto next = [&] {
     events += events.empty() ? "\n" : ",\n";

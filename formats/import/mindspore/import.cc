@@ -11,8 +11,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/import/builder/graph_builder.h"
-#include "formats/import/mindspore/primitives.h"
-#include "formats/import/mindspore/values.h"
+#include "formats/import/mindspore/mindir.h"
 #include "ops_info/operator_info.h"
 
 namespace shardwright {

@@ -1,10 +1,9 @@
-#include "formats/import/mindspore/primitives.h"
-
 #include <algorithm>
 
 #include "absl/strings/str_split.h"
 #include "base/limits.h"
 #include "base/text.h"
+#include "formats/import/mindspore/mindir.h"
 
 namespace shardwright {
 namespace {

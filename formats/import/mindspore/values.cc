@@ -1,9 +1,8 @@
-#include "formats/import/mindspore/values.h"
-
 #include <cstring>
 
 #include "base/text.h"
 #include "formats/import/builder/graph_builder.h"
+#include "formats/import/mindspore/mindir.h"
 
 namespace shardwright {
 namespace {

@@ -5,7 +5,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -62,13 +62,10 @@ class Group:
 
 def _own_group(rows: list[list[int]], by_members: bool) -> dist.ProcessGroup:
     """Of the row that this rank is in. Every rank must call this alike, and be in one."""
-    own: Any
-    if by_members:
-        row = next(row for row in rows if dist.get_rank() in row)
-        own = dist.new_group(row, use_local_synchronization=True)
-    else:
-        own = dist.new_subgroups_by_enumeration(rows)[0]
-    return cast(dist.ProcessGroup, own)
+    if not by_members:
+        return cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(rows)[0])
+    row = next(row for row in rows if dist.get_rank() in row)
+    return cast(dist.ProcessGroup, dist.new_group(row, use_local_synchronization=True))
 
 
 class Rank:

@@ -7,13 +7,10 @@
 #include <cstring>
 
 namespace shardwright {
-namespace {
 
 using google::protobuf::internal::WireFormatLite;
 using google::protobuf::io::CodedInputStream;
 using google::protobuf::io::CodedOutputStream;
-
-}  // namespace
 
 std::optional<WireField> TakeField(std::string_view& bytes) {
   CodedInputStream input(reinterpret_cast<const uint8_t*>(bytes.data()),
