@@ -242,6 +242,10 @@ std::string DescribeIgnoredAttribute(std::string_view name) {
   return "ignored the attribute " + Quote(name);
 }
 
+std::string DescribeFusedAway(std::string_view into) {
+  return "these are its strategies alone; a plan fuses it into " + Quote(into);
+}
+
 std::string DescribeShortTrace(int64_t micro_batches, int64_t all) {
   return absl::StrCat("the trace has ", micro_batches, " of the ", all,
                       " micro-batches; the others repeat the middle");

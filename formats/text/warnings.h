@@ -28,6 +28,7 @@ std::string DescribeBasis(const Accuracy& accuracy, const Cluster& cluster);
 std::string DescribeChangedCost(const v1::Cost& saved, const v1::Cost& now);
 std::string DescribeMoreMemory(int64_t bytes);
 std::string DescribeIgnoredAttribute(std::string_view name);
+std::string DescribeFusedAway(std::string_view into);
 std::string DescribeShortTrace(int64_t micro_batches, int64_t all);
 std::string DescribeForbiddenCosts(int count);
 std::string DescribeSkippedNodes(int64_t nodes, const absl::Status& cause);

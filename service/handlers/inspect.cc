@@ -99,8 +99,7 @@ absl::StatusOr<v1::ListStrategiesResponse> LocalApi::ListStrategies(
     v1::ListStrategiesRequest alone = request;
     alone.mutable_options()->set_no_fusion(true);
     SW_ASSIGN_OR_RETURN(v1::ListStrategiesResponse response, ListStrategies(alone));
-    response.add_warnings("these are its strategies alone; a plan fuses it into " +
-                          Quote(host->name));
+    response.add_warnings(DescribeFusedAway(host->name));
     return response;
   }
   SW_ASSIGN_OR_RETURN(const OpId id, FindOp(job.model, request.op()));
