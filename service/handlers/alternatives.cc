@@ -1,5 +1,8 @@
-#include "service/handlers/alternatives.h"
-
+// The runner-up layouts of one parameter or operator, each evaluated by a real search with a pin.
+//
+// The layouts other than the best are cut into cells that a pin with wildcards can state: equal to
+// the best before some axis, different on it, and free after it (Murty 1968). One search finds the
+// best of a cell; the best of all cells is the next runner-up, and its cell is cut in turn.
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
@@ -7,6 +10,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/warnings.h"
 #include "graph/layout_text.h"
 #include "service/handlers/search.h"
 #include "strategy/space/layout_spec.h"
@@ -16,6 +20,7 @@ namespace shardwright {
 namespace {
 
 constexpr int kDefaultAlternatives = 3;
+constexpr int kMaxAlternatives = 16;
 
 using Placements = std::vector<std::string>;  // One for each axis.
 
@@ -177,10 +182,8 @@ absl::StatusOr<v1::PlanResponse> SearchAgain(const v1::PlanRequest& request,
   SW_ASSIGN_OR_RETURN(const CallLimits own,
                       limits.Within(request.search(), CallLimits::Clock::now()));
   absl::StatusOr<v1::PlanResponse> found = SearchPlan(request, own, [](const v1::PlanProgress&) {});
-  const std::string warning =
-      "a search was cut short, so its time may be too high; raise --time-limit";
-  if (own.OutOfTime() && std::ranges::count(out.warnings(), warning) == 0) {
-    out.add_warnings(warning);
+  if (own.OutOfTime() && std::ranges::count(out.warnings(), kShortSearchWarning) == 0) {
+    out.add_warnings(kShortSearchWarning);
   }
   return found;
 }
@@ -216,9 +219,7 @@ absl::Status AddAlternatives(const v1::Plan& plan, const v1::PlanRequest& reques
   }
   std::ranges::stable_sort(ranked, {}, &Cell::Rank);
   for (Cell& cell : ranked) *out.add_alternatives() = std::move(cell.best);
-  if (ranked.empty() && !request.search().pins().empty()) {
-    out.add_warnings("the plan's own pins were kept, and may be what rules out other layouts");
-  }
+  if (ranked.empty() && !request.search().pins().empty()) out.add_warnings(kOwnPinsWarning);
   return absl::OkStatus();
 }
 

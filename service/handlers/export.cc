@@ -17,11 +17,16 @@ v1::ExportResponse Plainly(std::string text) {
   return response;
 }
 
+// Without `json`, a document that has a text of its own is that text.
 template <typename Document>
-absl::StatusOr<v1::ExportResponse> Respond(const absl::StatusOr<Document>& document) {
+absl::StatusOr<v1::ExportResponse> Respond(const absl::StatusOr<Document>& document,
+                                           bool json = true) {
   SW_RETURN_IF_ERROR(At("plan", document.status()));
   v1::ExportResponse response;
   SW_ASSIGN_OR_RETURN(*response.mutable_text(), ToJson(*document));
+  if constexpr (requires { document->text(); }) {
+    if (!json) response.set_text(document->text());
+  }
   if constexpr (requires { document->warnings(); }) {
     *response.mutable_warnings() = document->warnings();
   }
@@ -34,17 +39,9 @@ absl::StatusOr<v1::ExportResponse> ExportTrace(const SavedPlan& saved) {
                       ListStepEvents(saved.job(), saved.evaluated.sharding, kMostPasses));
   v1::ExportResponse response = Plainly(ToChromeTrace(saved.plan, step_events));
   if (step_events.micro_batches < saved.plan.micro_batches()) {
-    response.add_warnings(absl::StrCat("the trace has ", step_events.micro_batches, " of the ",
-                                       saved.plan.micro_batches(),
-                                       " micro-batches; the others repeat the middle"));
+    response.add_warnings(
+        DescribeShortTrace(step_events.micro_batches, saved.plan.micro_batches()));
   }
-  return response;
-}
-
-absl::StatusOr<v1::ExportResponse> RespondWith(
-    const absl::StatusOr<v1::FrameworkSettings>& settings, bool json) {
-  SW_ASSIGN_OR_RETURN(v1::ExportResponse response, Respond(settings));
-  if (!json) response.set_text(settings->text());
   return response;
 }
 
@@ -53,16 +50,6 @@ absl::StatusOr<v1::ExportResponse> ExportStrategyFile(const v1::Plan& plan) {
   v1::ExportResponse response;
   SW_ASSIGN_OR_RETURN(*response.mutable_text(), ToJson(all.strategy_file()));
   *response.mutable_warnings() = all.warnings();
-  return response;
-}
-
-absl::StatusOr<v1::ExportResponse> ExportOnnx(const v1::ExportRequest& request) {
-  if (request.onnx_model().empty()) return BadInput("onnx annotates the model; give --model FILE");
-  v1::ExportResponse response;
-  Warnings warnings;
-  SW_ASSIGN_OR_RETURN(*response.mutable_onnx_model(),
-                      AnnotateOnnx(request.plan(), request.onnx_model(), warnings));
-  AddWarnings(warnings, response);
   return response;
 }
 
@@ -81,9 +68,9 @@ absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& reques
   if (format == "paddle") return Respond(ToPaddle(plan));
   if (format == "mindspore") return Respond(ToMindSpore(plan));
   if (format == "mindsporestrategy") return ExportStrategyFile(plan);
-  if (format == "onnx") return ExportOnnx(request);
-  if (format == "megatron") return RespondWith(ToMegatron(plan), request.json());
-  if (format == "torchtitan") return RespondWith(ToTorchtitan(plan), request.json());
+  if (format == "onnx") return AnnotateOnnx(plan, request.onnx_model());
+  if (format == "megatron") return Respond(ToMegatron(plan), request.json());
+  if (format == "torchtitan") return Respond(ToTorchtitan(plan), request.json());
   return BadInput("--format is ", Quote(request.format()),
                   "; use jax, torch, paddle, mindspore, mindspore-strategy, onnx, megatron, "
                   "torchtitan, schedule, inputs, trace, dot, json or summary");
@@ -124,8 +111,7 @@ absl::StatusOr<v1::ExportResponse> LocalApi::Export(const v1::ExportRequest& req
   SW_ASSIGN_OR_RETURN(v1::ExportResponse response, ExportOpened(request, format, *saved));
   AddWarnings(saved->warnings, response);
   if (!saved->warnings.empty() && (format == "megatron" || format == "torchtitan")) {
-    response.add_warnings(
-        "these settings and predictions are the file's own; `plan` finds current ones");
+    response.add_warnings(kOldSettingsWarning);
   }
   return response;
 }

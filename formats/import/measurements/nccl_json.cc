@@ -4,8 +4,7 @@
 #include "absl/strings/ascii.h"
 #include "base/limits.h"
 #include "base/status.h"
-#include "formats/import/measurements/nccl_runs.h"
-#include "formats/import/measurements/read.h"
+#include "formats/import/measurements/nccl.h"
 #include "formats/io/json_fields.h"
 
 namespace shardwright {
@@ -63,10 +62,6 @@ NcclRow RowOf(const Value& result) {
 }
 
 }  // namespace
-
-bool LooksLikeNcclJson(const JsonDocument& json) {
-  return json.Has("nccl_version") || (json.Has("config") && json.Has("results"));
-}
 
 absl::StatusOr<v1::Measurements> ReadNcclJson(const JsonDocument& json,
                                               std::string_view file_name) {

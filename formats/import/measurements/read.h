@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
-#include "formats/import/measurements/lines.h"
 #include "formats/io/csv.h"
 #include "formats/io/json.h"
 #include "shardwright/v1/measurements.pb.h"
@@ -20,6 +20,14 @@ namespace shardwright {
 absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path,
                                                   bool trust_remote_code = false);
 
+// A line of what a program printed, in lower case.
+using Words = std::vector<std::string>;
+
+// Without a launcher's prefix, which may be joined to the first word of a line.
+inline std::string_view Unprefixed(std::string_view word) {
+  return word.substr(word.rfind(':') + 1);
+}
+
 // The output of NVIDIA's nccl-tests, or AMD's rccl-tests, as people save it.
 bool LooksLikeNcclLog(const std::vector<Words>& lines);
 
@@ -27,10 +35,7 @@ bool LooksLikeNcclLog(const std::vector<Words>& lines);
 absl::StatusOr<v1::Measurements> ReadNcclLog(const std::vector<Words>& lines,
                                              std::string_view file_name);
 
-// The file that nccl-tests writes with -J.
-bool LooksLikeNcclJson(const JsonDocument& json);
-
-// `file_name` may say which test it was.
+// The file that nccl-tests writes with -J. `file_name` may say which test it was.
 absl::StatusOr<v1::Measurements> ReadNcclJson(const JsonDocument& json, std::string_view file_name);
 
 // The matrix that `nvidia-smi topo -m` prints.
