@@ -83,7 +83,7 @@ class HostReads:
         self._sizes = sizes
 
     def _value(self, x: Tensor) -> Any:
-        mode = proxy_tensor.get_proxy_mode()
+        mode: Any = proxy_tensor.get_proxy_mode()
         if mode is None:
             return UNKNOWN
 

@@ -49,10 +49,13 @@ def plainly_configured(model: nn.Module) -> Iterator[None]:
 def with_usual_masks() -> contextlib.AbstractContextManager[Any]:
     """transformers leaves out a mask that hides nothing, but not under torch.export. Attention that
     has no mask may be causal, so that would change the model."""
-    file, name = sys.modules.get("transformers.masking_utils"), "is_torchdynamo_exporting"
-    if name not in getattr(file, "__dict__", ()):
-        return contextlib.nullcontext()
-    return mock.patch.object(file, name, lambda: False)  # noqa: PT008
+    file = sys.modules.get("transformers.masking_utils")
+    answers: dict[str, Any] = {
+        "is_torchdynamo_exporting": lambda: False,
+        "is_tracing": lambda tensor=...: tensor is not None,  # None has no values to hide.
+    }
+    own = {name: each for name, each in answers.items() if name in getattr(file, "__dict__", ())}
+    return mock.patch.multiple(file, **own) if own else contextlib.nullcontext()
 
 
 def _published_forward(module: nn.Module) -> type | None:

@@ -60,7 +60,7 @@ def _region(module: fx.GraphModule, nodes: list[fx.Node]) -> Region:
 
 
 def regions(module: fx.GraphModule) -> Iterator[Region]:
-    depth, nodes = 0, []
+    depth, nodes = 0, list[fx.Node]()
     for node in module.graph.nodes:
         depth += _NESTING.get(_name(node), 0)
         if node.op == "call_function" and (depth or nodes or _name(node) == _SETUP):
