@@ -27,7 +27,7 @@ def families(options: argparse.Namespace) -> None:
         if not config.exists():
             config = ROOT / f"examples/{name}.json"
         reading = measure(SHARDWRIGHT, "inspect", config).processor_seconds
-        run = measure(SHARDWRIGHT, "plan", config, *job.split(), "--json")
+        run = measure(SHARDWRIGHT, "plan", config, *job.split(), "--time-limit=3600", "--json")
         plan = json.loads(run.output)
         baseline = baseline or run.processor_seconds
         print(

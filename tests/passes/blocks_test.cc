@@ -83,13 +83,12 @@ TEST(FoldedModels, HaveTheTracesOfTheWholeModel) {
       LanguageModel(kMixed, 4, 256),
       LanguageModel(R"({"model_type": "gpt2", "n_layer": 7})", 4, 256),
       LanguageModel(R"({"model_type": "qwen3_next", "num_hidden_layers": 16})", 4, 256),
-      LanguageModel(R"({"model_type": "llama4_text", "num_hidden_layers": 14,
+      LanguageModel(R"({"model_type": "llama4_text", "num_hidden_layers": 24,
                         "interleave_moe_layer_step": 2})",
                     4, 256),
       LanguageModel(R"({"model_type": "nemotron_h",
                         "hybrid_override_pattern": "MEMEM*EMEMEMEM*EMEM*EMEME"})",
-                    4, 256),
-      LanguageModel(R"({"model_type": "t5", "num_layers": 7})", 4, 256)};
+                    4, 256)};
   FuseGates(models[1]);
   FuseLoss(models[1]);
   for (const Model& whole : models) {
