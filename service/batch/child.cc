@@ -94,13 +94,14 @@ std::string Explain(int status, std::string_view errors) {
 }
 
 // As main() says it; or the C++ library, when there is no room for a thread's stack; or the Python
-// that captures a model, its loader or PyTorch.
+// that captures a model, its loader or PyTorch, which may simply crash.
 bool SaysOutOfMemory(std::string_view error) {
   const auto says = [&](std::string_view words) { return absl::StrContains(error, words); };
   return error == "out of memory" || says(std::generic_category().message(EAGAIN)) ||
-         std::ranges::any_of(std::array{"MemoryError", "bad_alloc", "allocate memory",
-                                        "failed to map segment", "cannot map zero-fill"},
-                             says);
+         std::ranges::any_of(
+             std::array{"MemoryError", "bad_alloc", "allocate memory", "failed to map segment",
+                        "cannot map zero-fill", "transformers, was ended by signal"},
+             says);
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ def graph_of(config, origin="", call=None, **options):
     usual = {"batch": 4, "seq": 16, "dims": {}, "dtype": "", "inference": False}
     options = usual | {"trust_remote_code": False} | options
     question = {"config": config, "options": options, "call": call, "assume_sizes": False}
-    return capture_config(question, str(origin), "")
+    return json.loads(json.dumps(capture_config(question, str(origin), "")))
 
 
 def inputs_of(graph):

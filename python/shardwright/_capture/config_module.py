@@ -11,7 +11,6 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from shardwright._errors import BadInputError
 
@@ -112,7 +111,7 @@ def _class_and_config(fields: dict[str, Any], wanted: str, code: OwnCode | None)
         config = _read_config(fields, code.load(references["AutoConfig"]))
     elif kind and (own or model_type is None):
         config = _read_config(fields, kind.config_class)
-    elif model_type in CONFIG_MAPPING_NAMES and (kind or not wanted):
+    elif model_type in transformers.CONFIG_MAPPING and (kind or not wanted):
         config = _read_config(fields, None)
         kind = kind or _usual_class(config)
         if not isinstance(config, kind.config_class):
@@ -129,7 +128,7 @@ def _class_and_config(fields: dict[str, Any], wanted: str, code: OwnCode | None)
     else:
         kind = config = None
     if kind is None:
-        lacking = wanted if model_type in CONFIG_MAPPING_NAMES else model_type or wanted
+        lacking = wanted if model_type in transformers.CONFIG_MAPPING else model_type or wanted
         raise UnknownModel(
             f"transformers {transformers.__version__} has no {lacking!r} either: check the name, "
             "or run `pip install --upgrade transformers`"

@@ -23,6 +23,8 @@ def _answer(question: dict[str, Any], origin: str, commit: str) -> tuple[int, st
     try:
         from shardwright._capture import config_graph, config_module
     except ImportError as error:
+        if (error.path or "").endswith(".so"):  # It is installed, but cannot be loaded.
+            raise
         return _CANNOT_BUILD, (
             "Any other model is built with transformers 5 and torch 2.10 or later, which "
             f"{sys.executable} cannot import ({error}): run `pip install torch transformers` for "
