@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/container/flat_hash_set.h"
+#include "costmodel/step/module_storage.h"
 
 namespace shardwright {
 namespace {
@@ -72,7 +73,7 @@ PerStepWork PerStepOf(Traces traces, const Pipeline& pipeline, const std::vector
 // What our runtime has on its way in and out, where a rank has several stages.
 double MessageBytes(const Job& job, Traces traces, const Pipeline& pipeline,
                     const std::vector<int>& cuts, int rank) {
-  if (pipeline.chunks == 1 || !job.model.graph.outputs_like_inputs) return 0;
+  if (pipeline.chunks == 1 || !(job.model.graph.outputs_like_inputs || RunsAsModule(job))) return 0;
   double bytes = 0;
   for (int stage = rank; stage < pipeline.stages(); stage += pipeline.ranks) {
     bytes += kMessagesUnderWay * traces[cuts[std::max(stage, 1)]]->arriving_bytes;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "costmodel/step/module_storage.h"
 #include "costmodel/step/optimizer_cost.h"
 
 namespace shardwright {
@@ -103,10 +104,14 @@ class PerStepWorkWriter {
     const bool gathered = reshardings_.to_stored[v]->copies() && !own.gradient_with_optimizer;
     per_step.resident[kGradients] *= std::max(dtype == DType::kBF16 ? kept / DTypeBytes(dtype) : 1,
                                               gathered ? SumWidening(job_, dtype) : 1);
-    if (model_.graph.plain_parameters && reshardings_.to_stored[v]->copies()) {
+    if ((model_.graph.plain_parameters || RunsAsModule(job_)) &&
+        reshardings_.to_stored[v]->copies()) {
       // The module's own parameter and gradient are apart from the copies that the step works on.
       per_step.resident[kGatheredWeights] = own.gradient_with_optimizer ? share : 2 * share;
     }
+    const RelayoutCost relayout(job_, model_.tensor(value), own.optimizer, topology_);
+    per_step.resident[kGatheredWeights] += relayout.bytes;
+    per_step.update_seconds += relayout.seconds;
     const auto call = [&](const std::optional<Collective>& collective, Phase phase,
                           NetworkLoad& load) {
       if (!collective) return;

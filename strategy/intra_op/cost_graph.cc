@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "costmodel/kernels/comp_op_cost.h"
+#include "costmodel/step/module_storage.h"
 #include "costmodel/step/optimizer_cost.h"
 #include "strategy/intra_op/resharding_terms.h"
 #include "strategy/intra_op/surrogate.h"
@@ -211,11 +212,13 @@ class Builder {
     const Tensor& tensor = model_.tensor(model_.values[v]);
     const auto updating = [&](const Layout& layout) {
       const OptimizerCost cost(job_, tensor, layout, topology_);
-      return surrogate_.once_weight() * (cost.compute_seconds + cost.communication_seconds());
+      return surrogate_.once_weight() * (cost.compute_seconds + cost.communication_seconds() +
+                                         RelayoutCost(job_, tensor, layout, topology_).seconds);
     };
     const auto resident = [&](const Layout& layout) {
       return 2 * LocalBytes(layout, tensor.type, topology_.mesh()) +
-             OptimizerCost(job_, tensor, layout, topology_).state_bytes;
+             OptimizerCost(job_, tensor, layout, topology_).state_bytes +
+             RelayoutCost(job_, tensor, layout, topology_).bytes;
     };
     Option option{trained ? OfLayouts(v, side, -1, updating) : Zero()};
     surrogate_.HoldAlways(

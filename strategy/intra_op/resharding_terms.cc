@@ -1,5 +1,7 @@
 #include "strategy/intra_op/resharding_terms.h"
 
+#include "costmodel/step/module_storage.h"
+
 namespace shardwright {
 
 using solver::Option;
@@ -19,6 +21,7 @@ class LinkTerms::Writer {
         retained_(!first || value.producer == kNone ||
                   model_.rule(value.producer).output(value.result).saved),
         background_(is_parameter_ && first && terms.job_.overlap),
+        apart_(model_.graph.plain_parameters || RunsAsModule(terms.job_)),
         spec_{.rerun = readers_.inner} {
     if (!is_parameter_ || !first) return;
     const bool free = value.gradient && terms.space_.pins.OnParameter(value.tensor).empty();
@@ -64,7 +67,7 @@ class LinkTerms::Writer {
     Option option{Seconds(policy)};
     const ReshardingTable resident{.quantity = ReshardingTable::kResidentBytes,
                                    .policy = policy,
-                                   .apart = model_.graph.plain_parameters,
+                                   .apart = apart_,
                                    .widening = spec_.widening};
     surrogate_.HoldAlways(option, tables_.TableOf(link_, resident), true);
     if (policy == GatherPolicy::kZero2) {
@@ -118,7 +121,7 @@ class LinkTerms::Writer {
   Tables& tables_;
   int link_;
   Readers readers_;
-  bool is_parameter_, retained_, background_;
+  bool is_parameter_, retained_, background_, apart_;
   bool lasts_ = false;
   ReshardingTable spec_;
 };

@@ -13,6 +13,7 @@ from torch import nn
 from shardwright import _api
 from shardwright._capture.arguments import Call, describe_inputs
 from shardwright._capture.capture import Captured, capture_module
+from shardwright._capture.ir import DTYPES
 from shardwright._errors import BadInputError, NoFitError, PlanMismatchError
 from shardwright._graph import Graph
 from shardwright._plan import Plan
@@ -118,6 +119,17 @@ def _check_sizes(plan: Plan, carried: Plan) -> None:
             )
 
 
+def _compute_dtype(plan: Plan, model: nn.Module, planned: torch.dtype | None) -> torch.dtype | None:
+    """What the module is cast to, if anything."""
+    own = {name: x.dtype for name, x in model.named_parameters() if x.is_floating_point()}
+    if set(own.values()) == {torch.float64}:
+        return torch.float64  # Nobody keeps a model in fp64 to compute in less.
+    types = {n: DTYPES.get(x["dtype"]) for n, x in matching.planned_parameters(plan).items()}
+    # As adapters in fp32 on a model in bf16.
+    mixed_as_planned = len(set(own.values())) > 1 and own.items() <= types.items()
+    return None if mixed_as_planned else planned
+
+
 def call_for(plan: Plan, model: nn.Module, inputs: Any = None) -> Call:
     """How the module is captured: with the plan's own inputs, unless others are given."""
     matching.check_module(model)
@@ -128,9 +140,7 @@ def call_for(plan: Plan, model: nn.Module, inputs: Any = None) -> Call:
         arguments = {each["name"]: {"tensor": each["name"]} for each in read["inputs"]}
         fields = (fields or read | {"arguments": json.dumps(arguments)}) | {"dtype": read["dtype"]}
     call = Call.from_dict(fields, int(plan._fields["batch"]))
-    # Nobody keeps a model in fp64 to compute in less.
-    wide = {x.dtype for x in model.parameters() if x.is_floating_point()} == {torch.float64}
-    dtype = torch.float64 if wide else call.dtype
+    dtype = _compute_dtype(plan, model, call.dtype)
     own = {
         name: x._replace(dtype=dtype) if dtype and x.dtype.is_floating_point else x
         for name, x in call.inputs.items()
