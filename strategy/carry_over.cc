@@ -31,6 +31,7 @@ absl::Status CheckSameParameters(const Model& from, const Model& to, const Corre
     if (tensor.role != Role::kParameter) continue;
     const int like = pairs.ValueOf(v);
     if (like == kNone) {
+      if (Elements(tensor.type.shape) == 0) continue;  // A config's graph leaves it out.
       return BadInput("it lacks the model's parameter ", Quote(tensor.name), kAnother);
     }
     found[like] = true;
@@ -81,7 +82,7 @@ class Carrier {
     }
     for (int v = 0; v < to_.values.size(); ++v) {
       if (to_.values[v].shared()) CarryHeld(v, partial);
-      if (to_.tensor(to_.values[v]).role == Role::kParameter) {
+      if (to_.tensor(to_.values[v]).role == Role::kParameter && pairs_.ValueOf(v) != kNone) {
         CarryParameter(v, relayout, partial.sharding);
       }
     }

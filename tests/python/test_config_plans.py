@@ -2,10 +2,12 @@
 
 import copy
 import json
+import os
 
 import pytest
 import torch
 import transformers as hf
+from family_configs import SMALL, module_of, small
 from ranks import Collectives, as_fake_rank, close, on_ranks, planned_collectives, whole
 
 import shardwright as sw
@@ -79,6 +81,39 @@ def test_a_configs_plan_computes_what_the_module_does(planned, kind, layout):
     result = sw.verify(build(config, torch.float64), tokens(), planned(config, layout))
     assert result.ok, result.reason
     assert result.tolerance == 1e-6
+
+
+LAYOUTS = ("tp=2,sp=1", "dp=2,zero=3", "pp=2,micro_batches=2")
+QUICK = {"nemotron_h": LAYOUTS[2], "bert": LAYOUTS[0]}
+EVERY = {kind: LAYOUTS[i % len(LAYOUTS)] for i, kind in enumerate(SMALL)} | QUICK
+
+
+@pytest.mark.parametrize("kind", EVERY if os.environ.get("SHARDWRIGHT_SLOW_TESTS") else QUICK)
+def test_each_family_verifies(planned, kind):
+    torch.manual_seed(0)
+    model, inputs, sizes = module_of(small(kind), "cpu").double(), tokens(), {}
+    if kind == "vit":
+        inputs = {"pixel_values": torch.randn(BATCH, 3, 16, 16), "labels": torch.arange(BATCH) % 2}
+        sizes = {"seq": None}
+    result = sw.verify(model, inputs, planned(small(kind), EVERY[kind], **sizes))
+    assert result.ok, result.reason
+
+
+def test_a_plan_with_adapters_applies_to_the_peft_model(planned):
+    peft = pytest.importorskip("peft")
+    config, targets = config_of("llama"), ["q_proj", "down_proj"]
+    plan = planned(config, "tp=2", lora=2, lora_targets=targets)
+    with pytest.raises(sw.PlanMismatchError, match=r"LoraConfig\(r=2, target_modules=\['q_proj'"):
+        plan.for_module(build(config))
+    adapters = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
+    model = peft.get_peft_model(build(config, torch.bfloat16), adapters)
+    with pytest.raises(sw.PlanMismatchError, match="plan with --lora"):
+        planned(config, "tp=2").for_module(model)
+    carried = plan.for_module(model)
+    assert carried.peak_memory_bytes == pytest.approx(plan.peak_memory_bytes, rel=0.01)
+    assert {each["dtype"] for each in carried.to_dict()["parameters"]} == {"f32"}
+    result = sw.verify(model.double(), tokens(), plan)
+    assert result.ok, result.reason
 
 
 def test_a_carried_plan_keeps_its_decisions_its_time_and_its_memory(planned, example):
@@ -225,3 +260,16 @@ def test_a_module_that_is_not_the_configs_is_refused_by_name(planned):
         with as_fake_rank(0, 2), pytest.raises(sw.PlanMismatchError, match=text):
             plan.apply(model)
         assert all(type(p) is torch.nn.Parameter for p in model.parameters())
+
+
+def test_a_plan_that_freezes_or_predicts_more_tokens_says_what_to_do(planned):
+    config = config_of("llama")
+    model, plan = build(config), planned(config, "dp=2", freeze="*.mlp.*")
+    with pytest.raises(sw.PlanMismatchError, match=r"trained in the model; call requires_grad_"):
+        plan.for_module(model)
+    for layer in model.model.layers:
+        layer.mlp.requires_grad_(False)
+    assert decisions(plan.for_module(model)) == decisions(plan)
+    config = small("deepseek_v3")
+    with pytest.raises(sw.PlanMismatchError, match="plan without --mtp"):
+        planned(config, "dp=2", mtp=1).for_module(module_of(config))

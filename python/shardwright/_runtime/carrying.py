@@ -26,7 +26,7 @@ _RENAMED = {"ministral": "mistral"}  # AutoConfig changes these types as it read
 def _model_types(model: nn.Module) -> set[str]:
     configs = [vars(module).get("config") for module in model.modules()]
     names = {getattr(x, "model_type", "") for each in configs for x in (each, type(each))} - {""}
-    return names | {_RENAMED[name] for name in names & _RENAMED.keys()}
+    return names | {_RENAMED.get(name, name.removesuffix("_text")) for name in names}
 
 
 def is_needed(plan: Plan, model: nn.Module) -> bool:

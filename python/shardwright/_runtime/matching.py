@@ -39,16 +39,18 @@ def check_parameters(plan: Plan, model: nn.Module) -> None:
     planned, tensors = planned_parameters(plan), state.held_tensors(model)
     own = {name: held for name, held in tensors.items() if held.is_parameter}
     aliases = {alias: name for name, held in own.items() for alias in held.aliases}
-    # A config's graph lists some buffers among its parameters, and a capture does not.
+    # Unlike a capture, a config's graph lists some buffers, and no empty parameter.
     buffers = {each["name"] for each in plan._fields["buffers"]} & tensors.keys()
     for name in planned:
         if name not in own and (name not in buffers or "capture" in plan._fields):
             how = f"ties {name!r} to {aliases[name]!r}" if name in aliases else f"lacks {name!r}"
             raise PlanMismatchError(f"{ANOTHER}this one {how}, a parameter in the plan")
     for name, held in own.items():
-        if name not in planned:
+        shape = list(held.get().shape)
+        if name in planned:
+            _check_same(name, [int(size) for size in planned[name]["shape"]], shape)
+        elif 0 not in shape or "capture" in plan._fields:
             raise PlanMismatchError(f"{ANOTHER}it lacks this one's parameter {name!r}")
-        _check_same(name, [int(size) for size in planned[name]["shape"]], list(held.get().shape))
 
 
 def _check_same(name: str, there: object, here: object) -> None:
