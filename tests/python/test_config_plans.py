@@ -137,9 +137,9 @@ def test_a_carried_plan_keeps_its_decisions_its_time_and_its_memory(planned, exa
         assert carried.step_seconds == pytest.approx(plan.step_seconds, rel=0.005)
         assert carried.peak_memory_bytes == pytest.approx(plan.peak_memory_bytes, rel=0.001)
 
-    carried = plans[0].for_module(model)
+    carried = plans[2].for_module(model)
     with as_fake_rank(0, 16):
-        plans[0].apply(model, device="meta")
+        plans[2].apply(model, device="meta")
         ids = torch.zeros(32, 4096, dtype=torch.long, device="meta")
         with Collectives() as seen:
             model(input_ids=ids, labels=ids).loss.backward()

@@ -182,7 +182,8 @@ def carry(plan: Plan, captured: Captured, **options: Any) -> Plan:
     """The plan's decisions on this graph. The result need not fit."""
     fields = {key: value for key, value in plan._fields.items() if key != "capture"}
     graph = Graph._of(captured.to_dict())
-    return _api.evaluate(graph, plan=Plan._of(json.dumps(fields)), **job_of(plan) | options)
+    job = job_of(plan) | {"memory": f"{fields['cost']['memory_limit_bytes']}B"} | options
+    return _api.evaluate(graph, plan=Plan._of(json.dumps(fields)), **job)
 
 
 def warn_if_slower(plan: Plan, carried: Plan, subject: str) -> None:
