@@ -332,6 +332,7 @@ CASES = {
         (2, 6),
         ints(3, 6),
     ),
+    "running_extremes": (lambda x: (*x.cummax(1), *x.cummin(-1)), (3, 2, 5)),
     "unfold": (lambda x: x.unfold(1, 3, 2), (3, 7, 2)),
     "vmap": (
         lambda x, i: torch.vmap(lambda row, k: row[k] * row.sum())(x, i),

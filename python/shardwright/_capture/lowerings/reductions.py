@@ -60,7 +60,7 @@ def _position(b: Builder, call: AtenCall) -> Lowered:
     return b.reshape(b.aten(call.target, flat, 0), call.shape)
 
 
-@lowers("topk sort")
+@lowers("topk sort cummax cummin")
 def _largest(b: Builder, call: AtenCall) -> Lowered:
     (dim,) = call.dims()
     return b.as_is("top_k", call, axis=dim, k=call.shape[dim]) if call.x.rank else None
