@@ -36,7 +36,8 @@ absl::StatusOr<std::string> EnumValue(const std::string& flag, const std::string
     names.push_back(absl::StrReplaceAll(absl::AsciiStrToLower(value.substr(prefix)), {{"_", "-"}}));
     if (Keyword(names.back()) == Keyword(text)) return value;
   }
-  return BadInput(flag, " is ", Quote(text), "; use ", absl::StrJoin(names, " or "));
+  return BadInput(flag, " is ", Quote(text), "; use ",
+                  absl::StrJoin(names.begin(), names.end() - 1, ", "), " or ", names.back());
 }
 
 // One value, checked, in protobuf's text format.

@@ -7,6 +7,7 @@ import pytest
 from bare_client import SERVICE, message, request_of
 from batches import Batch, job
 from callers import SMALL
+from checkout import ROOT
 from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor
 
@@ -78,11 +79,13 @@ def test_each_option_reaches_its_field_in_all_three_ways(part, cli, recorder, tm
         name = flag.name or field.name.replace("_", "-")
         value, texts, held = sample(field, flag)
         words = [f"--{name}" if text is None else f"--{name}={text}" for text in texts]
-        requests[:] = [request_of("plan", SMALL["model"], "--cluster=8xH100", *words)]
-        batch.write(job("a", **{name: value}))
+        # The client builds multi-token prediction into the graph, so that needs a config.
+        model = str(ROOT / "examples/gpt2.json") if name == "mtp" else SMALL["model"]
+        requests[:] = [request_of("plan", model, "--cluster=8xH100", *words)]
+        batch.write(job("a", model=model, **{name: value}))
         assert batch.jobs("--server", address, code=1)[0]["error"] == "recorded"
         with pytest.raises(sw.BadInputError, match="recorded"):
-            sw.plan(**SMALL, server=address, **{name.replace("-", "_"): value})
+            sw.plan(**SMALL | {"model": model}, server=address, **{name.replace("-", "_"): value})
         assert [getattr(each, part) for each in requests] == [kind(**{field.name: held})] * 3
 
 
@@ -103,7 +106,10 @@ def test_a_keyword_that_is_no_flag_of_the_verb_is_a_type_error_that_names_it():
         ("--batch 0", "--batch is '0'; give a whole number from 1"),
         ("--seed=-1", "--seed is '-1'; give a whole number from 0"),
         ("--nic-gbps 0", "--nic-gbps is 0; give a positive number"),
-        ("--optimizer lion", "--optimizer is 'lion'; use adamw or sgd"),
+        (
+            "--optimizer lion",
+            "--optimizer is 'lion'; use adamw, sgd, muon, adafactor or adamw-8bit",
+        ),
         ("--dim time", "--dim is 'time'; write NAME=N"),
         ("--dim t=1 --dim t=2", "--dim 't' is given twice"),
         ("--dim t=0", "--dim t is '0'"),
