@@ -108,7 +108,8 @@ class Feeder:
         for index, call in enumerate(self.calls):
             if given == call.arguments:
                 return self._feed(tensors, self._inputs[index], index)
-        return self._take_another(given, tensors)
+        fed: Fed = self._take_another(given, tensors)
+        return fed
 
     @torch.compiler.disable
     def _take_another(self, given: dict[str, Any], tensors: Mapping[str, Tensor]) -> Fed:
