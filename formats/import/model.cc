@@ -44,7 +44,8 @@ absl::StatusOr<v1::Graph> CaptureModel(const ModelBytes& model, const v1::JobOpt
   if (options.mtp() != 0) return absl::UnimplementedError("--mtp is only for a built-in type");
   if (options.batch() == 0 && !context.assume_sizes) {
     return absl::UnimplementedError(
-        "To capture it with transformers, give --batch N, and --seq N if it takes a sequence");
+        "To capture it with transformers (`pip install torch transformers`), give --batch N, and "
+        "--seq N if it takes a sequence");
   }
   CaptureRequest request{DecodeText(model.bytes), model.origin, model.commit, options,
                          context.assume_sizes};

@@ -167,6 +167,38 @@ def test_a_mirror_that_names_the_commit_only_to_head(hub, published, layers):
     assert (layers(f"{NAME}@{published}"), hub.methods()) == (1, "HEAD GET")
 
 
+@pytest.mark.parametrize("to_head", [200, 404, 405, 501])
+@pytest.mark.parametrize("headers", [{}, {"X-Repo-Commit": "a" * 40}])
+def test_a_mirror_without_head_or_commits(hub, layers, monkeypatch, to_head, headers):
+    def answer(method, path):
+        body = json.dumps(DEEPER if "/v2/" in path else CONFIG).encode()
+        own = {key: "b" * 40 if "/v2/" in path else each for key, each in headers.items()}
+        return (to_head, {}, b"") if method == "HEAD" else (200, own, body)
+
+    hub.answer = answer
+    assert (layers(), layers(f"{NAME}@v2")) == (1, 2)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert (layers(), layers(f"{NAME}@v2")) == (1, 2)
+
+
+def test_a_file_server_leaves_a_real_commit_in_the_cache(hub, cache, layers):
+    put_in_cache(cache, NAME, CONFIG)
+    (ref,) = cache.glob("*/refs/main")
+    commit = ref.read_text()
+    hub.answer = lambda *_: (200, {}, json.dumps(DEEPER).encode())
+    assert (layers(), ref.read_text()) == (2, commit)
+    hub.answer = lambda *_: (200, {}, b'{"error": "log in to this network"}')
+    assert layers() == 1
+
+
+def test_a_snapshot_without_a_ref(hub, cache, layers, monkeypatch):
+    snapshot = cache / "models--acme--tiny/snapshots/abc123"
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text(json.dumps(DEEPER))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert layers(f"{NAME}@abc123") == 2
+
+
 def test_a_busy_hub_is_asked_again(hub, published, layers):
     usual, answers = hub.answer, [(429, {}, b"")]
     hub.answer = lambda *request: answers.pop() if answers else usual(*request)
@@ -253,7 +285,12 @@ def test_the_hubs_certificate_is_checked(cli, hub, published, layers, monkeypatc
         (TOKEN, 401, None, "Invalid credentials in Authorization header", "rejects the token"),
         ("", 404, "RevisionNotFound", "", "has no revision 'main'"),
         ("", 404, "EntryNotFound", "", "has no config.json"),
-        (TOKEN, 403, None, f"{TOKEN} is barred\x1b[2J", r"403: '*** is barred\x1b[2J'"),
+        (TOKEN, 401, None, "Invalid username or password.", "the model was not found"),
+        ("", 404, None, "", "the model was not found"),
+        ("", 401, None, "Access to model acme/tiny is restricted.", "is gated: ask for access"),
+        ("", 401, None, "", "not found; if the model is gated or private, ask for access"),
+        (TOKEN, 403, None, "", "403; if the model is gated or private, ask for access"),
+        (TOKEN, 400, None, f"{TOKEN} is barred\x1b[2J", r"400: '*** is barred\x1b[2J'"),
         ("", 200, None, "", "does not answer as a hub does"),
     ],
 )
@@ -264,13 +301,18 @@ def test_a_refusal_says_which(cli, hub, monkeypatch, token, status, code, said, 
     message = cli.error("inspect", NAME)
     assert message.startswith(f"error: {NAME}: ")
     assert words in message
-    assert ("gated" in message) == (code == "GatedRepo")
+    assert ("gated" in message) == (code == "GatedRepo" or "gated" in words)
+
+
+def test_a_refusal_may_be_worded_only_in_its_body(cli, hub):
+    hub.answer = lambda *_: (403, {}, b'{"error": "Cannot access gated repo"}')
+    assert "the model is gated: " in cli.error("inspect", NAME)
 
 
 def test_nothing_that_the_hub_says_becomes_a_path(cli, hub, layers, cache, tmp_path):
     body = json.dumps(CONFIG).encode()
     hub.answer = lambda *_: (200, {"X-Repo-Commit": "../../../out", "ETag": "a"}, body)
-    assert "does not answer as a hub does" in cli.error("inspect", NAME)
+    assert layers() == 1
     hub.answer = lambda *_: (200, {"X-Repo-Commit": "a" * 40, "ETag": "../../../out"}, body)
     assert layers() == 1
     assert not list(tmp_path.rglob("out*"))

@@ -259,6 +259,13 @@ def test_only_this_call_can_allow_remote_code(cli, olmo, stub, serve, tmp_path):
         assert stub.question()["options"]["trust_remote_code"]
 
 
+def test_false_does_not_allow_remote_code(cli, olmo, stub):
+    cli.run("inspect", olmo, "--trust-remote-code=false")
+    assert not stub.question()["options"]["trust_remote_code"]
+    with pytest.raises(sw.BadInputError, match="give True or False"):
+        sw.inspect(olmo, trust_remote_code="false")
+
+
 def test_remote_code_runs_only_if_trusted(remote, tmp_path):
     with pytest.raises(sw.BadInputError, match="--trust-remote-code"):
         graph_of(REMOTE, remote)

@@ -34,7 +34,8 @@ Cache::Cache(const Settings& settings, const Name& name)
 
 std::string Cache::Commit() const {
   if (IsCommit(revision_)) return revision_;
-  std::string commit = ReadFile(folder_ / "refs" / revision_).value_or("");
+  // Without a ref, the revision may name a snapshot itself, as it may for transformers.
+  std::string commit = ReadFile(folder_ / "refs" / revision_).value_or(revision_);
   absl::StripAsciiWhitespace(&commit);
   return IsPlainName(commit) ? commit : "";
 }

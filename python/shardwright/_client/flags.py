@@ -55,6 +55,8 @@ def to_flags(verb: str, options: Mapping[str, Any]) -> list[Argument]:
         flag, kind = "--" + name.replace("_", "-"), _kinds()[verb][name]
         if value is None:
             continue
+        if name == "trust_remote_code" and value not in (True, False):  # "false" would be true.
+            raise BadInputError(f"{name} is {value!r}; give True or False")
         if kind == "switch":
             flags += [flag] if value else []
         elif name == "cluster" and isinstance(value, Mapping):
