@@ -82,8 +82,14 @@ class PerStepWorkWriter {
     const ValueSharding& own = sharding_.values[v];
     PerStepWork per_step;
     per_step.resident[kParameters] = reshardings_.held_values[v].bytes;
-    if (!value.gradient) return per_step;
     const DType dtype = model_.tensor(value).type.dtype;
+    if (!value.gradient && model_.tensor(value).trainable && model_.training &&
+        RunsAsModule(job_)) {
+      // Plan.apply keeps it in fp32 all the same, since another call may train it.
+      const double wider = std::max(0.0, 1.0 * DTypeBytes(DType::kF32) / DTypeBytes(dtype) - 1);
+      per_step.resident[kOptimizerState] = wider * OptimizerShardBytes(v);
+    }
+    if (!value.gradient) return per_step;
     const double share = OptimizerShardBytes(v);
     const OptimizerCost optimizer(job_, model_.tensor(value), own.optimizer, topology_);
     per_step.update_seconds = optimizer.compute_seconds;

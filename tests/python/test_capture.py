@@ -325,3 +325,23 @@ def test_a_failed_capture_names_the_module_and_what_to_change(function, advice):
         sw.capture(model, CUSTOM[1], batch=8)
     assert "the module 'inner.0' (Function)" in str(caught.value)
     assert model.inner[0].weight is weight
+
+
+def test_verify_allows_for_an_fp64_models_own_rounding_to_fp32():
+    class Narrowing(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(8, dtype=torch.float64))
+
+        def forward(self, x):
+            return (x.float() * self.weight.float()).sum(0).double()
+
+    torch.manual_seed(0)
+    x = torch.randn(64, 8, dtype=torch.float64)
+    x = x + 30 * torch.arange(64).lt(32).double().sub(0.5)[:, None]  # The halves cancel.
+    model = Narrowing()
+    plan = sw.evaluate(model, (x,), cluster="2xH100", layout="dp=2")
+    found = sw.verify(model, (x,), plan)
+    assert found.ok, found.reason
+    assert 1e-6 < max(found.loss_error, found.max_gradient_error) < found.tolerance <= 1e-4
+    assert not sw.verify(model, (x,), plan, tolerance=1e-6)

@@ -161,6 +161,71 @@ def test_a_module_that_needs_more_memory_recomputes_or_is_refused(planned):
         planned(config, layout, memory=f"{least}B").for_module(model, large)
 
 
+def test_a_module_that_cannot_fit_the_plans_layouts_gets_others(planned):
+    config = config_of("llama", hidden_size=64, intermediate_size=512)
+    layout, model = "dp=2,recompute=full", build(config)
+    least = planned(config, layout).peak_memory_bytes
+    plan = planned(config, layout, memory=f"{least}B")
+    large = {"inputs_embeds": torch.zeros(BATCH, 4 * SEQ, 64)}
+    with pytest.warns(UserWarning, match="gets other layouts on the same mesh"):
+        found = plan.for_module(model, large)
+    assert found.peak_memory_bytes <= least
+    assert [found.batch_rows(i) for i in (0, 1)] == [plan.batch_rows(i) for i in (0, 1)]
+    assert sw.verify(model, {"inputs_embeds": torch.randn(BATCH, 4 * SEQ, 64)}, found)
+
+
+def with_images(count):
+    ids = torch.randint(100, (BATCH, 16), generator=torch.Generator().manual_seed(1))
+    for row in range(BATCH):
+        ids[row, row : row + 4 * count] = 103
+    return {"input_ids": ids, "labels": ids, "pixel_values": torch.randn(BATCH * count, 3, 16, 16)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "layout"), [("gemma3", 1, "zero=3"), ("llama4", 2, "tp=2")]
+)
+def test_a_plan_with_images_applies(planned, kind, count, layout):
+    torch.manual_seed(0)
+    model = module_of(small(kind), "cpu").double()
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) / 20
+    plan = planned(small(kind), layout, seq=16, dim={"images": count})
+    result = sw.verify(model, with_images(count), plan)
+    assert result.ok, result.reason
+
+
+def test_images_that_a_configs_plan_cannot_take_are_refused(planned):
+    config, images = small("gemma3"), {"seq": 16, "dim": {"images": 1}}
+    with pytest.raises(sw.PlanMismatchError, match="plan with --fix micro_batches=1"):
+        planned(config, "dp=2,micro_batches=2", **images).for_module(module_of(config))
+    config, images["dim"]["image_tokens"] = small("qwen2_5_vl"), 4
+    with pytest.raises(sw.PlanMismatchError, match=r"its images' sizes.*plan from the module"):
+        planned(config, "dp=2", **images).for_module(module_of(config))
+    grid = tokens() | {
+        "pixel_values": torch.randn(64, 24),
+        "image_grid_thw": torch.ones(4, 3).int(),
+    }
+    with pytest.raises(sw.PlanMismatchError, match=r"'image_grid_thw' are sizes.*plan from the"):
+        planned(config, "dp=2").for_module(module_of(config), grid)
+
+
+def test_a_tower_that_is_not_run_takes_the_memory_that_the_plan_says(planned):
+    config = small("gemma3")
+    config["vision_config"]["intermediate_size"] = 40_000
+    plan, model = planned(config, "dp=2"), module_of(config)
+    with as_fake_rank(0, 2):
+        plan.apply(model, device="meta")
+    stored = sum(p.to_local().nbytes for p in model.parameters())
+    assert stored < plan.peak_memory_bytes < 1.1 * stored
+
+
+def test_a_plan_for_a_type_that_is_not_built_in_applies(planned):
+    config = config_of("olmo", eos_token_id=1)
+    inputs = tokens() | {"attention_mask": (torch.arange(SEQ) < 4).long().expand(BATCH, SEQ)}
+    result = sw.verify(build(config, torch.float64), inputs, planned(config, "tp=2"))
+    assert result.ok, result.reason
+
+
 def test_the_calls_may_have_any_arguments(planned):
     config, inputs = config_of("llama"), tokens()
     model, plan = build(config), planned(config, "zero=3", dtype="f32")

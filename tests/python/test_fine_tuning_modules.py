@@ -181,3 +181,32 @@ def test_an_optimizer_gives_the_unsharded_result_with_the_plans_state(kind, layo
         "adafactor": lambda call: call[2] <= 96,
     }
     assert all(map(allowed[kind], found[0][2]))
+
+
+@pytest.mark.parametrize("layout", ["dp=2,ep=2", "tp=2", "pp=2"])
+def test_muon_takes_stacked_experts_as_a_matrix_each(layout):
+    model, inputs = models.build("mixtral")
+    plan = sw.evaluate(model, inputs, cluster="2xH100", layout=layout, optimizer="muon")
+    stacked = whole((name, x) for name, x in model.named_parameters() if x.dim() == 3)
+    gradients = {name: torch.randn_like(x) for name, x in stacked.items()}
+
+    def on_rank():
+        own = dict(plan.apply(model).named_parameters())
+        optimizer = torch.optim.Muon([x for x in own.values() if x.dim() == 2], lr=0.02)
+        optimizer.add_param_group({"params": [own[name] for name in stacked]})
+        for name, gradient in gradients.items():
+            own[name].grad = dtensors.laid_out_like(own[name], gradient)
+        for _ in range(2):
+            optimizer.step()
+        return whole((name, own[name]) for name in stacked)
+
+    found = on_ranks(2, on_rank)
+    matrices = [x for each in stacked.values() for x in each]
+    for x, gradient in zip(matrices, (x for each in gradients.values() for x in each), strict=True):
+        x.grad = gradient
+    optimizer = torch.optim.Muon(matrices, lr=0.02)
+    for _ in range(2):
+        optimizer.step()
+    assert stacked
+    for parameters in found:
+        close(parameters, stacked)

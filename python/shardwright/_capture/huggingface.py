@@ -4,14 +4,17 @@ import contextlib
 import functools
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import nn
 
 from shardwright._capture.replacements import attention, expert_loops, experts, scans
 from shardwright._capture.replacements.equivalence import Function, Trials, is_published, widened
+from shardwright._errors import CaptureError
 
 _ATTENTION = "_attn_implementation_internal"
 # The values that each setting may have, and what it then becomes.
@@ -19,6 +22,7 @@ _SETTINGS: dict[str, tuple[tuple[Any, ...], Any]] = {
     "use_cache": ((True,), False),
     "_experts_implementation_internal": (("auto", "grouped_mm", "deepgemm", "sonicmoe"), "eager"),
 }
+_DECLINED = 0  # For use_cache. It is false, and yet not the False that a caller would pass.
 _GPU_ATTENTION = re.compile(r"flash_attention_\d|flex_attention|[\w-]+/[\w-]*flash-attn.*")
 _BEYOND_SDPA = re.compile(r"sinks|(attn|attention)\w*_(softcap\w*|cap)|softcap")
 
@@ -29,17 +33,50 @@ def _modifies_scores(module: nn.Module) -> bool:
     return any(x is not None and _BEYOND_SDPA.fullmatch(name) for name, x in members.items())
 
 
+def _would_have_cache() -> bool:
+    """Whether the module that is now making its mask has none only because of its new settings."""
+    for frame, _ in traceback.walk_stack(None):
+        if isinstance(module := frame.f_locals.get("self"), nn.Module):
+            makes_one = any(name.endswith("Cache") for name in frame.f_code.co_names)
+            checkpoints = getattr(module, "gradient_checkpointing", False) and module.training
+            declined = frame.f_locals.get("use_cache") is _DECLINED
+            return makes_one and declined and not (checkpoints and torch.is_grad_enabled())
+    return False
+
+
+def _packing_as_with_cache() -> contextlib.AbstractContextManager[Any]:
+    """transformers' masks keep packed sequences apart only where there is no cache."""
+    file: Any = sys.modules.get("transformers.masking_utils")
+    find = getattr(file, "find_packed_sequence_indices", None)
+    if find is None:
+        return contextlib.nullcontext()
+    return mock.patch.object(
+        file, "find_packed_sequence_indices", lambda x: None if _would_have_cache() else find(x)
+    )
+
+
 @contextlib.contextmanager
-def plainly_configured(model: nn.Module) -> Iterator[None]:
-    """Inside, the model keeps no cache, and uses no kernel that needs a GPU or lacks some types."""
+def plainly_configured(model: nn.Module, inputs: Collection[str] = ()) -> Iterator[None]:
+    """Inside, the model keeps no cache, and uses no kernel that needs a GPU or lacks some types.
+    `inputs` are the names of the tensors that it will be given."""
+    positioned = any("pos" in name for name in inputs)
     owners = [(m, c) for m in model.modules() if (c := vars(m).get("config")) is not None]
     spelled_out = {id(config) for module, config in owners if _modifies_scores(module)}
     with contextlib.ExitStack() as stack:
+        stack.enter_context(_packing_as_with_cache() if positioned else contextlib.nullcontext())
         for config in {id(config): config for _, config in owners}.values():
             own = getattr(config, "__dict__", {}) if hasattr(config, "model_type") else {}
             changes = {name: new for name, (old, new) in _SETTINGS.items() if own.get(name) in old}
             if _GPU_ATTENTION.fullmatch(str(own.get(_ATTENTION))):
                 changes[_ATTENTION] = "eager" if id(config) in spelled_out else "sdpa"
+            flash = _ATTENTION in changes and "flash" in own[_ATTENTION]
+            if flash and not positioned and any("cu_seq" in name for name in inputs):
+                raise CaptureError(
+                    "a plan replaces flash attention, and then cu_seq_lens would not keep packed "
+                    "sequences apart; pass position_ids that start again with each sequence"
+                )
+            if positioned and "use_cache" in changes and not flash:  # That reads them itself.
+                changes["use_cache"] = _DECLINED
             for name, new in changes.items():
                 stack.callback(own.__setitem__, name, own[name])
                 own[name] = new

@@ -211,7 +211,7 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
         inputs = [torch.empty(x.shape, dtype=x.dtype, device="cpu") for x in call.inputs.values()]
     with (
         state.replaced(model, make_fake),
-        huggingface.plainly_configured(model),
+        huggingface.plainly_configured(model, call.inputs),
         huggingface.with_usual_masks(),
         huggingface.with_fused_operators(model),
         torch.inference_mode(False),

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardwright import _api
-from shardwright._capture.arguments import Call, describe_inputs
+from shardwright._capture.arguments import Call, Input, describe_inputs
 from shardwright._capture.capture import Captured, capture_module
 from shardwright._capture.ir import DTYPES
 from shardwright._errors import BadInputError, NoFitError, PlanMismatchError
@@ -130,6 +130,29 @@ def _compute_dtype(plan: Plan, model: nn.Module, planned: torch.dtype | None) ->
     return None if mixed_as_planned else planned
 
 
+def _with_images(plan: Plan, model: nn.Module, call: Call) -> Call:
+    """A config's graph keeps each sample's images apart, and the module takes them in one list."""
+    images = int(plan._fields["options"]["dims"].get("images", 0))
+    if not images or "pixel_values" not in call.inputs:
+        return call
+    vision = getattr(getattr(model, "config", None), "vision_config", None)
+    size = getattr(vision, "image_size", None)
+    if size is None:
+        raise PlanMismatchError(
+            "the module takes its images' sizes from its inputs, which a config's plan does not "
+            "know; plan from the module with shardwright.plan(module, inputs, ...)"
+        )
+    if plan.micro_batches > 1:
+        raise PlanMismatchError(
+            "the module places images by counting through the whole batch, so it cannot run in "
+            f"the plan's {plan.micro_batches} micro-batches; plan with --fix micro_batches=1"
+        )
+    sides = [size] * 2 if isinstance(size, int) else size
+    shape = (call.batch * images, getattr(vision, "num_channels", 3), *sides)
+    pixels = Input(shape, call.inputs["pixel_values"].dtype, 0 if images == 1 else None)
+    return dataclasses.replace(call, inputs=call.inputs | {"pixel_values": pixels})
+
+
 def call_for(plan: Plan, model: nn.Module, inputs: Any = None) -> Call:
     """How the module is captured: with the plan's own inputs, unless others are given."""
     matching.check_module(model)
@@ -140,6 +163,7 @@ def call_for(plan: Plan, model: nn.Module, inputs: Any = None) -> Call:
         arguments = {each["name"]: {"tensor": each["name"]} for each in read["inputs"]}
         fields = (fields or read | {"arguments": json.dumps(arguments)}) | {"dtype": read["dtype"]}
     call = Call.from_dict(fields, int(plan._fields["batch"]))
+    call = call if "capture" in plan._fields else _with_images(plan, model, call)
     dtype = _compute_dtype(plan, model, call.dtype)
     own = {
         name: x._replace(dtype=dtype) if dtype and x.dtype.is_floating_point else x

@@ -35,6 +35,11 @@ def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tenso
     if not counts:
         raise PlanMismatchError(f"no argument has the batch; the plan is for {list(call.inputs)}")
     for name, x in tensors.items():
+        if "grid" in name and name not in inputs and not x.is_floating_point():
+            raise PlanMismatchError(
+                f"the values of {name!r} are sizes, which the plan does not know; plan from the "
+                "module with shardwright.plan(module, inputs, ...)"
+            )
         dtype = call.dtype if call.dtype and x.is_floating_point() else x.dtype
         if x.shape[:1] == (counts[0],):
             inputs.setdefault(name, Input((call.batch, *x.shape[1:]), dtype, 0))

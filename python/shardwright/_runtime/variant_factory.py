@@ -153,6 +153,13 @@ class VariantFactory:
         try:
             plan = self._search(captured)
         except (BadInputError, NoFitError) as error:
+            if self.carried:
+                cause = str(error).partition("\n")[0]
+                raise PlanMismatchError(
+                    "as it is called now, the model cannot run with the plan's parameter layouts, "
+                    f"stages and micro-batches in the plan's memory ({cause}); "
+                    "plan from the module, with the arguments that you train with"
+                ) from error
             raise PlanMismatchError(
                 f"{change}, and it cannot run with the plan's parameter layouts, stages and "
                 "micro-batches in the plan's memory; change the model first, and then plan it"

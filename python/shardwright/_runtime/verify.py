@@ -1,5 +1,6 @@
 """Compares one step under a plan, on local gloo processes, with the unsharded model's."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from shardwright._capture import huggingface, outputs, state
 from shardwright._capture.arguments import Call, Signature, describe_inputs, rebuild
 from shardwright._capture.capture import Captured
+from shardwright._capture.replacements.equivalence import DoublePrecision
 from shardwright._errors import BadInputError, PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._results import Verification
@@ -24,6 +26,8 @@ from shardwright._spmd import dtensors
 
 _MOST_RANKS = 64
 _TOLERANCES = {8: 1e-6, 4: 1e-3, 2: 0.1}  # By the bytes of the narrowest parameter type.
+# In fp64, by default: so many times the model's own rounding to fp32 is allowed, up to a limit.
+_ROUNDINGS, _MOST_ROUNDING = 4, 1e-4
 _DROPOUTS = (functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d)
 
 
@@ -105,6 +109,22 @@ def _own_slices(x: DTensor) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
 
 
+def _errors(own: _Step, wanted: _Step, precision: float) -> dict[str, dict[str, float]]:
+    """By kind and name."""
+    # A gradient that is zero but for rounding has no size of its own to be compared with.
+    floor = math.sqrt(precision) * max(map(_largest, wanted.gradients.values()), default=0)
+    off = abs(own.loss - wanted.loss) / max(abs(wanted.loss), wanted.scale, 1e-300)
+    return {
+        "loss": {"": math.inf if math.isnan(off) else off},
+        "gradient": {n: _error(own.gradients[n], x, floor) for n, x in wanted.gradients.items()},
+        "buffer": {
+            n: _error(own.buffers[n], x, math.sqrt(precision))
+            for n, x in wanted.buffers.items()
+            if n in own.buffers
+        },
+    }
+
+
 @dataclass
 class _Job:
     plan: Plan
@@ -123,21 +143,8 @@ class _Job:
         captured = self.captured or matching.capture_for(self.plan, self.model)
         apply_checked(self.plan, self.model, captured, self.schedule, "cpu", dropout=False)
         training = not self.plan._fields["options"]["inference"]
-        own, wanted = _take_step(self.model, captured.call, self.tensors, training), self.reference
-        # A gradient that is zero but for rounding has no size of its own to be compared with.
-        floor = math.sqrt(self.precision) * max(map(_largest, wanted.gradients.values()), default=0)
-        off = abs(own.loss - wanted.loss) / max(abs(wanted.loss), wanted.scale, 1e-300)
-        return {
-            "loss": {"": math.inf if math.isnan(off) else off},
-            "gradient": {
-                n: _error(own.gradients[n], x, floor) for n, x in wanted.gradients.items()
-            },
-            "buffer": {
-                n: _error(own.buffers[n], x, math.sqrt(self.precision))
-                for n, x in wanted.buffers.items()
-                if n in own.buffers
-            },
-        }
+        own = _take_step(self.model, captured.call, self.tensors, training)
+        return _errors(own, self.reference, self.precision)
 
 
 def _at_global_batch(model: nn.Module, inputs: Any, call: Call) -> dict[str, Tensor]:
@@ -173,6 +180,21 @@ def _copy_to_cpu(model: nn.Module, dtype: torch.dtype | None) -> nn.Module:
     return copy.deepcopy(model, copies)
 
 
+def _unsharded_step(
+    model: nn.Module, call: Call, tensors: Mapping[str, Tensor], inference: bool, wide: bool = False
+) -> _Step:
+    unsharded = _copy_to_cpu(model, call.dtype)
+    own = {name: x.clone() for name, x in tensors.items()}
+    with (
+        torch.device("cpu"),
+        huggingface.plainly_configured(unsharded, call.inputs),
+        DoublePrecision() if wide else huggingface.without_narrowing(unsharded),
+        _NoDropout(),
+    ):
+        unsharded = unsharded.double() if wide else unsharded
+        return _take_step(unsharded.eval() if inference else unsharded, call, own, not inference)
+
+
 def verify_plan(
     model: nn.Module, inputs: Any, plan: Plan, tolerance: float | None, timeout: float
 ) -> Verification:
@@ -192,21 +214,13 @@ def verify_plan(
         dtypes = [x.dtype for x in captured.parameters] + [x.dtype for x in tensors.values()]
         floats = [each.to_real() for each in dtypes if each.is_floating_point or each.is_complex]
         narrowest = min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32)
+        may_round = tolerance is None and narrowest == torch.float64
         tolerance = _TOLERANCES[narrowest.itemsize] if tolerance is None else tolerance
         try:
             schedule = matching.schedule_of(plan, captured)
         except BadInputError as error:
             return Verification(False, math.inf, math.inf, math.inf, tolerance, str(error))
-        unsharded = _copy_to_cpu(model, call.dtype)
-        with (
-            huggingface.plainly_configured(unsharded),
-            huggingface.without_narrowing(unsharded),
-            _NoDropout(),
-        ):
-            own = {name: x.clone() for name, x in tensors.items()}
-            reference = _take_step(
-                unsharded.eval() if inference else unsharded, call, own, not inference
-            )
+        reference = _unsharded_step(model, call, tensors, inference)
         if not math.isfinite(reference.loss):
             raise BadInputError(f"the unsharded model's loss is {reference.loss} on these inputs")
         precision = torch.finfo(narrowest).eps
@@ -223,6 +237,12 @@ def verify_plan(
         )
         for kind in ("loss", "gradient", "buffer")
     }
+    if may_round and tolerance < max(worst.values())[0] <= _MOST_ROUNDING:
+        with contextlib.suppress(RuntimeError):  # Then it cannot run without its steps in fp32.
+            exact = _unsharded_step(model, call, tensors, inference, wide=True)
+            kinds = _errors(reference, exact, precision).values()
+            rounding = max(error for kind in kinds for error in kind.values())
+            tolerance = min(max(tolerance, _ROUNDINGS * rounding), _MOST_ROUNDING)
     reasons = [
         f"the {kind}{f' {name!r}' * bool(name)} is off by {error:.2g}"
         for kind, (error, name) in worst.items()

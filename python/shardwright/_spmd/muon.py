@@ -1,13 +1,15 @@
 """Runs torch.optim.Muon on a plan's DTensors as the cost model has it.
 
 Its Newton-Schulz iteration needs a whole matrix. The ranks that share one take as many like
-matrices as they are, and trade shards so that each has one of them whole.
+matrices as they are, and trade shards so that each has one of them whole. Stacked experts are
+a matrix each.
 """
 
 import collections
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,8 +29,10 @@ _ranks: "dict[DeviceMesh, Rank]" = {}
 
 
 def _layout_of(x: DTensor, rank: "Rank") -> Layout:
-    placements = [Split(p.dim, 1, 1, 0) if isinstance(p, Shard) else "I" for p in x.placements]
-    return Layout(rank.mesh, tuple(x.shape), tuple(placements))
+    """Of each of its matrices."""
+    dims = [p.dim - (x.dim() - 2) if isinstance(p, Shard) else -1 for p in x.placements]
+    placements = [Split(dim, 1, 1, 0) if dim >= 0 else "I" for dim in dims]
+    return Layout(rank.mesh, tuple(x.shape[-2:]), tuple(placements))
 
 
 def _region(layout: Layout, at: Coordinates) -> tuple[slice, ...]:
@@ -64,7 +68,7 @@ def _update(alike: list[tuple[DTensor, Tensor, Tensor]], options: dict[str, Any]
     """Each entry is a parameter, its gradient and its momentum."""
     first, momentum, lr = alike[0][0], options["momentum"], float(options["lr"])
     rank, owners = _ranks[first.device_mesh], dtensors.owners_of(first)
-    layout = _layout_of(first, rank)
+    layout, here = _layout_of(first, rank), owners is None or owners.here
     axes = tuple(layout.splits())
     if axes and not rank.group(axes).name:
         rank.connect(())
@@ -72,28 +76,29 @@ def _update(alike: list[tuple[DTensor, Tensor, Tensor]], options: dict[str, Any]
         _muon._zeropower_via_newtonschulz,
         **{name: options[name] for name in ("ns_coefficients", "ns_steps", "eps")},
     )
-    rate = _muon._adjust_lr(lr, options["adjust_lr_fn"], first.shape)
+    rate = _muon._adjust_lr(lr, options["adjust_lr_fn"], first.shape[-2:])
 
-    def direction(gradient: Tensor, buffer: Tensor) -> Tensor:
-        buffer.lerp_(gradient, 1 - momentum)
-        own = gradient.lerp(buffer, momentum) if options["nesterov"] else buffer
-        return dtensors.shard_of(dtensors.laid_out_like(first, own)).bfloat16()
-
-    ways = math.prod(rank.mesh.sizes[axis] for axis in axes)
-    for start in range(0, len(alike), ways):
-        batch = alike[start : start + ways]
-        shards = [direction(gradient, buffer) for _, gradient, buffer in batch]
-        if owners is None or owners.here:
-            shards = _on_whole(iterate, shards, layout, rank)
-        for (parameter, _, _), shard in zip(batch, shards, strict=True):
+    def matrices() -> Iterator[tuple[Tensor, Tensor]]:
+        """This rank's shard of each, and of the direction that it is to go in."""
+        for parameter, gradient, buffer in alike:
+            buffer.lerp_(gradient, 1 - momentum)
             parameter.mul_(1 - lr * options["weight_decay"])
-            parameter.add_(dtensors.stored_like(parameter, shard), alpha=-rate)
+            like = [parameter, *(dtensors.laid_out_like(first, x) for x in (gradient, buffer))]
+            stacks = [x if x.dim() == 3 else x[None] for x in map(dtensors.shard_of, like)]
+            for weight, new, mean in zip(*stacks, strict=True) if here else ():
+                yield weight, (new.lerp(mean, momentum) if options["nesterov"] else mean).bfloat16()
+
+    ways, waiting = math.prod(rank.mesh.sizes[axis] for axis in axes), matrices()
+    while batch := list(itertools.islice(waiting, ways)):
+        shards = _on_whole(iterate, [direction for _, direction in batch], layout, rank)
+        for (weight, _), shard in zip(batch, shards, strict=True):
+            weight.add_(shard, alpha=-rate)
 
 
 def _step(params: list[Tensor], grads: list[Tensor], buffers: list[Tensor], **options: Any) -> None:
     kinds = collections.defaultdict(list)
     for x, gradient, buffer in zip(params, grads, buffers, strict=True):
-        if isinstance(x, DTensor) and x.device_mesh in _ranks and x.dim() == 2:
+        if isinstance(x, DTensor) and x.device_mesh in _ranks and x.dim() in (2, 3):
             kind = x.device_mesh, x.shape, x.placements, dtensors.owners_of(x)
             kinds[kind].append((x, gradient, buffer))
         else:

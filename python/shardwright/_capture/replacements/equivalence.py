@@ -118,7 +118,9 @@ def alike(found: Sequence[Any], wanted: Sequence[Any], tolerance: float) -> bool
     return len(found) == len(wanted) and all(map(close, found, wanted))
 
 
-class _DoublePrecision(TorchFunctionMode):
+class DoublePrecision(TorchFunctionMode):
+    """Whatever asks for fp32 gets fp64."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = pytree.tree_map(
             lambda x: torch.float64 if x is torch.float32 else x, (args, kwargs or {})
@@ -139,7 +141,7 @@ def widened(
     args, kwargs = pytree.tree_map_only(
         Tensor, lambda x: x.double() if x.dtype == torch.float32 else x, (args, kwargs)
     )
-    with _DoublePrecision():
+    with DoublePrecision():
         theirs = original(*args, **kwargs)
     return pytree.tree_map(lambda y, like: y if y is None else y.to(like.dtype), theirs, ours)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from shardwright._capture.ir import Unsupported
 from shardwright._capture.replacements import equivalence
 from shardwright._capture.replacements.equivalence import Function, Trial, Trials
 from shardwright._runtime.kernels.scans import Scan, scan
@@ -111,6 +112,12 @@ def _sizes(tensors: Mapping[str, Tensor], letters: Mapping[str, str]) -> dict[st
 
 
 def _replace(form: _Form, trials: Trials, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    # Under torch.export, the original may ignore these even where its kernel would not.
+    if packing := [name for name in ("seq_idx", "cu_seqlens") if kwargs.get(name) is not None]:
+        raise Unsupported(
+            f"its scan or convolution is given {packing[0]}, and under a plan cannot keep packed "
+            "sequences apart; give each sequence a row of its own, with an attention_mask"
+        )
     named = equivalence.bind(form.function, (None, *args), kwargs)
     if named is None:
         return None
