@@ -11,6 +11,7 @@ import shardwright as sw
 POSITIONS = (torch.arange(models.SEQ) % 3).expand(4, -1)
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 @pytest.mark.parametrize(
     ("cache", "checkpoints", "more", "apart"),
     [

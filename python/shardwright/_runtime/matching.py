@@ -121,7 +121,7 @@ def capture_for(plan: Plan, model: nn.Module) -> Captured:
     if found := difference(plan, captured):
         raise PlanMismatchError(
             f"{ANOTHER}{found}. If it is this model, put it in the mode that it was planned in, "
-            "train() or eval()"
+            "train() or eval(); or apply plan.for_module(model, inputs), which carries it over"
         )
     return captured
 
