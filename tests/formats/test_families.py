@@ -8,6 +8,7 @@ import torch
 import transformers
 from checkout import THOROUGH
 from family_configs import SMALL, module_of, shapes_in, shapes_of, small
+from torch.utils.flop_counter import FlopCounterMode
 
 import shardwright as sw
 
@@ -183,7 +184,7 @@ def test_a_tower_runs_once_for_each_image(inspect, kind):
     if kind == "gemma3":
         module.model.vision_tower.use_head = False  # Its result is dropped.
     module.set_attn_implementation("eager")
-    with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter:
         module.get_image_features(*image)
     ours = inspect(small(kind), f"--dim images=3 {flags}")
     assert shapes_in(ours) == shapes_in(text)

@@ -52,6 +52,14 @@ CONFIGS = {
         "position_embedding_type=absolute output_past=true _num_labels=2 layer_norm_eps=1e-12 "
         "pruned_heads={} classifier_dropout=null"
     ),
+    "bert-with-more-labels": keys(
+        'model_type=bert architectures=["BertForSequenceClassification"] num_hidden_layers=1 '
+        'id2label={"0":"a","1":"b","2":"c"} num_labels=5'
+    ),
+    "bert-with-stale-labels": keys(
+        'model_type=bert architectures=["BertForTokenClassification"] num_hidden_layers=1 '
+        'id2label={"0":"a","1":"b","2":"c"} _num_labels=2'
+    ),
     "codestral-mamba": keys(
         f"model_type=mamba2 {STEPS} chunk_size=256 expand=2 head_dim=64 hidden_size=4096 "
         "intermediate_size=8192 n_groups=8 norm_before_gate=true num_heads=128 num_hidden_layers=2 "
@@ -124,6 +132,11 @@ CONFIGS = {
             "vision_feature_select_strategy=default vision_output_dim=4096"
         ),
     },
+    "llama-4-dense": keys(
+        "model_type=llama4_text attention_chunk_size=null interleave_moe_layer_step=0 "
+        "moe_layers=[] no_rope_layers=[1,1] num_experts_per_tok=0 num_hidden_layers=2 "
+        "num_local_experts=0"
+    ),
     "mamba": keys(
         f"model_type=mamba {STEPS} d_inner=160 d_model=1024 expand=2 fused_add_norm=true "
         "hidden_size=1024 intermediate_size=2048 n_layer=48 num_hidden_layers=2 rms_norm=true "
@@ -161,6 +174,12 @@ def test_a_published_config_gives_the_module_of_transformers(cli, write, name):
     config = COMMON | CONFIGS[name]
     ours = cli.json("inspect", write(config), "--batch 1 --seq 64")
     assert shapes_in(ours) == shapes_of(module_of(config))
+
+
+def test_numbers_may_be_written_as_text(cli, write):
+    vision = {k: str(v) if isinstance(v, int) else v for k, v in QWEN_VL["vision_config"].items()}
+    typed = cli.json("inspect", write(QWEN_VL | {"vision_config": vision}))
+    assert typed == cli.json("inspect", write(QWEN_VL))
 
 
 def test_real_configs_are_read(cli, data):

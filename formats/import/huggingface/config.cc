@@ -21,7 +21,9 @@ std::optional<double> NumberIn(const Json& value) {
 }
 
 std::string Show(const Json& value) {
-  if (value.has_number_value()) return absl::StrCat(value.number_value());
+  if (const std::optional<double> number = NumberIn(value)) return absl::StrCat(*number);
+  // That is how transformers saves NaN and the infinities.
+  if (value.struct_value().fields().contains("__float__")) return "not a finite number";
   if (value.has_string_value()) return Quote(value.string_value());
   if (value.has_bool_value()) return value.bool_value() ? "true" : "false";
   return value.has_null_value() ? "null" : "a list or an object";

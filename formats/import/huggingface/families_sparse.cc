@@ -112,6 +112,7 @@ Decoder ReadGptOss(Config& config) {
                              {.heads = 64, .kv_heads = 8, .head_size = 64}, windows),
                true);
   attention.scores.sinks = true;
+  config.Ignore("attention_sinks");
   Experts experts = ReadExperts(config, ReadMlp(config, d.hidden, 2880), {"num_experts", 128, 4});
   experts.each.bias = experts.each.transposed = true;
   experts.router = {.name = "router", .chooses_first = true};
@@ -131,6 +132,26 @@ Pattern ReadRotaryLayers(Config& config, int64_t layers) {
         BadInput("no_rope_layers lists ", listed.size(), " layers, but the model has ", layers));
   }
   return [listed](int64_t layer) { return layer < std::ssize(listed) && listed[layer] != 0; };
+}
+
+Module ReadLlama4Experts(Config& config, const Decoder& d) {
+  const Mlp each = ReadMlp(config, d.hidden, 8192);
+  const Mlp dense = Resized(each, config.Size("intermediate_size_mlp", 16384));
+  const std::vector<double> listed = config.Numbers("moe_layers");
+  const Pattern sparse = config.Has("moe_layers")
+                             ? Among(listed)
+                             : LastOfEach(config.Size("interleave_moe_layer_step", 1));
+  // Dense models, such as Llama Guard 4, list no layers and have 0 for these.
+  config.Ignore("interleave_moe_layer_step num_experts_per_tok num_local_experts");
+  Experts experts;
+  if (!config.Has("moe_layers") || !listed.empty()) {
+    experts = ReadExperts(config, each, {"num_local_experts", 16, 1});
+  }
+  experts.each.transposed = true;
+  experts.router = {.name = "router", .scoring = "sigmoid", .chooses_first = true};
+  experts.attributes = {{"weigh_input", 1}};
+  experts.shared = {"shared_expert", each};
+  return SparseLayers(config, d.layers, sparse, experts, dense, "feed_forward");
 }
 
 }  // namespace
@@ -166,18 +187,8 @@ Decoder ReadLlama4Text(Config& config) {
   plain.rotary = "";
   plain.temperature = config.Flag("attn_temperature_tuning", true);
   if (config.Flag("use_qk_norm", true)) rotary.qk_norm = Attention::QkNorm::kWeightlessHead;
-  const Mlp each = ReadMlp(config, d.hidden, 8192);
-  Experts experts = ReadExperts(config, each, {"num_local_experts", 16, 1});
-  experts.each.transposed = true;
-  experts.router = {.name = "router", .scoring = "sigmoid", .chooses_first = true};
-  experts.attributes = {{"weigh_input", 1}};
-  experts.shared = {"shared_expert", each};
-  Pattern sparse = LastOfEach(config.Size("interleave_moe_layer_step", 1));
-  const std::vector<double> listed = config.Numbers("moe_layers");
-  if (config.Has("moe_layers")) sparse = Among(listed);
-  const Mlp dense = Resized(each, config.Size("intermediate_size_mlp", 16384));
   d.layer = PreNormLayer(d.norm, ByLayer(rotates, {"self_attn", rotary}, {"self_attn", plain}),
-                         SparseLayers(config, d.layers, sparse, experts, dense, "feed_forward"));
+                         ReadLlama4Experts(config, d));
   return d;
 }
 

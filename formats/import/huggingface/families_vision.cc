@@ -7,6 +7,7 @@ namespace {
 
 Builder ReadGemma3(Config& config, Task task) {
   Decoder d = ReadGemma3Text(config.Section("text_config", "gemma3_text gemma3"));
+  config.Ignore("vision_config");  // By the class that has no tower.
   if (task == Task::kCausalLm) return WithHead(config, d, task);
   d.names.text = "language_model";
   d.tied = config.Flag("tie_word_embeddings", true);
@@ -17,6 +18,7 @@ Builder ReadGemma3(Config& config, Task task) {
 
 Builder ReadLlama4(Config& config, Task task) {
   Decoder d = ReadLlama4Text(config.Section("text_config", "llama4_text llama4"));
+  config.Ignore("vision_config");  // By the class that has no tower.
   if (task == Task::kCausalLm) return WithHead(config, d, task);
   d.names = {.base = "", .text = "language_model.model", .head = "language_model.lm_head"};
   d.tower = ReadLlama4Tower(config, d.hidden);

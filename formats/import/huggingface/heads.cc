@@ -6,7 +6,10 @@ int64_t ReadLabelCount(Config& config, Task task) {
   if (task < Task::kSequenceClassification) return 0;
   const google::protobuf::Value* names = config.Find("id2label");
   const int listed = names == nullptr ? 0 : names->struct_value().fields_size();
-  return listed > 0 ? listed : config.Size("num_labels", 2, 2);
+  const int64_t usual = listed > 0 ? listed : 2;
+  // With an underscore, it is a leftover of old releases, which may be stale.
+  const std::string* key = config.Spelling("num_labels");
+  return key != nullptr && key->starts_with('_') ? usual : config.Size("num_labels", usual, usual);
 }
 
 Value LanguageHead(const Scope& scope, const Value& x, int64_t hidden, int64_t vocabulary,

@@ -37,13 +37,21 @@ constexpr std::string_view kHarmlessEndings[] = {"_token_id", "_token_index", "_
 
 // Where one of these is set, the model is not what its type alone would build.
 constexpr std::string_view kStructural =
-    "alibi attention_chunk_size attn_logit_softcapping attn_output_gate clip_qkv "
-    "cross_attention_layers final_logit_softcapping first_k_dense_replace full_attention_interval "
-    "hybrid_override_pattern index_topk is_encoder_decoder kv_lora_rank layers_block_type "
-    "lm_head_bias moe_intermediate_size moe_latent_size multi_query n_shared_experts "
-    "no_rope_layers num_kv_shared_layers parallel_attn q_lora_rank qk_layernorm qk_norm "
-    "shared_expert_intermediate_size sliding_window_pattern use_alibi use_bidirectional_attention "
-    "use_parallel_residual use_qk_norm";
+    "alibi attention_chunk_size attention_k_eq_v attention_sinks attn_layer_indices "
+    "attn_layer_period attn_logit_softcapping attn_output_gate audio_config block_configs "
+    "clip_qkv compress_ratios conv_kernel cross_attention_layers enable_moe_block "
+    "final_logit_softcapping first_k_dense_replace full_attention_interval hc_mult "
+    "hidden_size_per_layer_input hybrid_override_pattern index_head_dim index_n_heads index_topk "
+    "is_encoder_decoder kv_lora_rank layers_block_type linear_conv_kernel_dim linear_key_head_dim "
+    "linear_num_key_heads linear_num_value_heads linear_value_head_dim lm_head_bias mamba_n_heads "
+    "mamba_num_heads mlp_only_layers moe_intermediate_size moe_latent_size moe_layers "
+    "moe_shared_expert_intermediate_size multi_query n_shared_experts new_decoder_architecture "
+    "no_rope_layers num_attention_heads_per_layer num_dense_layers num_hash_layers "
+    "num_kv_shared_layers o_lora_rank parallel_attn parallel_block prefix_lm q_lora_rank "
+    "qk_layernorm qk_nope_head_dim qk_norm qk_rope_head_dim shared_expert_intermediate_size "
+    "shared_intermediate_size sliding_window_pattern use_alibi use_attention_gate "
+    "use_bidirectional_attention use_parallel_residual use_post_norm use_qk_norm "
+    "use_sandwich_norm vision_config zero_expert_num";
 
 // The same, but transformers may be able to build it.
 constexpr std::string_view kNotBuiltIn = "add_cross_attention per_layer_config pruned_heads";
@@ -56,9 +64,10 @@ constexpr std::string_view kMainSizes =
 // What other frameworks and model types call the keys that a saved config may lack.
 constexpr std::pair<std::string_view, std::string_view> kOtherNames[] = {
     {"activation_function", "activation hidden_act"},
-    {"attention_bias", "add_qkv_bias attn_bias qkv_bias"},
+    {"attention_bias", "add_bias_linear add_qkv_bias attn_bias qkv_bias use_bias use_qkv_bias"},
     {"attention_dropout", "attn_dropout attn_pdrop"},
     {"attn_pdrop", "attention_dropout attn_dropout"},
+    {"conv_kernel", "d_conv"},
     {"head_dim", "attention_head_dim d_head head_size kv_channels"},
     {"hidden_act", "activation activation_function hidden_activation"},
     {"hidden_size", "d_model n_embd"},
@@ -73,9 +82,10 @@ constexpr std::pair<std::string_view, std::string_view> kOtherNames[] = {
      "key_value_heads kv_heads n_head_kv n_key_value_heads n_kv_head n_kv_heads num_kv_heads "
      "num_query_groups"},
     {"sliding_window", "sliding_window_size window window_size"},
-    {"ssm_state_size", "mamba_d_state mamba_state_dim"},
-    {"state_size", "d_state"},
+    {"ssm_state_size", "d_state mamba_d_state mamba_state_dim state_size"},
+    {"state_size", "d_state mamba_d_state ssm_state_size"},
     {"tie_word_embeddings", "tie_embedding tie_embeddings tie_weights tied_embeddings"},
+    {"time_step_rank", "dt_rank mamba_dt_rank"},
 };
 
 // A key with one of these words in it is about the same thing as that key.
@@ -108,6 +118,10 @@ absl::Status CheckName(const GivenKey& key, const KeysRead& read) {
       SW_RETURN_IF_ERROR(CheckAgainst(key, other, read));
     }
   }
+  if (key.is_set && Lists(kStructural, key.name)) {
+    return BadInput("the key ", Quote(key.name), " would change the computation, but this model ",
+                    "type does not have it; remove it, or correct model_type");
+  }
   if (IsHarmless(key.name)) return absl::OkStatus();
   std::vector<std::string> absent;
   absent.reserve(read.fallbacks.size());
@@ -125,10 +139,6 @@ absl::Status CheckName(const GivenKey& key, const KeysRead& read) {
   if (key.is_set && Lists(kNotBuiltIn, key.name)) {
     return absl::UnimplementedError(
         absl::StrCat(Printable(key.name), " is set, which is not built in"));
-  }
-  if (key.is_set && Lists(kStructural, key.name)) {
-    return BadInput("the key ", Quote(key.name), " would change the computation, but this model ",
-                    "type does not have it; remove it, or correct model_type");
   }
   for (const auto& [other, words] : kWords) {
     if ((is_count || key.value == "true") && HasWord(key.name, words)) {
