@@ -99,6 +99,12 @@ absl::StatusOr<Subject> SubjectOf(const v1::Plan& plan, const std::string& frame
   SW_ASSIGN_OR_RETURN(const Choices choices, Choices::Parse(baseline.layout(), place));
   Subject subject{.spec = choices.OrDefaults()};
   LayoutSpec& spec = subject.spec;
+  if (plan.options().mtp() > 0 && (framework != "megatron" || spec.pp > 1)) {
+    return BadInput("it has multi-token prediction, which the settings for ", framework,
+                    " cannot state", framework == "megatron" ? " under a pipeline" : "",
+                    ", so they would train another job. Set its best layout there yourself: ",
+                    Printable(baseline.layout()));
+  }
   subject.layers = static_cast<int>(std::ranges::count_if(plan.blocks(), &v1::Block::layer));
   const int64_t samples = plan.batch() / spec.dp;
   if (!choices.micro) spec.micro = samples;
@@ -264,6 +270,7 @@ absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan) {
     flags.Add("expert-model-parallel-size ", spec.ep);
     flags.Add("moe-token-dispatcher-type alltoall");
   }
+  if (plan.options().mtp() > 0) flags.Add("mtp-num-layers ", plan.options().mtp());
   flags.Add("micro-batch-size ", spec.micro);
   flags.Add("global-batch-size ", plan.batch());
   if (plan.options().seq() > 0) flags.Add("seq-length ", plan.options().seq());

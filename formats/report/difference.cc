@@ -88,6 +88,7 @@ std::vector<std::pair<std::string, std::string>> SettingsOf(const v1::Plan& plan
           {"mode", options.inference() ? "inference"
                                        : "training with " + OptimizerName(options.optimizer())},
           {"fine-tuning", or_else(DescribeFineTuning(options), "none")},
+          {"multi-token prediction", absl::StrCat(options.mtp())},
           {"overlap", options.no_overlap() ? "off" : "on"},
           {"attention", plan.plain_attention() ? "plain" : "flash"},
           {"mesh", FormatMesh(plan.mesh())},

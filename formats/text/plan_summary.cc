@@ -104,6 +104,9 @@ std::string Headline(const v1::Plan& plan) {
   if (const std::string text = DescribeFineTuning(plan.options()); !text.empty()) {
     rows.push_back({"fine-tuning", text});
   }
+  if (plan.options().mtp() > 0) {
+    rows.push_back({"multi-token", absl::StrCat("prediction of depth ", plan.options().mtp())});
+  }
   AddSchedule(plan, rows);
   const v1::Search& search = plan.search();
   if (!search.framework().empty()) {

@@ -111,6 +111,20 @@ def test_its_layers_are_layers_of_a_pipeline(cli, write, kind, layers):
     assert [block["layer"] for block in plan["blocks"]] == [False, *[True] * layers, False]
 
 
+def test_a_saved_plan_states_its_depth_wherever_it_goes(cli, write):
+    def saved(layout, depth):
+        job = f"--cluster 2xH100 --batch {BATCH} --seq {SEQ} --mtp {depth} --layout {layout}"
+        return write(cli.json("evaluate", write(small("llama")), job), f"{layout}{depth}.json")
+
+    plan = saved("dp=2", 2)
+    assert "prediction of depth 2" in cli.run("export", plan, "--format summary").stdout
+    assert "--mtp-num-layers 2\n" in cli.run("export", plan, "--format megatron").stdout
+    for path, trainer in ((plan, "torchtitan"), (saved("pp=2", 2), "megatron")):
+        assert "would train another job" in cli.error("export", path, "--format", trainer)
+    changes = {x["name"]: x["after"] for x in cli.json("diff", saved("dp=2", 0), plan)["settings"]}
+    assert changes == {"multi-token prediction": "2"}
+
+
 def test_there_is_none_unless_it_is_asked_for(inspect):
     config = small("deepseek_v3", num_nextn_predict_layers=1)
     assert shapes_in(inspect(config, 0)) == shapes_of(module_of(config))
