@@ -10,17 +10,29 @@
 namespace shardwright {
 namespace {
 
-absl::Status Freeze(Graph& graph, const std::vector<std::string>& globs) {
+absl::Status Freeze(Graph& graph, const std::vector<WeightMatrix>& matrices,
+                    const std::vector<std::string>& globs) {
   if (globs.empty()) return absl::OkStatus();
   std::vector<std::string> names;
-  for (const Tensor& tensor : graph.tensors) {
-    if (tensor.role == Role::kParameter) names.push_back(tensor.name);
+  std::vector<Tensor*> owners;  // Of each name.
+  for (Tensor& tensor : graph.tensors) {
+    if (tensor.role != Role::kParameter) continue;
+    names.push_back(tensor.name);
+    owners.push_back(&tensor);
+  }
+  // A weight whose name an exporter dropped also answers to the one that its layer gave it.
+  for (const WeightMatrix& matrix : matrices) {
+    Tensor& tensor = graph.tensors[matrix.weight];
+    const std::string name = BaseName(tensor.name);
+    if (name.ends_with(".weight") || name.starts_with(matrix.module)) continue;
+    names.push_back(matrix.module + ".weight");
+    owners.push_back(&tensor);
   }
   for (const std::string& glob : globs) {
     SW_ASSIGN_OR_RETURN(const NamePattern named,
                         NamePattern::Among(names, glob, "--freeze " + Quote(glob), "parameter"));
-    for (Tensor& tensor : graph.tensors) {
-      if (tensor.trainable && named(tensor.name)) tensor.Freeze();
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (owners[i]->trainable && named(names[i])) owners[i]->Freeze();
     }
   }
   return absl::OkStatus();
@@ -87,7 +99,7 @@ absl::Status FineTune(Graph& graph, std::vector<Rule>& rules, const FineTuning& 
   }
   const std::vector<WeightMatrix> matrices = FindWeightMatrices(graph, rules);
   if (options.lora_rank > 0) SW_RETURN_IF_ERROR(AddAdapters(graph, rules, matrices, options));
-  SW_RETURN_IF_ERROR(Freeze(graph, options.freeze));
+  SW_RETURN_IF_ERROR(Freeze(graph, matrices, options.freeze));
   if (options.frozen_dtype) {
     SW_RETURN_IF_ERROR(Quantize(graph, rules, matrices, *options.frozen_dtype));
   }

@@ -160,6 +160,7 @@ class Inferrer {
     SW_ASSIGN_OR_RETURN(OpBuilder::Result result,
                         Describe(*info, op.attrs, std::move(inputs), std::move(usage)));
     for (const std::string& name : result.unread_attributes) {
+      if (name == "module") continue;  // It names the layer, for fine-tuning.
       caveats_[{Caveat::kIgnoredAttribute, name, op.type}].push_back(op.name);
     }
     for (int i = 0; i < op.outputs.size(); ++i) {

@@ -29,8 +29,14 @@ int InnerDim(const Rule& rule, int input) {
   return summed[0] == summed[1] ? kNone : (summed[0] ? 0 : 1);
 }
 
-// Of the names "head", "head.linear#2" and "/head/MatMul".
+const std::string* StatedModule(const Op& op) {
+  const auto found = op.attrs.find("module");
+  return found == op.attrs.end() ? nullptr : std::get_if<std::string>(&found->second);
+}
+
+// The one that it states, or that of the names "head", "head.linear#2" and "/head/MatMul".
 std::string ModuleOfOperator(const Op& op) {
+  if (const std::string* stated = StatedModule(op)) return *stated;
   std::string_view name = op.name;
   if (absl::ConsumePrefix(&name, "/")) {
     return absl::StrReplaceAll(name.substr(0, name.rfind('/')), {{"/", "."}});
@@ -147,10 +153,11 @@ class MatrixFinder {
       return std::string(ParentName(name));
     }
     // PyTorch's ONNX exporters drop the name of a weight that they transpose.
-    if (matrix.reads.empty() || !(name.starts_with("onnx::") || name.starts_with("val_")))
+    if (matrix.reads.empty() || !(name.starts_with("onnx::") || name.starts_with("val_"))) {
       return name;
+    }
     const Op& op = graph_.ops[matrix.reads[0].op];
-    if (op.name.starts_with("/")) return ModuleOfOperator(op);
+    if (op.name.starts_with("/") || StatedModule(op) != nullptr) return ModuleOfOperator(op);
     const auto bias = biases_.find(op.outputs[0]);
     const bool named = bias != biases_.end() && additions_.at(bias->second) == 1;
     return named ? BaseName(ParentName(bias->second)) : name;

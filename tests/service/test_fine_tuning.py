@@ -129,6 +129,39 @@ def test_an_onnx_layer_is_found_by_its_path_though_its_weight_has_no_name(cli, d
     assert int(found["trained_parameter_count"]) == 12 * 4 * (768 + 768)
 
 
+@pytest.mark.parametrize(
+    ("file", "layers", "count", "hidden", "keys"),
+    [
+        ("vit_base_dynamo.onnx", "m.vit.layers", 12, 768, 768),
+        ("llama_small_torchscript.onnx", "m.model.layers", 4, 512, 256),
+    ],
+)
+def test_either_onnx_exporters_weights_answer_to_their_modules(
+    cli, data, file, layers, count, hidden, keys
+):
+    def inspect(flags):
+        return cli.json("inspect", data / "onnx" / file, "--batch 2 --seq 8", flags)
+
+    adapted = inspect("--lora 4 --lora-targets k_proj")
+    assert int(adapted["trained_parameter_count"]) == count * 4 * (hidden + keys)
+    assert not [warning for warning in adapted["warnings"] if "module" in warning]
+    frozen = inspect(f"--freeze {layers}.[01].*.k_proj.weight")
+    assert int(frozen["parameter_count"]) - int(frozen["trained_parameter_count"]) == (
+        2 * hidden * keys
+    )
+
+
+def test_a_glob_freezes_a_weight_by_the_module_that_its_product_states(cli, write):
+    ops = [
+        ("a", "matmul", ["x", "val_1"], {"module": "body.up"}),
+        ("y", "matmul", ["a", "val_2"], {"module": "head"}),
+    ]
+    found = cli.json(
+        "inspect", write(graph_of({"val_1": [3, 5], "val_2": [5, 7]}, ops)), "--freeze body.*"
+    )
+    assert (int(found["trained_parameter_count"]), found["warnings"]) == (5 * 7, [])
+
+
 def test_a_layer_without_a_path_is_found_by_its_bias(cli, write):
     ops = [("a", "matmul", ["x", "val_1"], {}), ("y", "add", ["a", "mlp.up.bias"], {})]
     path = write(graph_of({"val_1": [3, 5], "mlp.up.bias": [5]}, ops))

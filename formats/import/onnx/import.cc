@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/import/builder/graph_writer.h"
@@ -64,6 +65,19 @@ bool HasManyElements(const v1::Tensor& tensor) {
 
 std::string ShapeKey(const onnx::ValueInfoProto& info) {
   return info.type().tensor_type().shape().SerializeAsString();
+}
+
+// PyTorch's dynamo exporter lists the calls that led to a node: ": Net/mlp.up: Linear/linear:
+// aten".
+std::string ModuleOfNode(const NodeProto& node) {
+  for (const onnx::StringStringEntryProto& entry : node.metadata_props()) {
+    if (entry.key() != "namespace") continue;
+    const std::vector<std::string_view> calls = absl::StrSplit(entry.value(), '/');
+    if (calls.size() < 2) break;
+    const std::string_view module = calls[calls.size() - 2];
+    return Printable(module.substr(0, module.find(": ")));
+  }
+  return "";
 }
 
 class Importer {
@@ -330,6 +344,11 @@ class Importer {
     ApplyOpset(OpsetOf(node, model_), op);
     NameFloatType(op);
     NoteNeighbours(node, op);
+    if (op.type() == "onnx:MatMul" || op.type() == "onnx:Gemm") {
+      if (const std::string module = ModuleOfNode(node); !module.empty()) {
+        SetText(op, "module", module);
+      }
+    }
     if (to_.holds_backward() &&
         (op.type() == "onnx:ConvTranspose" || op.type() == "onnx:AveragePoolGrad")) {
       SizeGradient(node, op);
