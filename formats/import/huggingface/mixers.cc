@@ -20,6 +20,16 @@ std::vector<Value> ConvolveGroups(const Scope& scope, const ShortConv& conv, con
   return scope.Split("conv_parts", InGroups(scope, "conv_groups", y, groups), sizes);
 }
 
+// The modules work in fp32 from here until Narrowed(), and keep those tensors for backward.
+Value Gated(const Scope& scope, const Value& x, const Value& gate) {
+  const Value wide = scope.Op("wide_gate", "cast", {gate}, {{"to", "f32"}});
+  return scope.Op("gated", "mul", {scope.Op("gate", "silu", {wide}), x});
+}
+
+Value Narrowed(const Scope& scope, const Value& x) {
+  return scope.Op("narrowed", "cast", {x}, {{"to", "bf16"}});
+}
+
 }  // namespace
 
 Value ShortConv::Add(const Scope& scope, const Value& x, int64_t channels) const {
@@ -64,12 +74,12 @@ Value Mamba2::operator()(const Scope& scope, const Value& x) const {
                       scope.Parameter("D", {heads}), scope.Parameter("dt_bias", {heads})},
                      {{"chunk", chunk}});
   const Scope norm = scope / "norm";
-  y = norm.Op("gated", "mul",
-              {norm.Op("gate", "silu", {parts[0]}), InGroups(norm, "groups", y, groups)});
+  y = Gated(norm, InGroups(norm, "groups", y, groups), parts[0]);
   const Value weight =
       norm.Reshape("weight_groups", norm.Parameter("weight", {inner}), {groups, -1});
-  y = norm.Op("", "rms_norm", {y, weight}, {{"axis", -1}});
-  return scope.Linear("out_proj", Merged(scope, "merge_groups", y), inner, hidden, bias);
+  y = norm.Op("scaled", "mul", {norm.Op("", "rms_norm", {y}, {{"axis", -1}}), weight});
+  return scope.Linear("out_proj", Merged(scope, "merge_groups", Narrowed(norm, y)), inner, hidden,
+                      bias);
 }
 
 Value GatedDeltaNet::operator()(const Scope& scope, const Value& x) const {
@@ -95,7 +105,7 @@ Value GatedDeltaNet::operator()(const Scope& scope, const Value& x) const {
   const Scope norm = scope / "norm";
   y = Norm{value_size}(norm, y);
   const Value gate = InGroups(norm, "gate_heads", qkv_and_gate[1], value_heads);
-  y = norm.Op("gated", "mul", {norm.Op("gate", "silu", {gate}), y});
+  y = Narrowed(norm, Gated(norm, y, gate));
   return scope.Linear("out_proj", Merged(scope, "merge_heads", y),
                       Product({value_heads, value_size}), hidden, false);
 }
