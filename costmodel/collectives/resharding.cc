@@ -178,6 +178,13 @@ class LayoutGraph::Impl {
     };
     std::vector<std::pair<uint32_t, uint32_t>> ends;
     std::vector<Arc> arcs;
+    // Most graphs lie between two layouts, and are this small.
+    constexpr size_t kFewLayouts = 14;
+    layouts.reserve(kFewLayouts);
+    bytes.reserve(kFewLayouts);
+    ids.reserve(kFewLayouts);
+    ends.reserve(4 * kFewLayouts);
+    arcs.reserve(4 * kFewLayouts);
     intern(start);
     for (uint32_t from = 0; from < layouts.size(); ++from) {
       moves.From(Layout(layouts[from]), [&](AxisSet axes, const Layout& result) {

@@ -43,6 +43,7 @@ LayoutGraphKey::LayoutGraphKey(const Model& model, const Value& value, bool grad
     : type(model.tensor(value).type), gradient(gradient) {
   const Tensor& tensor = model.tensor(value);
   const int rank = static_cast<int>(type.shape.size());
+  parts.reserve(rank + model.parts[value.tensor].size());
   int whole_dims = 0;
   if (tensor.role == Role::kParameter) whole_dims = skip_minor ? std::min(rank, 2) : rank;
   for (int dim = 0; dim < rank; ++dim) {

@@ -80,7 +80,85 @@ double MessageBytes(const Job& job, Traces traces, const Pipeline& pipeline,
   return bytes;
 }
 
+// Visits a rank's passes, as a chunk and whether it runs backward. It stops a round after the first
+// backward pass: no later pass has more in flight than its like in that round.
+template <typename Visit>
+void ForEachEarlyPass(const Job& job, const Pipeline& pipeline, int rank, const Visit& visit) {
+  const int64_t all = job.model.micro_batches;
+  const RankOrder order(pipeline, rank, all,
+                        pipeline.Shortened(all, kRoundsToFill * pipeline.ranks),
+                        job.model.training);
+  const int64_t round = pipeline.chunks == 1 ? 1 : pipeline.Shortened(all, 1);
+  for (int64_t i = 0, end = order.size(); i < end; ++i) {
+    const Action action = order[i];
+    if (action.backward) end = std::min(end, i + 2 * round * pipeline.chunks);
+    visit(action.stage / pipeline.ranks, action.backward);
+  }
+}
+
 }  // namespace
+
+PeakTracker::PeakTracker(const Job& job, Traces traces, const Pipeline& pipeline,
+                         const std::vector<int>& cuts, int rank)
+    : training_(job.model.training), blocks_(traces.size()), chunks_(pipeline.chunks) {
+  for (int stage = rank; stage < pipeline.stages(); stage += pipeline.ranks) {
+    Chunk& chunk = chunks_[stage / pipeline.ranks];
+    chunk.begin = cuts[stage];
+    chunk.end = cuts[stage + 1];
+    chunk.sent = chunk.end < traces.size() ? traces[chunk.end]->arriving_bytes : 0;
+    for (int b = chunk.begin; b < chunk.end; ++b) {
+      blocks_[b].chunk = stage / pipeline.ranks;
+      Set(b, *traces[b]);
+    }
+  }
+  ForEachEarlyPass(job, pipeline, rank,
+                   [&](int chunk, bool backward) { passes_.emplace_back(chunk, backward); });
+  const PerStepWork per_step = PerStepOf(traces, pipeline, cuts, rank);
+  resident_bytes_ = per_step.resident.total() + MessageBytes(job, traces, pipeline, cuts, rank);
+  updating_bytes_ = per_step.resident.total() + per_step.update_scratch_bytes;
+}
+
+void PeakTracker::Set(int block, const BlockTrace& trace) {
+  Block& own = blocks_[block];
+  own = {{trace.held.total(), trace.forward.peak.total(), trace.backward.peak.total()},
+         trace.forward.gathered_bytes,
+         trace.backward.gathered_bytes,
+         trace.backward.unreduced_bytes,
+         trace.arriving_bytes + (training_ ? trace.dropped_bytes : 0),
+         own.chunk};
+  chunks_[own.chunk].stale = true;
+}
+
+// As MemoryOf.
+void PeakTracker::Refresh(Chunk& chunk) const {
+  double held = blocks_[chunk.begin].arriving;
+  double forward = -kInfinity;
+  double backward = -kInfinity;
+  for (int b = chunk.begin; b < chunk.end; ++b) {
+    const bool last = b + 1 == chunk.end;
+    const double beside =
+        (b > chunk.begin ? blocks_[b - 1].regathered : 0) + (last ? 0 : blocks_[b + 1].unreduced);
+    forward = std::max(forward, held + (blocks_[b].forward + (last ? 0 : blocks_[b + 1].gathered)));
+    backward = std::max(backward, held + (blocks_[b].backward + beside));
+    held += blocks_[b].held;
+  }
+  chunk = {{held, forward, backward + chunk.sent}, chunk.begin, chunk.end, chunk.sent, false};
+}
+
+double PeakTracker::Bytes() {
+  for (Chunk& chunk : chunks_) {
+    if (chunk.stale) Refresh(chunk);
+  }
+  double live = 0;
+  double highest = -kInfinity;
+  for (const auto& [index, backward] : passes_) {
+    const Chunk& chunk = chunks_[index];
+    if (backward) live -= chunk.held;
+    highest = std::max(highest, live + (backward ? chunk.backward : chunk.forward));
+    if (!backward && training_) live += chunk.held;
+  }
+  return std::max(resident_bytes_ + highest, updating_bytes_);
+}
 
 Peak PeakOfRank(const Job& job, Traces traces, const Pipeline& pipeline,
                 const std::vector<int>& cuts, int rank) {
@@ -89,36 +167,29 @@ Peak PeakOfRank(const Job& job, Traces traces, const Pipeline& pipeline,
   for (int stage = rank; stage < pipeline.stages(); stage += pipeline.ranks) {
     chunks.push_back(MemoryOf(job, traces, cuts[stage], cuts[stage + 1], [](const auto&...) {}));
   }
-  const int64_t all = job.model.micro_batches;
-  const RankOrder order(pipeline, rank, all,
-                        pipeline.Shortened(all, kRoundsToFill * pipeline.ranks),
-                        job.model.training);
   Peak peak{.rank = rank, .most_in_flight = std::vector<int>(pipeline.chunks)};
   std::vector<int> in_flight(pipeline.chunks);
   double live = 0;
   double highest = -kInfinity;
   int fullest = 0;
-  for (int64_t i = 0; i < order.size(); ++i) {
-    const Action action = order[i];
-    const int chunk = action.stage / pipeline.ranks;
+  ForEachEarlyPass(job, pipeline, rank, [&](int chunk, bool backward) {
     const StageMemory& own = chunks[chunk];
-    if (!action.backward) {
+    if (!backward) {
       peak.most_in_flight[chunk] = std::max(peak.most_in_flight[chunk], ++in_flight[chunk]);
       live += own.held_total;
     }
-    const double total =
-        live - own.held_total + (action.backward ? own.backward : own.forward).total;
+    const double total = live - own.held_total + (backward ? own.backward : own.forward).total;
     if (total > highest) {
       highest = total;
       fullest = chunk;
-      peak.phase = action.backward ? Phase::kBackward : Phase::kForward;
+      peak.phase = backward ? Phase::kBackward : Phase::kForward;
       peak.in_flight = in_flight;
     }
-    if (action.backward || !job.model.training) {
+    if (backward || !job.model.training) {
       --in_flight[chunk];
       live -= own.held_total;
     }
-  }
+  });
   const Top& top =
       peak.phase == Phase::kForward ? chunks[fullest].forward : chunks[fullest].backward;
   peak.block = top.block;

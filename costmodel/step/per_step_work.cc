@@ -24,7 +24,7 @@ class PerStepWorkWriter {
   void AddParameter(int v, std::vector<BlockTrace>& traces) const {
     const Value& value = model_.values[v];
     const Pipeline& pipeline = sharding_.staging.pipeline;
-    std::vector<int> blocks;
+    absl::InlinedVector<int, 4> blocks;
     for (const Use& use : value.uses) {
       const int block = model_.block_of[use.op];
       if (blocks.empty() || (pipeline.ranks > 1 && block != blocks.back())) blocks.push_back(block);

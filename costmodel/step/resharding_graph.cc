@@ -11,66 +11,76 @@ namespace {
 
 class ReshardingGraphBuilder {
  public:
-  ReshardingGraphBuilder(const Model& model, const Sharding& sharding, ReshardingCache& paths)
-      : model_(model), sharding_(sharding), paths_(paths) {}
+  ReshardingGraphBuilder(const Model& model, const Sharding& sharding, ReshardingCache& paths,
+                         ReshardingGraph& reshardings)
+      : model_(model), sharding_(sharding), paths_(paths), reshardings_(reshardings) {}
 
-  absl::StatusOr<ReshardingGraph> Run() && {
-    reshardings_.held_values.resize(model_.values.size());
-    reshardings_.to_stored.resize(model_.values.size());
+  absl::Status Run(ShardingChange change) && {
+    if (change == ShardingChange::kAnything) {
+      reshardings_ = {};
+      reshardings_.held_values.resize(model_.values.size());
+      reshardings_.to_stored.resize(model_.values.size());
+      reshardings_.reads.reserve(model_.reads.size());
+      for (const auto& reads : model_.reads) reshardings_.reads.emplace_back(reads.size());
+    }
     reshardings_.reruns = RerunsByOp(model_, sharding_.staging.recompute);
-    reshardings_.reads.reserve(model_.reads.size());
-    for (const auto& reads : model_.reads) reshardings_.reads.emplace_back(reads.size());
-    for (int v = 0; v < model_.values.size(); ++v) SW_RETURN_IF_ERROR(AddValue(v));
-    return std::move(reshardings_);
+    for (int v = 0; v < model_.values.size(); ++v) {
+      const Value& value = model_.values[v];
+      const bool ends = !value.uses.empty() && value.uses.back().op == model_.op_count();
+      const bool stored = value.producer == kNone || ends;
+      SW_RETURN_IF_ERROR(
+          AddValue(v, change >= (stored ? ShardingChange::kStorage : ShardingChange::kAnything)));
+    }
+    return absl::OkStatus();
   }
 
  private:
   absl::StatusOr<Hop> FindHop(const Value& value, bool gradient, const Layout& from,
-                              const Layout& to, bool regather) {
+                              const Layout& to) {
     const ReshardingPath& path = paths_.Between(value, gradient, from, to);
     const Tensor& tensor = model_.tensor(value);
     if (path.seconds == kInfinity) {
       return BadInput("tensor ", Quote(tensor.name), " cannot go from ",
                       FormatLayout(from, sharding_.mesh), " to ", FormatLayout(to, sharding_.mesh));
     }
-    return Hop{&path, LocalBytes(to, tensor.type, sharding_.mesh), regather && path.copies()};
+    return Hop{&path, LocalBytes(to, tensor.type, sharding_.mesh)};
   }
 
-  absl::Status AddValue(int v) {
+  absl::Status AddValue(int v, bool moved) {
     const Value& value = model_.values[v];
     const ValueSharding& own = sharding_.values[v];
-    const Layout source = SourceLayout(model_, sharding_, value);
     const bool by_block = sharding_.staging.pipeline.ranks > 1 && value.producer == kNone;
     absl::Span<const Use> rest = value.uses;
-    int held_value = v;
-    do {
+    for (int held_value = v;;) {
       size_t count = by_block ? 0 : rest.size();
       while (count < rest.size() &&
              model_.block_of[rest[count].op] == model_.block_of[rest[0].op]) {
         ++count;
       }
-      SW_RETURN_IF_ERROR(AddHeldValue(v, source, rest.first(count), held_value));
+      if (moved) SW_RETURN_IF_ERROR(FindHops(v, rest.first(count), held_value));
+      CountReaders(v, rest.first(count), held_value);
       rest.remove_prefix(count);
-      held_value = static_cast<int>(reshardings_.held_values.size());
-      if (!rest.empty()) reshardings_.held_values.emplace_back();
-    } while (!rest.empty());
-    if (value.producer != kNone || !value.gradient) return absl::OkStatus();
-    SW_ASSIGN_OR_RETURN(const Hop hop, FindHop(value, true, own.optimizer, own.stored, false));
+      if (rest.empty()) break;
+      held_value = next_held_value_++;
+      if (held_value == reshardings_.held_values.size()) reshardings_.held_values.emplace_back();
+    }
+    if (!moved || value.producer != kNone || !value.gradient) return absl::OkStatus();
+    SW_ASSIGN_OR_RETURN(const Hop hop, FindHop(value, true, own.optimizer, own.stored));
     reshardings_.to_stored[v] = hop.path;
     return absl::OkStatus();
   }
 
-  absl::Status AddHeldValue(int v, const Layout& source, absl::Span<const Use> uses, int index) {
+  absl::Status FindHops(int v, absl::Span<const Use> uses, int index) {
     const Value& value = model_.values[v];
+    const Layout source = SourceLayout(model_, sharding_, value);
     HeldValue& held_value = reshardings_.held_values[index];
-    held_value.value = v;
     held_value.bytes = held_value.held_bytes =
         LocalBytes(source, model_.tensor(value).type, sharding_.mesh);
     const Layout& held = value.shared() ? sharding_.values[v].held : source;
     if (value.shared()) {
-      SW_ASSIGN_OR_RETURN(held_value.to_held,
-                          FindHop(value, std::ranges::any_of(value.uses, &Use::gradient), source,
-                                  held, RegathersHeld(model_, sharding_, v)));
+      SW_ASSIGN_OR_RETURN(
+          held_value.to_held,
+          FindHop(value, std::ranges::any_of(value.uses, &Use::gradient), source, held));
       held_value.held_bytes = held_value.to_held.bytes;
     }
     for (const Use& use : uses) {
@@ -79,32 +89,54 @@ class ReshardingGraphBuilder {
         return BadInput("tensor ", Quote(model_.graph.tensors[use.tensor].name),
                         " is split in a way that the tensor it is a view of cannot be");
       }
+      SW_ASSIGN_OR_RETURN(reshardings_.reads[use.op][use.index].hop,
+                          FindHop(value, use.gradient, held, *wanted));
+    }
+    return absl::OkStatus();
+  }
+
+  // Settles all that depends on what is recomputed and regathered.
+  void CountReaders(int v, absl::Span<const Use> uses, int index) {
+    const Value& value = model_.values[v];
+    HeldValue& held_value = reshardings_.held_values[index];
+    held_value = {v, held_value.bytes, held_value.held_bytes, held_value.to_held};
+    held_value.to_held.regathers =
+        value.shared() && held_value.to_held.path->copies() && RegathersHeld(model_, sharding_, v);
+    for (const Use& use : uses) {
       const OpRange rerun = reshardings_.reruns[use.op];
       OperandRead& read = reshardings_.reads[use.op][use.index];
-      read = {
-          .held_value = index, .gradient = use.gradient, .inner = rerun.contains(value.producer)};
+      read.held_value = index;
+      read.gradient = use.gradient;
+      read.inner = rerun.contains(value.producer);
       read.saved = use.saved || (!rerun.empty() && !read.inner);
-      const bool regather = read.saved && sharding_.ops[use.op].regather[use.index];
-      SW_ASSIGN_OR_RETURN(read.hop, FindHop(value, use.gradient, held, *wanted, regather));
+      read.hop.regathers =
+          read.saved && read.hop.path->copies() && sharding_.ops[use.op].regather[use.index];
       if (held_value.readers++ == 0) held_value.first_reader = use.op;
       if (read.saved) held_value.last_saver = use.op;
       held_value.savers += read.saved ? 1 : 0;
       held_value.gradients += use.gradient ? 1 : 0;
     }
-    return absl::OkStatus();
   }
 
   const Model& model_;
   const Sharding& sharding_;
   ReshardingCache& paths_;
-  ReshardingGraph reshardings_;
+  ReshardingGraph& reshardings_;
+  int next_held_value_ = static_cast<int>(model_.values.size());
 };
 
 }  // namespace
 
 absl::StatusOr<ReshardingGraph> ReshardingGraph::Of(const Model& model, const Sharding& sharding,
                                                     ReshardingCache& paths) {
-  return ReshardingGraphBuilder(model, sharding, paths).Run();
+  ReshardingGraph reshardings;
+  SW_RETURN_IF_ERROR(reshardings.Update(model, sharding, ShardingChange::kAnything, paths));
+  return reshardings;
+}
+
+absl::Status ReshardingGraph::Update(const Model& model, const Sharding& sharding,
+                                     ShardingChange change, ReshardingCache& paths) {
+  return ReshardingGraphBuilder(model, sharding, paths, *this).Run(change);
 }
 
 }  // namespace shardwright

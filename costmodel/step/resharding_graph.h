@@ -34,10 +34,20 @@ struct OperandRead {
   bool inner = false;  // The value is recomputed together with the reader.
 };
 
+// The most that may differ between one sharding and the next. Each includes those before it.
+enum class ShardingChange : uint8_t {
+  kRecomputation,  // What is recomputed and regathered.
+  kStorage,        // The layouts of parameters and outputs, and those in which they are held.
+  kAnything,
+};
+
 struct ReshardingGraph {
   // An error if some layout cannot be reached.
   static absl::StatusOr<ReshardingGraph> Of(const Model& model, const Sharding& sharding,
                                             ReshardingCache& paths);
+  // Makes it that of another sharding of the same model. After an error, anything has changed.
+  absl::Status Update(const Model& model, const Sharding& sharding, ShardingChange change,
+                      ReshardingCache& paths);
 
   std::vector<HeldValue> held_values;           // Each value's first has its index.
   std::vector<std::vector<OperandRead>> reads;  // As Model::reads.

@@ -14,14 +14,14 @@ constexpr int64_t kMostActions = 1 << 18;
 constexpr int64_t kFewestRounds = 8;
 
 // For how long `load` can run beside the pass.
-double Room(const Job& job, const PassTrace& pass, const NetworkLoad& load) {
+inline double Room(const Job& job, const PassTrace& pass, const NetworkLoad& load) {
   if (!job.overlap) return 0;
   return pass.busy_seconds() - std::min(pass.blocking.in_node, load.in_node) -
          std::min(pass.blocking.between_nodes, load.between_nodes);
 }
 
-double Spare(const Job& job, const PassTrace& pass, const NetworkLoad& beside,
-             const NetworkLoad& queued) {
+inline double Spare(const Job& job, const PassTrace& pass, const NetworkLoad& beside,
+                    const NetworkLoad& queued) {
   return std::max(Room(job, pass, beside + queued) - beside.total(), 0.0);
 }
 
@@ -37,6 +37,7 @@ Timeline::Timeline(const Job& job, Traces traces, const Pipeline& pipeline,
     : job_(job), pipeline_(pipeline), ranks_(pipeline.ranks) {
   std::map<TensorId, std::pair<double, std::vector<int>>> copies;  // Gradient bytes, and ranks.
   std::vector<PerStepWork> per_step;
+  per_step.reserve(traces.size() / pipeline.stages() + 2);
   stages_.reserve(pipeline.stages());
   for (int stage = 0; stage < pipeline.stages(); ++stage) {
     const int rank = pipeline.RankOf(stage);
@@ -52,6 +53,25 @@ Timeline::Timeline(const Job& job, Traces traces, const Pipeline& pipeline,
       }
     }
     AddStage(traces, cuts[stage], per_step);
+  }
+  for (int rank = 0; rank < pipeline.ranks; ++rank) {
+    double known_bytes = 0;  // Most of what goes between two ranks has one size.
+    double known_seconds = 0;
+    for (int stage = rank > 0 ? rank : pipeline.ranks; stage < pipeline.stages();
+         stage += pipeline.ranks) {
+      const BlockTrace& first = *traces[cuts[stage]];
+      const auto send = [&](double bytes) {
+        if (bytes == 0) return 0.0;
+        const double sent = bytes * first.sent_share();
+        if (std::exchange(known_bytes, sent) != sent) {
+          known_seconds =
+              SendSeconds(job.cluster, pipeline.ranks, pipeline.RankOf(stage - 1), rank, sent);
+        }
+        return known_seconds;
+      };
+      stages_[stage - 1].send_forward = send(first.arriving_bytes);
+      stages_[stage].send_backward = send(first.returning_bytes);
+    }
   }
   if (pipeline.ranks > 1 && job.model.graph.outputs_like_inputs) {
     for (Rank& rank : ranks_) rank.after += job.cluster.device.hand_over_seconds;
@@ -117,14 +137,6 @@ void Timeline::AddStage(Traces traces, int begin, const std::vector<PerStepWork>
     rank.before += std::exchange(stage.gathers, {}).seconds;
     rank.after += std::exchange(stage.reductions, {}).seconds;
   }
-  if (index == 0) return;
-  const auto send = [&](double bytes) {
-    return bytes == 0 ? 0
-                      : SendSeconds(job_.cluster, pipeline_.ranks, pipeline_.RankOf(index - 1),
-                                    pipeline_.RankOf(index), bytes * own.front()->sent_share());
-  };
-  stages_[index - 1].send_forward = send(own.front()->arriving_bytes);
-  stage.send_backward = send(own.front()->returning_bytes);
 }
 
 double Timeline::PassesSeconds(int rank) const {

@@ -1,10 +1,10 @@
 #include "costmodel/step/tracer.h"
 
 #include <algorithm>
+#include <memory_resource>
 
 #include "base/status.h"
 #include "costmodel/step/per_step_work.h"
-#include "costmodel/step/resharding_graph.h"
 
 namespace shardwright {
 namespace {
@@ -45,7 +45,13 @@ class Tracer::Player {
         states_(reshardings.held_values.size()),
         extra_saved_(model_.op_count()) {
     hops_.reserve(reshardings.reads.size());
-    for (const auto& reads : reshardings.reads) hops_.emplace_back(reads.size());
+    size_t count = 0;
+    for (const auto& reads : reshardings.reads) count += reads.size();
+    all_hops_.resize(count);
+    HopState* next = all_hops_.data();
+    for (const auto& reads : reshardings.reads) {
+      hops_.emplace_back(std::exchange(next, next + reads.size()), reads.size());
+    }
   }
 
   std::vector<BlockTrace> Play() && {
@@ -69,7 +75,12 @@ class Tracer::Player {
     return {own.begin, own.end + (block_ + 1 == traces_.size() ? 1 : 0)};
   }
   Buffer Allocate(MemoryKind kind, double bytes) {
-    return std::make_shared<Allocation>(live_, kind, bytes);
+    return std::allocate_shared<Allocation>(std::pmr::polymorphic_allocator<>(&arena_), live_, kind,
+                                            bytes);
+  }
+  // Holds a buffer, if there is one, until the operator has run.
+  void Hold(Buffer&& buffer) {
+    if (buffer != nullptr) during_.push_back(std::move(buffer));
   }
   // Whether the hop is the first that a parameter takes, which may run in the background.
   bool Leads(int h, const Hop& hop) const {
@@ -144,10 +155,14 @@ class Tracer::Player {
     return during_.emplace_back(Allocate(IsParameter(h) ? kGatheredWeights : kTemporary, bytes));
   }
 
+  void AllocateScratch(int h, const ReshardingPath& path) {
+    if (path.scratch_bytes > 0) AllocateCopy(h, path.scratch_bytes);
+  }
+
   Buffer Send(int h, const Hop& hop, HopState& state, const Buffer& from) {
     PayForward(h, *hop.path, Leads(h, hop));
     if (!hop.path->copies()) return from;
-    AllocateCopy(h, hop.path->scratch_bytes);
+    AllocateScratch(h, *hop.path);
     if (state.prefetched == nullptr) return AllocateCopy(h, hop.bytes);
     return during_.emplace_back(std::move(state.prefetched));
   }
@@ -185,7 +200,7 @@ class Tracer::Player {
       Call(own, model_.graph.ops[op].inputs[0], Pass().blocking,
            own.kind == CollectiveKind::kAllReduce);
     }
-    during_.push_back(Allocate(kTemporary, cost.scratch_bytes));
+    if (cost.scratch_bytes > 0) Hold(Allocate(kTemporary, cost.scratch_bytes));
     return cost;
   }
 
@@ -205,18 +220,19 @@ class Tracer::Player {
     HeldValueState& state = states_[h];
     const bool shared = held_value.to_held.path != nullptr;
     if (state.readers == held_value.readers) {
-      const Buffer source = during_.emplace_back(std::move(state.source));
+      Buffer source = std::move(state.source);
       state.held = shared ? Send(h, held_value.to_held, state.to_held, source) : source;
       if (shared && saves && held_value.savers > 0) {
         state.to_held.saved = Save(held_value.to_held.regathers ? source : state.held);
       }
+      Hold(std::move(source));
     }
-    const Buffer own = Send(h, read.hop, hop, state.held);
+    const Buffer own = Send(h, read.hop, hop, nullptr);
     if (saves && read.saved) {
       const bool needs_own = read.hop.path->copies() && !read.hop.regathers;
       if (needs_own || !shared) hop.saved = Save(needs_own ? own : state.held);
     }
-    if (--state.readers == 0) during_.push_back(std::move(state.held));
+    if (--state.readers == 0) Hold(std::move(state.held));
   }
 
   void Forward(OpId op, Run run) {
@@ -228,8 +244,8 @@ class Tracer::Player {
     }
     if (Runs(op)) {
       const double extra = RunKernels(op, false).extra_saved_bytes;
-      during_.push_back(Allocate(run == Run::kFirst ? kTemporary : kActivations, extra));
-      if (run != Run::kFirst) extra_saved_[op] = during_.back();
+      if (extra > 0 && run == Run::kFirst) Hold(Allocate(kTemporary, extra));
+      if (extra > 0 && run != Run::kFirst) extra_saved_[op] = Allocate(kActivations, extra);
       for (int i = 0; i < model_.rule(op).output_count(); ++i) Produce(op, i, run);
     }
     EndOp(op);
@@ -239,7 +255,7 @@ class Tracer::Player {
     const int h = model_.value_of[model_.graph.ops[op].outputs[index]];
     const HeldValue& held_value = reshardings_.held_values[h];
     HeldValueState& state = states_[h];
-    const Buffer result = during_.emplace_back(Allocate(kTemporary, held_value.bytes));
+    const Buffer& result = during_.emplace_back(Allocate(kTemporary, held_value.bytes));
     const bool inner =
         run != Run::kOnly &&
         (held_value.readers == 0 || reshardings_.reruns[op].contains(held_value.first_reader));
@@ -260,10 +276,10 @@ class Tracer::Player {
       state.held = Send(h, to_held, state.to_held, nullptr);
     }
     if (read.hop.regathers) Send(h, read.hop, hop, nullptr);
-    during_.push_back(std::move(hop.saved));
+    Hold(std::move(hop.saved));
     if (--state.savers == 0) {
-      during_.push_back(std::move(state.to_held.saved));
-      during_.push_back(std::move(state.held));
+      Hold(std::move(state.to_held.saved));
+      Hold(std::move(state.held));
     }
   }
 
@@ -274,7 +290,7 @@ class Tracer::Player {
       reducing_.push_back(gradient != nullptr ? gradient : Allocate(kGatheredWeights, bytes));
       Pass().unreduced_bytes += bytes;
     }
-    during_.push_back(std::move(gradient));
+    Hold(std::move(gradient));
   }
 
   // Takes a reader's gradient back to the held layout and, after the last reader, to the source.
@@ -283,7 +299,7 @@ class Tracer::Player {
     const HeldValue& held_value = reshardings_.held_values[h];
     const Hop& hop = read.hop;
     HeldValueState& state = states_[h];
-    AllocateCopy(h, hop.path->scratch_bytes);
+    AllocateScratch(h, *hop.path);
     Reduce(h, *hop.path, Leads(h, hop), hop.bytes,
            hop.path->copies() ? AllocateCopy(h, hop.bytes) : nullptr);
     const ReshardingPath* last = held_value.to_held.path;
@@ -299,7 +315,7 @@ class Tracer::Player {
     Compute(AccumulationSeconds(topology_.device(), held_value.gradients, held_value.held_bytes),
             IsParameter(h), held_value.gradients - 1);
     if (last != nullptr) {
-      AllocateCopy(h, last->scratch_bytes);
+      AllocateScratch(h, *last);
       Reduce(h, *last, IsParameter(h), held_value.held_bytes, std::move(state.held_gradient));
     }
     if (IsParameter(h)) Deposit(h);
@@ -334,11 +350,11 @@ class Tracer::Player {
     if (Runs(op) && model_.rule(op).has_backward()) {
       RunKernels(op, true);
       for (const TensorId output : model_.graph.ops[op].outputs) {
-        during_.push_back(std::move(states_[model_.value_of[output]].saved_result));
-        during_.push_back(std::move(states_[model_.value_of[output]].gradient));
+        Hold(std::move(states_[model_.value_of[output]].saved_result));
+        Hold(std::move(states_[model_.value_of[output]].gradient));
       }
     }
-    if (Runs(op)) during_.push_back(std::move(extra_saved_[op]));
+    if (Runs(op)) Hold(std::move(extra_saved_[op]));
     EndOp(op);
   }
 
@@ -349,7 +365,8 @@ class Tracer::Player {
         if (!reshardings_.reads[op][i].inner) Restore(reshardings_.reads[op][i], hops_[op][i]);
       }
     }
-    replayed_ = std::exchange(during_, {});
+    replayed_.clear();
+    replayed_.swap(during_);
     replaying_ = true;
     for (OpId op = range.begin; op < range.end; ++op) Forward(op, Run::kSecond);
     replaying_ = false;
@@ -395,9 +412,11 @@ class Tracer::Player {
   double highest_ = 0;                // In this block's pass.
   std::vector<MemoryByKind> starts_;  // What was live when each block's forward pass began.
   MemoryByKind live_;                 // Before every buffer, since they report to it as they go.
+  std::pmr::monotonic_buffer_resource arena_;
   Buffer lasting_ = Allocate(kParameters, 0);
   std::vector<HeldValueState> states_;
-  std::vector<std::vector<HopState>> hops_;
+  std::vector<HopState> all_hops_;
+  std::vector<absl::Span<HopState>> hops_;  // As ReshardingGraph::reads.
   std::vector<Buffer> extra_saved_, during_, reducing_, replayed_;
 };
 
@@ -411,10 +430,15 @@ const CompOpCost& Tracer::CostOf(OpId op, const Strategy& strategy) {
 
 absl::StatusOr<std::vector<BlockTrace>> Tracer::Play(const Sharding& sharding,
                                                      CollectiveCounts* calls) {
-  SW_ASSIGN_OR_RETURN(const ReshardingGraph reshardings,
-                      ReshardingGraph::Of(job_.model, sharding, paths_));
-  std::vector<BlockTrace> traces = Player(*this, sharding, reshardings, calls).Play();
-  AddPerStepWork(job_, topology_, sharding, reshardings, traces, calls);
+  return Play(sharding, ShardingChange::kAnything, calls);
+}
+
+absl::StatusOr<std::vector<BlockTrace>> Tracer::Play(const Sharding& sharding,
+                                                     ShardingChange change,
+                                                     CollectiveCounts* calls) {
+  SW_RETURN_IF_ERROR(reshardings_.Update(job_.model, sharding, change, paths_));
+  std::vector<BlockTrace> traces = Player(*this, sharding, reshardings_, calls).Play();
+  AddPerStepWork(job_, topology_, sharding, reshardings_, traces, calls);
   if (sharding.staging.pipeline.ranks > 1) AddBoundaryTensors(job_, sharding, traces, calls);
   for (BlockTrace& trace : traces) trace.PoolHostTime();
   return traces;

@@ -8,6 +8,7 @@
 #include "costmodel/kernels/comp_op_cost.h"
 #include "costmodel/step/collective_counts.h"
 #include "costmodel/step/job.h"
+#include "costmodel/step/resharding_graph.h"
 #include "costmodel/step/sharding.h"
 
 namespace shardwright {
@@ -26,6 +27,9 @@ class Tracer {
   // The sharding must be legal. Only `calls` depends on where its stages are cut.
   absl::StatusOr<std::vector<BlockTrace>> Play(const Sharding& sharding,
                                                CollectiveCounts* calls = nullptr);
+  // The same, and quicker the less has changed since the last play, which must have succeeded.
+  absl::StatusOr<std::vector<BlockTrace>> Play(const Sharding& sharding, ShardingChange change,
+                                               CollectiveCounts* calls = nullptr);
 
  private:
   class Player;
@@ -35,6 +39,7 @@ class Tracer {
   Job job_;
   MeshTopology topology_;
   ReshardingCache paths_;
+  ReshardingGraph reshardings_;                                         // Of the last play.
   std::vector<std::vector<std::pair<Strategy, CompOpCost>>> op_costs_;  // By rule.
 };
 

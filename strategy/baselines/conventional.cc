@@ -23,7 +23,9 @@ class Storage {
     for (const Value& value : model_.values) {
       if (model_.tensor(value).updated_by != kNone) EndAsStored(value);
     }
-    for (const Value& value : model_.values) Hold(value);
+    for (const Value& value : model_.values) {
+      if (value.shared()) Hold(value);
+    }
   }
 
  private:
@@ -121,34 +123,20 @@ class Storage {
            IsLoraA(model_.graph.tensors[op.inputs[1]].name);
   }
 
-  // A shared value is held as most of its readers need it, adapters aside. Frameworks gather again
-  // what ZeRO 3 or sequence parallelism has sharded, except a tied weight; and a ring never keeps
-  // others' keys.
+  // A shared value is held as most of its readers need it, adapters aside.
   void Hold(const Value& value) {
     const Layout source = Source(value);
-    const bool along = spec_.sp && axes_.tp != kNone && source[axes_.tp].split();
-    const bool regather =
-        IsParameter(value) ? spec_.zero == 3 && !value.shared() : along && value.from_parameter;
-    std::vector<std::pair<Layout, int>> votes;
+    absl::InlinedVector<std::pair<Layout, int>, 4> votes;
     for (const Use& use : value.uses) {
-      if (use.op < model_.op_count() && (use.saved || spec_.recompute == Recompute::kFull)) {
-        const bool attends = model_.rule(use.op).traits.kernel == Kernel::kAttention;
-        const bool ring = spec_.cp > 1 && spec_.cp_mode == ContextMode::kRing && use.index > 0;
-        sharding_.ops[use.op].regather[use.index] = attends ? ring : regather && !value.shared();
-      } else if (use.op < model_.op_count()) {
-        sharding_.ops[use.op].regather[use.index] = false;
-      }
-      if (!value.shared() || use.gradient != value.gradient || FeedsAdapter(use)) continue;
+      if (use.gradient != value.gradient || FeedsAdapter(use)) continue;
       const Layout needed = Needed(use);
       auto vote = std::ranges::find(votes, needed, &std::pair<Layout, int>::first);
       if (vote == votes.end()) vote = votes.insert(vote, {needed, needed == source ? 1 : 0});
       vote->second += 2;
     }
-    if (!value.shared()) return;
     Own(value).held =
         votes.empty() ? source
                       : std::ranges::max_element(votes, {}, &std::pair<Layout, int>::second)->first;
-    Own(value).regather = regather;
   }
 
   const Model& model_;
@@ -206,6 +194,7 @@ Sharding ConventionalSharding(const Model& model, const LayoutSpec& spec) {
 void ChangeStorage(const Model& model, const LayoutSpec& spec, Sharding& sharding) {
   sharding.staging.recompute = RecomputeLayers(model, spec.recompute);
   Storage(model, spec, sharding).Run();
+  ChooseConventionalRegathers(model, spec, sharding);
 }
 
 std::vector<IdleAxis> FindIdleAxes(const Model& model, const Sharding& sharding) {

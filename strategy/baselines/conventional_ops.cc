@@ -252,4 +252,26 @@ void ChooseConventionalStrategies(const Model& model, const LayoutSpec& spec, Sh
   }
 }
 
+// Frameworks gather again what ZeRO 3 or sequence parallelism has sharded, except a tied weight;
+// and a ring never keeps others' keys.
+void ChooseConventionalRegathers(const Model& model, const LayoutSpec& spec, Sharding& sharding) {
+  const int along = spec.sp && spec.tp > 1 ? ConventionalAxes(spec).tp : kNone;
+  const bool ring = spec.cp > 1 && spec.cp_mode == ContextMode::kRing;
+  for (size_t v = 0; v < model.values.size(); ++v) {
+    const Value& value = model.values[v];
+    const bool regather = model.tensor(value).role == Role::kParameter
+                              ? spec.zero == 3 && !value.shared()
+                              : along != kNone && value.from_parameter &&
+                                    SourceLayout(model, sharding, value)[along].split();
+    if (value.shared()) sharding.values[v].regather = regather;
+    for (const Use& use : value.uses) {
+      if (use.op == model.op_count()) continue;
+      const bool attends = model.rule(use.op).traits.kernel == Kernel::kAttention;
+      sharding.ops[use.op].regather[use.index] =
+          (use.saved || spec.recompute == Recompute::kFull) &&
+          (attends ? ring && use.index > 0 : regather && !value.shared());
+    }
+  }
+}
+
 }  // namespace shardwright

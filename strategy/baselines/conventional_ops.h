@@ -17,4 +17,7 @@ struct ConventionalAxes {
 // Sets each operator's strategy in `sharding`, which has the layout's stage mesh.
 void ChooseConventionalStrategies(const Model& model, const LayoutSpec& spec, Sharding& sharding);
 
+// Chooses what is gathered again for backward, once the operators have their strategies.
+void ChooseConventionalRegathers(const Model& model, const LayoutSpec& spec, Sharding& sharding);
+
 }  // namespace shardwright

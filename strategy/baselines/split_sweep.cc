@@ -6,6 +6,7 @@
 #include "costmodel/step/peak_memory.h"
 #include "costmodel/step/tracer.h"
 #include "strategy/baselines/conventional.h"
+#include "strategy/baselines/conventional_ops.h"
 
 namespace shardwright {
 namespace {
@@ -101,10 +102,11 @@ class SplitSweep {
     folded_ = &workload_.FoldedMicroModel(spec_.micro_batches);
     sharding_ = ConventionalSharding(folded_->model, spec_);
     tracer_.emplace(job_.emplace(workload_.job().With(folded_->model)), sharding_);
-    SW_ASSIGN_OR_RETURN(std::vector<BlockTrace> traces, Trace());
+    SW_RETURN_IF_ERROR(Play(ShardingChange::kAnything));
+    results_.work += kWorkPerTracedOp * folded_->model.op_count();
     resident_ = {};
-    for (const int block : folded_->representative) resident_.Add(traces[block].per_step.resident);
-    traces = Bare(std::move(traces));
+    for (const int block : folded_->representative) resident_.Add(traces_[block].per_step.resident);
+    std::vector<BlockTrace> traces = Bare(traces_);
     double& busy = busy_[spec_.micro_batches];
     for (const int block : folded_->representative) {
       busy += traces[block].forward.busy_seconds() + traces[block].backward.busy_seconds();
@@ -112,11 +114,28 @@ class SplitSweep {
     return traces;
   }
 
-  absl::StatusOr<std::vector<BlockTrace>> Trace() {
-    results_.work += kWorkPerTracedOp * folded_->model.op_count();
-    absl::StatusOr<std::vector<BlockTrace>> traces = tracer_->Play(sharding_);
-    if (traces.ok()) return traces;
-    return absl::InternalError(absl::StrCat(spec_.ToString(), ": ", traces.status().message()));
+  absl::Status Play(ShardingChange change) {
+    absl::StatusOr<std::vector<BlockTrace>> traces = tracer_->Play(sharding_, change);
+    if (!traces.ok()) {
+      return absl::InternalError(absl::StrCat(spec_.ToString(), ": ", traces.status().message()));
+    }
+    traces_ = *std::move(traces);
+    traced_ = spec_;
+    return absl::OkStatus();
+  }
+
+  // Brings the sharding and its traces to the current `zero` and `recompute`.
+  absl::Status Trace() {
+    const Model& model = folded_->model;
+    results_.work += kWorkPerTracedOp * model.op_count();
+    if (spec_.zero != traced_.zero) {
+      ChangeStorage(model, spec_, sharding_);
+      return Play(ShardingChange::kStorage);
+    }
+    if (spec_.recompute == traced_.recompute) return absl::OkStatus();
+    sharding_.staging.recompute = RecomputeLayers(model, spec_.recompute);
+    ChooseConventionalRegathers(model, spec_, sharding_);
+    return Play(ShardingChange::kRecomputation);
   }
 
   Timeline TimelineOf(Traces traces, size_t i) {
@@ -169,9 +188,8 @@ class SplitSweep {
     for (const Recompute level : levels) {
       if (!AnyWanted(least) || ShouldStop()) break;
       spec_.recompute = level;
-      ChangeStorage(folded_->model, spec_, sharding_);
-      SW_ASSIGN_OR_RETURN(const std::vector<BlockTrace> own, Trace());
-      const std::vector<const BlockTrace*> traces = Repeat(folded_->representative, own);
+      SW_RETURN_IF_ERROR(Trace());
+      const std::vector<const BlockTrace*> traces = Repeat(folded_->representative, traces_);
       if (level == levels[0] && spec_.micro_batches > 1) {
         moving_[spec_.zero] = 0;
         for (const BlockTrace* trace : traces) {
@@ -239,6 +257,8 @@ class SplitSweep {
   std::optional<Job> job_;
   Sharding sharding_;
   std::optional<Tracer> tracer_;
+  LayoutSpec traced_;  // What `sharding_` and `traces_` stand for.
+  std::vector<BlockTrace> traces_;
 };
 
 }  // namespace

@@ -63,6 +63,8 @@ class Builder {
   }
 
  private:
+  using Key = absl::InlinedVector<int64_t, 6>;
+
   // Operators that are alike in rule and pins share these.
   struct OpClass {
     int list;
@@ -96,11 +98,15 @@ class Builder {
     return static_cast<int>(graph_.problem.domains.size()) - 1;
   }
 
+  void AddOwnTerm(int variable, Option option) {
+    graph_.problem.terms.emplace_back(variable).options.push_back(std::move(option));
+  }
+
   Domain NewLayoutVariable(SideId side) { return {NewVariable(tables_.side(side).size()), side}; }
 
   // `compute` runs once for each distinct key.
   template <typename Compute>
-  int Once(std::vector<int64_t> key, Compute compute) {
+  int Once(const Key& key, Compute compute) {
     const auto found = known_.find(key);
     return found != known_.end() ? found->second : known_.emplace(key, compute()).first->second;
   }
@@ -108,16 +114,21 @@ class Builder {
 
   // The same number for tensors that are alike in type and parts.
   int64_t ShapeClass(TensorId t) {
+    int64_t& known = shape_class_of_[t];
+    if (known != kNone) return known;
     std::vector<Part> parts;
+    parts.reserve(model_.parts[t].size());
     for (const TensorPart& own : model_.parts[t]) parts.push_back(own.part);
-    return shape_classes_.try_emplace({model_.graph.tensors[t].type, parts}, shape_classes_.size())
-        .first->second;
+    return known = shape_classes_
+                       .try_emplace({model_.graph.tensors[t].type, std::move(parts)},
+                                    shape_classes_.size())
+                       .first->second;
   }
 
   absl::StatusOr<int> ClassOf(OpId op) {
     const bool rerun = !surrogate_.rerun(op).empty();
-    std::vector<int64_t> key = {kOpClass, model_.rule_of[op], space_.IsSmallConstant(op) ? 1 : 0,
-                                space_.WeightsOf(op), rerun ? 1 : 0};
+    Key key = {kOpClass, model_.rule_of[op], space_.IsSmallConstant(op) ? 1 : 0,
+               space_.WeightsOf(op), rerun ? 1 : 0};
     if (space_.pins.framework() != TargetFramework::kAny) {
       const Op& own = model_.graph.ops[op];
       key.push_back(MindSporeSplitsStatistics(own.type) ? 1 : 0);
@@ -190,7 +201,7 @@ class Builder {
     if (tensor.role != Role::kParameter) {
       return tables_.AddSide({ArrivalLayout(tensor, topology_.mesh())});
     }
-    std::vector<int64_t> key = {kStored, LayoutGraphOf(v, value.gradient), tensor.frozen ? 1 : 0};
+    Key key = {kStored, LayoutGraphOf(v, value.gradient), tensor.frozen ? 1 : 0};
     for (const Constraint& constraint : space_.pins.OnParameter(value.tensor)) {
       key.push_back(constraint.pin);
     }
@@ -222,7 +233,7 @@ class Builder {
         option, trained ? OfLayouts(v, side, -2, resident) : OfBytes(v, side, 0, std::identity()),
         tensor.role == Role::kParameter,
         static_cast<double>(tensor.batched() ? model_.micro_batches : 1));
-    graph_.problem.terms.push_back({source.variable, kNoVariable, {option}});
+    AddOwnTerm(source.variable, std::move(option));
     return absl::OkStatus();
   }
 
@@ -251,7 +262,7 @@ class Builder {
                            rerun.empty() ? op : surrogate_.Replay(op), Backward(op));
     }
     for (int i = 0; i < rule.output_count(); ++i) AddResult(op, i, option);
-    graph_.problem.terms.push_back({graph_.ops[op].variable, kNoVariable, {option}});
+    AddOwnTerm(graph_.ops[op].variable, std::move(option));
     return absl::OkStatus();
   }
 
@@ -275,7 +286,7 @@ class Builder {
     if (cuts == 0 || surrogate_.pipeline().ranks == 1) return;
     const TableId sending = OfBytes(v, result.list, -2 - cuts,
                                     [&](double b) { return cuts * surrogate_.SendSeconds(b); });
-    graph_.problem.terms.push_back({result.variable, kNoVariable, {Option{sending}}});
+    AddOwnTerm(result.variable, {sending});
   }
 
   // The term for one change of layout on behalf of `uses`. The first starts where the value does.
@@ -284,8 +295,10 @@ class Builder {
     const int layout_graph = LayoutGraphOf(v, std::ranges::any_of(uses, &Use::gradient));
     CostGraph::Link link{static_cast<int>(graph_.problem.terms.size())};
     solver::Term& term = graph_.problem.terms.emplace_back(from.variable, to.variable);
-    for (auto& [policy, option] :
-         links_.Options(value, tables_.AddLink(layout_graph, from.list, to.list), uses, first)) {
+    auto options =
+        links_.Options(value, tables_.AddLink(layout_graph, from.list, to.list), uses, first);
+    term.options.reserve(options.size());
+    for (auto& [policy, option] : options) {
       link.options.push_back(policy);
       term.options.push_back(std::move(option));
     }
@@ -308,7 +321,7 @@ class Builder {
     const TableId adding = OfBytes(v, own.held.list, readers.gradients, [&](double bytes) {
       return AccumulationSeconds(topology_.device(), readers.gradients, bytes);
     });
-    graph_.problem.terms.push_back({own.held.variable, kNoVariable, {Option{adding}}});
+    AddOwnTerm(own.held.variable, {adding});
   }
 
   // The next value of a parameter must end where the parameter is stored.
@@ -389,8 +402,9 @@ class Builder {
   LinkTerms links_;
   std::vector<std::array<int, 2>> layout_graphs_;  // By value: without a gradient, and with.
   std::vector<OpClass> op_classes_;
-  absl::flat_hash_map<std::vector<int64_t>, int> known_;
+  absl::flat_hash_map<Key, int> known_;
   absl::flat_hash_map<std::pair<TensorType, std::vector<Part>>, int64_t> shape_classes_;
+  std::vector<int64_t> shape_class_of_ = std::vector<int64_t>(model_.graph.tensors.size(), kNone);
   absl::flat_hash_map<TensorId, int> updated_ = UpdatedParameters(model_);
 };
 

@@ -95,6 +95,7 @@ class LinkTerms::Writer {
   Option Passing(GatherPolicy policy) const {
     const auto [first, last] = readers_.all;
     Option option{Seconds(policy)};
+    option.usages.reserve(background_ || policy == GatherPolicy::kRegather ? 8 : 4);
     if (background_) {
       Surrogate::Hold(option, Bytes(ReshardingTable::kGatheringBytes),
                       surrogate_.BlockStart(first, -1), first - 1);
@@ -127,7 +128,9 @@ std::vector<std::pair<GatherPolicy, Option>> LinkTerms::Options(const Value& val
                                                                 absl::Span<const Use> uses,
                                                                 bool first) const {
   const Writer writer(*this, value, link, uses, first);
-  std::vector<std::pair<GatherPolicy, Option>> options = {{GatherPolicy::kKeep, writer.Keep()}};
+  std::vector<std::pair<GatherPolicy, Option>> options;
+  options.reserve(4);
+  options.emplace_back(GatherPolicy::kKeep, writer.Keep());
   const bool crosses = surrogate_.pipeline().ranks > 1 && value.producer != kNone &&
                        model_.block_of[uses.front().op] != model_.block_of[uses.back().op];
   if (writer.saves() && !crosses) options.emplace_back(GatherPolicy::kRegather, writer.Regather());

@@ -1,8 +1,23 @@
 #include "strategy/intra_op/tables.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace shardwright {
+namespace {
+
+// For each of `layouts`, the first place that has the same. They are below `count`, or -1.
+std::vector<size_t> FirstPlaces(const std::vector<int>& layouts, size_t count) {
+  std::vector<size_t> by_layout(count + 1, layouts.size());
+  std::vector<size_t> places(layouts.size());
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    size_t& first = by_layout[layouts[i] + 1];
+    places[i] = first = std::min(first, i);
+  }
+  return places;
+}
+
+}  // namespace
 
 int Tables::LayoutGraphFor(const LayoutGraphKey& key) {
   const auto [entry, added] = layout_graph_ids_.try_emplace(key, layout_graph_keys_.size());
@@ -83,12 +98,19 @@ void Tables::Fill(const PendingLink& link, const std::vector<std::vector<Reshard
                                spec.quantity == ReshardingTable::kSeconds ? kInfinity : 0);
     targets.emplace_back(spec, tables_[id].entries.data());
   }
+  // Many strategies give a tensor the same layout, so most rows and columns are copies.
+  const std::vector<Layout>& layouts = layout_graph.layouts();
+  const std::vector<size_t> first_rows = FirstPlaces(link.from, layouts.size());
+  const std::vector<size_t> first_columns = FirstPlaces(link.to, layouts.size());
   for (size_t r = 0; r < link.from.size(); ++r) {
-    for (size_t c = 0; c < columns && link.from[r] >= 0; ++c) {
-      const auto [from, to] = std::pair(link.from[r], link.to[c]);
-      if (to < 0) continue;
-      const LinkEnds direct{layout_graph.layouts()[from], layout_graph.layouts()[to],
-                            layout_graph.bytes(from), layout_graph.bytes(to), costs[from][to]};
+    const int from = link.from[r];
+    if (from < 0 || first_rows[r] != r) continue;
+    const double from_bytes = layout_graph.bytes(from);
+    for (size_t c = 0; c < columns; ++c) {
+      const int to = link.to[c];
+      if (to < 0 || first_columns[c] != c) continue;
+      const LinkEnds direct{layouts[from], layouts[to], from_bytes, layout_graph.bytes(to),
+                            costs[from][to]};
       LinkEnds waiting = direct;
       const int by =
           link.accumulates ? layout_graph.Find(AccumulationLayout(direct.from, direct.to)) : from;
@@ -99,6 +121,16 @@ void Tables::Fill(const PendingLink& link, const std::vector<std::vector<Reshard
       for (const auto& [spec, entries] : targets) {
         entries[r * columns + c] = spec(spec.accumulates ? waiting : direct, topology_.device());
       }
+    }
+  }
+  for (const auto& [spec, entries] : targets) {
+    for (size_t r = 0; r < link.from.size(); ++r) {
+      double* row = entries + r * columns;
+      if (first_rows[r] != r) {
+        std::copy_n(entries + first_rows[r] * columns, columns, row);
+        continue;
+      }
+      for (size_t c = 0; c < columns; ++c) row[c] = row[first_columns[c]];
     }
   }
 }

@@ -1,6 +1,7 @@
 #include "strategy/pipeline/recomputation.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace shardwright {
 namespace {
@@ -91,10 +92,20 @@ class Chooser {
     bool like_next = false;
   };
 
+  double WorkPerPeak() const { return static_cast<double>(slots_.size()) + pipeline_.stages(); }
+
   double Excess() {
-    result_.work += static_cast<double>(slots_.size()) + pipeline_.stages();
+    result_.work += WorkPerPeak();
     const Peak peak = PeakOfRank(job_, traces_, pipeline_, cuts_, rank_);
     return std::max(peak.bytes.total() - job_.memory_limit_bytes, 0.0);
+  }
+
+  bool Fits(PeakTracker& tracker) {
+    constexpr double kRounding = 1e-9;
+    const double bytes = tracker.Bytes();
+    if (std::abs(bytes - job_.memory_limit_bytes) <= kRounding * bytes) return Excess() == 0;
+    result_.work += WorkPerPeak();
+    return bytes < job_.memory_limit_bytes;
   }
 
   double SecondsPerByte(int block) const {
@@ -105,6 +116,10 @@ class Chooser {
 
   void Search() {
     std::vector<double> seconds(order_.size() + 1);  // Of the slots before each depth.
+    PeakTracker tracker(job_, traces_, pipeline_, cuts_, rank_);
+    const auto set = [&](int block, const BlockTrace* trace) {
+      tracker.Set(block, *(traces_[block] = trace));
+    };
     current_[order_[0]] = -1;
     for (int depth = 0; depth >= 0;) {
       if (result_.work >= kKnapsackBudget &&
@@ -117,13 +132,13 @@ class Chooser {
       const int choice = ++current_[slot];
       if (choice >= choices.size() ||
           seconds[depth] + choices[choice].extra_seconds >= best_seconds_) {
-        traces_[block] = &options_.leanest(block);
+        set(block, &options_.leanest(block));
         --depth;
         continue;
       }
       seconds[depth + 1] = seconds[depth] + choices[choice].extra_seconds;
-      traces_[block] = choices[choice].trace;
-      if (Excess() > 0) continue;
+      set(block, choices[choice].trace);
+      if (!Fits(tracker)) continue;
       if (depth + 1 == order_.size()) {
         best_seconds_ = seconds.back();
         result_.choices = current_;

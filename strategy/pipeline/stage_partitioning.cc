@@ -237,12 +237,14 @@ absl::StatusOr<StagePartition> PartitionSharding(const Job& job, const Model& wh
   std::array<std::vector<BlockTrace>, 3> traces;
   std::array<std::vector<const BlockTrace*>, 3> pointers;
   double work = 0;
+  ShardingChange change = ShardingChange::kAnything;
   for (const Recompute each : {Recompute::kNone, Recompute::kSelective, Recompute::kFull}) {
     if (level ? each != *level : !job.model.training && each != Recompute::kNone) continue;
     sharding.staging.recompute =
         level ? RecomputeLayers(job.model, each) : std::vector(job.model.blocks.size(), each);
     const int i = static_cast<int>(each);
-    SW_ASSIGN_OR_RETURN(traces[i], tracer.Play(sharding));
+    SW_ASSIGN_OR_RETURN(traces[i], tracer.Play(sharding, change));
+    change = ShardingChange::kRecomputation;
     pointers[i] =
         folded != nullptr ? Repeat(folded->representative, traces[i]) : Pointers(traces[i]);
     work += kWorkPerTracedOp * job.model.op_count();

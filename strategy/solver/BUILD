@@ -7,6 +7,7 @@ cc_part(
         "min_plus.cc",
         "portfolio/lanes.cc",
         "portfolio/message_passing.cc",
+        "table_sums.cc",
     ],
     files = "**/*",
     hot = True,

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "absl/container/flat_hash_map.h"
+#include "strategy/solver/interner.h"
 
 namespace shardwright::solver {
 namespace {
@@ -176,13 +177,38 @@ class Scheduler {
   double wide_entries_ = 0;
 };
 
+void NumberForms(const Problem& problem, Schedule& schedule) {
+  Interner<size_t> forms;
+  std::vector<size_t> form;
+  for (size_t result = problem.terms.size(); Bucket& bucket : schedule.buckets) {
+    Scope variables = schedule.scopes[result++];
+    variables.push_back(bucket.variable);
+    form = {variables.size()};
+    for (const int v : variables) {
+      form.push_back(problem.domains[v]);
+      for (const int f : bucket.factors) form.push_back(Stride(problem, schedule.scopes[f], v));
+    }
+    bucket.form = forms.Add(form);
+  }
+}
+
 }  // namespace
+
+size_t Stride(const Problem& problem, const Scope& scope, int variable) {
+  size_t stride = 1;
+  for (auto v = scope.rbegin(); v != scope.rend(); stride *= problem.domains[*v++]) {
+    if (*v == variable) return stride;
+  }
+  return 0;
+}
 
 Schedule MakeSchedule(const Problem& problem, const ScheduleOptions& options) {
   for (double max_entries = options.max_table_entries;; max_entries /= 8) {
     Scheduler scheduler(problem, max_entries, options.seed);
     Schedule schedule = scheduler.Run();
-    if (scheduler.wide_entries() <= options.max_total_entries) return schedule;
+    if (scheduler.wide_entries() > options.max_total_entries) continue;
+    NumberForms(problem, schedule);
+    return schedule;
   }
 }
 

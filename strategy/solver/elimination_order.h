@@ -20,9 +20,13 @@ namespace shardwright::solver {
 // value are left out of every scope.
 using Scope = absl::InlinedVector<int, 3>;
 
+// How far a step in `variable` moves in a table over `scope`; 0 if that lacks it.
+size_t Stride(const Problem& problem, const Scope& scope, int variable);
+
 struct Bucket {
   int variable;
   absl::InlinedVector<int, 4> factors;
+  int form = 0;  // Equal for buckets whose tables have the same sizes and strides.
 };
 
 struct Schedule {

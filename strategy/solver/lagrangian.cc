@@ -1,14 +1,24 @@
 #include "strategy/solver/lagrangian.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <numeric>
+
+#include "strategy/solver/table_sums.h"
 
 namespace shardwright::solver {
 
 LagrangianProblem::LagrangianProblem(const Problem& problem, const Multipliers& multipliers,
                                      const Restrictions& restrictions, double grain,
                                      ThreadPool& pool)
-    : problem(problem), grain(grain), multipliers_(multipliers) {
+    : problem(problem),
+      grain(grain),
+      multipliers_(multipliers),
+      multipliers_before_(problem.steps + 1) {
+  for (const Multiplier& multiplier : multipliers) ++multipliers_before_[multiplier.step + 1];
+  std::partial_sum(multipliers_before_.begin(), multipliers_before_.end(),
+                   multipliers_before_.begin());
   for (const Restriction& restriction : restrictions) {
     const bool is_term = restriction.subject == Restriction::kTerm;
     std::vector<double>& mask = (is_term ? option_masks_ : value_masks_)[restriction.index];
@@ -22,6 +32,7 @@ LagrangianProblem::LagrangianProblem(const Problem& problem, const Multipliers& 
   absl::flat_hash_map<std::vector<int64_t>, int> known;
   std::vector<int64_t> key;
   std::vector<int> distinct;
+  table_of.reserve(problem.terms.size());
   for (int t = 0; t < problem.terms.size(); ++t) {
     const Term& term = problem.terms[t];
     key = {problem.domains[term.row], Columns(term), term.row < term.column ? 1 : 0};
@@ -29,9 +40,10 @@ LagrangianProblem::LagrangianProblem(const Problem& problem, const Multipliers& 
       if (!Allowed(t, o)) continue;
       key.push_back(~term.options[o].cost);
       for (const Usage& usage : term.options[o].usages) {
-        const double multiplier = MultiplierOf(usage, multipliers_);
+        const double multiplier = WeightOf(usage);
         if (multiplier > 0) {
-          key.insert(key.end(), {usage.table, std::bit_cast<int64_t>(multiplier)});
+          key.push_back(usage.table);
+          key.push_back(std::bit_cast<int64_t>(multiplier));
         }
       }
     }
@@ -58,55 +70,72 @@ int LagrangianProblem::Columns(const Term& term) const {
   return term.column == kNoVariable ? 1 : problem.domains[term.column];
 }
 
+double LagrangianProblem::WeightOf(const Usage& usage) const {
+  const bool any = multipliers_before_[usage.begin] < multipliers_before_[usage.end];
+  return any ? MultiplierOf(usage, multipliers_) : 0;
+}
+
 std::vector<double> LagrangianProblem::RelaxTerm(int t) const {
   const Term& term = problem.terms[t];
-  const size_t rows = problem.domains[term.row];
-  const size_t columns = Columns(term);
-  const bool upright = term.row < term.column;
+  // A single column is summed as a row.
+  const bool flat = Columns(term) == 1;
+  const size_t rows = flat ? 1 : problem.domains[term.row];
+  const size_t columns = flat ? problem.domains[term.row] : Columns(term);
   std::vector<double> least(rows * columns, kInfinity);
-  const auto round_down = [&, per_grain = 1 / grain](double value) {
-    const double grains = value * per_grain;
-    return grains < 0x1p52 ? static_cast<double>(static_cast<int64_t>(grains)) * grain : value;
+  absl::InlinedVector<Addend, 16> addends;
+  const auto add = [&](TableId id, double weight) {
+    const Table& table = problem.tables[id];
+    const size_t down = table.rows > 1 ? table.columns : 0;
+    const size_t across = table.columns > 1 ? 1 : 0;
+    addends.push_back({table.entries.data(), down, flat ? down : across, weight});
   };
-  std::vector<double> line(columns);
-  std::vector<std::pair<const Table*, double>> addends;
   for (int o = 0; o < term.options.size(); ++o) {
     if (!Allowed(t, o)) continue;
-    addends = {{&problem.tables[term.options[o].cost], 1}};
+    addends.clear();
+    add(term.options[o].cost, 1);
     for (const Usage& usage : term.options[o].usages) {
-      const double multiplier = MultiplierOf(usage, multipliers_);
-      if (multiplier > 0) addends.emplace_back(&problem.tables[usage.table], multiplier);
+      if (const double multiplier = WeightOf(usage); multiplier > 0) add(usage.table, multiplier);
     }
-    for (size_t r = 0; r < rows; ++r) {
-      std::ranges::fill(line, 0);
-      for (const auto [table, weight] : addends) {
-        const double* from = &table->entries[table->rows > 1 ? r * table->columns : 0];
-        const size_t stride = table->columns > 1 ? 1 : 0;
-        for (size_t c = 0; c < columns; ++c) line[c] += weight * from[c * stride];
-      }
-      for (size_t c = 0; c < columns; ++c) {
-        double& entry = least[upright ? r * columns + c : c * rows + r];
-        entry = std::min(entry, round_down(line[c]));
-      }
-    }
+    LowerToSum(addends, grain, rows, columns, least.data());
   }
-  return least;
+  if (rows == 1 || term.row < term.column) return least;
+  std::vector<size_t> starts(columns);
+  std::iota(starts.begin(), starts.end(), 0);
+  std::vector<double> transposed(least.size());
+  AddRows(least.data(), starts, columns, rows, transposed.data(), rows);
+  return transposed;
+}
+
+uint8_t LagrangianProblem::BestOption(const Assignment& assignment, int t) const {
+  const auto& options = problem.terms[t].options;
+  uint8_t best = 0;
+  double least = kInfinity;
+  for (int o = 0; o < options.size(); ++o) {
+    if (!Allowed(t, o)) continue;
+    double cost = assignment.Entry(problem, t, options[o].cost);
+    for (const Usage& usage : options[o].usages) {
+      cost += WeightOf(usage) * assignment.Entry(problem, t, usage.table);
+    }
+    if (cost < least || !Allowed(t, best)) std::tie(best, least) = std::pair(o, cost);
+  }
+  return best;
 }
 
 void LagrangianProblem::ChooseOptions(Assignment& assignment) const {
   assignment.options.assign(problem.terms.size(), 0);
+  absl::flat_hash_map<std::array<int, 3>, uint8_t> known;  // By table and values.
   for (int t = 0; t < problem.terms.size(); ++t) {
-    const auto& options = problem.terms[t].options;
-    uint8_t& best = assignment.options[t];
-    double least = kInfinity;
-    for (int o = 0; options.size() > 1 && o < options.size(); ++o) {
-      if (!Allowed(t, o)) continue;
-      double cost = assignment.Entry(problem, t, options[o].cost);
-      for (const Usage& usage : options[o].usages) {
-        cost += MultiplierOf(usage, multipliers_) * assignment.Entry(problem, t, usage.table);
-      }
-      if (cost < least || !Allowed(t, best)) std::tie(best, least) = std::pair(o, cost);
+    const Term& term = problem.terms[t];
+    if (term.options.size() == 1) continue;
+    if (option_masks_.contains(t)) {
+      assignment.options[t] = BestOption(assignment, t);
+      continue;
     }
+    const int column = term.column == kNoVariable ? 0 : assignment.values[term.column];
+    const auto [entry, added] =
+        known.try_emplace(std::array{table_of[t], assignment.values[term.row], column});
+    if (added) entry->second = BestOption(assignment, t);
+    assignment.options[t] = entry->second;
   }
 }
 

@@ -59,9 +59,12 @@ class LagrangianProblem {
  private:
   bool Allowed(int term, int option) const;
   int Columns(const Term& term) const;
+  double WeightOf(const Usage& usage) const;  // As MultiplierOf.
+  uint8_t BestOption(const Assignment& assignment, int term) const;
   std::vector<double> RelaxTerm(int term) const;
 
   const Multipliers& multipliers_;
+  std::vector<int> multipliers_before_;  // By time step: how many of them are at earlier ones.
   absl::flat_hash_map<int, std::vector<double>> value_masks_, option_masks_;
 };
 

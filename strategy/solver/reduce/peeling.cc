@@ -19,6 +19,50 @@ using Graph =
 constexpr double kMaxOperations = 1 << 26;  // For one variable.
 constexpr double kMaxGrowth = 2;            // Of the new matrix over the two that it replaces.
 
+// Costs that are small enough are added in 64 bits, where this stands for kNever.
+constexpr int64_t kNarrowNever = int64_t{1} << 61;
+
+bool IsNarrow(const std::vector<Exact>& costs) {
+  return std::ranges::all_of(costs,
+                             [](Exact cost) { return cost < kNarrowNever / 4 || cost >= kNever; });
+}
+
+std::vector<int64_t> Narrowed(const std::vector<Exact>& costs) {
+  std::vector<int64_t> narrow(costs.size());
+  std::ranges::transform(costs, narrow.begin(), [](Exact cost) {
+    return cost < kNever ? static_cast<int64_t>(cost) : kNarrowNever;
+  });
+  return narrow;
+}
+
+// For each row of `left` and each of `right`: the least sum with `own`, and the place that has it.
+template <typename Cost>
+void MinimizeSums(const std::vector<Cost>& own, const std::vector<Cost>& left,
+                  const std::vector<Cost>& right, Cost never, std::vector<Exact>& sums,
+                  std::vector<uint16_t>& choices) {
+  const size_t size = own.size();
+  std::vector<std::pair<Cost, int>> firsts;
+  for (size_t r = 0; r < left.size(); r += size) {
+    firsts.clear();
+    for (int a = 0; a < size; ++a) {
+      if (own[a] + left[r + a] < never) firsts.emplace_back(own[a] + left[r + a], a);
+    }
+    std::ranges::sort(firsts);
+    for (size_t c = 0; c < right.size(); c += size) {
+      Cost least = never;
+      int choice = 0;
+      for (const auto& [first, a] : firsts) {
+        if (first >= least) break;
+        const Cost sum = first + right[c + a];
+        choice = sum < least ? a : choice;
+        least = std::min(least, sum);
+      }
+      choices.push_back(choice);
+      sums.push_back(least < never ? least : kNever);
+    }
+  }
+}
+
 class Peeler {
  public:
   explicit Peeler(Network& network) : network_(network), graph_(network.variables.size()) {
@@ -80,26 +124,18 @@ class Peeler {
     std::vector<uint16_t>& choices = peeling_.choices.emplace_back();
     const std::vector<Exact> left = Facing(v, sides[0]);
     const std::vector<Exact> right = Facing(v, sides[1]);
-    const size_t size = Size(v);
-    std::vector<std::pair<Exact, int>> firsts(size);
-    for (int r = 0; r < result.rows; ++r) {
-      for (int a = 0; a < size; ++a) {
-        firsts[a] = {network_.variables[v].costs[a] + left[r * size + a], a};
-      }
-      std::ranges::sort(firsts);
-      for (int c = 0; c < result.columns; ++c) {
-        Exact least = kNever;
-        uint16_t choice = 0;
-        for (const auto& [first, a] : firsts) {
-          if (first >= least) break;
-          if (first + right[c * size + a] >= least) continue;
-          least = first + right[c * size + a];
-          choice = a;
-        }
-        choices.push_back(choice);
-        result.entries.push_back(
-            CappedSum(least, beside < 0 ? 0 : network_.matrices[beside].At(r, c)));
-      }
+    const std::vector<Exact>& own = network_.variables[v].costs;
+    choices.reserve(static_cast<size_t>(result.rows) * result.columns);
+    result.entries.reserve(choices.capacity());
+    if (IsNarrow(own) && IsNarrow(left) && IsNarrow(right)) {
+      MinimizeSums(Narrowed(own), Narrowed(left), Narrowed(right), kNarrowNever, result.entries,
+                   choices);
+    } else {
+      MinimizeSums(own, left, right, kNever, result.entries, choices);
+    }
+    if (beside >= 0) {
+      std::ranges::transform(result.entries, network_.matrices[beside].entries,
+                             result.entries.begin(), CappedSum);
     }
     network_.matrices.push_back(std::move(result));
   }
