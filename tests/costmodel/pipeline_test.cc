@@ -1,4 +1,7 @@
 // Pipelines and overlap, against closed forms.
+#include <algorithm>
+#include <random>
+
 #include "absl/strings/str_cat.h"
 #include "costmodel/step/peak_memory.h"
 #include "tests/support/models.h"
@@ -61,6 +64,45 @@ TEST(Pipeline, TheFirstRankHoldsTheActivationsOfTheWholeModel) {
   }
   const Uniform own(4, 1, 16);
   EXPECT_EQ(PeakOfRank(own.job, Pointers(own.blocks), own.pipeline, own.cuts, 2).bytes.total(), 2);
+}
+
+TEST(Pipeline, ThePeakOfTheFirstRoundsIsThatOfTheWholeStep) {
+  std::mt19937 random(1);
+  const auto draw = [&](int most) { return static_cast<int>(1 + random() % most); };
+  const auto vary = [&](BlockTrace& block) {
+    for (MemoryByKind* bytes : {&block.held, &block.forward.peak, &block.backward.peak}) {
+      (*bytes)[kActivations] = draw(100);
+    }
+    block.forward.gathered_bytes = draw(50);
+    block.backward.gathered_bytes = draw(50);
+    block.backward.unreduced_bytes = draw(50);
+    block.dropped_bytes = draw(10);
+  };
+  for (int trial = 0; trial < 500; ++trial) {
+    Uniform own(1 + draw(4), draw(4), draw(40));
+    if (!own.pipeline.CanRun(own.model.micro_batches)) continue;
+    own.model.training = draw(5) > 1;
+    own.blocks.resize(3 * own.blocks.size());
+    for (int& cut : own.cuts) cut *= 3;
+    for (BlockTrace& block : own.blocks) {
+      vary(block);
+      block.arriving_bytes = draw(20);
+    }
+    const std::vector<const BlockTrace*> traces = Pointers(own.blocks);
+    const int rank = draw(own.pipeline.ranks) - 1;
+    PeakTracker tracker(own.job, traces, own.pipeline, own.cuts, rank);
+    for (int b = own.cuts[rank]; b < own.cuts[rank + 1]; ++b) {
+      double most = 0;
+      for (const BlockPeak& peak : BlockPeaksOfRank(own.job, traces, own.pipeline, own.cuts, rank,
+                                                    own.model.micro_batches)) {
+        most = std::max(most, peak.bytes.total());
+      }
+      EXPECT_EQ(PeakOfRank(own.job, traces, own.pipeline, own.cuts, rank).bytes.total(), most);
+      EXPECT_EQ(tracker.Bytes(), most) << trial;
+      vary(own.blocks[b]);
+      tracker.Set(b, own.blocks[b]);
+    }
+  }
 }
 
 TEST(Pipeline, ARealModelFollowsBothForms) {
