@@ -13,7 +13,7 @@ BATCH, SEQ = 2, 12
 Inputs = dict[str, Any]
 
 # For the configs whose defaults are not valid.
-DEFAULTS = {
+DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma4_assistant": {
         "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     }

@@ -8,6 +8,7 @@ import collections
 import copy
 import gc
 import json
+import logging
 import multiprocessing
 import os
 import resource
@@ -32,7 +33,7 @@ import shardwright as sw
 STAGES = ("unsharded", "capture", "plan", "verify")
 MOST_PARAMETERS, MOST_BYTES = 30_000_000, 6 << 30
 # So slow beside its links that even a tiny model gains by splitting weights and activations.
-CLUSTER = {
+CLUSTER: dict[str, Any] = {
     "device": {
         "name": "slow",
         "memory_gib": 1,
@@ -145,6 +146,7 @@ def try_model(name: str, options: argparse.Namespace) -> Result:
     except EOFError:
         pass
     finally:
+        assert child.pid is not None
         os.killpg(child.pid, signal.SIGKILL)
         child.join()
     return result | {"seconds": round(_processor_seconds() - before, 1)}
@@ -154,7 +156,7 @@ def _warm_up() -> None:
     """So that no child pays for PyTorch's lazy imports, or for collecting their objects."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     collections.deque(stages_of("llama", {}))
     gc.collect()
     gc.freeze()

@@ -248,8 +248,9 @@ class Calibrator {
       for (const int i : members) count += share(i);
       const auto mean_error = [&](const std::vector<double>& predicted) {
         double sum = 0;
-        for (const int i : members)
+        for (const int i : members) {
           sum += share(i) * std::abs(predicted[i] / timings[i].seconds - 1);
+        }
         return sum / count;
       };
       v1::Calibration::Fit& fit = *report_.add_fits();

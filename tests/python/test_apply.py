@@ -252,7 +252,9 @@ def test_attention_with_dropout_has_the_gradient_of_its_own_masks():
     )
 
     def attend(*tensors):
-        return torch.ops.shardwright.attention(list(tensors), torch.tensor(5), 1, False, 0.4, 0.5)
+        return torch.ops.shardwright.attention(
+            list(tensors), torch.tensor(5), 1, False, 0.4, 0.5, 0
+        )
 
     sw.capture(Gated(), torch.zeros(2, 6))  # Registers the operator.
     assert not torch.allclose(
