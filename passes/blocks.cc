@@ -119,8 +119,9 @@ class BlockFinder {
       ends.push_back(start = end);
       ++number;
     }
-    if (ends.empty() || Products(0, first) + Weights(ends.back(), size) > kMostOutsideLayers)
+    if (ends.empty() || Products(0, first) + Weights(ends.back(), size) > kMostOutsideLayers) {
       return;
+    }
     if (first > 0) Start(0, false);
     Start(first, true);
     for (size_t i = 0; i < ends.size() && ends[i] < size; ++i) Start(ends[i], i + 1 < ends.size());

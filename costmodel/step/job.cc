@@ -41,8 +41,9 @@ double FlopsUtilisation(const Job& job, double step_seconds) {
   }
   for (const Value& value : model.values) {
     const TensorType& type = model.tensor(value).type;
-    if (!IsQuantized(type.dtype) || value.uses.empty() || value.uses[0].op == model.op_count())
+    if (!IsQuantized(type.dtype) || value.uses.empty() || value.uses[0].op == model.op_count()) {
       continue;
+    }
     elements[model.rule(value.uses[0].op).output(0).type.dtype] +=
         static_cast<double>(Elements(type.shape));
   }

@@ -18,8 +18,9 @@ std::string Title(const v1::Plan& plan) {
   if (options.batch() > 0) absl::StrAppend(&title, ", batch ", options.batch());
   if (options.seq() > 0) absl::StrAppend(&title, ", sequence ", options.seq());
   if (options.inference()) title += ", inference";
-  if (options.optimizer() > v1::OPTIMIZER_SGD)
+  if (options.optimizer() > v1::OPTIMIZER_SGD) {
     title += ", with " + OptimizerName(options.optimizer());
+  }
   if (!options.runtime().empty()) absl::StrAppend(&title, ", under ", options.runtime());
   return title;
 }

@@ -80,7 +80,7 @@ def test_each_option_reaches_its_field_in_all_three_ways(part, cli, recorder, tm
         value, texts, held = sample(field, flag)
         words = [f"--{name}" if text is None else f"--{name}={text}" for text in texts]
         # The client builds multi-token prediction into the graph, so that needs a config.
-        model = str(ROOT / "examples/gpt2.json") if name == "mtp" else SMALL["model"]
+        model = str(ROOT / "examples/gpt2.json" if name == "mtp" else SMALL["model"])
         requests[:] = [request_of("plan", model, "--cluster=8xH100", *words)]
         batch.write(job("a", model=model, **{name: value}))
         assert batch.jobs("--server", address, code=1)[0]["error"] == "recorded"

@@ -43,8 +43,9 @@ ByteStream WriteIopddl(const solver::IntegerProblem& problem) {
     while (!left.empty() && block.size() < kBlockBytes) {
       const Section& section = left.front();
       if (row == 0) block += section.heading;
-      if (row < section.rows)
+      if (row < section.rows) {
         absl::StrAppend(&block, row > 0 ? ",\n[" : "\n[", section.row(row), "]");
+      }
       if (++row < section.rows) continue;
       left.pop_front();
       row = 0;

@@ -76,8 +76,9 @@ Value Positioned(const Scope& scope, const Attention& a, const std::string& role
   x = Heads(scope, role, x, heads);
   if (a.qk_norm == kHead) x = Norm{a.head_size}(norm, x);
   // To rotate only a part of each head is one pass over all of it too.
-  if (!a.rotary.empty())
+  if (!a.rotary.empty()) {
     x = Rotate(scope, role, x, a.rotary, {a.length, absl::StrCat(a.head_size)});
+  }
   if (a.qk_norm == kWeightlessHead) x = norm.Op("", "rms_norm", {x});
   if (!a.temperature || role != "q") return x;
   return scope.Op("q_scaled", "mul", {x, scope.net().Constant("temperature", {a.length, "1"})});

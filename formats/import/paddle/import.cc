@@ -154,8 +154,9 @@ class Importer {
     if (count > kMostKeptValues && !lists) return false;
     std::optional<Numbers> kept;
     if (count == 0) kept.emplace();
-    if (!values.empty() && count <= kMostKeptValues)
+    if (!values.empty() && count <= kMostKeptValues) {
       kept = lists ? values : Numbers(count, values[0]);
+    }
     builder_.AddConstant(result, std::move(kept));
     return true;
   }
