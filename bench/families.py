@@ -26,13 +26,14 @@ def families(options: argparse.Namespace) -> None:
         config = options.data / f"configs/{name}.json"
         if not config.exists():
             config = ROOT / f"examples/{name}.json"
-        reading = measure(SHARDWRIGHT, "inspect", config).processor_seconds
+        reading = measure(SHARDWRIGHT, "inspect", config).seconds
         run = measure(SHARDWRIGHT, "plan", config, *job.split(), "--time-limit=3600", "--json")
         plan = json.loads(run.output)
-        baseline = baseline or run.processor_seconds
+        baseline = baseline or run.seconds
         print(
-            f"{name}: read in {reading:.2f} s and planned in {run.processor_seconds:.1f} s of",
-            f"processor time, {run.processor_seconds / baseline:.2f} times the first;",
+            f"{name}: read in {reading:.2f} s and planned in {run.seconds:.1f} s,",
+            f"{run.seconds / baseline:.2f} times the first;",
+            f"{run.processor_seconds:.1f} s of processor time;",
             f"predicted step {plan['cost']['step_seconds']:.2f} s, {plan['status']}",
             flush=True,
         )

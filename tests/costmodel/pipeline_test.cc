@@ -1,6 +1,5 @@
 // Pipelines and overlap, against closed forms.
 #include <algorithm>
-#include <random>
 
 #include "absl/strings/str_cat.h"
 #include "costmodel/step/peak_memory.h"
@@ -67,8 +66,8 @@ TEST(Pipeline, TheFirstRankHoldsTheActivationsOfTheWholeModel) {
 }
 
 TEST(Pipeline, ThePeakOfTheFirstRoundsIsThatOfTheWholeStep) {
-  std::mt19937 random(1);
-  const auto draw = [&](int most) { return static_cast<int>(1 + random() % most); };
+  Random random(1);
+  const auto draw = [&](int most) { return random.Between(1, most); };
   const auto vary = [&](BlockTrace& block) {
     for (MemoryByKind* bytes : {&block.held, &block.forward.peak, &block.backward.peak}) {
       (*bytes)[kActivations] = draw(100);
