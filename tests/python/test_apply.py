@@ -399,10 +399,10 @@ def test_a_plan_for_something_else_is_refused_by_name():
     with as_fake_rank(1, 2):
         model = plan.apply(mlp())
         for x, text in [
-            (torch.zeros(3, 6), r"has the shape \[3, 6\], but the plan is for \[4, 6\].*\[2, 6\]"),
+            (torch.zeros(5, 6), "has 5 rows, but the plan is for at most 4; plan with a larger"),
             (torch.zeros(4, 6).double(), "is torch.float64, but the plan is for torch.float32"),
             (torch.zeros(4, 6, requires_grad=True), "needs a gradient"),
-            (None, "'input' was a tensor when the plan was made, but is None now"),
+            (None, "no argument has the batch"),
         ]:
             with pytest.raises(sw.PlanMismatchError, match=text):
                 model(x)

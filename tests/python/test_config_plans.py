@@ -241,8 +241,6 @@ def test_the_calls_may_have_any_arguments(planned):
         logits = model(inputs["input_ids"]).logits
         plan.apply(model, feed="rows")
         rows = slice(plan.batch_rows().start, plan.batch_rows().stop)
-        with pytest.raises(sw.PlanMismatchError, match=r"has the shape \[2, 5\]"):
-            model(**{name: x[rows, 1:] for name, x in calls[0].items()})
         for each, loss in zip(calls * 2, wanted * 2, strict=True):
             close(model(**{name: x[rows] if x.dim() else x for name, x in each.items()}).loss, loss)
         close(model(inputs["input_ids"][rows]).logits, logits[rows])

@@ -23,11 +23,14 @@ def test_the_first_call_settles_the_way(compiled):
     def on_rank():
         own, losses = rows_of(inputs, plan.batch_rows()), []
         twin = copy.deepcopy(plan.apply(model))
-        for each, first, other in [(model, inputs, own), (twin, own, inputs)]:
+        for each, first, other, text in [
+            (model, inputs, own, "each as the whole global batch"),
+            (twin, own, inputs, "the first call settled"),
+        ]:
             run = torch.compile(each, backend="aot_eager", fullgraph=True) if compiled else each
             run(**first)
-            with pytest.raises(sw.PlanMismatchError, match="the first call settled"):
-                run(**other)
+            with pytest.raises(sw.PlanMismatchError, match=text):
+                (each if other is own else run)(**other)
             losses.append(run(**first)["loss"].detach())
         return losses
 
@@ -37,9 +40,8 @@ def test_the_first_call_settles_the_way(compiled):
 def test_a_stated_way_holds_from_the_start():
     plan = sw.evaluate(Stack(1), stack_inputs(), cluster="2xH100", layout="dp=2")
     with as_fake_rank(0, 2):
-        for feed, wrong in [("batch", 2), ("rows", 4)]:
-            with pytest.raises(sw.PlanMismatchError, match=f"feed='{feed}' says"):
-                plan.apply(Stack(1), feed=feed)(**stack_inputs(batch=wrong))
+        with pytest.raises(sw.PlanMismatchError, match="feed='rows' says"):
+            plan.apply(Stack(1), feed="rows")(**stack_inputs(batch=4))
         with pytest.raises(sw.BadInputError, match="give 'rows' or 'batch'"):
             plan.apply(Stack(1), feed="whole")
 
@@ -54,8 +56,8 @@ def test_ranks_that_must_feed_alike_and_do_not_are_all_refused():
         for fed, text in [
             (stack_inputs(odd), "each as the whole global batch"),
             (rows_of(stack_inputs(odd), rows), "the same plan.batch_rows"),
-            (inputs if odd else rows_of(inputs, rows), "but another does not"),
-            (stack_inputs(batch=4 - odd), "has the shape" if odd else "rank 3 has refused"),
+            (inputs if odd else rows_of(inputs, rows), "each as the whole global batch"),
+            (stack_inputs(batch=4 + odd), "has 5 rows" if odd else "rank 3 has refused"),
         ]:
             with pytest.raises(sw.PlanMismatchError, match=text):
                 model(**fed)

@@ -40,7 +40,8 @@ class Signature:
         self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Without those that say what their default says."""
+        """Without those that say what their default says. Trainers' count of labels changes at
+        every step, so it becomes a tensor."""
         extra = [f"*{i}" for i in range(len(args) - len(self._positional))]
         named = dict(zip(self._positional + extra, args, strict=False))
         for name, value in kwargs.items():
@@ -49,6 +50,9 @@ class Signature:
             named[name] = value
         own = {}
         for name, value in named.items():
+            if name == "num_items_in_batch" and isinstance(value, int | float):
+                dtype = torch.int64 if isinstance(value, int) else torch.float32
+                value = torch.full((), value, dtype=dtype, device="cpu")
             plain = value is None or isinstance(value, bool | int | float | str)
             if not (plain and name in self._defaults and self._defaults[name] == value):
                 own[name] = value
@@ -177,6 +181,22 @@ def _batch_dims(tensors: Mapping[str, torch.Tensor], given: Any) -> dict[str, in
     return dims
 
 
+def length_dims(name: str, x: torch.Tensor, batch_dim: int | None, length: int | None) -> list[int]:
+    """Where an input has the sequence, which is so long in the first input."""
+    dims = [1 - batch_dim] if batch_dim in (0, 1) and x.dim() > 1 else []
+    if "mask" in name and x.dim() > 1 and x.shape[-2:] == (length, length):
+        dims = [x.dim() - 2, x.dim() - 1]
+    elif "position" in name and x.dim():
+        dims = [x.dim() - 1]
+    return [dim for dim in dims if dim != batch_dim and x.shape[dim] == length]
+
+
+def _is_decoded(model: torch.nn.Module, name: str, x: torch.Tensor) -> bool:
+    """Whether it has the tokens of a transformers decoder that follows an encoder."""
+    has_both = getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
+    return has_both and x.dim() == 2 and (name == "labels" or name.startswith("decoder_"))
+
+
 @dataclass(frozen=True)
 class Call:
     arguments: dict[str, Any]
@@ -212,8 +232,10 @@ class Call:
             shape = list(tensor.shape)
             if batch and name in dims:
                 shape[dims[name]] = batch
-            if seq and name in beside and shape[beside[name]] == length:
-                shape[beside[name]] = seq
+            for dim in length_dims(name, tensor, dims.get(name), length) if seq else ():
+                shape[dim] = seq or 0
+            if seq and _is_decoded(model, name, tensor):
+                shape[1] = max(shape[1], seq)
             casts = tensor.is_floating_point() and name not in paired
             own = compute if compute and casts else tensor.dtype
             inputs[name] = Input(tuple(shape), own, dims.get(name))
@@ -262,6 +284,11 @@ class Call:
             )
             for name, x in self.inputs.items()
         }
+        return dataclasses.replace(self, inputs=inputs)
+
+    def with_shapes(self, shapes: Sequence[Shape]) -> "Call":
+        pairs = zip(self.inputs.items(), shapes, strict=True)
+        inputs = {name: x._replace(shape=shape) for (name, x), shape in pairs}
         return dataclasses.replace(self, inputs=inputs)
 
     def to_dict(self) -> dict[str, Any]:

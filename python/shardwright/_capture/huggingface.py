@@ -55,6 +55,15 @@ def _packing_as_with_cache() -> contextlib.AbstractContextManager[Any]:
     )
 
 
+def declining_cache(model: nn.Module, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which the model computes the same, but keeps no cache."""
+    configs = [vars(module).get("config") for module in model.modules()]
+    if arguments.get("use_cache") is not True or not any(hasattr(x, "model_type") for x in configs):
+        return arguments
+    flash = any("flash" in str(getattr(x, "__dict__", {}).get(_ATTENTION)) for x in configs)
+    return arguments | {"use_cache": False if flash else _DECLINED}
+
+
 @contextlib.contextmanager
 def plainly_configured(model: nn.Module, inputs: Collection[str] = ()) -> Iterator[None]:
     """Inside, the model keeps no cache, and uses no kernel that needs a GPU or lacks some types.

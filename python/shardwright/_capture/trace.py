@@ -1,6 +1,7 @@
 """Runs torch.export on fake tensors for a module's tensors, which have shapes but no memory."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import traceback
@@ -173,6 +174,7 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
     outcomes: list[Outcome] = []
     attributes = {name: vars(x.get()) for name, x in state.held_tensors(model).items()}
     _refuse_hooks(model)
+    call = dataclasses.replace(call, arguments=huggingface.declining_cache(model, call.arguments))
 
     def run(inputs: Any) -> tuple[torch.Tensor, ...]:
         named = dict(zip(call.inputs, inputs, strict=True))

@@ -1,7 +1,6 @@
-"""Takes a call's inputs in whichever form a rank has them, and returns its outputs alike."""
+"""Takes a call's inputs in whichever form and size a rank has them."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,246 +8,257 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from shardwright._capture.arguments import Call, Input, Signature, describe
+from shardwright._capture.arguments import Call, Input, Signature, describe, length_dims
 from shardwright._errors import BadInputError, PlanMismatchError
-from shardwright._runtime.sharding import as_dtensor, placements
+from shardwright._runtime.batch_rows import BatchRows, Place
+from shardwright._runtime.sharding import placements
 from shardwright._spmd import resharding
-from shardwright._spmd.groups import Group, Rank
-from shardwright._spmd.layout import Layout
+from shardwright._spmd.groups import Rank
+from shardwright._spmd.layout import Layout, Shape
 
 # How a rank feeds the batch.
 WAYS = WHOLE, OWN_ROWS, DISTRIBUTED = "the global batch", "its own rows", "a DTensor"
-_FEEDS = {"batch": WHOLE, "rows": OWN_ROWS}
 _MOST_CALLS = 16
+_PLAN_LARGER = "plan with a larger {}=, or with an example of the largest size"
+
+Shapes = tuple[Shape, ...]  # Of a call's inputs, in order.
+
+
+def _first_length(inputs: Mapping[str, Input]) -> tuple[str, int] | None:
+    """The input and the dimension that have the sequence."""
+    beside = ((name, x.batch_dim) for name, x in inputs.items() if len(x.shape) > 1)
+    return next(((name, 1 - dim) for name, dim in beside if dim in (0, 1)), None)
 
 
 def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tensor]) -> Call:
     """`call` with other arguments. A new tensor has the batch if it starts with as many rows as the
-    known ones have, which may be only one rank's."""
-    inputs = {name: x for name, x in call.inputs.items() if name in tensors}
-    counts = [
-        tensors[name].shape[x.batch_dim]
-        for name, x in inputs.items()
-        if x.batch_dim is not None and x.batch_dim < tensors[name].dim()
-    ]
+    known ones have, which may be only one rank's. It is as long as those that it is like now."""
+    inputs = {
+        name: x._replace(dtype=x.dtype if x.dtype.is_floating_point else tensors[name].dtype)
+        for name, x in call.inputs.items()
+        if name in tensors and tensors[name].dim() == len(x.shape)
+    }
+    counts = [tensors[n].shape[x.batch_dim] for n, x in inputs.items() if x.batch_dim is not None]
     counts += [x.shape[0] for x in tensors.values() if x.dim()]
     if not counts:
         raise PlanMismatchError(f"no argument has the batch; the plan is for {list(call.inputs)}")
+    length = longest = None
+    if found := _first_length(inputs):
+        length, longest = (each[found[0]].shape[found[1]] for each in (tensors, inputs))
+    elif (found := _first_length(call.inputs)) and found[1] == 1:
+        lengths = (x.shape[1] for x in tensors.values() if x.dim() > 1)
+        length, longest = next(lengths, None), call.inputs[found[0]].shape[1]
     for name, x in tensors.items():
-        if "grid" in name and name not in inputs and not x.is_floating_point():
+        if name in inputs:
+            continue
+        if "grid" in name and not x.is_floating_point():
             raise PlanMismatchError(
                 f"the values of {name!r} are sizes, which the plan does not know; plan from the "
                 "module with shardwright.plan(module, inputs, ...)"
             )
         dtype = call.dtype if call.dtype and x.is_floating_point() else x.dtype
-        if x.shape[:1] == (counts[0],):
-            inputs.setdefault(name, Input((call.batch, *x.shape[1:]), dtype, 0))
-        else:
-            inputs.setdefault(name, Input(tuple(x.shape), dtype, None))
+        dim = 0 if x.shape[:1] == (counts[0],) and name != "num_items_in_batch" else None
+        shape = [call.batch if d == dim else n for d, n in enumerate(x.shape)]
+        for d in length_dims(name, x, dim, length) if longest else ():
+            shape[d] = longest or 0
+        inputs[name] = Input(tuple(shape), dtype, dim)
     return dataclasses.replace(call, arguments=arguments, inputs=inputs)
 
 
-class _Input:
-    def __init__(self, name: str, call: Call, rank: Rank, parts: int) -> None:
-        self.name = name
-        self.shape, self.dtype, self.dim = call.inputs[name]
-        layout = Layout.whole(self.shape, rank.mesh)
-        self.start = 0
-        if self.dim is not None:
-            layout = Layout.by_batch(self.shape, self.dim, rank.mesh, parts)
-            self.start = (layout.runs(self.dim, rank.at) or [range(0)])[0].start
-        self.local_shape = layout.local_shape(rank.at)
-        plain = all(split.inner == 1 for split in layout.splits().values())
-        self.placements = placements(layout) if plain else None
-
-
-class Fed(NamedTuple):
-    shards: dict[str, Tensor]  # This rank's, by input.
-    way: str
-    common: list[Tensor]  # What all ranks must have alike,
-    own: list[Tensor]  # and what those with the same rows must.
+class Given(NamedTuple):
     call: int  # Which of the feeder's calls it is.
+    tensors: list[Tensor]  # In the order of that call's inputs.
+    way: str  # Empty until it is known.
+
+
+class Batch(NamedTuple):
+    """One call's batch, as the ranks have agreed on it."""
+
+    way: str
+    rows: BatchRows
+    # By position in `rows`, or one for all: the shapes of inputs of the whole batch with the
+    # lengths that the ranks there feed.
+    shapes: tuple[Shapes, ...]
 
 
 def check_feed(feed: object) -> None:
-    if feed is not None and feed not in tuple(_FEEDS):
+    if feed not in (None, "rows", "batch"):
         raise BadInputError(f"feed is {feed!r}; give 'rows' or 'batch'")
 
 
 def _first_difference(planned: Mapping[str, Any], given: Mapping[str, Any]) -> str:
-    return next(n for n in (*planned, *given) if planned.get(n, ...) != given.get(n, ...))
+    differing = (n for n in (*planned, *given) if planned.get(n, ...) != given.get(n, ...))
+    return next(differing, next(iter(given)))
+
+
+def with_rows(call: Call, shapes: Sequence[Sequence[int]], rows: int) -> Shapes:
+    pairs = zip(call.inputs.values(), shapes, strict=True)
+    return tuple(
+        tuple(rows if d == x.batch_dim else n for d, n in enumerate(own)) for x, own in pairs
+    )
 
 
 class Feeder:
     def __init__(
-        self,
-        call: Call,
-        signature: Signature,
-        rank: Rank,
-        parts: int,
-        feed: str | None,
-        any_arguments: bool,
+        self, call: Call, signature: Signature, rank: Rank, parts: int, feed: str | None
     ) -> None:
-        """The batch runs as so many `parts`. With `any_arguments`, other calls are taken too."""
+        """The batch runs as so many `parts`."""
         self._call, self._signature, self._rank = call, signature, rank
-        self._parts, self._any_arguments = parts, any_arguments
         self.calls: tuple[Call, ...] = (call,)
-        self._inputs: tuple[list[_Input], ...] = (self._inputs_of(call),)
         self._fixed, self._stated = call.fixed, feed
-        self._settled = _FEEDS[feed] if feed else None
-        axes = Layout.by_batch([call.batch], 0, rank.mesh, parts).splits()
-        ranges = math.prod(rank.mesh.sizes[axis] for axis in axes)
-        self._divided = ranges > 1
-        self.range_index = rank.mesh.position(rank.at, axes)
-        # The count of ranges of rows, if several ranks have each.
-        self.shared_ranges = ranges if ranges < rank.mesh.devices * rank.pipeline_size else 0
+        self.rows = BatchRows.planned(call.batch, rank.mesh, parts)
+        self.own_rows, self.most_rows = len(self.rows.own(rank.at)), max(self.rows.counts)
+        self._whole_rows = call.batch
+        self.divided = len(self.rows.counts) > 1
+        self.feeds_whole = feed == "batch" or not self.divided
+        self._feeds_rows = feed == "rows"
+        self.position = rank.mesh.position(rank.at, self.rows.axes)
+        if self.divided:
+            rank.group(self.rows.axes)
 
-    def _inputs_of(self, call: Call) -> list[_Input]:
-        return [_Input(name, call, self._rank, self._parts) for name in call.inputs]
+    def planned(self, given: Given, way: str) -> Batch:
+        shapes = tuple(x.shape for x in self.calls[given.call].inputs.values())
+        return Batch(way, self.rows, (shapes,))
 
-    def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Fed:
+    def _has_planned_sizes(self, given: Given, rows: int) -> bool:
+        call = self.calls[given.call]
+        wanted = with_rows(call, [x.shape for x in call.inputs.values()], rows)
+        return all(tuple(x.shape) == own for x, own in zip(given.tensors, wanted, strict=True))
+
+    def planned_way(self, given: Given) -> str:
+        """Empty unless the inputs have the plan's own sizes, as the whole batch or as rows."""
+        if self._has_planned_sizes(given, self._whole_rows):
+            return given.way or WHOLE
+        as_rows = not (given.way or self.feeds_whole)
+        return OWN_ROWS if as_rows and self._has_planned_sizes(given, self.own_rows) else ""
+
+    def way_of(self, given: Given) -> str:
+        """Empty if only all ranks together can tell."""
+        if given.way == DISTRIBUTED or self.feeds_whole:
+            return given.way or WHOLE
+        if self._feeds_rows and (rows := self.rows_of(given)) > self.most_rows:
+            cause = f"feed={self._stated!r} says" if self._stated else "the first call settled"
+            raise PlanMismatchError(
+                f"the inputs have {rows} rows, but {cause} that each rank feeds {OWN_ROWS}, "
+                f"which are at most {self.most_rows} of the plan's {self._whole_rows}; "
+                + _PLAN_LARGER.format("batch")
+            )
+        return OWN_ROWS if self._feeds_rows else given.way
+
+    def settle(self, way: str) -> None:
+        self.feeds_whole |= way == WHOLE
+        self._feeds_rows |= way == OWN_ROWS
+
+    def rows_of(self, given: Given) -> int:
+        pairs = zip(self.calls[given.call].inputs.values(), given.tensors, strict=True)
+        return next(x.shape[own.batch_dim] for own, x in pairs if own.batch_dim is not None)
+
+    def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Given:
         tensors: dict[str, Tensor] = {}
         named = self._signature.by_name(args, kwargs)
         given = {name: describe(value, name, tensors, self._fixed) for name, value in named.items()}
         for index, call in enumerate(self.calls):
-            if given == call.arguments:
-                return self._feed(tensors, self._inputs[index], index)
-        fed: Fed = self._take_another(given, tensors)
-        return fed
+            if given == call.arguments and self._suits(call, tensors):
+                return self._checked(index, call, tensors)
+        found: Given = self._take_another(given, tensors)
+        return found
+
+    def _suits(self, call: Call, tensors: Mapping[str, Tensor]) -> bool:
+        """If not, the same arguments make another call."""
+        for name, own in call.inputs.items():
+            x = tensors[name]
+            if x.dim() != len(own.shape) or not (
+                own.dtype.is_floating_point or x.dtype == own.dtype
+            ):
+                return False
+            sizes = enumerate(zip(x.shape, own.shape, strict=True))
+            is_new = name not in self._call.inputs
+            if is_new and any(n > most for d, (n, most) in sizes if d != own.batch_dim):
+                return False
+        return True
 
     @torch.compiler.disable
-    def _take_another(self, given: dict[str, Any], tensors: Mapping[str, Tensor]) -> Fed:
-        if not self._any_arguments:
-            self._refuse_arguments(given)
+    def _take_another(self, given: dict[str, Any], tensors: Mapping[str, Tensor]) -> Given:
         if len(self.calls) == _MOST_CALLS:
             raise PlanMismatchError(
                 f"the argument {_first_difference(self.calls[-1].arguments, given)!r} keeps "
                 "changing, and each new value has the model captured again; pass it as a tensor"
             )
         call = call_with(self._call, given, tensors)
-        inputs = self._inputs_of(call)
-        fed = self._feed(tensors, inputs, len(self.calls))  # A call that it refuses is not kept.
-        self.calls, self._inputs = (*self.calls, call), (*self._inputs, inputs)
-        return fed
+        found = self._checked(len(self.calls), call, tensors)  # A call that it refuses is not kept.
+        self.calls = (*self.calls, call)
+        return found
 
-    def _feed(self, tensors: Mapping[str, Tensor], inputs: Sequence[_Input], call: int) -> Fed:
-        shards, ways, common = {}, [], []
-        own: list[Tensor] = []
-        for wanted in inputs:
-            shards[wanted.name], way = self._shard(tensors[wanted.name], wanted)
-            if wanted.dim is not None and way not in ways:
-                ways.append(way)
-            if way == WHOLE:
-                common.append(tensors[wanted.name].detach())
-            else:
-                (common if wanted.dim is None else own).append(shards[wanted.name].detach())
-        if len(ways) > 1:
-            raise PlanMismatchError(f"one input is fed as {ways[0]}, but another as {ways[1]}")
-        return Fed(shards, ways[0], common, own, call)
-
-    def check(self, way: str) -> None:
-        """A DTensor says for itself how it is divided."""
-        if self._divided and way != DISTRIBUTED and self._settled not in (None, way):
-            cause = f"feed={self._stated!r} says" if self._stated else "the first call settled"
+    def _checked(self, index: int, call: Call, tensors: Mapping[str, Tensor]) -> Given:
+        own = [tensors[name] for name in call.inputs]
+        batched = [
+            (name, tensors[name], x.batch_dim)
+            for name, x in call.inputs.items()
+            if x.batch_dim is not None
+        ]
+        first, example, dim = batched[0]
+        rows, distributed = example.shape[dim], isinstance(example, DTensor)
+        for i, (name, wanted) in enumerate(call.inputs.items()):
+            if name == "position_ids" and wanted.batch_dim == 0 and len(own[i]) == 1 != rows:
+                own[i] = own[i].expand(rows, *own[i].shape[1:])
+            self._check_input(name, own[i], wanted)
+            if wanted.batch_dim is None:
+                continue
+            if own[i].shape[wanted.batch_dim] != rows:
+                raise PlanMismatchError(
+                    f"the input {first!r} has {rows} rows, but {name!r} has "
+                    f"{own[i].shape[wanted.batch_dim]}"
+                )
+            if isinstance(own[i], DTensor) != distributed:
+                raise PlanMismatchError(f"only one of {first!r} and {name!r} is a DTensor")
+        if rows > self._whole_rows:
             raise PlanMismatchError(
-                f"the inputs have the shape of {way}, but {cause} that each rank feeds "
-                f"{self._settled}; a plan is for one size of batch, so drop a short one, or pad "
-                "it with ignored labels"
+                f"the input {first!r} has {rows} rows, but the plan is for at most "
+                f"{self._whole_rows}; {_PLAN_LARGER.format('batch')}"
             )
+        return Given(index, own, DISTRIBUTED if distributed else "")
 
-    def settle(self, way: str) -> None:
-        if self._settled is None and way != DISTRIBUTED:
-            self._settled = way
-
-    def _refuse_arguments(self, given: Mapping[str, Any]) -> None:
-        def show(arguments: Mapping[str, Any], name: str) -> str:
-            own = arguments.get(name, ...)
-            if isinstance(own, dict) and "values" in own:
-                return str(own["values"][0])
-            is_tensor = isinstance(own, dict) and "tensor" in own
-            return "absent" if own is ... else "a tensor" if is_tensor else repr(own)
-
-        planned = self._call.arguments
-        name = _first_difference(planned, given)
-        raise PlanMismatchError(
-            f"the argument {name!r} was {show(planned, name)} when the plan was made, but is "
-            f"{show(given, name)} now; plan with the arguments that you train with"
-        )
-
-    def _shard(self, x: Tensor, wanted: _Input) -> tuple[Tensor, str]:
-        shape = tuple(x.shape)
-        if isinstance(x, DTensor) and shape == wanted.shape and wanted.placements:
-            x, way = (
-                x.redistribute(self._rank.device_mesh, wanted.placements).to_local(),
-                DISTRIBUTED,
-            )
-        elif shape == wanted.shape:
-            x, way = (x.full_tensor(), DISTRIBUTED) if isinstance(x, DTensor) else (x, WHOLE)
-            if wanted.dim is not None:
-                x = x.narrow(wanted.dim, wanted.start, wanted.local_shape[wanted.dim])
-        elif shape == wanted.local_shape and not isinstance(x, DTensor):
-            way = OWN_ROWS
-        else:
-            raise PlanMismatchError(
-                f"the input {wanted.name!r} has the shape {list(shape)}, but the plan is for "
-                f"{list(wanted.shape)}, or this rank's own rows, {list(wanted.local_shape)}; "
-                "pad the batch to that, with ignored labels, or drop it"
-            )
+    def _check_input(self, name: str, x: Tensor, wanted: Input) -> None:
+        for dim, (size, most) in enumerate(zip(x.shape, wanted.shape, strict=True)):
+            if dim != wanted.batch_dim and size > most:
+                raise PlanMismatchError(
+                    f"the input {name!r} has the shape {list(x.shape)}, but the plan is for at "
+                    f"most {list(wanted.shape)}; truncate it, or {_PLAN_LARGER.format('seq')}"
+                )
         cast = self._call.dtype is not None and x.is_floating_point()
         if x.dtype != wanted.dtype and not (cast and wanted.dtype.is_floating_point):
             raise PlanMismatchError(
-                f"the input {wanted.name!r} is {x.dtype}, but the plan is for {wanted.dtype}"
+                f"the input {name!r} is {x.dtype}, but the plan is for {wanted.dtype}"
             )
         if x.requires_grad and torch.is_grad_enabled():
             raise PlanMismatchError(
-                f"the input {wanted.name!r} needs a gradient, which a plan gives only to "
+                f"the input {name!r} needs a gradient, which a plan gives only to "
                 "parameters; detach it, or plan one module that holds what it comes from"
             )
-        return x.to(self._rank.device, wanted.dtype), way
 
+    def shards(self, given: Given, batch: Batch, rows: BatchRows) -> dict[str, Tensor]:
+        """This rank's, by input, for code that wants the batch in these `rows`."""
+        found, inputs = {}, self.calls[given.call].inputs
+        for (name, wanted), x in zip(inputs.items(), given.tensors, strict=True):
+            if wanted.batch_dim is None:
+                x = x.full_tensor() if isinstance(x, DTensor) else x
+            else:
+                x = self._shard(x, wanted.batch_dim, batch, rows)
+            found[name] = x.to(self._rank.device, wanted.dtype)
+        return found
 
-class Output:
-    """Turns a shard of one output into what the caller gets."""
-
-    def __init__(self, ending: Layout, batch_dim: int | None, rank: Rank, parts: int) -> None:
-        """`batch_dim` is that of an output which has the batch, and yet ends whole."""
-        self._ending, self._rank = ending, rank
-        whole = Layout.whole(ending.shape, rank.mesh)
-        by_rows = ending
-        if batch_dim is not None:
-            by_rows = Layout.by_batch(ending.shape, batch_dim, rank.mesh, parts)
-        self.has_rows = bool(by_rows.splits())
-        self.feeders: Group | None = None  # The ranks over which its gradient is averaged.
-        axes = tuple(by_rows.splits())
-        self._gather = resharding.Step(ending, whole, axes, rank) if ending.splits() else None
-        self._slice = resharding.Step(whole, by_rows, axes, rank) if by_rows != ending else None
-        own = torch.Size(by_rows.local_shape(rank.at)).numel()
-        self.share = own / max(torch.Size(ending.shape).numel(), 1)
-        self._plain = all(split.inner == 1 for split in ending.splits().values())
-
-    def give(self, x: Tensor, way: str) -> Tensor:
-        if way == OWN_ROWS:
-            x = self._slice(x) if self._slice else x
-            # As under DDP, each rank's loss is a mean over its own rows.
-            return resharding.paired(x, resharding.unchanged, self._weigh)
-        if self._gather is None:
+    def _shard(self, x: Tensor, dim: int, batch: Batch, rows: BatchRows) -> Tensor:
+        rank = self._rank
+        if batch.way == OWN_ROWS and (batch.rows is rows or batch.rows == rows):
             return x
-        if way == WHOLE or not self._plain:
-            return self._gather(x)
-        return as_dtensor(x, self._ending, self._rank.device_mesh)
-
-    def _weigh(self, gradient: Tensor) -> Tensor:
-        own = gradient * self.share if self.share else torch.zeros_like(gradient)
-        return self.feeders.all_reduce(own) if self.feeders else own
-
-
-def share_gradients(results: Sequence[Output], batch: int, rank: Rank, parts: int) -> None:
-    """Once ranks get rows of their own, their losses differ, and so do the gradients that they
-    return for the other results."""
-    if not any(each.has_rows for each in results):
-        return
-    rows = Layout.by_batch([batch], 0, rank.mesh, parts)
-    for each in results:
-        if not each.has_rows:
-            each.share = rows.local_shape(rank.at)[0] / batch
-            each.feeders = rank.group(tuple(rows.splits()))
+        if isinstance(x, DTensor) and not rows.split_counts(0):
+            wanted = placements(rows.layout(tuple(x.shape), Place(dim)))
+            return x.redistribute(rank.device_mesh, wanted).to_local()
+        if isinstance(x, DTensor):
+            x = x.full_tensor()
+        elif batch.way == OWN_ROWS:
+            shape = (*x.shape[:dim], batch.rows.total, *x.shape[dim + 1 :])
+            ends = batch.rows.layout(shape, Place(dim)), Layout.whole(shape, rank.mesh)
+            x = resharding.Step(*ends, batch.rows.axes, rank).forward(x.to(rank.device))
+        own = rows.own(rank.at)
+        return x.narrow(dim, own.start, len(own))

@@ -14,9 +14,10 @@ from torch.distributed.tensor import DTensor
 from shardwright._capture.arguments import Signature
 from shardwright._capture.capture import Captured
 from shardwright._errors import BadInputError, Error, PlanMismatchError
-from shardwright._runtime import consistency, feeding
+from shardwright._runtime import consistency, feeding, padding
 from shardwright._runtime.constructors import is_pretrained_model
 from shardwright._runtime.initialization import Unset
+from shardwright._runtime.variant import Run
 from shardwright._runtime.variant_cache import Bound, Variants
 from shardwright._runtime.variant_factory import VariantFactory
 
@@ -47,16 +48,13 @@ class ShardedForward:
         unset: Unset,
     ) -> None:
         self._factory, self._unset = factory, unset
+        self._model = model
         self._feeder = feeding.Feeder(
-            factory.call,
-            Signature(model.forward),
-            factory.rank,
-            factory.micro_batches,
-            feed,
-            factory.carried,
+            factory.call, Signature(model.forward), factory.rank, factory.micro_batches, feed
         )
-        self._consistency = consistency.ConsistencyCheck(factory.rank, self._feeder)
+        self._consistency = consistency.ConsistencyCheck(factory.rank, self._feeder, self._fills)
         self._variants = [Variants(model, factory)]  # For each of the feeder's calls.
+        self._smaller: dict[tuple[int, feeding.Shapes], Variants] = {}
 
         @functools.wraps(type(model).forward)
         def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +80,9 @@ class ShardedForward:
         twin = object.__new__(ShardedForward)
         twin._factory, twin._unset = self._factory, copy.copy(self._unset)
         twin._feeder, twin._variants = copy.copy(self._feeder), copy.deepcopy(self._variants, memo)
-        twin._consistency = consistency.ConsistencyCheck(self._factory.rank, twin._feeder)
+        twin._model, twin._smaller = copy.deepcopy(self._model, memo), {}
+        rank = self._factory.rank
+        twin._consistency = consistency.ConsistencyCheck(rank, twin._feeder, twin._fills)
         return twin
 
     def __reduce__(self) -> Any:
@@ -108,31 +108,74 @@ class ShardedForward:
 
     def _begin(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], kind: str
-    ) -> tuple[feeding.Fed, Bound, Tensor]:
-        """Returns the call's inputs, its code and its seed."""
-        own, compiling = self._consistency, torch.compiler.is_compiling()
+    ) -> tuple[feeding.Given, Bound]:
+        """Returns the call's inputs, and its code for the plan's own sizes."""
+        compiling = torch.compiler.is_compiling()
         try:
             self._check_autocast(kind)
-            fed = self._feeder.take(args, kwargs)
-            if fed.call == len(self._variants):
-                self._add_call(fed.call)
-            variants = self._variants[fed.call]
+            given = self._feeder.take(args, kwargs)
+            if given.call == len(self._variants):
+                self._add_call(given.call)
+            variants = self._variants[given.call]
             bound = variants.for_compiler() if compiling else variants.current()
             if self._unset.names and not compiling:
                 self._unset.check(bound.tensors)
         except Error:
-            own.refuse()
+            self._consistency.refuse()
             raise
-        graph = (bound.variant.fingerprint, bound.variant.draws, torch.is_grad_enabled())
-        summary = (*graph, fed.way, fed.common, fed.own)
-        if compiling:
-            return fed, bound, consistency.traced_check(own.token, own.name, *summary)
-        return fed, bound, own.check(consistency.CallSummary(*summary))
+        return given, bound
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        device = self._factory.rank.device
+        device, feeder, check = self._factory.rank.device, self._feeder, self._consistency
         kind = "cpu" if device.type == "meta" else device.type
-        fed, bound, seed = self._begin(args, kwargs, kind)
+        given, bound = self._begin(args, kwargs, kind)
+        way = feeder.planned_way(given) if torch.compiler.is_compiling() else ""
+        if not way:
+            return self._run_at_any_size(given, bound, kind)
+        variant = bound.variant
+        graph = (variant.fingerprint, variant.draws, torch.is_grad_enabled())
+        fed = [] if way == feeding.DISTRIBUTED else [x.detach() for x in given.tensors]
+        seed = consistency.traced_check(check.token, check.name, *graph, given.call, fed, way)
+        shards = feeder.shards(given, feeder.planned(given, way), feeder.rows)
+        return self._finish(bound, self._run(bound, variant.run(way), seed, shards, kind))
+
+    def _fills(self, call: int, batch: feeding.Batch) -> dict[str, int]:
+        return padding.fills_for(self._model, self._feeder.calls[call], batch.shapes)
+
+    @torch.compiler.disable
+    def _run_at_any_size(self, given: feeding.Given, bound: Bound, kind: str) -> Any:
+        feeder, planned = self._feeder, bound.variant
+        graph = (planned.fingerprint, planned.draws, torch.is_grad_enabled())
+        seed, batch = self._consistency.check(consistency.CallSummary(*graph, given))
+        call, shapes = feeder.calls[given.call], padding.longest(batch.shapes)
+        lengths = {}
+        if len(batch.shapes) > 1:
+            ends = zip(call.inputs.values(), shapes, batch.shapes[feeder.position], strict=True)
+            lengths = {(x.shape[1], to[1]): own[1] for x, to, own in ends if own != to}
+            fills = self._fills(given.call, batch)
+            given = given._replace(tensors=padding.pad(call, given.tensors, shapes, fills))
+        if shapes != feeder.planned(given, batch.way).shapes[0]:
+            key = given.call, shapes
+            variants = self._smaller.pop(key, None)
+            smaller = call.with_shapes(shapes)
+            variants = variants or self._variants[given.call].for_call(smaller, planned.places)
+            self._smaller = dict([*self._smaller.items(), (key, variants)][-8:])
+            bound = variants.current()
+        variant = bound.variant
+        if variant.lacks_groups:
+            variant.connect()
+        usual = batch.rows == variant.rows
+        run = variant.run(batch.way) if usual else variant.run_for(batch.way, batch.rows)
+        results = self._run(bound, run, seed, feeder.shards(given, batch, variant.rows), kind)
+        for i, (x, full) in enumerate(zip(results, planned.result_shapes, strict=False)):
+            if lengths and x is not None:
+                own = [lengths.get(sizes, sizes[1]) for sizes in zip(full, x.shape, strict=True)]
+                results[i] = x[(slice(None), *map(slice, own[1:]))] if own else x
+        return self._finish(bound, results)
+
+    def _run(
+        self, bound: Bound, run: Run, seed: Tensor, shards: Mapping[str, Tensor], kind: str
+    ) -> list[Tensor | None]:
         variant = bound.variant
         if variant.lacks_groups:
             variant.connect()
@@ -141,20 +184,22 @@ class ShardedForward:
             if isinstance(source, Tensor):
                 tensors.append(source)
             elif source in variant.inputs:
-                tensors.append(fed.shards[variant.inputs[source]])
+                tensors.append(shards[variant.inputs[source]])
             else:
                 x = bound.tensors[source].get()
                 # Backward may need a buffer's old value.
                 tensors.append(x.clone() if source in variant.buffers else x)
         with torch.autocast(kind, enabled=False):
-            results, buffers = variant.run(fed.way)(seed, *tensors)
+            results, buffers = run(seed, *tensors)
         with torch.no_grad():
             for name, value in zip(variant.buffers, buffers, strict=True):
                 bound.tensors[name].get().copy_(value)
-        given = [None if i is None else results[i] for i in variant.positions]
-        if variant.effects:
-            bound.make_effects(given)
-        return variant.assemble(given)
+        return [None if i is None else results[i] for i in variant.positions]
+
+    def _finish(self, bound: Bound, results: Sequence[Tensor | None]) -> Any:
+        if bound.variant.effects:
+            bound.make_effects(results)
+        return bound.variant.assemble(results)
 
 
 def of(model: nn.Module) -> ShardedForward:

@@ -1,5 +1,6 @@
 """The code of a sharded module for one state of all that its forward reads."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwright._runtime import feeding, regather
+from shardwright._runtime import feeding, regather, results
+from shardwright._runtime.batch_rows import BatchRows, Place
 from shardwright._runtime.micro_batches import MicroBatch
 from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.program import Program
 from shardwright._runtime.staged import Staged
+from shardwright._spmd.layout import Layout
 
+Run = Callable[..., tuple[list[Tensor], list[Tensor]]]  # Gives the results and the new buffers.
 _names = map(str, itertools.count())
 
 
@@ -21,11 +25,13 @@ class Variant:
         self,
         rank_plan: RankPlan,
         program: Program,
-        batch_dims: Sequence[int | None],
+        places: Sequence[Place | None],
         holders: Mapping[str, tuple[int, ...]],
+        fed: BatchRows,
     ) -> None:
-        """`batch_dims` says where each output has the batch, if the plan leaves it whole."""
+        """`places` says where each result has the batch. The caller has the rows that are `fed`."""
         captured, rank, parts = rank_plan.captured, rank_plan.rank, rank_plan.batching.count
+        self.rows = BatchRows.planned(captured.call.batch, rank.mesh, parts)
         self.program = program
         self._staged = Staged(rank_plan, program, holders) if rank_plan.staged else None
         self._rank, self._holders = rank, holders
@@ -37,21 +43,31 @@ class Variant:
         self.buffers = list(captured.new_buffers)
         self.assemble = captured.assemble
         self.draws = any(op.draws for op in captured.ops)
-        results = list(dict.fromkeys(x for x in captured.results if x))
-        self.positions = [None if x is None else results.index(x) for x in captured.results]
-        outputs = [
-            feeding.Output(ending, dim, rank, parts)
-            for ending, dim in zip(program.endings, batch_dims, strict=True)
+        own = list(dict.fromkeys(x for x in captured.results if x))
+        self.positions = [None if x is None else own.index(x) for x in captured.results]
+        self.places = places
+        self.result_shapes = [x.shape if x else () for x in captured.results]
+        self._places = [places[self.positions.index(i)] for i in range(len(own))]
+        endings: Mapping[Any, Layout] = dict(zip(captured.outputs, program.endings, strict=True))
+        self._new_buffers = [
+            results.Output(endings[x], None, self.rows, rank) if x in endings else None
+            for x in captured.new_buffers.values()
         ]
-        by_value: Mapping[Any, feeding.Output] = dict(zip(captured.outputs, outputs, strict=True))
-        self._results = outputs[: len(results)]
-        feeding.share_gradients(self._results, captured.call.batch, rank, parts)
-        self._new_buffers = [by_value.get(x) for x in captured.new_buffers.values()]
+        outputs = self._outputs(fed)
         self.lacks_groups = not rank.is_connected()
         self.name = next(_names)
-        self._runs = {(self.name, way): self._as_one_operator(way) for way in feeding.WAYS}
+        self._runs = {(self.name, way): self._as_one_operator(way, outputs) for way in feeding.WAYS}
 
-    def run(self, way: str) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
+    def _outputs(self, fed: BatchRows) -> list[results.Output]:
+        pairs = zip(self.program.endings, self._places, strict=False)
+        outputs = [results.Output(ending, place, fed, self._rank) for ending, place in pairs]
+        results.share_gradients(outputs, fed, self._rank)
+        return outputs
+
+    def run_for(self, way: str, fed: BatchRows) -> Run:
+        return functools.partial(self._run, way, self._outputs(fed))
+
+    def run(self, way: str) -> Run:
         """torch.compile tells functions apart only by their code, but it does check the name."""
         return self._runs[self.name, way]
 
@@ -61,19 +77,24 @@ class Variant:
         self._rank.connect(self._holders.values())
         self.lacks_groups = False
 
-    def _as_one_operator(self, way: str) -> Callable[..., tuple[list[Tensor], list[Tensor]]]:
+    def _run(
+        self, way: str, outputs: Sequence[results.Output], seed: Tensor, *tensors: Tensor
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        if self._staged:
+            ends, buffers = self._staged(seed, tensors)
+        else:
+            with regather.SavedTensorHooks() as hooks:
+                code = self.program.stages[0]
+                ends, buffers = code.forward(seed, hooks, tensors, MicroBatch(), ())
+        given = [own.give(x, way) for own, x in zip(outputs, ends, strict=False)]
+        pairs = zip(self._new_buffers, buffers, strict=True)
+        return given, [own.give(x, feeding.WHOLE) if own else x for own, x in pairs]
+
+    def _as_one_operator(self, way: str, outputs: Sequence[results.Output]) -> Run:
         """torch.compile traces this by running it, and does not read its Python."""
 
         def run_program(seed: Tensor, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            if self._staged:
-                ends, buffers = self._staged(seed, tensors)
-            else:
-                with regather.SavedTensorHooks() as hooks:
-                    code = self.program.stages[0]
-                    ends, buffers = code.forward(seed, hooks, tensors, MicroBatch(), ())
-            results = [own.give(x, way) for own, x in zip(self._results, ends, strict=False)]
-            pairs = zip(self._new_buffers, buffers, strict=True)
-            return results, [own.give(x, feeding.WHOLE) if own else x for own, x in pairs]
+            return self._run(way, outputs, seed, *tensors)
 
         wrap = torch.compiler.disable if self.program.eager else torch.compiler.allow_in_graph
         wrapped: Callable[..., Any] = wrap(run_program)

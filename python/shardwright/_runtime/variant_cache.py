@@ -15,6 +15,7 @@ from shardwright._capture import state
 from shardwright._capture.arguments import Call
 from shardwright._capture.capture import Captured
 from shardwright._errors import CaptureError, Error
+from shardwright._runtime.batch_rows import Place
 from shardwright._runtime.guards import Description, Guards
 from shardwright._runtime.variant import Variant
 from shardwright._runtime.variant_factory import VariantFactory
@@ -69,9 +70,9 @@ class Variants:
         twin._make_probe()
         return twin
 
-    def for_call(self, call: Call) -> "Variants":
+    def for_call(self, call: Call, places: Sequence[Place | None] | None = None) -> "Variants":
         """Those of the same model for other arguments, of which there are none yet."""
-        other = Variants(self._model, self._factory.for_call(call))
+        other = Variants(self._model, self._factory.for_call(call, places))
         other._own_forward = self._own_forward
         return other
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,7 +17,8 @@ from shardwright._capture.capture import Captured, capture_module
 from shardwright._capture.trace import Setting
 from shardwright._errors import BadInputError, CaptureError, NoFitError, PlanMismatchError
 from shardwright._plan import Plan
-from shardwright._runtime import carrying, matching, program
+from shardwright._runtime import carrying, matching, program, results
+from shardwright._runtime.batch_rows import BatchRows, Place
 from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.variant import Variant
 from shardwright._spmd import dtensors
@@ -53,15 +55,22 @@ class VariantFactory:
         self.holders, self.micro_batches = plan._holders, plan.micro_batches
         self._plan, self._layouts, self._dropout = plan, layouts, dropout
         self._plans = [plan]
+        self._other_call = False  # Than the one that was planned.
+        self._given_places: Sequence[Place | None] | None = None
         held = state.held_tensors(model)
         self._storage = {name: _storage(held[name].get()) for name in layouts}
         self._aliases = {name: held[name].aliases for name in layouts}
         self._computed = {x.name: x.dtype for x in captured.parameters}
         self.has_fp32_weights = not self.call.dtype and torch.float32 in self._computed.values()
 
-    def for_call(self, call: Call) -> "VariantFactory":
+    def for_call(self, call: Call, places: Sequence[Place | None] | None) -> "VariantFactory":
+        """`places` says where its results have the batch, if that is known."""
         other = copy.copy(self)
         other.call, other._plans = call, list(self._plans)
+        other._other_call, other._given_places = True, places
+        most = self.call.batch // self.micro_batches
+        counts = range(-(-call.batch // most), call.batch + 1)
+        other.micro_batches = next(count for count in counts if call.batch % count == 0)
         return other
 
     def tensors_of(self, model: nn.Module) -> dict[str, state.Held]:
@@ -98,14 +107,17 @@ class VariantFactory:
             warnings.warn(text, stacklevel=2)
         rank_plan = RankPlan(captured, schedule, self.rank, _stored_dtypes(model))
         own = program.generate(rank_plan, self._dropout)
-        dims = self._batch_dims(model, forward, captured, own.endings)
-        return Variant(rank_plan, own, dims, self.holders)
+        places = self._places(model, forward, captured, own.endings)
+        fed = BatchRows.planned(self.call.batch, self.rank.mesh, self.micro_batches)
+        return Variant(rank_plan, own, places, self.holders, fed)
 
-    def _batch_dims(
+    def _places(
         self, model: nn.Module, forward: Forward, captured: Captured, endings: Sequence[Layout]
-    ) -> list[int | None]:
+    ) -> Sequence[Place | None]:
         """A result can have the batch and yet end whole, as after an unknown operator. Only another
         batch size tells that from a dimension that happens to be as large."""
+        if self._given_places and len(self._given_places) == len(captured.results):
+            return self._given_places
         batch, outputs = self.call.batch, dict(zip(captured.outputs, endings, strict=True))
         unsure = [x for x in captured.results if x and batch in x.shape and not outputs[x].splits()]
         dims = {}
@@ -116,7 +128,10 @@ class VariantFactory:
                     if x in unsure and x and other:
                         sizes = enumerate(zip(x.shape, other.shape, strict=False))
                         dims[x] = next((d for d, pair in sizes if pair == (batch, 2 * batch)), None)
-        return [dims.get(x) for x in captured.outputs]
+        places = {x: Place(dim) for x, dim in dims.items() if dim is not None}
+        return [
+            (places.get(x) or results.place_of(outputs[x])) if x else None for x in captured.results
+        ]
 
     def again(
         self, model: nn.Module, forward: Forward, gradients: bool, may_plan: bool
@@ -124,7 +139,8 @@ class VariantFactory:
         """For the model as it is now. None if that needs another plan, and not `may_plan`."""
         with torch.inference_mode(False):
             captured = self._capture(model, forward, self.call, gradients)
-            plan = next((x for x in self._plans if not matching.difference(x, captured)), None)
+            plans = [x for x in self._plans if x.micro_batches == self.micro_batches]
+            plan = next((x for x in plans if not matching.difference(x, captured)), None)
             if plan is None and not may_plan:
                 return None
             if plan is None:
@@ -133,10 +149,18 @@ class VariantFactory:
             schedule = matching.schedule_of(plan, captured)
             return self.generate(model, forward, captured, schedule), captured
 
+    @property
+    def _like(self) -> Plan:
+        """The plan, with this call's batch and micro-batches."""
+        fields = self._plan._fields
+        options = fields["options"] | {"batch": self.call.batch}
+        own = {"options": options, "batch": self.call.batch, "micro_batches": self.micro_batches}
+        return Plan._of(json.dumps(fields | own))
+
     def _carry(self, captured: Captured) -> Plan | None:
         """None unless it fits, with each parameter on the ranks that have it."""
         try:
-            plan = carrying.carry(self._plan, captured)
+            plan = carrying.carry(self._like, captured)
         except BadInputError:
             return None
         read = {x.name for op in captured.ops for x in op.inputs if x.role == "parameter"}
@@ -145,15 +169,17 @@ class VariantFactory:
         return plan if placed and (plan.fits or not self._plan.fits) else None
 
     def _plan_again(self, captured: Captured) -> Plan:
-        if self.carried and (plan := self._carry(captured)):
-            carrying.warn_if_slower(self._plan, plan, "as the model is called now")
+        by_call = self.carried or self._other_call
+        if by_call and (plan := self._carry(captured)):
+            if self.carried:
+                carrying.warn_if_slower(self._plan, plan, "as the model is called now")
             return plan
         difference = matching.difference(self._plan, captured)
         change = f"the model's graph is no longer the plan's ({difference})"
         try:
             plan = self._search(captured)
         except (BadInputError, NoFitError) as error:
-            if self.carried:
+            if by_call:
                 cause = str(error).partition("\n")[0]
                 raise PlanMismatchError(
                     "as it is called now, the model cannot run with the plan's parameter layouts, "
@@ -164,14 +190,16 @@ class VariantFactory:
                 f"{change}, and it cannot run with the plan's parameter layouts, stages and "
                 "micro-batches in the plan's memory; change the model first, and then plan it"
             ) from error
-        warnings.warn(
-            f"{change}, so it gets a plan of its own, in which the parameters lie where they are",
-            stacklevel=2,
-        )
+        if not self._other_call:
+            warnings.warn(
+                f"{change}, so it gets a plan of its own, in which the parameters lie where they "
+                "are",
+                stacklevel=2,
+            )
         return plan
 
     def _search(self, captured: Captured) -> Plan:
-        plan = carrying.search_like(self._plan, captured, pin=self._layouts)
+        plan = carrying.search_like(self._like, captured, pin=self._layouts)
         return _cut_like(plan, self._plan, captured) if self.rank.pipeline_size > 1 else plan
 
 

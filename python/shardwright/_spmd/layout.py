@@ -51,6 +51,9 @@ class Split(NamedTuple):
     outer: int
     inner: int
     order: int
+    # If it does not divide as torch.chunk does: the length at each position along its own axis and
+    # those of lower `order`, which all have counts too.
+    counts: tuple[int, ...] = ()
 
 
 class Factor(NamedTuple):
@@ -113,8 +116,12 @@ class Layout:
         splits = sorted((split, axis) for axis, split in self.splits([dim]).items())
         for (_, outer, inner), nested in itertools.groupby(splits, lambda pair: pair[0][:3]):
             size = self.shape[dim] // (outer * inner)
-            start, length = 0, size
-            for _, axis in nested:
+            start, length, position = 0, size, 0
+            for split, axis in nested:
+                position = position * self.mesh.sizes[axis] + at[axis]
+                if split.counts:
+                    start, length = sum(split.counts[:position]), split.counts[position]
+                    continue
                 chunk = -(-length // self.mesh.sizes[axis])
                 skipped = min(chunk * at[axis], length)
                 start, length = start + skipped, min(chunk, length - skipped)

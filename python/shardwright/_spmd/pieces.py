@@ -47,7 +47,7 @@ def _digits(layout: Layout, dim: int) -> dict[int, int] | None:
         ways = ways if split.order else 1
         outside[axis] = split.outer * ways
         ways *= layout.mesh.sizes[axis]
-        if layout.shape[dim] // (split.outer * split.inner) % ways:
+        if split.counts or layout.shape[dim] // (split.outer * split.inner) % ways:
             return None
     return outside
 
