@@ -246,6 +246,16 @@ def clip_grad_norm_(model: "torch.nn.Module", max_norm: float) -> "torch.Tensor"
     return training.clip_grad_norm_(model, max_norm)
 
 
+def load_pretrained(model: "torch.nn.Module", source: str | os.PathLike[str]) -> None:
+    """Loads weights into a model that a plan has been applied to. Every rank must call this.
+
+    source: What `save_pretrained` wrote, a file of weights, or a model's name on the hub.
+    """
+    from shardwright._weights import checkpoints
+
+    checkpoints.load_model(getattr(model, "_orig_mod", model), source)
+
+
 def generated_code(model: "torch.nn.Module") -> str:
     """The Python that this rank runs as the forward of a model that a plan has been applied to."""
     from shardwright._runtime import forward

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 Module = TypeVar("Module", bound="torch.nn.Module")
+Source = str | os.PathLike[str]
 Front = Mapping[str, Any] | str | os.PathLike[str]
 
 
@@ -271,7 +272,7 @@ class Plan:
         model: Module,
         *,
         device: "torch.device | str | None" = None,
-        init: "Callable[[Module], object] | Mapping[str, torch.Tensor] | None" = None,
+        init: "Source | Callable[[Module], object] | Mapping[str, torch.Tensor] | None" = None,
         master_weights: bool = True,
         feed: Literal["rows", "batch"] | None = None,
     ) -> Module:
@@ -279,8 +280,9 @@ class Plan:
 
         The plan was made from this module, or from the config.json that it was built from.
         device: Where this rank computes. By default, its accelerator if it has one.
-        init: For tensors on the meta device: their values by name, or a function that initializes
-            the model. Otherwise the modules' own initializers are used.
+        init: For tensors on the meta device: a pretrained model's folder or name on the hub, their
+            values by name, or a function that initializes the model. Otherwise the modules' own
+            initializers are used.
         master_weights: Store trained parameters of a narrower type in fp32, as the plan assumes.
         feed: Whether each rank passes its own `batch_rows()`, or the whole batch. By default the
             first call settles that.

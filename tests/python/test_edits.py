@@ -5,11 +5,9 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from models import Stack, stack_inputs
 from ranks import as_fake_rank, close, on_ranks, whole, whole_gradients
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.optim.swa_utils import AveragedModel
 
 import shardwright as sw
@@ -95,23 +93,3 @@ def test_apply_leaves_a_restored_generator_as_it_is():
     with as_fake_rank(0, 1):
         plan.apply(model)
     assert torch.equal(torch.get_rng_state(), before)
-
-
-def test_save_pretrained_takes_whole_weights_and_refuses_shards(tmp_path):
-    sizes = {"n_embd": 8, "n_head": 2, "n_layer": 2, "vocab_size": 16, "n_positions": 4}
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
-    ids = torch.zeros(2, 4, dtype=torch.int64)
-    inputs = {"input_ids": ids, "labels": ids}
-    plan = sw.evaluate(model, inputs, cluster="2xH100", layout="pp=2,micro=1")
-
-    def save():
-        plan.apply(model)
-        with pytest.raises(sw.BadInputError, match="get_model_state_dict"):
-            model.save_pretrained(tmp_path)
-        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        state = get_model_state_dict(model, options=options)
-        if dist.get_rank() == 0:
-            model.save_pretrained(tmp_path, state_dict=state)
-
-    on_ranks(2, save)
-    close(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())

@@ -14,6 +14,7 @@ from shardwright._runtime.forward import ShardedForward
 from shardwright._runtime.initialization import Unset
 from shardwright._runtime.variant_factory import VariantFactory
 from shardwright._spmd.layout import Layout
+from shardwright._weights import methods
 
 
 def apply(
@@ -60,18 +61,20 @@ def apply_checked(
 ) -> None:
     """A plan that was `carried` over to this graph is carried on to whatever else is captured."""
     rank = world.join(plan, model, device)
-    seed = world.agree_on_seed(plan, model, rank.device, not isinstance(init, Mapping))
+    seed = world.agree_on_seed(plan, model, rank.device, init is None or callable(init))
     source = sharding.Source(model, init, seed, rank.device)
     inference = captured.call.inference
     texts = {each["name"]: each["layout"] for each in schedule["values"]}
     layouts = {x.name: Layout.parse(texts[x.name], x.shape, rank.mesh) for x in captured.parameters}
-    dtypes = {
+    computed = {
         n: state.compute_dtype(held, captured.call.dtype) for n, held in source.tensors.items()
     }
+    dtypes = dict(computed)
     for value in captured.parameters:
         if master_weights and value.trained and not inference and value.dtype.itemsize < 4:
             dtypes[value.name] = torch.float32
-    sharding.shard(source, layouts, dtypes, plan._holders, rank)
+    sharding.shard(source, layouts, dtypes, computed, plan._holders, rank)
+    methods.install(model)
     if inference:
         model.eval().requires_grad_(False)
     own_texts = {name: texts[name] for name in layouts}

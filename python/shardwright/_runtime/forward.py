@@ -9,30 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from shardwright._capture.arguments import Signature
 from shardwright._capture.capture import Captured
 from shardwright._errors import BadInputError, Error, PlanMismatchError
 from shardwright._runtime import consistency, feeding, padding
-from shardwright._runtime.constructors import is_pretrained_model
 from shardwright._runtime.initialization import Unset
 from shardwright._runtime.variant import Run
 from shardwright._runtime.variant_cache import Bound, Variants
 from shardwright._runtime.variant_factory import VariantFactory
-
-
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Gathering here would hang a loop that saves on rank 0 alone."""
-    state = kwargs.get("state_dict")
-    if state is None or any(isinstance(x, DTensor) for x in state.values()):
-        raise BadInputError(
-            "save_pretrained needs whole weights: on every rank, run state = "
-            "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, "
-            "cpu_offload=True)) of torch.distributed.checkpoint.state_dict, and then on rank 0 "
-            "pass state_dict=state"
-        )
-    return type(model).save_pretrained(model, *args, **kwargs)
 
 
 class ShardedForward:
@@ -71,8 +56,6 @@ class ShardedForward:
             forward=types.MethodType(forward, model),
             train=types.MethodType(train, model),
         )
-        if is_pretrained_model(model):
-            vars(model)["save_pretrained"] = types.MethodType(_save_pretrained, model)
         self._variants[0].start(captured, schedule)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":

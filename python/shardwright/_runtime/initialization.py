@@ -6,6 +6,7 @@ run for real. Each recorded call has a seed of its own, so the values depend on 
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -24,6 +25,8 @@ from shardwright._runtime.randomness import seeded
 from shardwright._spmd import dtensors
 
 _OVERWRITING = ("normal_", "uniform_", "fill_", "zero_", "copy_", "trunc_normal_")
+_PLAIN_ADAPTERS = (True, False, "gaussian")  # PEFT's ways to start one that read no weights.
+_LORA_FACTOR = re.compile(r"\.lora_(embedding_)?[AB]\.")
 
 
 @torch.library.custom_op("shardwright::trunc_normal_", mutates_args=("x",))
@@ -94,6 +97,33 @@ def _own_initializers(module: nn.Module, owner: Any = None) -> None:
         owner._init_weights(module)
 
 
+def _reset_adapters(model: Any) -> None:
+    """As PEFT does. Their layers' own initializers would leave a new adapter with an effect."""
+    configs = {
+        name: x for m in model.modules() for name, x in vars(m).get("peft_config", {}).items()
+    }
+    for layer in (each for each in model.modules() if "lora_A" in each._modules):
+        for name in getattr(layer, "r", ()):
+            way = getattr(configs.get(name), "init_lora_weights", None)
+            if way in _PLAIN_ADAPTERS and hasattr(layer, "reset_lora_parameters"):
+                for linear in (each[name] for each in (layer.lora_A, layer.lora_B) if name in each):
+                    linear.reset_parameters()
+                layer.reset_lora_parameters(name, way)
+
+
+def check_adapters(model: Any, names: Sequence[str]) -> None:
+    """Of the adapters' tensors on the meta device."""
+    for config in getattr(model, "peft_config", {}).values() if names else ():
+        plain = config.peft_type == "LORA" and config.init_lora_weights in _PLAIN_ADAPTERS
+        others = [name for name in names if not _LORA_FACTOR.search(name)]
+        if others or not plain:
+            raise BadInputError(
+                f"the initial value of {(others or names)[0]!r} is lost on the meta device, where "
+                "only plain LoRA adapters can start; load the base model with from_pretrained, "
+                "and then add the adapters"
+            )
+
+
 class Initializer:
     def __init__(self, model: nn.Module, init: Callable[[Any], object] | None, seed: int) -> None:
         mode = FakeTensorMode(allow_non_fake_inputs=True)
@@ -117,6 +147,7 @@ class Initializer:
                     for holder, key in held.places[1:]:
                         holder[key] = make_fake(held)
                 _own_initializers(model)
+                _reset_adapters(model)
                 for held in tensors.values():
                     held.set(held.get())
                 if init is not None:
@@ -140,11 +171,9 @@ class Initializer:
         key = None if isinstance(target, Tensor) else target.key
         return sum(key in call.writes and call.function._schema.is_mutable for call in self._calls)
 
-    def value(self, name: str, device: torch.device) -> Tensor | None:
-        """None if no initializer sets the tensor."""
+    def value(self, name: str, device: torch.device) -> Tensor:
+        """Of a tensor that it `sets`."""
         target = self._targets[name]
-        if not self.sets(name):
-            return None
         if isinstance(target, Tensor):
             return target
         needed, chosen = {target.key}, []
