@@ -148,6 +148,24 @@ def evaluate(
     return _make_plan("evaluate", arguments, server)
 
 
+def parallelize(trainer: Any, *, cluster: Cluster | None = None, **options: Any) -> Plan:
+    """Plans and shards the model of a transformers Trainer, or of TRL's SFTTrainer or DPOTrainer.
+
+    Every rank must call this, before `trainer.train()`. The batch, the longest sequence, the type
+    and the optimizer come from the trainer. Returns the plan of its whole optimizer step.
+    cluster: By default "local", or that of a given `plan`.
+    options: The keywords of `plan`; or a `layout` or a `plan`, with those of `evaluate`; and
+        `init`, as for `Plan.apply`.
+    """
+    from shardwright._trainers.parallelize import parallelize_trainer
+
+    is_given = options.get("layout") is not None or options.get("plan") is not None
+    own = ("init", "layout", "plan", "rules", *(() if is_given else ("progress",)))
+    verb, without = "evaluate" if is_given else "plan", ("inference", "feed")
+    flags.check_keywords("parallelize", verb, options, also=own, without=without)
+    return parallelize_trainer(trainer, {"cluster": cluster, **options})
+
+
 def _ask(verb: str, model: Model, inputs: Inputs | None, options: dict[str, Any]) -> dict[str, Any]:
     flags.check_keywords(verb, verb, options, also=_CAPTURE)
     server = connection.take_flags(verb, options)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from shardwright._capture import effects, huggingface, outputs, peft, state
+from shardwright._capture import effects, huggingface, outputs, peft, state, trl
 from shardwright._capture.arguments import Call, Signature, rebuild
 from shardwright._capture.host_reads import HostReads, NeedsSizes
 from shardwright._capture.ir import Unsupported, Value
@@ -216,6 +216,7 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
         huggingface.plainly_configured(model, call.inputs),
         huggingface.with_usual_masks(),
         huggingface.with_fused_operators(model),
+        trl.with_plain_head(),
         torch.inference_mode(False),
         torch.set_grad_enabled(setting.gradients),
         torch.autocast("cpu", enabled=False),

@@ -14,6 +14,7 @@ from shardwright._runtime.forward import ShardedForward
 from shardwright._runtime.initialization import Unset
 from shardwright._runtime.variant_factory import VariantFactory
 from shardwright._spmd.layout import Layout
+from shardwright._trainers import accelerator
 from shardwright._weights import methods
 
 
@@ -75,6 +76,7 @@ def apply_checked(
             dtypes[value.name] = torch.float32
     sharding.shard(source, layouts, dtypes, computed, plan._holders, rank)
     methods.install(model)
+    accelerator.teach_accelerate()
     if inference:
         model.eval().requires_grad_(False)
     own_texts = {name: texts[name] for name in layouts}

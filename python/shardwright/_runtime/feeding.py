@@ -105,16 +105,19 @@ class Feeder:
         """The batch runs as so many `parts`."""
         self._call, self._signature, self._rank = call, signature, rank
         self.calls: tuple[Call, ...] = (call,)
-        self._fixed, self._stated = call.fixed, feed
+        self._fixed = call.fixed
         self.rows = BatchRows.planned(call.batch, rank.mesh, parts)
         self.own_rows, self.most_rows = len(self.rows.own(rank.at)), max(self.rows.counts)
         self._whole_rows = call.batch
         self.divided = len(self.rows.counts) > 1
-        self.feeds_whole = feed == "batch" or not self.divided
-        self._feeds_rows = feed == "rows"
+        self.state(feed)
         self.position = rank.mesh.position(rank.at, self.rows.axes)
         if self.divided:
             rank.group(self.rows.axes)
+
+    def state(self, feed: str | None) -> None:
+        self._stated, self._feeds_rows = feed, feed == "rows"
+        self.feeds_whole = feed == "batch" or not self.divided
 
     def planned(self, given: Given, way: str) -> Batch:
         shapes = tuple(x.shape for x in self.calls[given.call].inputs.values())

@@ -15,7 +15,7 @@ from shardwright._capture.capture import Captured
 from shardwright._errors import BadInputError, Error, PlanMismatchError
 from shardwright._runtime import consistency, feeding, padding
 from shardwright._runtime.initialization import Unset
-from shardwright._runtime.variant import Run
+from shardwright._runtime.variant import Run, Variant
 from shardwright._runtime.variant_cache import Bound, Variants
 from shardwright._runtime.variant_factory import VariantFactory
 
@@ -34,6 +34,7 @@ class ShardedForward:
     ) -> None:
         self._factory, self._unset = factory, unset
         self._model = model
+        self.last: Variant | None = None  # Of the last call, at the plan's own sizes.
         self._feeder = feeding.Feeder(
             factory.call, Signature(model.forward), factory.rank, factory.micro_batches, feed
         )
@@ -76,6 +77,13 @@ class ShardedForward:
         program = self._variants[-1].current().variant.program
         graphs = [*program.stages.values(), *program.reruns, program.counting]
         return "".join(graph.code for graph in graphs if graph)
+
+    @property
+    def factory(self) -> VariantFactory:
+        return self._factory
+
+    def feed_rows(self) -> None:
+        self._feeder.state("rows")
 
     def _check_autocast(self, kind: str) -> None:
         if torch.is_autocast_enabled(kind) and self._factory.has_fp32_weights:
@@ -128,6 +136,7 @@ class ShardedForward:
     @torch.compiler.disable
     def _run_at_any_size(self, given: feeding.Given, bound: Bound, kind: str) -> Any:
         feeder, planned = self._feeder, bound.variant
+        self.last = planned
         graph = (planned.fingerprint, planned.draws, torch.is_grad_enabled())
         seed, batch = self._consistency.check(consistency.CallSummary(*graph, given))
         call, shapes = feeder.calls[given.call], padding.longest(batch.shapes)

@@ -63,6 +63,10 @@ class VariantFactory:
         self._computed = {x.name: x.dtype for x in captured.parameters}
         self.has_fp32_weights = not self.call.dtype and torch.float32 in self._computed.values()
 
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
     def for_call(self, call: Call, places: Sequence[Place | None] | None) -> "VariantFactory":
         """`places` says where its results have the batch, if that is known."""
         other = copy.copy(self)

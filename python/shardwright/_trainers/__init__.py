@@ -1,0 +1,1 @@
+"""Runs a plan under other libraries: transformers' Trainer, TRL and Accelerate."""
