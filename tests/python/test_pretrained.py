@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
+from checkout import slow
 from ranks import as_fake_rank, close, on_ranks, whole
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -56,9 +57,9 @@ def state_of(model):
 @pytest.mark.parametrize(
     ("name", "layout", "ranks"),
     [
-        ("llama", "pp=2,tp=2,micro=2", 4),
+        pytest.param("llama", "pp=2,tp=2,micro=2", 4, marks=slow),
         ("mixtral", "dp=2,ep=2,zero=3", 2),
-        ("bert", "zero=3", 3),
+        pytest.param("bert", "zero=3", 3, marks=slow),
     ],
 )
 def test_the_files_are_transformers_own_and_load_into_shards(name, layout, ranks, tmp_path):
@@ -216,7 +217,9 @@ def test_only_the_tensors_that_differ_between_ranks_are_broadcast(monkeypatch):
     equal(on_ranks(2, on_rank), [(2, state_of(model))] * 2)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adafactor])
+@pytest.mark.parametrize(
+    "kind", [torch.optim.AdamW, pytest.param(torch.optim.Adafactor, marks=slow)]
+)
 def test_a_checkpoint_resumes_under_another_plan_and_under_none(kind, tmp_path):
     model, inputs = models.Stack().bfloat16(), models.stack_inputs(batch=6)
     first = sw.evaluate(model, inputs, cluster="2xH100", layout="pp=2")

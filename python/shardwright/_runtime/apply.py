@@ -15,7 +15,7 @@ from shardwright._runtime.initialization import Unset
 from shardwright._runtime.variant_factory import VariantFactory
 from shardwright._spmd.layout import Layout
 from shardwright._trainers import accelerator
-from shardwright._weights import methods
+from shardwright._weights import adapters, methods
 
 
 def apply(
@@ -70,9 +70,11 @@ def apply_checked(
     computed = {
         n: state.compute_dtype(held, captured.call.dtype) for n, held in source.tensors.items()
     }
-    dtypes = dict(computed)
+    dtypes, inactive = dict(computed), adapters.inactive(model, captured)
+    plan = adapters.placed_beside(plan, inactive)
     for value in captured.parameters:
-        if master_weights and value.trained and not inference and value.dtype.itemsize < 4:
+        trained = value.trained or (value.name in inactive and value.dtype.is_floating_point)
+        if master_weights and trained and not inference and value.dtype.itemsize < 4:
             dtypes[value.name] = torch.float32
     sharding.shard(source, layouts, dtypes, computed, plan._holders, rank)
     methods.install(model)

@@ -5,10 +5,11 @@ import copy
 import functools
 import types
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shardwright._capture.arguments import Signature
 from shardwright._capture.capture import Captured
@@ -18,6 +19,32 @@ from shardwright._runtime.initialization import Unset
 from shardwright._runtime.variant import Run, Variant
 from shardwright._runtime.variant_cache import Bound, Variants
 from shardwright._runtime.variant_factory import VariantFactory
+from shardwright._spmd import dtensors
+
+
+def _install(model: nn.Module, sharded: "ShardedForward") -> None:
+    @functools.wraps(type(model).forward)
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if of(module).outdated:
+            of(module).plan_again()
+        return of(module).run(args, kwargs)
+
+    def train(module: nn.Module, mode: bool = True) -> Any:
+        result = type(module).train(module, mode)
+        with contextlib.suppress(Error):  # A forward in this mode would raise it.
+            of(module)._variants[-1].prepare()
+        return result
+
+    vars(model).update(
+        _shardwright=sharded,
+        forward=types.MethodType(forward, model),
+        train=types.MethodType(train, model),
+    )
+
+
+def uninstall(model: nn.Module) -> None:
+    for name in ("_shardwright", "forward", "train", "_compiled_call_impl"):
+        vars(model).pop(name, None)
 
 
 class ShardedForward:
@@ -41,28 +68,17 @@ class ShardedForward:
         self._consistency = consistency.ConsistencyCheck(factory.rank, self._feeder, self._fills)
         self._variants = [Variants(model, factory)]  # For each of the feeder's calls.
         self._smaller: dict[tuple[int, feeding.Shapes], Variants] = {}
-
-        @functools.wraps(type(model).forward)
-        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return of(module).run(args, kwargs)
-
-        def train(module: nn.Module, mode: bool = True) -> Any:
-            result = type(module).train(module, mode)
-            with contextlib.suppress(Error):  # A forward in this mode would raise it.
-                of(module)._variants[-1].prepare()
-            return result
-
-        vars(model).update(
-            _shardwright=self,
-            forward=types.MethodType(forward, model),
-            train=types.MethodType(train, model),
-        )
+        self.plan, self.rank, self.dtype = factory.plan, factory.rank, factory.call.dtype
+        self.own_forward = vars(model).get("forward")
+        self.outdated = False  # PEFT has added, removed or renamed parameters.
+        _install(model, self)
         self._variants[0].start(captured, schedule)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":
         """A copy of the module shares the code."""
         twin = object.__new__(ShardedForward)
-        twin._factory, twin._unset = self._factory, copy.copy(self._unset)
+        vars(twin).update(vars(self), _unset=copy.copy(self._unset))
+        twin.own_forward = copy.deepcopy(self.own_forward, memo)
         twin._feeder, twin._variants = copy.copy(self._feeder), copy.deepcopy(self._variants, memo)
         twin._model, twin._smaller = copy.deepcopy(self._model, memo), {}
         rank = self._factory.rank
@@ -71,6 +87,26 @@ class ShardedForward:
 
     def __reduce__(self) -> Any:
         raise BadInputError("a sharded module cannot be pickled; use torch.distributed.checkpoint")
+
+    @property
+    def feeds_rows(self) -> bool:
+        return self._feeder._feeds_rows
+
+    def move_to(self, model: nn.Module) -> None:
+        """To a part of the outdated model that takes the same arguments."""
+        self._model, self.own_forward = model, vars(model).get("forward")
+        _install(model, self)
+
+    @torch.compiler.disable
+    def plan_again(self) -> None:
+        """Another takes this one's place, under whatever has been put around its forward."""
+        model, own = self._model, self.own_forward
+        forward = own or types.MethodType(type(model).forward, model)
+        made = self._factory.for_parameters(model, forward)
+        feed = "rows" if self.feeds_rows else "batch" if self._feeder.feeds_whole else None
+        outer, vars(model)["forward"] = vars(model)["forward"], forward
+        ShardedForward(model, *made, feed, Unset([], self.rank.device))
+        vars(model)["forward"] = outer
 
     @property
     def code(self) -> str:
@@ -179,6 +215,8 @@ class ShardedForward:
                 tensors.append(shards[variant.inputs[source]])
             else:
                 x = bound.tensors[source].get()
+                if source in variant.borrowed:
+                    x = dtensors.held_by(cast(DTensor, x), variant.borrowed[source])
                 # Backward may need a buffer's old value.
                 tensors.append(x.clone() if source in variant.buffers else x)
         with torch.autocast(kind, enabled=False):

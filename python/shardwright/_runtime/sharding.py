@@ -186,6 +186,6 @@ def shard(
             old.data = local  # Whoever else holds it goes on sharing it.
         else:
             held.set(local)
-        shards.note_types(held.get(), types)
+        shards.note(held.get(), types, name)
     if source.pretrained:
         source.pretrained.note_in_model()

@@ -15,6 +15,7 @@ from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.program import Program
 from shardwright._runtime.staged import Staged
 from shardwright._spmd.layout import Layout
+from shardwright._spmd.owned import Owners
 
 Run = Callable[..., tuple[list[Tensor], list[Tensor]]]  # Gives the results and the new buffers.
 _names = map(str, itertools.count())
@@ -33,6 +34,8 @@ class Variant:
         captured, rank, parts = rank_plan.captured, rank_plan.rank, rank_plan.batching.count
         self.rows = BatchRows.planned(captured.call.batch, rank.mesh, parts)
         self.program = program
+        # The owners in this variant of the untrained parameters that are stored on other stages.
+        self.borrowed: Mapping[str, Owners | None] = {}
         self._staged = Staged(rank_plan, program, holders) if rank_plan.staged else None
         self._rank, self._holders = rank, holders
         self.fingerprint = captured.fingerprint

@@ -24,8 +24,12 @@ from shardwright._runtime.variant import Variant
 from shardwright._spmd import dtensors
 from shardwright._spmd.groups import Rank
 from shardwright._spmd.layout import Layout
+from shardwright._weights import shards
 
 Forward = Callable[..., Any]
+Stages = Mapping[str, Sequence[int]]  # By parameter.
+
+_CHANGE_FIRST = "change the model first, and then plan it"
 
 
 def _stored_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
@@ -55,6 +59,8 @@ class VariantFactory:
         self.holders, self.micro_batches = plan._holders, plan.micro_batches
         self._plan, self._layouts, self._dropout = plan, layouts, dropout
         self._plans = [plan]
+        # Switching adapters is no mistake, and changes little of the graph.
+        self._has_adapters = any("peft_config" in vars(module) for module in model.modules())
         self._other_call = False  # Than the one that was planned.
         self._given_places: Sequence[Place | None] | None = None
         held = state.held_tensors(model)
@@ -76,6 +82,43 @@ class VariantFactory:
         counts = range(-(-call.batch // most), call.batch + 1)
         other.micro_batches = next(count for count in counts if call.batch % count == 0)
         return other
+
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
+    def for_parameters(
+        self, model: nn.Module, forward: Forward
+    ) -> tuple["VariantFactory", Captured, Mapping[str, Any]]:
+        """For the parameters that the model has now, where they are. With its first variant's graph
+        and schedule."""
+        planned, layouts, stages = matching.planned_parameters(self._plan), {}, {}
+        parameters = dict(model.named_parameters())
+        for name, x in parameters.items():
+            if not (isinstance(x, DTensor) and (origin := shards.planned_name(x)) in planned):
+                raise PlanMismatchError(f"the parameter {name!r} is not sharded; {_CHANGE_FIRST}")
+            is_split = any(each.is_shard() for each in x.placements)
+            layouts[name] = self._layouts[origin] if is_split else ",".join("I" * len(x.placements))
+            stages[name] = planned[origin]["stages"]
+        with torch.inference_mode(False):
+            dtypes = {name: shards.types_of(x).computed for name, x in parameters.items()}
+            setting = Setting(forward, _stored_dtypes(model) | dtypes, False)
+            captured = capture_module(model, self.call, setting)
+        try:
+            fields = self._search(captured, layouts, stages).to_dict()
+        except (BadInputError, NoFitError) as error:
+            cause = str(error).partition("\n")[0]
+            raise PlanMismatchError(
+                "with the adapters that it has now, the model cannot run on the plan's mesh and in "
+                f"its memory ({cause}); {_CHANGE_FIRST}"
+            ) from error
+        for each in fields["parameters"] + fields["buffers"]:
+            each["stages"] = stages[each["name"]]
+        for name, x in parameters.items():
+            shards.note(x, shards.types_of(x), name)
+        plan = Plan._of(json.dumps(fields))
+        own = VariantFactory(plan, model, captured, layouts, self.rank, self._dropout, False)
+        return own, captured, matching.schedule_of(plan, captured)
 
     def tensors_of(self, model: nn.Module) -> dict[str, state.Held]:
         """Refuses a model whose parameters are no longer those that the plan has laid out."""
@@ -113,7 +156,21 @@ class VariantFactory:
         own = program.generate(rank_plan, self._dropout)
         places = self._places(model, forward, captured, own.endings)
         fed = BatchRows.planned(self.call.batch, self.rank.mesh, self.micro_batches)
-        return Variant(rank_plan, own, places, self.holders, fed)
+        borrowed = self._borrowed(captured, schedule)
+        variant = Variant(rank_plan, own, places, self.holders | borrowed, fed)
+        variant.borrowed = {name: self.rank.owners(ranks) for name, ranks in borrowed.items()}
+        return variant
+
+    def _borrowed(
+        self, captured: Captured, schedule: Mapping[str, Any]
+    ) -> dict[str, tuple[int, ...]]:
+        """The pipeline ranks that read each parameter which some of them do not hold."""
+        readers: dict[str, set[int]] = {x.name: set() for x in captured.parameters}
+        for op in schedule["operators"] if self.rank.pipeline_size > 1 else ():
+            stage = [each for each in schedule["stages"] if each["first_block"] <= op["block"]][-1]
+            for read in op["inputs"]:
+                readers.get(read["value"], set()).add(stage["rank"])
+        return {n: tuple(sorted(own)) for n, own in readers.items() if own - {*self.holders[n]}}
 
     def _places(
         self, model: nn.Module, forward: Forward, captured: Captured, endings: Sequence[Layout]
@@ -174,14 +231,15 @@ class VariantFactory:
 
     def _plan_again(self, captured: Captured) -> Plan:
         by_call = self.carried or self._other_call
-        if by_call and (plan := self._carry(captured)):
+        if (by_call or self._has_adapters) and (plan := self._carry(captured)):
             if self.carried:
                 carrying.warn_if_slower(self._plan, plan, "as the model is called now")
             return plan
         difference = matching.difference(self._plan, captured)
         change = f"the model's graph is no longer the plan's ({difference})"
         try:
-            plan = self._search(captured)
+            stages = {n: x["stages"] for n, x in matching.planned_parameters(self._plan).items()}
+            plan = self._search(captured, self._layouts, stages)
         except (BadInputError, NoFitError) as error:
             if by_call:
                 cause = str(error).partition("\n")[0]
@@ -194,7 +252,7 @@ class VariantFactory:
                 f"{change}, and it cannot run with the plan's parameter layouts, stages and "
                 "micro-batches in the plan's memory; change the model first, and then plan it"
             ) from error
-        if not self._other_call:
+        if not (self._other_call or self._has_adapters):
             warnings.warn(
                 f"{change}, so it gets a plan of its own, in which the parameters lie where they "
                 "are",
@@ -202,25 +260,24 @@ class VariantFactory:
             )
         return plan
 
-    def _search(self, captured: Captured) -> Plan:
-        plan = carrying.search_like(self._like, captured, pin=self._layouts)
-        return _cut_like(plan, self._plan, captured) if self.rank.pipeline_size > 1 else plan
+    def _search(self, captured: Captured, layouts: Mapping[str, str], stages: Stages) -> Plan:
+        plan = carrying.search_like(self._like, captured, pin=layouts)
+        return _cut_like(plan, stages, captured) if self.rank.pipeline_size > 1 else plan
 
 
-def _cut_like(plan: Plan, old: Plan, captured: Captured) -> Plan:
-    """Gives each block the stage that its parameters have in the old plan."""
+def _cut_like(plan: Plan, known: Stages, captured: Captured) -> Plan:
+    """Gives each block the stage that has its parameters. It can borrow untrained ones."""
     fields = plan.to_dict()
-    known = {name: own["stages"] for name, own in matching.planned_parameters(old).items()}
     starts = {block["first_operator"]: block for block in fields["blocks"]}
     block, stage, reads = fields["blocks"][0], 0, []
     for op in captured.ops:
         block = starts.get(op.name, block)
         for value in (x for x in op.inputs if x.role == "parameter"):
             stage = next((own for own in known[value.name] if own >= stage), stage)
-            reads.append((value.name, block))
+            reads += [(value.name, block)] * value.trained
         block["stage"] = stage
     cut = {(name, block["stage"]) for name, block in reads}
-    if stage + 1 != len(old._fields["pipeline"]["stages"]) or any(
+    if stage + 1 != len(fields["pipeline"]["stages"]) or any(
         own not in known[name] for name, own in cut
     ):
         raise PlanMismatchError(

@@ -84,6 +84,13 @@ def laid_out_like(like: DTensor, x: Tensor) -> DTensor:
     return stored_like(like, local.contiguous())
 
 
+def held_by(x: DTensor, owners: owned.Owners | None) -> DTensor:
+    """On other stages, or on all; outside autograd."""
+    local = x._local_tensor.detach()
+    local = owned.shared([local])[0] if isinstance(local, Owned) else local
+    return with_local(x, Owned(local, owners, x.device) if owners else local)
+
+
 def _set_data(x: DTensor, new: Tensor) -> None:
     if x.device_mesh not in _meshes or not isinstance(new, Tensor):
         _PYTORCHS["data"].__set__(x, new)

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from shardwright._capture import state
 from shardwright._errors import BadInputError
-from shardwright._weights import collective, files, saving, shards
+from shardwright._weights import adapters, collective, files, saving, shards
 from shardwright._weights.pretrained import Pretrained
 from shardwright._weights.stored import Whole
 
@@ -36,9 +36,9 @@ def _load_adapters(model: Any, folder: Path) -> bool:
         own[name] = own[name] if (own[name] / "adapter_config.json").is_file() else folder
     own = {name: path for name, path in own.items() if (path / "adapter_config.json").is_file()}
     for name, path in own.items():
-        with collective.failing_together():
+        with adapters.as_plain(model):
             weights = peft.load_peft_weights(str(path), device="cpu")
-        result: Any = peft.set_peft_model_state_dict(model, weights, name)
+            result: Any = peft.set_peft_model_state_dict(model, weights, name)
         trained = {key for key, x in model.named_parameters() if x.requires_grad}
         wrong = [key for key in result.missing_keys if name in key.split(".") and key in trained]
         if wrong := wrong + result.unexpected_keys:

@@ -1,7 +1,7 @@
 """Where a rank's shard lies in its tensor, and moving whole tensors to and from the shards."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ from shardwright._spmd import dtensors
 from shardwright._weights import collective
 from shardwright._weights.stored import Box, Stored
 
+ROOT = "_shardwright_root"  # An attribute of the modules that need `root_of`.
+
 
 class Types(NamedTuple):
     """Of a tensor that `apply` may store in yet another."""
@@ -23,12 +25,29 @@ class Types(NamedTuple):
     computed: torch.dtype
 
 
-def note_types(x: Tensor, types: Types) -> None:
-    vars(x)["_shardwright_types"] = tuple(types)
+def note(x: Tensor, types: Types, name: str) -> None:
+    """These stay with the tensor when the model is copied, or its modules are renamed."""
+    vars(x).update(_shardwright_types=tuple(types), _shardwright_name=name)
 
 
 def types_of(x: Tensor) -> Types:
     return Types(*vars(x).get("_shardwright_types", (x.dtype, x.dtype)))
+
+
+def planned_name(x: Tensor) -> str:
+    """The plan's name for it, or for a parameter whose stages it shares. Empty if it has none."""
+    return str(vars(x).get("_shardwright_name", ""))
+
+
+def note_root(root: nn.Module, modules: Iterable[nn.Module]) -> None:
+    for module in (each for each in modules if ROOT in vars(each)):
+        vars(module)[ROOT] = (root,)
+
+
+def root_of(module: nn.Module) -> nn.Module:
+    """The model that the plan was applied to, of which this is a part."""
+    root: nn.Module = vars(module)[ROOT][0]
+    return root
 
 
 def has_shards(model: nn.Module) -> bool:
