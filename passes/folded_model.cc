@@ -116,6 +116,9 @@ FoldedModel FoldRepeatedLayers(const Model& model) {
                                .training = model.training}};
   Graph& graph = folded.model.graph;
   folded.model.micro_batches = model.micro_batches;
+  folded.model.batch_parts = model.batch_parts;
+  folded.model.needs_totals = model.needs_totals;
+  folded.model.gathers_results = model.gathers_results;
   std::vector<TensorId> renamed(whole.tensors.size());
   std::iota(renamed.begin(), renamed.end(), 0);
   std::vector<bool> kept(whole.tensors.size());
@@ -149,6 +152,7 @@ FoldedModel FoldRepeatedLayers(const Model& model) {
       }
       for (const TensorId output : whole.ops[id].outputs) kept[output] = true;
       rules.push_back(model.rule(id));
+      if (!model.runs_ahead.empty()) folded.model.runs_ahead.push_back(model.runs_ahead[id]);
     }
   }
   for (const TensorId output : whole.outputs) kept[output] = true;

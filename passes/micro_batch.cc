@@ -37,35 +37,120 @@ bool PassesSums(const Rule& rule, const std::vector<bool>& summed) {
   return false;
 }
 
-// Marks the operator's results that are sums. False if it mixes samples.
-bool Follow(const Model& model, OpId id, BatchParts& parts) {
-  const Op& op = model.graph.ops[id];
-  const Rule& rule = model.rule(id);
-  const auto factor = std::ranges::find_if(rule.factors, IsBatch);
-  const bool batched = factor != rule.factors.end();
-  for (int i = 0; i < rule.operands.size(); ++i) {
-    if (parts.where[OperandTensor(op, i)] != (batched ? factor->parts[i] : std::nullopt)) {
-      return false;
+// Whether the gradients of the operator's inputs need none of the values of the `late` ones.
+bool IsAffine(const Op& op, const Rule& rule, const std::vector<bool>& late) {
+  if (op.fused.empty() && (op.type == "scale" || op.type == "cast")) return true;
+  int count = 0;
+  bool selects = false;
+  for (int i = 0; i < rule.input_count; ++i) {
+    count += late[i] && i != rule.traits.addend ? 1 : 0;
+    selects |= late[i] && !rule.operands[i].differentiable;
+  }
+  switch (rule.traits.linearity) {
+    case Linearity::kJoint:
+      return !selects;
+    case Linearity::kEach:
+      return !selects && count <= 1;
+    case Linearity::kFirst:
+      return count == 1 && late[0];
+    case Linearity::kNone:
+      break;
+  }
+  return false;
+}
+
+// Follows the sums over the batch through the operators, in order.
+class SumFollower {
+ public:
+  SumFollower(const Model& model, BatchParts& parts)
+      : model_(model),
+        parts_(parts),
+        applied_(model.graph.outputs_like_inputs),
+        returns_(model.values.size()) {}
+
+  // False if the operator mixes samples.
+  bool Follow(OpId id) {
+    const Op& op = model_.graph.ops[id];
+    const Rule& rule = model_.rule(id);
+    const auto factor = std::ranges::find_if(rule.factors, IsBatch);
+    const bool batched = factor != rule.factors.end();
+    for (int i = 0; i < rule.operands.size(); ++i) {
+      if (parts_.where[OperandTensor(op, i)] != (batched ? factor->parts[i] : std::nullopt)) {
+        return false;
+      }
+    }
+    if (model_.is_view[id]) return true;
+    std::vector<bool> late;
+    late.reserve(op.inputs.size());
+    for (const TensorId t : op.inputs) late.push_back(parts_.late[model_.value_of[t]]);
+    if (std::ranges::count(late, true) > 0) {
+      if (batched || !(applied_ || PassesSums(rule, late))) return false;
+      FollowLate(op, rule, late);
+      return true;
+    }
+    return !batched || factor->kind == FactorKind::kFree || Sum(op, rule, *factor);
+  }
+
+  void MarkAhead() {
+    std::vector<bool> needed(model_.values.size());
+    for (OpId id = model_.op_count() - 1; applied_ && id >= 0; --id) {
+      const Op& op = model_.graph.ops[id];
+      if (model_.is_view[id]) continue;
+      const int first = model_.value_of[op.outputs[0]];
+      const bool counts = parts_.summed[first] && model_.rule(id).traits.counts_rows;
+      parts_.runs_ahead[id] = std::ranges::any_of(op.outputs, [&](TensorId t) {
+        const int v = model_.value_of[t];
+        return needed[v] || (parts_.summed[v] && !parts_.late[v]);
+      });
+      for (size_t i = 0; i < op.inputs.size(); ++i) {
+        if (parts_.runs_ahead[id] || (counts && i > 0))
+          needed[model_.value_of[op.inputs[i]]] = true;
+      }
     }
   }
-  if (model.is_view[id]) return true;
-  std::vector<bool> summed;
-  summed.reserve(op.inputs.size());
-  for (const TensorId t : op.inputs) summed.push_back(parts.summed[model.value_of[t]]);
-  const bool reads_sums = std::ranges::count(summed, true) > 0;
-  if (reads_sums && (batched || !PassesSums(rule, summed))) return false;
-  if (batched && factor->kind != FactorKind::kFree) {
-    if (factor->kind != FactorKind::kSummed || rule.traits.addend >= 0) return false;
-    const auto learnt = [&](TensorId t) { return model.value(t).from_parameter; };
+
+ private:
+  bool Sum(const Op& op, const Rule& rule, const Factor& batch) {
+    // A lookup counts its table's rows through the whole batch.
+    if (batch.kind != FactorKind::kSummed || rule.traits.addend >= 0 ||
+        (applied_ && rule.traits.sparse_input >= 0)) {
+      return false;
+    }
+    const auto learnt = [&](TensorId t) { return model_.value(t).from_parameter; };
     if (rule.traits.counts_rows && std::any_of(op.inputs.begin() + 1, op.inputs.end(), learnt)) {
       return false;
     }
+    for (const TensorId t : op.outputs) {
+      const int v = model_.value_of[t];
+      if (parts_.where[t]) continue;
+      parts_.summed[v] = true;
+      parts_.late[v] = learnt(t) || !applied_;
+      returns_[v] = model_.values[v].gradient;
+    }
+    return true;
   }
-  for (const TensorId t : op.outputs) {
-    parts.summed[model.value_of[t]] = reads_sums || (batched && !parts.where[t]);
+
+  void FollowLate(const Op& op, const Rule& rule, const std::vector<bool>& late) {
+    bool returns = false, reads = false;
+    for (int i = 0; i < rule.input_count; ++i) {
+      const int v = model_.value_of[op.inputs[i]];
+      if (!rule.operands[i].gradient || !returns_[v]) continue;
+      returns = true;
+      reads |= parts_.reads_totals[v];
+    }
+    for (const TensorId t : op.outputs) {
+      const int v = model_.value_of[t];
+      parts_.late[v] = true;
+      returns_[v] = returns && model_.values[v].gradient;
+      parts_.reads_totals[v] = applied_ && returns_[v] && (reads || !IsAffine(op, rule, late));
+    }
   }
-  return true;
-}
+
+  const Model& model_;
+  BatchParts& parts_;
+  bool applied_;
+  std::vector<bool> returns_;  // By value: its gradient goes on to a total.
+};
 
 // A lookup across the batch in the data itself, such as an exporter's way to spread an attention
 // mask. It needs no parameter, so whoever feeds the micro-batches can do it beforehand; our own
@@ -121,7 +206,10 @@ absl::StatusOr<BatchParts> SeparateSamples(const Model& model) {
   const Graph& graph = model.graph;
   if (graph.holds_backward) return BadInput("the graph holds its own optimizer step");
   BatchParts parts{.where = std::vector<std::optional<Part>>(graph.tensors.size()),
-                   .summed = std::vector<bool>(model.values.size())};
+                   .summed = std::vector<bool>(model.values.size()),
+                   .late = std::vector<bool>(model.values.size()),
+                   .reads_totals = std::vector<bool>(model.values.size()),
+                   .runs_ahead = std::vector<bool>(model.op_count())};
   for (TensorId t = 0; t < graph.tensors.size(); ++t) {
     const Tensor& tensor = graph.tensors[t];
     if (model.value_of[t] == kNone) continue;
@@ -138,16 +226,20 @@ absl::StatusOr<BatchParts> SeparateSamples(const Model& model) {
     parts.where[t] = batch->part;
     parts.size = batch->part.Size(tensor.type.shape);
   }
+  SumFollower sums(model, parts);
   for (OpId op = 0; op < model.op_count(); ++op) {
     if (LooksUpData(model, op, parts)) continue;
     const auto batches = std::ranges::count_if(model.rule(op).factors, IsBatch);
-    if (batches > 1 || !Follow(model, op, parts)) {
+    if (batches > 1 || !sums.Follow(op)) {
       return BadInput("operator ", Quote(graph.ops[op].name), " needs the whole batch at once");
     }
   }
+  sums.MarkAhead();
   for (const TensorId output : graph.outputs) {
     const int v = model.value_of[output];
-    if (parts.size > 1 && model.values[v].gradient && !parts.where[output] && !parts.summed[v]) {
+    parts.needs_totals |= parts.reads_totals[v] && model.IsLoss(output);
+    if (!graph.outputs_like_inputs && parts.size > 1 && model.values[v].gradient &&
+        !parts.where[output] && !parts.late[v]) {
       return BadInput("output ", Quote(graph.tensors[output].name),
                       " does not depend on the batch");
     }
@@ -157,7 +249,9 @@ absl::StatusOr<BatchParts> SeparateSamples(const Model& model) {
 
 Model MicroBatchOf(Model model, const BatchParts& parts, int64_t count) {
   if (count == 1) return model;
-  model.micro_batches = count;
+  model.micro_batches = model.batch_parts = count;
+  model.runs_ahead = parts.runs_ahead;
+  model.needs_totals = parts.needs_totals;
   for (OpId op = 0; op < model.op_count(); ++op) {
     if (!LooksUpData(model, op, parts)) continue;
     const TensorId table = model.graph.ops[op].inputs[0];

@@ -77,6 +77,11 @@ struct Model {
   std::vector<Block> blocks;  // At least one.
   std::vector<int> block_of;  // By operator, and last for the graph's outputs.
   int64_t micro_batches = 1;  // A step runs the graph this many times.
+  int64_t batch_parts = 1;    // The batch has so many; a replica runs only some of them.
+  // As in BatchParts, if the batch has several parts.
+  std::vector<bool> runs_ahead;
+  bool needs_totals = false;
+  bool gathers_results = false;  // Every rank is given the results of the whole batch.
 
   std::vector<std::string> unknown_types;
   Warnings warnings;  // Those that its file came with.

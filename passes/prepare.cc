@@ -39,6 +39,7 @@ absl::StatusOr<Model> Prepare(const GraphSource& source, const ModelOptions& opt
                     " layers of multi-token prediction; only a config.json can be given more");
   }
   Model model{.training = !options.inference && !source.holds_backward,
+              .gathers_results = options.gathers_results,
               .warnings = source.warnings};
   SW_ASSIGN_OR_RETURN(const Dimensions dims,
                       Dimensions::Bind(source, options.dimensions, model.caveats));

@@ -26,6 +26,7 @@ struct ModelOptions {
   FineTuning fine_tuning;
   int mtp = 0;  // Unless it is 0, the graph must hold so many layers of multi-token prediction.
   bool stated_routing = false;  // The job says how evenly tokens spread over experts.
+  bool gathers_results = false;
 };
 
 // Checks a graph and runs every pass on it. What comes out is valid.

@@ -210,21 +210,27 @@ absl::StatusOr<EvaluatedSharding> Recovered(const Workload& workload, EvaluatedS
 
 }  // namespace
 
-absl::StatusOr<EvaluatedSharding> CarryOver(const EvaluatedSharding& plan, const Workload& workload,
-                                            bool recover) {
-  const Model& from = *plan.model;
-  const int64_t batch = from.Batch() * from.micro_batches;
+absl::StatusOr<std::shared_ptr<const Model>> CarryBlocks(const Model& from,
+                                                         const Workload& workload) {
+  const int64_t batch = from.Batch() * from.batch_parts;
   if (batch != workload.job().model.Batch()) {
     return BadInput("it is for a batch of ", batch, ", but the model was captured at ",
                     workload.job().model.Batch());
   }
-  SW_RETURN_IF_ERROR(workload.CheckMicroBatches(from.micro_batches));
-  const auto model = std::make_shared<Model>(*workload.MicroModel(from.micro_batches));
+  SW_RETURN_IF_ERROR(workload.CheckMicroBatches(from.batch_parts));
+  const auto model = std::make_shared<Model>(*workload.MicroModel(from.batch_parts));
+  model->micro_batches = from.micro_batches;
   const Correspondence pairs(from, *model);
   SW_RETURN_IF_ERROR(CheckSameParameters(from, *model, pairs));
   SW_ASSIGN_OR_RETURN(std::vector<Block> blocks, pairs.Blocks());
   SetBlocks(*model, std::move(blocks));
+  return model;
+}
 
+absl::StatusOr<EvaluatedSharding> CarryOver(const EvaluatedSharding& plan, const Workload& workload,
+                                            bool recover) {
+  SW_ASSIGN_OR_RETURN(const std::shared_ptr<const Model> model, CarryBlocks(*plan.model, workload));
+  const Correspondence pairs(*plan.model, *model);
   const Carrier carrier(plan, *model, pairs);
   std::optional<EvaluatedSharding> best;
   for (const Relayout relayout :

@@ -14,4 +14,8 @@ namespace shardwright {
 absl::StatusOr<EvaluatedSharding> CarryOver(const EvaluatedSharding& plan, const Workload& workload,
                                             bool recover);
 
+// The workload's model in micro-batches like `from`, and cut into the same blocks.
+absl::StatusOr<std::shared_ptr<const Model>> CarryBlocks(const Model& from,
+                                                         const Workload& workload);
+
 }  // namespace shardwright

@@ -55,6 +55,9 @@ void BlockTimer::RunOperator(OpId op, const CompOpCost& cost, bool backward, boo
   const std::vector<TensorId>& inputs = model.graph.ops[op].inputs;
   const Kernel kernel = model.rule(op).traits.kernel;
   Compute(pass.compute_seconds, false, pass.kernels);
+  if (!backward && !recomputing_ && !model.runs_ahead.empty() && model.runs_ahead[op]) {
+    Compute(pass.compute_seconds, false, pass.kernels);
+  }
   if (kernel == Kernel::kMatmul) tensor_parallel_.room += pass.compute_seconds;
   if (kernel == Kernel::kExperts) {
     Pass().AddLaunches(runtime.routing_seconds * runtime.HostShare(), false);

@@ -166,6 +166,11 @@ class PerStepWorkWriter {
       const double wider = std::max(0.0, 1.0 * DTypeBytes(DType::kF32) / DTypeBytes(dtype) - 1);
       per_step.resident[kOptimizerState] = wider * OptimizerShardBytes(v);
     }
+    if (!value.gradient && model_.tensor(value).weight() && !value.uses.empty()) {
+      per_step.update_seconds =
+          RelayoutCost(job_, model_.tensor(value), own.optimizer, topology_).seconds *
+          static_cast<double>(model_.micro_batches);
+    }
     if (!value.gradient) return per_step;
     const double share = OptimizerShardBytes(v);
     const OptimizerCost optimizer(job_, model_.tensor(value), own.optimizer, topology_, offload);
@@ -311,12 +316,14 @@ std::vector<ParameterWork> ListParameterWork(const Job& job, const MeshTopology&
       writer.AddParameter(v, work);
     }
   }
+  work.back().per_step.update_collectives.between_nodes += ResultSeconds(job, sharding, topology);
   return work;
 }
 
 double CommonBytes(const Job& job, const Sharding& sharding, const ReshardingGraph& reshardings) {
   const Model& model = job.model;
-  double bytes = OutputBytes(model, sharding);
+  double bytes = OutputBytes(model, sharding) + ResultBytes(model, sharding) +
+                 FrozenRelayoutBytes(job, sharding);
   for (int v = 0; v < model.values.size(); ++v) {
     if (model.values[v].producer != kNone) continue;
     const Tensor& tensor = model.tensor(model.values[v]);

@@ -88,8 +88,8 @@ bool RegathersHeld(const Model& model, const Sharding& sharding, int v) {
 bool RunsForwardTwice(const Model& model, const Pipeline& pipeline) {
   const auto is_loss = [&](TensorId t) { return model.IsLoss(t); };
   return model.training && model.graph.outputs_like_inputs &&
-         (model.micro_batches > 1 || pipeline.ranks > 1) &&
-         std::ranges::none_of(model.graph.outputs, is_loss);
+         (model.micro_batches > 1 || model.batch_parts > 1 || pipeline.ranks > 1) &&
+         (model.needs_totals || std::ranges::none_of(model.graph.outputs, is_loss));
 }
 
 std::optional<BoundaryTensor> BoundaryTensorAt(const Model& model, const Sharding& sharding, int v,

@@ -83,8 +83,8 @@ std::optional<Layout> UseLayout(const Model& model, const Sharding& sharding, co
 // result that several blocks read, since they may lie on different stages.
 bool RegathersHeld(const Model& model, const Sharding& sharding, int v);
 
-// Whether each micro-batch runs forward once more: a trainer works out its loss from the outputs of
-// the whole batch, and no backward pass can start before that.
+// Whether each micro-batch runs forward once more, since no backward pass can start without the
+// whole batch: a trainer works out its loss from the outputs, or the loss needs totals.
 bool RunsForwardTwice(const Model& model, const Pipeline& pipeline);
 
 // A result on its way into a block from an earlier one.

@@ -135,8 +135,17 @@ void AddBatches(const Model& whole, const BatchParts& parts, v1::Schedule& sched
     out.set_outer(part->outer);
     out.set_inner(part->inner);
   }
+  for (TensorId t = 0; t < whole.graph.tensors.size(); ++t) {
+    const int v = whole.value_of[t];
+    if (v == kNone) continue;
+    const std::string& name = whole.graph.tensors[t].name;
+    if (parts.summed[v] && whole.values[v].tensor == t) schedule.add_totals(name);
+    if (parts.late[v]) schedule.add_late_values(name);
+  }
   for (const TensorId t : whole.graph.outputs) {
-    if (parts.summed[whole.value_of[t]]) schedule.add_summed_outputs(whole.graph.tensors[t].name);
+    const int v = whole.value_of[t];
+    if (parts.late[v]) schedule.add_summed_outputs(whole.graph.tensors[t].name);
+    if (parts.reads_totals[v]) schedule.add_nonlinear_outputs(whole.graph.tensors[t].name);
   }
 }
 
@@ -156,7 +165,9 @@ void AddPasses(const Pipeline& pipeline, int64_t micro_batches, v1::Schedule& sc
 absl::StatusOr<v1::Schedule> ToSchedule(const v1::Plan& plan, const Job& job, const Model& micro,
                                         const Sharding& sharding) {
   SW_RETURN_IF_ERROR(CheckRunnable(job, plan));
-  SW_RETURN_IF_ERROR(Evaluate(job.With(micro), sharding).status());
+  if (plan.allocation().groups().empty()) {
+    SW_RETURN_IF_ERROR(Evaluate(job.With(micro), sharding).status());
+  }
   const MeshTopology topology(job.cluster, sharding.mesh);
   ReshardingCache paths(micro, topology, sharding.direct_routes);
   SW_ASSIGN_OR_RETURN(const ReshardingGraph reshardings,
@@ -170,7 +181,10 @@ absl::StatusOr<v1::Schedule> ToSchedule(const v1::Plan& plan, const Job& job, co
     const double saved = std::max(trace.held[MemoryKind::kActivations], 1.0);
     schedule.add_offloaded_shares(trace.offloaded_bytes / saved);
   }
-  if (micro.micro_batches == 1) return schedule;
+  schedule.set_batch_parts(micro.batch_parts);
+  schedule.set_peak_memory_bytes(plan.cost().peak_memory_bytes());
+  schedule.set_memory_limit_bytes(plan.cost().memory_limit_bytes());
+  if (micro.batch_parts == 1) return schedule;
   SW_ASSIGN_OR_RETURN(const BatchParts parts, SeparateSamples(job.model));
   AddBatches(job.model, parts, schedule);
   return schedule;

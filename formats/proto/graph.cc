@@ -149,6 +149,10 @@ absl::StatusOr<ModelOptions> ModelOptionsFromProto(const v1::JobOptions& options
                       .mtp = options.mtp()};
   SW_ASSIGN_OR_RETURN(result.fine_tuning, FineTuningOf(options));
   result.stated_routing = options.expert_imbalance() > 0;
+  result.gathers_results = options.feed() == "batch";
+  if (!options.feed().empty() && !result.gathers_results && options.feed() != "rows") {
+    return BadInput("--feed is ", Quote(options.feed()), "; use rows or batch");
+  }
   if (options.dtype().empty()) return result;
   const absl::StatusOr<DType> dtype =
       RecipeOf(options.dtype()) == Recipe::kWide ? ParseDType(options.dtype()) : DType::kBF16;

@@ -11,6 +11,7 @@
 #include "formats/proto/runnable.h"
 #include "formats/text/plan_settings.h"
 #include "formats/text/warnings.h"
+#include "passes/micro_batch.h"
 #include "strategy/space/layout_spec.h"
 
 namespace shardwright {
@@ -238,6 +239,11 @@ void AddJob(const PreparedJob& job, const v1::Graph& graph, const v1::JobOptions
   *plan.mutable_capture() = graph.capture();
   const bool staged = plan.micro_batches() > 1 || plan.has_pipeline();
   if (staged && RunsForwardTwice(job.model, {.ranks = 2})) plan.add_warnings(kForwardTwiceWarning);
+  if (plan.micro_batches() > 1 && SeparateSamples(job.model).value_or(BatchParts{}).needs_totals) {
+    plan.add_warnings(
+        "the loss is not linear in its sums over the batch, so the micro-batches run forward once "
+        "more to find them; the step time includes that");
+  }
 }
 
 }  // namespace shardwright

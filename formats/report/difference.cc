@@ -100,6 +100,7 @@ std::vector<std::pair<std::string, std::string>> SettingsOf(const v1::Plan& plan
           {"expert imbalance", absl::StrCat(std::max(options.expert_imbalance(), 1.0))},
           {"mode", options.inference() ? "inference"
                                        : "training with " + OptimizerName(options.optimizer())},
+          {"feed", or_else(options.feed(), "rows")},
           {"fine-tuning", or_else(DescribeFineTuning(options), "none")},
           {"multi-token prediction", absl::StrCat(options.mtp())},
           {"overlap", DescribeOverlap(execution.overlap)},

@@ -126,9 +126,14 @@ absl::Status ScatterElements(OpBuilder& op) {
   SW_ASSIGN_OR_RETURN(const int axis, op.Axis(0, op.rank(0)));
   const Dims dims = op.Input(0);
   op.Set(dims[axis], FactorKind::kWhole);
+  SW_RETURN_IF_ERROR(op.NeedRank(1, op.rank(0), op.rank(0)));
+  SW_RETURN_IF_ERROR(op.NeedRank(2, op.rank(0), op.rank(0)));
+  // Updates that are added to zeros, as a histogram's are, can be split among partial sums.
+  const bool sums = op.Int("adds_to_zeros", 0) != 0;
+  Dims updates = dims;
+  if (sums) updates[axis] = op.NewDim(op.shape(1)[axis], FactorKind::kSummed);
   for (const int input : {1, 2}) {
-    SW_RETURN_IF_ERROR(op.NeedRank(input, op.rank(0), op.rank(0)));
-    SW_RETURN_IF_ERROR(BindAlike(op, dims, axis, input));
+    SW_RETURN_IF_ERROR(sums ? op.Bind(input, updates) : BindAlike(op, dims, axis, input));
   }
   op.IgnoreAttributes();
   op.traits().saves = Saves::kSelectors;

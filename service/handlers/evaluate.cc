@@ -45,14 +45,59 @@ v1::JobOptions OptionsForModule(const v1::Plan& plan, const v1::JobOptions& give
   return WithDefaultsOf(module, given);
 }
 
+// Each group keeps its conventional layout, and each block its stage and its recomputation.
+absl::StatusOr<AllocatedPlan> CarryGroups(const Job& job, ClusterParts parts,
+                                          const SavedPlan& saved) {
+  if (saved.prepared.Parts().size() != parts.size()) {
+    return BadInput("its groups of devices are those of another cluster");
+  }
+  SW_RETURN_IF_ERROR(CheckDevices(parts, saved.allocation.devices));
+  std::vector<PlannedGroup> groups = saved.allocation.groups;
+  for (auto& [group, spec, evaluation] : groups) {
+    const Workload workload(job.On(parts[group.devices.part].cluster));
+    SW_ASSIGN_OR_RETURN(group.model, CarryBlocks(*group.model, workload));
+    const Staging staging = group.sharding.staging;
+    spec.fsdp2 = workload.job().cluster.runtime.fsdp2;
+    group.sharding = GroupSharding(*group.model, spec, staging.pipeline.ranks > 1);
+    group.sharding.staging = staging;
+  }
+  return EvaluateGroupedPlan(parts, job.optimizer, saved.allocation.grouping, std::move(groups));
+}
+
+// The groups that are too full recompute more, a level at a time.
+absl::StatusOr<AllocatedPlan> RecoverGroups(const Job& job, ClusterParts parts,
+                                            AllocatedPlan plan) {
+  for (const Recompute level : {Recompute::kSelective, Recompute::kFull}) {
+    if (plan.plan.evaluation.fits || !job.model.training) break;
+    const bool chained = plan.allocation.grouping == Grouping::kStages;
+    std::vector<PlannedGroup> groups = plan.allocation.groups;
+    for (size_t g = 0; g < groups.size(); ++g) {
+      const PlannedGroup& full = plan.allocation.groups[g];
+      const Staging& staging = full.group.sharding.staging;
+      for (size_t b = 0; b < staging.stage_of.size(); ++b) {
+        const double bytes = full.evaluation.stages[staging.stage_of[b]].peak_bytes;
+        if (bytes <= parts[full.group.devices.part].memory_limit_bytes) continue;
+        for (size_t other = 0; other < groups.size(); ++other) {
+          Recompute& own = groups[other].group.sharding.staging.recompute[b];
+          if ((chained || other == g) && own != Recompute::kFull) own = level;
+        }
+      }
+    }
+    SW_ASSIGN_OR_RETURN(plan, EvaluateGroupedPlan(parts, job.optimizer, plan.allocation.grouping,
+                                                  std::move(groups)));
+  }
+  return plan;
+}
+
 // A plan that fits the job's memory is kept within it, if that can be done.
 absl::StatusOr<AllocatedPlan> CarrySaved(const Job& whole, ClusterParts parts,
                                          const v1::Plan& plan) {
-  if (!plan.allocation().groups().empty()) {
-    return BadInput("Plan.apply cannot run groups of devices with their own meshes; plan with ",
-                    "--fix groups=none");
-  }
   SW_ASSIGN_OR_RETURN(const auto saved, SavedPlan::Open(plan));
+  if (!plan.allocation().groups().empty()) {
+    SW_ASSIGN_OR_RETURN(AllocatedPlan carried, CarryGroups(whole, parts, *saved));
+    if (!saved->evaluated.evaluation.fits) return carried;
+    return RecoverGroups(whole, parts, std::move(carried));
+  }
   SW_ASSIGN_OR_RETURN(DeviceAllocation allocation, DevicesFromProto(parts, plan));
   const Job job = allocation.Narrow(whole);
   SW_RETURN_IF_ERROR(StageMeshFromProto(plan, job.cluster.devices()).status());

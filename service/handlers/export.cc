@@ -52,6 +52,26 @@ absl::StatusOr<v1::ExportResponse> ExportStrategyFile(const v1::Plan& plan) {
   return response;
 }
 
+absl::StatusOr<v1::Schedule> ScheduleOf(const SavedPlan& saved) {
+  const Job job = saved.prepared.job();
+  if (saved.allocation.groups.empty()) {
+    return ToSchedule(saved.plan, saved.allocation.Narrow(job), *saved.evaluated.model,
+                      saved.evaluated.sharding);
+  }
+  const std::vector<ClusterPart> parts = saved.prepared.Parts();
+  v1::Schedule all;
+  for (const auto& [group, spec, evaluation] : saved.allocation.groups) {
+    const auto [part, first, count] = group.devices;
+    const Cluster cluster = SubCluster(parts[part].cluster, first, count);
+    v1::Schedule& own = *all.add_groups();
+    SW_ASSIGN_OR_RETURN(own, ToSchedule(saved.plan, job.On(cluster), *group.model, group.sharding));
+    own.set_peak_memory_bytes(static_cast<int64_t>(evaluation.peak.total()));
+    own.set_memory_limit_bytes(static_cast<int64_t>(parts[part].memory_limit_bytes));
+    all.set_format_version(own.format_version());
+  }
+  return all;
+}
+
 // The formats that repeat what the plan itself says.
 absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& request,
                                                  std::string_view format) {
@@ -86,10 +106,7 @@ absl::StatusOr<v1::ExportResponse> ExportOpened(const v1::ExportRequest& request
   if (format == "trace") return ExportTrace(saved);
   if (format == "dot") return Plainly(ToDot(saved.plan));
   if (format == "inputs") return Respond<v1::Capture>(ToInputs(saved.prepared.model));
-  if (format == "schedule") {
-    return Respond(ToSchedule(saved.plan, saved.allocation.Narrow(saved.prepared.job()),
-                              *saved.evaluated.model, saved.evaluated.sharding));
-  }
+  if (format == "schedule") return Respond(ScheduleOf(saved));
   return ExportAsSaved(request, format);
 }
 

@@ -238,7 +238,13 @@ class Builder {
              (1 - offloaded) * OptimizerCost(job_, tensor, layout, topology_, {}).state_bytes +
              RelayoutCost(job_, tensor, layout, topology_).bytes;
     };
-    Option option{trained ? OfLayouts(v, side, -1, updating) : Zero()};
+    const auto copying = [&](const Layout& layout) {
+      return RelayoutCost(job_, tensor, layout, topology_).seconds;
+    };
+    const bool copied = tensor.weight() && RunsAsModule(job_) && !model_.values[v].uses.empty();
+    Option option{trained  ? OfLayouts(v, side, -1, updating)
+                  : copied ? OfLayouts(v, side, std::numeric_limits<int64_t>::min(), copying)
+                           : Zero()};
     surrogate_.HoldAlways(
         option, trained ? OfLayouts(v, side, -2, resident) : OfBytes(v, side, 0, std::identity()),
         tensor.role == Role::kParameter,

@@ -77,6 +77,23 @@ TEST(MicroBatches, AreRefusedWhereSamplesMeet) {
       IsBadInput("'p' needs the whole batch"));
 }
 
+TEST(MicroBatches, OfAModuleMayEndInAnyFunctionOfSums) {
+  Net net;
+  net.source.outputs_like_inputs = true;
+  net.Input("x", {8, 4}).Parameter("w", {4, 4}).Op("h", "matmul", {"x", "w"});
+  net.Op("count", "reduce_sum", {"x"}).Op("sum", "reduce_sum", {"h"});
+  const auto runs_twice = [](Net own) {
+    const Model whole = Must(own.Build());
+    return RunsForwardTwice(MicroBatchOf(whole, Must(SeparateSamples(whole)), 2), {});
+  };
+  EXPECT_FALSE(runs_twice(Net(net).Op("loss", "div", {"sum", "count"})));
+  EXPECT_TRUE(runs_twice(Net(net).Op("loss", "div", {"count", "sum"})));
+  EXPECT_TRUE(runs_twice(Net(net).Op("loss", "mul", {"sum", "sum"})));
+  EXPECT_FALSE(runs_twice(Net(net).Op("y", "div", {"h", "count"}).Op("loss", "reduce_sum", {"y"})));
+  EXPECT_THAT(SeparateSamples(Must(net.Op("y", "div", {"h", "sum"}).Build())),
+              IsBadInput("'y' needs the whole batch"));
+}
+
 TEST(FoldedModels, HaveTheTracesOfTheWholeModel) {
   const Cluster cluster = ShortCluster("4x8xH100");
   std::array models = {

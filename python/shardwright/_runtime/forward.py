@@ -111,8 +111,8 @@ class ShardedForward:
     @property
     def code(self) -> str:
         program = self._variants[-1].current().variant.program
-        graphs = [*program.stages.values(), *program.reruns, program.counting]
-        return "".join(graph.code for graph in graphs if graph)
+        graphs = [*program.stages.values(), *program.reruns, *program.prelude]
+        return "".join(graph.code for graph in graphs)
 
     @property
     def factory(self) -> VariantFactory:

@@ -3,13 +3,16 @@ rank's samples of all micro-batches are one run of the whole batch."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwright._capture.ir import Value
 from shardwright._spmd.layout import Layout, Shape, Split
+
+if TYPE_CHECKING:
+    from shardwright._runtime.totals import Totals
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class MicroBatch:
     counts: Mapping[int, Tensor] = field(default_factory=dict)
     # If its backward pass through this stage is split: where the second part starts. See deferral.
     cuts: list[Tensor] | None = None
+    totals: "Totals | None" = None
+    settles: bool = True  # It is the one that has the gradients of what has no batch.
 
 
 class BatchPart(NamedTuple):
@@ -54,7 +59,8 @@ class Batching:
 
     def __init__(self, schedule: Mapping[str, Any]) -> None:
         self.count = max(int(schedule["micro_batches"]), 1)
-        self._summed = set(schedule["summed_outputs"])
+        self.totals, self.late = set(schedule["totals"]), set(schedule["late_values"])
+        self.nonlinear = set(schedule["nonlinear_outputs"])
         self._parts = {
             name: BatchPart(own["dim"], int(own["outer"]), int(own["inner"]), self.count)
             for name, own in schedule["batches"].items()
@@ -83,23 +89,25 @@ class Batching:
         return replace(layout, shape=value.shape, placements=placements)
 
     def join(self, value: Value, joined: Tensor | None, index: int, part: Tensor) -> Tensor:
-        """Adds one micro-batch's output to those before it."""
-        if where := self.where(value):
-            joined = where.room_for(part) if joined is None else joined
-            where.put(joined, index, part)
-            return joined
-        if value.name not in self._summed:
-            return part if joined is None else joined
-        wide = torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else None
-        total = part.to(wide or part.dtype) + (0 if joined is None else joined)
-        return total.to(part.dtype) if index + 1 == self.count else total
+        """Adds one micro-batch's output to those before it. Without the batch, the last is right."""
+        where = self.where(value)
+        if where is None:
+            return part
+        joined = where.room_for(part) if joined is None else joined
+        where.put(joined, index, part)
+        return joined
+
+    def settles(self, index: int) -> bool:
+        return index + 1 == self.count
 
     def gradients(
         self, values: Sequence[Value], whole: Sequence[Tensor | None], index: int
     ) -> list[Tensor | None]:
         """One micro-batch's share of the gradients of some outputs."""
-        wheres = map(self.where, values)
-        return [
-            where.take(x, index) if where and x is not None else x
-            for where, x in zip(wheres, whole, strict=True)
-        ]
+
+        def share(value: Value, x: Tensor) -> Tensor:
+            if where := self.where(value):
+                return where.take(x, index)
+            return x if value.name in self.late or self.settles(index) else torch.zeros_like(x)
+
+        return [None if x is None else share(own, x) for own, x in zip(values, whole, strict=True)]

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from shardwright._capture.ir import Value
-from shardwright._runtime import deferral, offload, recompute, regather
-from shardwright._runtime.kernels.loss import CrossEntropy
+from shardwright._runtime import deferral, offload, recompute, regather, totals
 from shardwright._runtime.op_context import Site, Writer
 from shardwright._runtime.operand_resharding import Copy, Fields, Prefetch, RankPlan, Reader
 from shardwright._spmd import async_resharding
@@ -26,7 +25,7 @@ class Program:
     # By this rank's stages. The last of all returns the outputs and the new buffers, and any other
     # what the next is given.
     stages: dict[int, fx.GraphModule]
-    counting: fx.GraphModule | None  # Returns one micro-batch's part of MicroBatch.counts.
+    prelude: Sequence[fx.GraphModule]  # Each runs for all micro-batches, and adds up totals.
     reruns: Sequence[fx.GraphModule]
     tensors: Sequence[str | Tensor]  # Each a table, or the name of a parameter, buffer or input.
     endings: Sequence[Layout]  # Of the outputs, for the whole batch.
@@ -130,11 +129,14 @@ class _Graph:
             nodes.append(copy.node if copy else node)
             saved += [copy] if copy and read["saved"] else []
 
+        nodes = totals.operands(self._rank_plan, self, numbered[1], nodes)
+
         def run() -> fx.Node | list[fx.Node]:
             result = op.kernel(self.site(*numbered), *nodes)
             return [result] if len(op.outputs) == 1 else result
 
         self._noting(saved, op.outputs, run, later)
+        totals.substitute(self._rank_plan, self, numbered[1])
         return saved
 
     def rerun(
@@ -254,33 +256,6 @@ def _write_stage(rank_plan: RankPlan, graph: _Graph, index: int, own: Sequence[N
     return ends, [ended.get(x) or reader.source(x) for x in rank_plan.captured.new_buffers.values()]
 
 
-def _write_counting(
-    rank_plan: RankPlan, graph: _Graph, own: Sequence[Numbered]
-) -> dict[int, fx.Node]:
-    """The labels depend on no parameter, so any stage can work them out for itself."""
-    losses = {}
-    for number, planned in own:
-        op = rank_plan.ops[planned["name"]]
-        is_mean = isinstance(op.kernel, CrossEntropy) and op.kernel.loss.reduction == "mean"
-        if is_mean and rank_plan.batching.where(op.inputs[0]):
-            losses[number] = op.kernel
-    operators = list(enumerate(rank_plan.schedule["operators"]))
-    needed = {read["value"] for n in losses for read in operators[n][1]["inputs"][1:]}
-    before = []
-    for number, planned in reversed(operators):
-        if any(value.name in needed for value in rank_plan.ops[planned["name"]].outputs):
-            needed |= {read["value"] for read in planned["inputs"]}
-            before.append((number, planned))
-    for numbered in reversed(before):
-        graph.operator(numbered)
-    counts = {}
-    for number, kernel in losses.items():
-        assert isinstance(kernel, CrossEntropy)
-        labels = [graph.reader.read(read).node for read in operators[number][1]["inputs"][1:]]
-        counts[number] = kernel.count(graph.site(*operators[number]), *labels)
-    return counts
-
-
 def generate(rank_plan: RankPlan, dropout: bool) -> Program:
     schedule, rank = rank_plan.schedule, rank_plan.rank
     first = Writer(rank, dropout)
@@ -301,10 +276,11 @@ def generate(rank_plan: RankPlan, dropout: bool) -> Program:
             stages[index] = graph.finish(_write_stage(rank_plan, graph, index, own))
             operators += own
             eager |= graph.writer.eager
-        counts = _write_counting(rank_plan, _Graph(rank_plan, first, reruns), operators)
+        prelude = totals.write_prelude(
+            rank_plan, lambda: _Graph(rank_plan, Writer(rank, dropout, like=first), []), operators
+        )
     pairs = zip(rank_plan.captured.outputs, schedule["outputs"], strict=True)
     endings = [
         rank_plan.batching.whole_layout(x, rank_plan.layout(x, r["layout"])) for x, r in pairs
     ]
-    counting = first.finish(counts) if counts else None
-    return Program(stages, counting, reruns, first.tensors, endings, eager)
+    return Program(stages, prelude, reruns, first.tensors, endings, eager)

@@ -1,15 +1,11 @@
 """A step of several micro-batches or stages, as one node of autograd.
 
-A micro-batch's backward pass cannot wait for the whole batch's loss. So the forward call runs both
-passes for the module's own loss, and keeps the gradients until `backward` asks for them. If the
-caller's loss turns out to be another, the step runs again with the gradients of that.
-
-Scaling the kept gradients would come too late for fp16, in which they may have underflowed. There
-the passes run at the power of two below the last step's scale, and again if this step's is another.
+A micro-batch's backward pass cannot wait for the whole batch's loss. So the forward call guesses
+the gradients of its outputs, runs both passes, and keeps the parameters' gradients until `backward`
+asks for them. If there is no guess, or it was wrong, the step runs again inside `backward`.
 """
 
 import itertools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,15 +17,18 @@ from torch.distributed.tensor import DTensor
 
 from shardwright._runtime import deferral, regather
 from shardwright._runtime.accumulation import Reductions, WorkingCopy
+from shardwright._runtime.loss_weights import LossWeights, Weights
 from shardwright._runtime.micro_batches import MicroBatch
 from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.pipeline import Arrival, Pipeline
 from shardwright._runtime.program import Program
+from shardwright._runtime.totals import Totals
 from shardwright._spmd import dtensors
 from shardwright._spmd.resharding import refuse_second_derivatives
 
 Gradients = Sequence[Tensor | None]
 _SEEDS_APART = 1 << 40  # Of two micro-batches; those of two steps are 1 apart.
+_MOST_PACKED_BYTES = 1 << 16  # Of a result that shares its broadcast with others.
 
 
 class Staged:
@@ -41,14 +40,11 @@ class Staged:
         captured, schedule, rank = rank_plan.captured, rank_plan.schedule, rank_plan.rank
         self.arrivals = [[self._arrival(x) for x in own["arrivals"]] for own in schedule["stages"]]
         self.pipeline = Pipeline(self.arrivals, schedule, rank) if rank.pipeline else None
-        trained = [x for x in dict.fromkeys(captured.returned) if x.trained]
-        loss = captured.loss or (trained[0] if len(trained) == 1 else None)
-        is_loss = loss in trained and loss is not None and loss.numel() == 1
-        self.loss = captured.outputs.index(loss) if loss and is_loss else None
-        self.has_fp16 = any(
-            x.trained and x.dtype == torch.float16 for x in rank_plan.values.values()
+        numbers = [x for x in (captured.loss, *captured.returned) if x and x.numel() == 1]
+        self.loss_weights = LossWeights(
+            next((captured.outputs.index(x) for x in numbers if x.trained), None),
+            any(x.trained and x.dtype == torch.float16 for x in rank_plan.values.values()),
         )
-        self.scale = 1.0  # At which the forward call runs the backward passes.
         self.parameters = [x.name for x in captured.parameters]
         self._reached: dict[tuple[bool, ...], set[str]] = {}
         # By parameter: the stages of this rank that read it, and the first block that does.
@@ -93,9 +89,14 @@ class _Run:
     """Once through all micro-batches; backward too, if given the outputs' gradients."""
 
     def __init__(
-        self, staged: Staged, seed: Tensor, tensors: Sequence[Tensor], gradients: Gradients | None
+        self,
+        staged: Staged,
+        seed: Tensor,
+        tensors: Sequence[Tensor],
+        totals: Totals,
+        gradients: Gradients | None,
     ) -> None:
-        self._staged, self._seed, self._gradients = staged, seed, gradients
+        self._staged, self._seed, self._totals, self._gradients = staged, seed, totals, gradients
         self._rank_plan, self._program = staged.rank_plan, staged.program
         self.training = gradients is not None
         self._reductions = Reductions(self._rank_plan.schedule["overlap"])
@@ -110,7 +111,7 @@ class _Run:
             for name, x in zip(self._program.tensors, self._tensors, strict=True)
             if isinstance(x, WorkingCopy)
         ]
-        self._counts: dict[int, Tensor] = {}
+        self._joins = False  # The results of the micro-batches.
         self._waiting: dict[tuple[int, int], tuple[list[Tensor], list[GradientEdge | None]]] = {}
         self._cuts: dict[tuple[int, int], list[Tensor]] = {}  # Of the passes that are split.
         self._unfinished = set(self._program.stages)  # Their weights have gradients to come.
@@ -138,7 +139,8 @@ class _Run:
         training: bool,
         cuts: list[Tensor] | None = None,
     ) -> Any:
-        seed, micro_batch = self._seed + index * _SEEDS_APART, MicroBatch(index, self._counts, cuts)
+        seed, settles = self._seed + index * _SEEDS_APART, self._rank_plan.batching.settles(index)
+        micro_batch = MicroBatch(index, self._totals.known, cuts, self._totals, settles)
         with torch.set_grad_enabled(training), regather.SavedTensorHooks() as hooks:
             return code.forward(seed, hooks, self._tensors, micro_batch, given)
 
@@ -156,13 +158,11 @@ class _Run:
             returning = [x for x, own in pairs if own.gradient]
         else:
             (returning, buffers), results = results, []
-            for i, (value, x) in enumerate(
-                zip(self._rank_plan.captured.outputs, returning, strict=True)
-            ):
-                self._ends[i] = self._rank_plan.batching.join(
-                    value, self._ends[i], index, x.detach()
-                )
-            self._buffers = [x.detach() for x in buffers]
+            if self._joins:
+                outputs, join = self._rank_plan.captured.outputs, self._rank_plan.batching.join
+                ends = zip(outputs, self._ends, returning, strict=True)
+                self._ends = [join(value, joined, index, x.detach()) for value, joined, x in ends]
+                self._buffers = [x.detach() for x in buffers]
         if self.training:  # Unlike a result, its edge holds no memory.
             edges = [get_gradient_edge(y) if y.requires_grad else None for y in returning]
             self._waiting[stage, index] = trained, edges
@@ -195,18 +195,29 @@ class _Run:
             for name, working in self._named:
                 working.is_last = self._unfinished.isdisjoint(self._staged.readers.get(name, ()))
 
-    def run(self) -> dict[str, Tensor]:
-        """Returns the shards of gradients, by parameter. Other stages' are on the meta device."""
-        count, counting = self._rank_plan.batching.count, self._program.counting
-        parts = [self._call(counting, index, (), False) for index in range(count) if counting]
-        for number in parts[0] if parts else ():
-            self._counts[number] = torch.stack([part[number] for part in parts]).sum()
+    def _sweep(self, training: bool, joins: bool) -> None:
+        self.training, self._joins = training, joins
         if self._staged.pipeline:
             self._staged.pipeline.run(self)
-        for index in () if self._staged.pipeline else range(count):
+        for index in () if self._staged.pipeline else range(self._rank_plan.batching.count):
             self.forward(0, index, ())
-            if self.training:
+            if training:
                 self.backward(0, index, ())
+
+    def run(self, first: bool) -> dict[str, Tensor]:
+        """Returns the shards of gradients, by parameter. Other stages' are on the meta device.
+
+        The `first` run of a call finds its totals and its results.
+        """
+        batching, outputs = self._rank_plan.batching, self._rank_plan.captured.outputs
+        for code, index in itertools.product(self._program.prelude, range(batching.count)):
+            if first:
+                self._call(code, index, (), False)
+        pairs = zip(outputs, self._gradients or (), strict=False)
+        waits = first and any(x is not None and own.name in batching.nonlinear for own, x in pairs)
+        if waits:
+            self._sweep(training=False, joins=True)
+        self._sweep(training=self._gradients is not None, joins=first and not waits)
         for _, working in self._named:
             working.send()
         reached = self._staged.reached(self._gradients) if self._gradients else set()
@@ -237,26 +248,29 @@ class _Run:
                     local.get(value, value.shape), dtype=value.dtype, device=rank.device
                 )
             found.append(x.clone(memory_format=torch.contiguous_format) if x.dim() == 0 else x)
-            if rank.pipeline and x.numel():
-                found[-1] = found[-1].contiguous()
-                dist.broadcast(found[-1], group=rank.pipeline, group_src=last)
+        if rank.pipeline:
+            found = _broadcast(found, rank.pipeline, last)
         return [x.detach() for x in found]
 
 
-def _from_the_loss(staged: Staged) -> Gradients:
+def _broadcast(tensors: Sequence[Tensor], group: dist.ProcessGroup, source: int) -> list[Tensor]:
+    found = [x.contiguous() for x in tensors]
+    small = {i: x for i, x in enumerate(found) if 0 < x.nbytes <= _MOST_PACKED_BYTES}
+    flat = [torch.cat([x.view(-1).view(torch.uint8) for x in small.values()])] if small else []
+    for x in (*flat, *(x for x in found if x.nbytes > _MOST_PACKED_BYTES)):
+        dist.broadcast(x, group=group, group_src=source)
+    pieces = flat[0].split([x.nbytes for x in small.values()]) if small else ()
+    for (i, x), piece in zip(small.items(), pieces, strict=True):
+        found[i] = piece.clone().view(x.dtype).view(x.shape)
+    return found
+
+
+def _gradients_for(staged: Staged, weights: Weights) -> Gradients:
     outputs, device = staged.rank_plan.captured.outputs, staged.rank_plan.rank.device
     return [
-        torch.full(x.shape, staged.scale, dtype=x.dtype, device=device)
-        if i == staged.loss
-        else None
+        torch.full(x.shape, float(weights[i]), dtype=x.dtype, device=device) if i in weights else None
         for i, x in enumerate(outputs)
     ]
-
-
-def _power_of_two(scale: Tensor) -> float:
-    """The largest that is not above its size; 1 if there is none."""
-    size = 1.0 if scale.is_meta else abs(float(scale))
-    return math.ldexp(0.5, math.frexp(size)[1]) if 0 < size < math.inf else 1.0
 
 
 class _WholeStep(torch.autograd.Function):
@@ -264,13 +278,14 @@ class _WholeStep(torch.autograd.Function):
     def forward(
         ctx: Any, staged: Staged, seed: Tensor, trained: bool, anchor: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        outputs, gradients = staged.rank_plan.captured.outputs, None
-        if trained and staged.loss is not None:
-            gradients = _from_the_loss(staged)
-        run = _Run(staged, seed, tensors, gradients)
-        found = run.run()
-        ctx.staged, ctx.seed, ctx.kept = staged, seed, found if gradients else None
-        ctx.scale = staged.scale
+        outputs = staged.rank_plan.captured.outputs
+        guess = staged.loss_weights.guess(exact=False) if trained else None
+        ctx.staged, ctx.seed, ctx.guess = staged, seed, guess
+        ctx.totals = Totals(staged.rank_plan.batching.count)
+        gradients = _gradients_for(staged, guess) if guess else None
+        run = _Run(staged, seed, tensors, ctx.totals, gradients)
+        found = run.run(first=True)
+        ctx.kept = found if guess else None
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         results = run.results()
@@ -283,20 +298,19 @@ class _WholeStep(torch.autograd.Function):
         refuse_second_derivatives()
         staged: Staged = ctx.staged
         tensors, found, ctx.kept = ctx.saved_tensors, ctx.kept, None
-        given = gradients[: len(staged.rank_plan.captured.outputs)]
+        outputs = staged.rank_plan.captured.outputs
+        given = gradients[: len(outputs)]
         flowing = {i: x for i, x in enumerate(given) if x is not None}
-        if staged.loss is not None and list(flowing) == [staged.loss]:
-            scale = flowing[staged.loss].reshape(())
-            if staged.has_fp16:
-                staged.scale = _power_of_two(scale)
-            if found is None or ctx.scale != staged.scale:
-                del found
-                found = _Run(staged, ctx.seed, tensors, _from_the_loss(staged)).run()
-            rest = scale / staged.scale
-            found = {name: x if x.is_meta else x.mul_(rest) for name, x in found.items()}
-        else:
+        weights = None
+        if all(outputs[i].numel() == x.numel() == 1 for i, x in flowing.items()):
+            weights = {i: x.reshape(()).clone() for i, x in flowing.items()}
+        staged.loss_weights.note(weights)
+        factor = None if found is None else staged.loss_weights.factor(ctx.guess, weights, False)
+        if factor is None:
             del found
-            found = _Run(staged, ctx.seed, tensors, given).run()
+            found = _Run(staged, ctx.seed, tensors, ctx.totals, given).run(first=False)
+        else:
+            found = {name: x if x.is_meta else x.mul_(factor) for name, x in found.items()}
         listed = len(staged.program.tensors)
         own = [
             dtensors.stored_like(x, found.pop(name).contiguous()) if name in found else None

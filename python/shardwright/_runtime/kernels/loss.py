@@ -126,7 +126,7 @@ def _cross_entropy(
 
 
 def _count_labels(labels: Tensor, weight: Tensor | None, *, loss: Loss, shard: _Shard) -> Tensor:
-    return _count(_Target(labels, weight, loss, shard), shard)
+    return _Target(labels, weight, loss, shard).weight.sum(dtype=torch.float64)
 
 
 @dataclass(frozen=True)
@@ -153,5 +153,5 @@ class CrossEntropy:
         return site.call(_cross_entropy, *inputs, number=site.number, **self._fixed(site))
 
     def count(self, site: Site, labels: fx.Node, weight: fx.Node | None = None) -> fx.Node:
-        """What one micro-batch adds to the divisor of a mean."""
+        """What this rank's rows of one micro-batch add to the divisor of a mean."""
         return site.call(_count_labels, labels, weight, **self._fixed(site))
