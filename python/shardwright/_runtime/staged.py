@@ -268,7 +268,9 @@ def _broadcast(tensors: Sequence[Tensor], group: dist.ProcessGroup, source: int)
 def _gradients_for(staged: Staged, weights: Weights) -> Gradients:
     outputs, device = staged.rank_plan.captured.outputs, staged.rank_plan.rank.device
     return [
-        torch.full(x.shape, float(weights[i]), dtype=x.dtype, device=device) if i in weights else None
+        torch.full(x.shape, float(weights[i]), dtype=x.dtype, device=device)
+        if i in weights
+        else None
         for i, x in enumerate(outputs)
     ]
 

@@ -60,7 +60,9 @@ def _count(x: Tensor, micro_batch: MicroBatch, *, key: int, group: Group | None)
 
 def _gradient_once(x: Tensor, micro_batch: MicroBatch) -> Tensor:
     """Zeros still flow, since collectives wait for them."""
-    return x if micro_batch.settles else resharding.paired(x, resharding.unchanged, torch.zeros_like)
+    return (
+        x if micro_batch.settles else resharding.paired(x, resharding.unchanged, torch.zeros_like)
+    )
 
 
 def operands(
