@@ -271,7 +271,7 @@ def load_pretrained(model: "torch.nn.Module", source: str | os.PathLike[str]) ->
     """
     from shardwright._weights import checkpoints
 
-    checkpoints.load_model(getattr(model, "_orig_mod", model), source)
+    checkpoints.load_pretrained(getattr(model, "_orig_mod", model), source)
 
 
 def generated_code(model: "torch.nn.Module") -> str:

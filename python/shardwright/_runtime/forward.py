@@ -68,7 +68,6 @@ class ShardedForward:
         self._consistency = consistency.ConsistencyCheck(factory.rank, self._feeder, self._fills)
         self._variants = [Variants(model, factory)]  # For each of the feeder's calls.
         self._smaller: dict[tuple[int, feeding.Shapes], Variants] = {}
-        self.plan, self.rank, self.dtype = factory.plan, factory.rank, factory.call.dtype
         self.own_forward = vars(model).get("forward")
         self.outdated = False  # PEFT has added, removed or renamed parameters.
         _install(model, self)
@@ -99,13 +98,14 @@ class ShardedForward:
 
     @torch.compiler.disable
     def plan_again(self) -> None:
-        """Another takes this one's place, under whatever has been put around its forward."""
+        """Starts anew, under whatever has been put around the model's forward."""
         model, own = self._model, self.own_forward
         forward = own or types.MethodType(type(model).forward, model)
-        made = self._factory.for_parameters(model, forward)
         feed = "rows" if self.feeds_rows else "batch" if self._feeder.feeds_whole else None
-        outer, vars(model)["forward"] = vars(model)["forward"], forward
-        ShardedForward(model, *made, feed, Unset([], self.rank.device))
+        with torch.inference_mode(False):
+            made = self._factory.for_parameters(model, forward)
+            outer, vars(model)["forward"] = vars(model)["forward"], forward
+            ShardedForward.__init__(self, model, *made, feed, Unset([], made[0].rank.device))
         vars(model)["forward"] = outer
 
     @property

@@ -83,10 +83,6 @@ class VariantFactory:
         other.micro_batches = next(count for count in counts if call.batch % count == 0)
         return other
 
-    @property
-    def plan(self) -> Plan:
-        return self._plan
-
     def for_parameters(
         self, model: nn.Module, forward: Forward
     ) -> tuple["VariantFactory", Captured, Mapping[str, Any]]:
@@ -100,10 +96,9 @@ class VariantFactory:
             is_split = any(each.is_shard() for each in x.placements)
             layouts[name] = self._layouts[origin] if is_split else ",".join("I" * len(x.placements))
             stages[name] = planned[origin]["stages"]
-        with torch.inference_mode(False):
-            dtypes = {name: shards.types_of(x).computed for name, x in parameters.items()}
-            setting = Setting(forward, _stored_dtypes(model) | dtypes, False)
-            captured = capture_module(model, self.call, setting)
+        dtypes = {name: shards.types_of(x).computed for name, x in parameters.items()}
+        setting = Setting(forward, _stored_dtypes(model) | dtypes, False)
+        captured = capture_module(model, self.call, setting)
         try:
             fields = self._search(captured, layouts, stages).to_dict()
         except (BadInputError, NoFitError) as error:

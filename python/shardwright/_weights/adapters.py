@@ -94,7 +94,7 @@ def _put_back(model: nn.Module, before: Mapping[str, DTensor]) -> list[state.Hel
 def as_plain(model: nn.Module) -> Iterator[None]:
     """Inside, the model seems to have plain parameters. Those that it gains are then sharded."""
     sharded = forward.of(shards.root_of(model))
-    device = sharded.rank.device
+    device = sharded.factory.rank.device
     before = {name: x for name, x in model.named_parameters() if isinstance(x, DTensor)}
     generator = collective.from_first(randomness.state_of(device))
     for name, held in state.held_tensors(model).items():
@@ -110,7 +110,7 @@ def as_plain(model: nn.Module) -> Iterator[None]:
         sharded.outdated |= bool(new) or now.keys() != before.keys()
     neighbours = _neighbours([held.name for held in new], now)
     for held in new:
-        _shard_beside(now[neighbours[held.name]], held, sharded.dtype)
+        _shard_beside(now[neighbours[held.name]], held, sharded.factory.call.dtype)
 
 
 def change(model: nn.Module, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

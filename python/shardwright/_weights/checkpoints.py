@@ -62,6 +62,13 @@ def load_model(model: nn.Module, source: Folder) -> None:
         pretrained.note_in_model()
 
 
+def load_pretrained(model: nn.Module, source: Folder) -> None:
+    if not shards.has_shards(model):
+        raise BadInputError("no plan has been applied to the model; give plan.apply an `init`")
+    collective.meet("load_pretrained")
+    load_model(model, source)
+
+
 def _named_groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[dict[str, Tensor]]:
     names = {id(x): name for name, x in model.named_parameters()}
     return [

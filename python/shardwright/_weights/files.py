@@ -80,8 +80,9 @@ def _publish(staging: Path, folder: Path) -> None:
     names = {str(name) for name in written}
     replaced = {_weights_of(name) for name in names} - {None}
     earlier = [x for x in folder.iterdir() if _weights_of(x.name) in replaced]
-    for path in earlier:
-        if _INDEX.fullmatch(path.name) and path.name in names:
+    overwritten = [x for x in earlier if x.name in names]
+    for path in overwritten if len(overwritten) > 1 else ():
+        if _INDEX.fullmatch(path.name):
             path.unlink()  # It would list some old files and some new.
     for name in sorted(written, key=lambda x: (".index." in x.name, ".safetensors" in x.name)):
         (folder / name).parent.mkdir(exist_ok=True)
@@ -96,15 +97,17 @@ def staged(target: str | os.PathLike[str]) -> Iterator[Path]:
     """A folder for rank 0, whose files move to `target` if the block succeeds on all ranks."""
     folder, first = Path(target), collective.is_first()
     staging = folder / ".unfinished"
+    with collective.failing_together():
+        if first:
+            shutil.rmtree(staging, ignore_errors=True)  # Left by a save that was killed.
+            staging.mkdir(parents=True)
     try:
-        with collective.failing_together():
-            if first:
-                shutil.rmtree(staging, ignore_errors=True)  # Left by a save that was killed.
-                staging.mkdir(parents=True)
         yield staging
-        with collective.failing_together():
-            if first:
-                _publish(staging, folder)
-    finally:
+    except BaseException:
         if first:
             shutil.rmtree(staging, ignore_errors=True)
+        raise
+    with collective.failing_together():
+        if first:
+            _publish(staging, folder)
+            shutil.rmtree(staging)

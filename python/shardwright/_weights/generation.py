@@ -117,7 +117,7 @@ def _whole_weights(model: nn.Module, budget: float, device: torch.device) -> Ite
 def generate(model: nn.Module, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     root = shards.root_of(model)
     sharded = forward.of(root)
-    plan, device, dtype = sharded.plan, sharded.rank.device, sharded.dtype
+    plan, device, dtype = sharded.factory.plan, sharded.factory.rank.device, sharded.factory.call.dtype
     collective.meet("generate")
     if kwargs.get("synced_gpus"):
         kwargs["synced_gpus"] = False  # A rank that has finished waits anyway.
@@ -142,8 +142,8 @@ def generate(model: nn.Module, usual: Callable[..., Any], *args: Any, **kwargs: 
         randomness.following(generator, device),
         _whole_weights(model, budget, device),
     ):
-        if model is root:
-            forward.uninstall(model)
-            if sharded.own_forward and not hasattr(sharded.own_forward, "only_for_steps"):
-                vars(model)["forward"] = sharded.own_forward
+        if root in model.modules():
+            forward.uninstall(root)
+            if sharded.own_forward:
+                vars(root)["forward"] = sharded.own_forward
         return usual(*args, **kwargs)

@@ -101,14 +101,14 @@ def _start_files(
     return slots
 
 
-def _save_config(model: Any, folder: Path, options: Mapping[str, Any]) -> None:
-    """And whatever else transformers writes beside the weights. It notes things in the config,
-    which the other ranks' would lack."""
-    before = dict(vars(model.config))
+def _save_as_usual(model: Any, folder: Path, **options: Any) -> None:
+    """On rank 0. transformers notes things in the config, which the other ranks' would lack."""
+    config = getattr(getattr(model, "config", None), "__dict__", {})
+    before = dict(config)
     try:
-        type(model).save_pretrained(model, folder, state_dict={}, **options)
+        type(model).save_pretrained(model, folder, **options)
     finally:
-        vars(model.config).update(before)
+        config.update(before)
 
 
 def _save_weights(
@@ -133,7 +133,7 @@ def _save_weights(
         listing = _Listing(empty, convert)
         if collective.is_first():
             if is_hugging_face:
-                _save_config(model, folder, options)
+                _save_as_usual(model, folder, state_dict={}, **options)  # The configs.
             parameters = sum(x.numel() for x in model.parameters())
             slots = _start_files(folder, listing.saved, options, parameters)
 
@@ -179,7 +179,7 @@ def _save_adapters(
             if (card := folder.parent / "README.md").is_file():  # PEFT adds to it.
                 shutil.copy(card, folder)
             with shards.unsharded(model, values):
-                type(model).save_pretrained(model, folder, **options)
+                _save_as_usual(model, folder, **options)
 
 
 def save(
