@@ -117,7 +117,11 @@ def _whole_weights(model: nn.Module, budget: float, device: torch.device) -> Ite
 def generate(model: nn.Module, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     root = shards.root_of(model)
     sharded = forward.of(root)
-    plan, device, dtype = sharded.factory.plan, sharded.factory.rank.device, sharded.factory.call.dtype
+    plan, device, dtype = (
+        sharded.factory.plan,
+        sharded.factory.rank.device,
+        sharded.factory.call.dtype,
+    )
     collective.meet("generate")
     if kwargs.get("synced_gpus"):
         kwargs["synced_gpus"] = False  # A rank that has finished waits anyway.
