@@ -59,7 +59,8 @@ def start_pickle(path: Path, tree: Any) -> list[Slot]:
         empty = pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), tree)
     with torch.serialization.skip_data(materialize_fake_tensors=True):
         torch.save(empty, path)
-    found = pytree.tree_leaves(torch.load(path, "meta", weights_only=True))
+    with FakeTensorMode():
+        found = pytree.tree_leaves(torch.load(path, weights_only=True))
     storages: list[Any] = [x.untyped_storage() for x in found if isinstance(x, Tensor)]
     return [Slot(path, each._checkpoint_offset) for each in storages]
 
