@@ -37,16 +37,26 @@ bool PassesSums(const Rule& rule, const std::vector<bool>& summed) {
   return false;
 }
 
+// Arithmetic stays as linear as it was under a fused activation that saves nothing: a scale.
+Linearity LinearityOf(const Op& op, const Traits& traits) {
+  if (op.fused.empty()) {
+    return op.type == "scale" || op.type == "cast" ? Linearity::kFirst : traits.linearity;
+  }
+  if (traits.saves_result || traits.extra_saved_bytes > 0) return Linearity::kNone;
+  if (op.type == "add" || op.type == "sub") return Linearity::kJoint;
+  if (op.type == "mul") return Linearity::kEach;
+  return op.type == "div" ? Linearity::kFirst : Linearity::kNone;
+}
+
 // Whether the gradients of the operator's inputs need none of the values of the `late` ones.
 bool IsAffine(const Op& op, const Rule& rule, const std::vector<bool>& late) {
-  if (op.fused.empty() && (op.type == "scale" || op.type == "cast")) return true;
   int count = 0;
   bool selects = false;
   for (int i = 0; i < rule.input_count; ++i) {
     count += late[i] && i != rule.traits.addend ? 1 : 0;
     selects |= late[i] && !rule.operands[i].differentiable;
   }
-  switch (rule.traits.linearity) {
+  switch (LinearityOf(op, rule.traits)) {
     case Linearity::kJoint:
       return !selects;
     case Linearity::kEach:

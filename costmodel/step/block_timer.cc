@@ -79,7 +79,18 @@ void BlockTimer::RunOperator(OpId op, const CompOpCost& cost, bool backward, boo
     if (paired) {
       LoadOn(topology_, own.axes, dispatches_[block_][static_cast<int>(phase_)]) += seconds;
     }
-    Count({own, phase_, inputs[0], 0, 1, seconds, own.kind == CollectiveKind::kAllReduce, paired});
+    // Plan.apply counts the labels of all micro-batches together, beforehand.
+    const bool counts_labels =
+        calls_ != nullptr && !backward && model.graph.outputs_like_inputs &&
+        model.batch_parts > 1 && model.rule(op).traits.counts_rows &&
+        (own.axes & SourceLayout(model, sharding_, model.value(model.graph.ops[op].outputs[0]))
+                        .AxesIn(State::kPartial)) != 0;
+    if (!counts_labels) {
+      Count(
+          {own, phase_, inputs[0], 0, 1, seconds, own.kind == CollectiveKind::kAllReduce, paired});
+    } else if (!recomputing_) {
+      calls_->Add({own, phase_, inputs[0], sharding_.staging.stage_of[block_], 1, seconds, true});
+    }
   }
 }
 
