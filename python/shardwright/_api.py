@@ -17,6 +17,8 @@ from shardwright._results import OnProgress, Verification
 if TYPE_CHECKING:
     import torch
 
+    from shardwright._capture.arguments import Call
+
 Model = Union["torch.nn.Module", Graph, str, os.PathLike[str]]
 Inputs = Union[Mapping[str, Any], Sequence[Any], "torch.Tensor"]
 
@@ -46,19 +48,36 @@ def capture(
     rules: By custom operator or autograd.Function, a rule such as "bi,io->bo; sum=i".
     keep_outputs: Return every output, even if one is named `loss`.
     """
-    from shardwright._capture.arguments import Call
     from shardwright._capture.capture import capture_module
 
+    own = (batch, seq, dtype, inference, batch_dim, rules, keep_outputs)
+    return Graph._of(capture_module(model, _call(model, inputs, *own)).to_dict())
+
+
+def _call(
+    model: Any,
+    inputs: Inputs,
+    batch: Any,
+    seq: Any,
+    dtype: Any,
+    inference: Any,
+    batch_dim: Any = None,
+    rules: Any = None,
+    keep_outputs: Any = False,
+) -> "Call":
+    from shardwright._capture.arguments import Call
+
     batch, seq = flags.whole_number("batch", batch), flags.whole_number("seq", seq)
-    call = Call.of(
+    return Call.of(
         model, inputs, batch, seq, dtype, batch_dim, rules or {}, keep_outputs, bool(inference)
     )
-    return Graph._of(capture_module(model, call).to_dict())
 
 
 def _model_arguments(
     verb: str, model: Model, inputs: Inputs | None, options: dict[str, Any]
-) -> list[binary.Argument]:
+) -> tuple[list[binary.Argument], object]:
+    """Also returns the capture of a module, which lasts for as long as something holds it."""
+    kept = None
     own = {key: options.pop(key) for key in _CAPTURE if key in options}
     if isinstance(model, str | os.PathLike | Graph):
         if own or inputs is not None:
@@ -69,10 +88,15 @@ def _model_arguments(
         own |= {key: options.pop(key, None) for key in _FIXED_BY_CAPTURE}
         if flags.is_recipe(own["dtype"]):
             options["dtype"], own["dtype"] = own["dtype"], "bf16"
-        model = capture(model, inputs, inference=bool(options.get("inference")), **own)
+        from shardwright._capture import reuse
+
+        call = _call(model, inputs, inference=options.get("inference"), **own)
+        trains = verb in ("plan", "evaluate") and reuse.may_be_applied(model)
+        kept = reuse.capture(model, call.varied() if trains else call)
+        model = Graph._of(kept.captured.to_dict())
     if isinstance(model, Graph):
-        return [binary.Content("the model", model._text), *flags.to_flags(verb, options)]
-    return [binary.path_argument(model), *flags.to_flags(verb, options)]
+        return [binary.Content("the model", model._text), *flags.to_flags(verb, options)], kept
+    return [binary.path_argument(model), *flags.to_flags(verb, options)], kept
 
 
 def _as_plan(plan: Plan | str | os.PathLike[str]) -> Plan:
@@ -85,11 +109,14 @@ def _make_plan(
     verb: str,
     arguments: list[binary.Argument],
     server: list[binary.Argument],
+    kept: object,
     progress: OnProgress | None = None,
 ) -> Plan:
     texts = [each if isinstance(each, str) else each.text for each in [*server[:1], *arguments]]
     answer = functools.partial(binary.result_of, verb, [*server, *arguments], progress)
-    return Plan._of(once_for_all_ranks(json.dumps([verb, texts]), answer))
+    made = Plan._of(once_for_all_ranks(json.dumps([verb, texts]), answer))
+    made._kept = kept
+    return made
 
 
 def plan(
@@ -110,8 +137,8 @@ def plan(
     """
     flags.check_keywords("plan", "plan", options, also=_CAPTURE)
     server = connection.take_flags("plan", options)
-    arguments = _model_arguments("plan", model, inputs, {"cluster": cluster, **options})
-    result = _make_plan("plan", arguments, server, progress)
+    arguments, kept = _model_arguments("plan", model, inputs, {"cluster": cluster, **options})
+    result = _make_plan("plan", arguments, server, kept, progress)
     if result._fields["status"] not in ("STATUS_OPTIMAL", "STATUS_FEASIBLE"):
         raise NoFitError(result.export("summary").rstrip(), result)
     return result
@@ -142,10 +169,10 @@ def evaluate(
         for key in ("inference", "keep_outputs"):
             options.setdefault(key, call[key])
     options |= {"cluster": cluster, "layout": layout}
-    arguments = _model_arguments("evaluate", model, inputs, options)
+    arguments, kept = _model_arguments("evaluate", model, inputs, options)
     if saved:
         arguments += ["--plan", binary.Content("the plan", saved._text)]
-    return _make_plan("evaluate", arguments, server)
+    return _make_plan("evaluate", arguments, server, kept)
 
 
 def parallelize(trainer: Any, *, cluster: Cluster | None = None, **options: Any) -> Plan:
@@ -169,7 +196,7 @@ def parallelize(trainer: Any, *, cluster: Cluster | None = None, **options: Any)
 def _ask(verb: str, model: Model, inputs: Inputs | None, options: dict[str, Any]) -> dict[str, Any]:
     flags.check_keywords(verb, verb, options, also=_CAPTURE)
     server = connection.take_flags(verb, options)
-    arguments = _model_arguments(verb, model, inputs, options)
+    arguments, _ = _model_arguments(verb, model, inputs, options)
     return dict(json.loads(binary.result_of(verb, [*server, *arguments])))
 
 

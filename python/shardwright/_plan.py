@@ -30,6 +30,7 @@ class Plan:
 
     _text: str
     _fields: dict[str, Any]
+    _kept: object = None  # The capture that it was made from, for `apply` to use again.
 
     def __init__(self, *args: object) -> None:
         raise TypeError("get a Plan from shardwright.plan, Plan.load or Plan.from_dict")
@@ -146,6 +147,9 @@ class Plan:
             f'<iframe title="Plan" sandbox="allow-scripts" srcdoc="{html.escape(self.report())}"'
             ' style="width:100%;height:720px;border:0"></iframe>'
         )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_text": self._text, "_fields": self._fields}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Plan) and self._fields == other._fields

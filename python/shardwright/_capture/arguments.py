@@ -207,6 +207,9 @@ class Call:
     inference: bool
     # The examples of those inputs that may state the sizes of others.
     sizes: dict[str, torch.Tensor] = field(default_factory=dict, compare=False)
+    # The dimensions of inputs that are traced as symbols, so that other calls may be smaller there.
+    varying: frozenset[tuple[str, int]] = frozenset()
+    forward_only: bool = False  # It is made under no_grad, though the plan is for training.
 
     @staticmethod
     def of(
@@ -285,6 +288,16 @@ class Call:
             for name, x in self.inputs.items()
         }
         return dataclasses.replace(self, inputs=inputs)
+
+    def varied(self) -> "Call":
+        """With a batch and lengths that vary. Images' sizes take long to trace, and seldom do."""
+        varying = {
+            (name, dim)
+            for name, x in self.inputs.items()
+            for dim in range(len(x.shape))
+            if dim == x.batch_dim or len(x.shape) < 4 or "mask" in name
+        }
+        return dataclasses.replace(self, varying=self.varying | varying)
 
     def with_shapes(self, shapes: Sequence[Shape]) -> "Call":
         pairs = zip(self.inputs.items(), shapes, strict=True)

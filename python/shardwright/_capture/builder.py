@@ -8,20 +8,26 @@ import torch
 from shardwright._capture.aten import AtenCall, aten
 from shardwright._capture.constants import Constants
 from shardwright._capture.ir import Formula, Op, Type, Unsupported, Value, dtype_name
+from shardwright._capture.sizes import Size, Symbols, hint, sizes_in
+from shardwright._capture.varying_constants import GuardedConstants
 from shardwright._runtime.kernels import basic
 from shardwright._runtime.op_context import Kernel
 
 
 class Builder:
-    def __init__(self, inference: bool, call: Callable[..., Any]) -> None:
+    def __init__(
+        self, inference: bool, call: Callable[..., Any], symbols: Symbols | None = None
+    ) -> None:
+        """With `symbols`, shapes have a Size for each size that varies."""
         self.inference = inference
         self.aten = call  # Translates a call of any ATen operator, and returns its results.
-        self.constants = Constants()
+        self.constants = GuardedConstants(symbols) if symbols else Constants()
         self.ops: list[Op] = []
         self.module = ""  # The one whose code is being translated.
         self.warnings: list[str] = []
         self.changed: list[tuple[Value, Value]] = []  # What the last call did to its arguments.
         self.additive_masks: dict[tuple[Value, torch.dtype], Value] = {}
+        self.cuts_to_size = False  # The slice that is being translated is whole only at this size.
         self._tables: dict[Value, Value] = {}
 
     def emit(
@@ -59,9 +65,11 @@ class Builder:
         if not value.known:
             return value
         if value not in self._tables:
+            own = self.constants
+            table = own.table(value) if isinstance(own, GuardedConstants) else None
             # The planner would fold the expansion of a table that has no elements.
-            data = (self.constants.smallest if value.numel() else self.constants.full)(value)
-            table = self.table(data.contiguous())
+            evaluate = own.smallest if value.numel() else own.full
+            table = table or self.table(evaluate(value).contiguous())
             self._tables[table] = table
             self._tables[value] = self.expand(table, value.shape)
         return self._tables[value]
@@ -89,7 +97,17 @@ class Builder:
         return Value(tuple(data.shape), data.dtype, "constant", data=data)
 
     def scalar(self, number: Any, dtype: torch.dtype) -> Value:
+        if isinstance(number, Size):
+            formula = Formula(aten.scalar_tensor.default, [number], {"dtype": dtype}, 0)
+            return Value((), dtype, "constant", formula=formula)
         return self.table(torch.tensor(number, device="cpu", dtype=dtype))
+
+    def filled(self, number: Any, result: Type) -> Value:
+        if not sizes_in([number, list(result.shape)]):
+            data = torch.full((), number, dtype=result.dtype, device="cpu")
+            return self.table(data.expand(result.shape))
+        operands = [self.scalar(number, result.dtype), list(result.shape)]
+        return Value(*result, "constant", formula=Formula(aten.expand.default, operands, {}, 0))
 
     def unexpanded(self, value: Value) -> Value:
         """What broadcasts to the value. A scalar would change how types are promoted."""
@@ -120,16 +138,21 @@ class Builder:
         kernel = basic.literal(aten.permute.default, basic.Slot(0), order)
         return self.emit("transpose", [x], [result], kernel, perm=order, handles_empty=True)[0]
 
-    def slice(self, x: Value, dim: int, start: int | None, end: int | None, step: int = 1) -> Value:
-        kept = range(x.shape[dim])[start:end:step]
-        if len(kept) == x.shape[dim]:
+    def slice(
+        self, x: Value, dim: int, start: Any, end: Any, step: int = 1, count: int | None = None
+    ) -> Value:
+        """Where sizes vary, only the `count` of what it keeps lets them go on varying."""
+        count = len(range(x.shape[dim])[start:end:step]) if count is None else count
+        if not self.cuts_to_size and count == x.shape[dim]:
             return x
+        kept = range(hint(x.shape[dim]))[hint(start) : hint(end) : hint(step)]
         if (joined := x.made_by("concat")) and joined.attrs["axis"] == dim:
             first = joined.inputs[0]  # As where a tensor is filled one slice after another.
-            if kept == range(first.shape[dim]):
+            begin = 0 if start is None else start + x.shape[dim] if start < 0 else start
+            if kept == range(hint(first.shape[dim])) and (begin, count) == (0, first.shape[dim]):
                 return first
-        shape = (*x.shape[:dim], len(kept), *x.shape[dim + 1 :])
-        kernel = basic.literal(aten.slice.Tensor, basic.Slot(0), dim, kept.start, kept.stop, step)
+        shape = (*x.shape[:dim], count, *x.shape[dim + 1 :])
+        kernel = basic.literal(aten.slice.Tensor, basic.Slot(0), dim, start, end, step)
         attrs: dict[str, Any] = {
             "starts": kept.start,
             "ends": kept.stop,

@@ -1,11 +1,14 @@
 """Captures a module: traces it, translates the trace, and keeps what the outputs depend on."""
 
 import collections
+import contextlib
+import dataclasses
 import inspect
+import itertools
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,10 +23,24 @@ from shardwright._capture.interpreter import Interpreter, Tensor
 from shardwright._capture.ir import Op, Unsupported, Value, declared_dtype, dtype_name
 from shardwright._capture.objects import Reads, is_library
 from shardwright._capture.outputs import Assemble, is_loss
-from shardwright._capture.trace import Setting, Trace, describe_module, trace
+from shardwright._capture.trace import Exported, Outcome, Setting, describe_module, trace
 from shardwright._errors import BadInputError, CaptureError
 
-_one_at_a_time = threading.RLock()  # Tracing changes the module, and PyTorch's global state.
+one_at_a_time = threading.RLock()  # Tracing changes the module, and PyTorch's global state.
+
+
+class Picks(NamedTuple):
+    """Where a graph's ends are among the values that its trace returns or changes."""
+
+    results: list[int | None]
+    buffers: dict[str, int]
+
+
+class Graph(NamedTuple):
+    results: list[Value | None]
+    new_buffers: dict[str, Value]
+    outputs: list[Value]
+    ops: list[Op]
 
 
 @dataclass
@@ -46,6 +63,8 @@ class Captured:
     first_effects: list[Effect]  # Of a call in just the state that was read.
     fingerprint: str  # Of all that it computes.
     warnings: list[str]
+    exported: Exported
+    picks: Picks
 
     def behind(self, values: Iterable[Value]) -> set[Value]:
         """What a gradient can come back to from these."""
@@ -91,40 +110,45 @@ def capture_module(model: nn.Module, call: Call, setting: Setting | None = None)
         raise BadInputError("the model is already sharded; start from a model that is not")
     setting = setting or Setting(model.forward, {}, in_eval=call.inference)
     try:
-        return _capture(model, call, setting)
+        if call.varying:
+            with contextlib.suppress(CaptureError):  # It may yet run with plain numbers for sizes.
+                return _capture(model, call, call, setting)
+        return _capture(model, call, dataclasses.replace(call, varying=frozenset()), setting)
     except NeedsSizes as needed:
         return capture_module(model, call.with_fixed(needed.names), setting)
 
 
-def _capture(model: nn.Module, call: Call, setting: Setting) -> Captured:
-    with _one_at_a_time, functions.recording():
-        traced, interpreter = trace(model, call, setting), Interpreter(call)
-        second = trace(model, call, setting, second=True) if traced.outcome.effects else None
+def _capture(model: nn.Module, call: Call, traced: Call, setting: Setting) -> Captured:
+    with one_at_a_time, functions.recording():
+        (exported, outcome), interpreter = trace(model, traced, setting), Interpreter(call)
+        second = trace(model, traced, setting, second=True) if outcome.effects else None
         try:
             with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-                interpreted = _Interpreted(traced, call, interpreter)
-                later = (
-                    interpreted if second is None else _Interpreted(second, call, Interpreter(call))
-                )
-                return _assemble(model, call, interpreted, later)
+                first = later = _Call(Interpreted(exported, call, interpreter), outcome)
+                if second:
+                    later = _Call(Interpreted(second[0], call, Interpreter(call)), second[1])
+                return _assemble(model, call, first, later)
         except Unsupported as error:
             where = describe_module(model, interpreter.builder.module)
             raise CaptureError(f"cannot capture {where}: {error}") from None
 
 
 def _arguments(
-    traced: Trace, inputs: Iterable[Value], held: Mapping[Value, Tensor], interpreter: Interpreter
+    traced: Exported,
+    inputs: Iterable[Value],
+    held: Mapping[Value, Tensor],
+    interpreter: Interpreter,
 ) -> list[Tensor]:
     """One for each placeholder of the exported graph."""
     given, arguments = iter(inputs), []
-    for spec in traced.program.graph_signature.input_specs:
+    for spec in traced.sources:
         path = (spec.target or "").removeprefix("model.")
         if spec.kind == InputKind.USER_INPUT:
             arguments.append(Tensor(next(given)))
         elif path in traced.tensors:
             arguments.append(held[traced.tensors[path]])
         else:
-            found = traced.program.constants.get(spec.target or "")
+            found = traced.constants.get(spec.target or "")
             if not isinstance(found, torch.Tensor):
                 raise Unsupported(f"it uses {path!r}, which is no tensor, parameter or buffer")
             arguments.append(interpreter.literal(found))
@@ -132,31 +156,54 @@ def _arguments(
     return arguments
 
 
-class _Interpreted:
+class Interpreted:
     """A trace, with a Value for each of its tensors."""
 
-    def __init__(self, traced: Trace, call: Call, interpreter: Interpreter) -> None:
+    def __init__(self, traced: Exported, call: Call, interpreter: Interpreter) -> None:
         self.traced, self.interpreter = traced, interpreter
-        outcome, program = traced.outcome, traced.program
-        self.inputs = {key: Value(x.shape, x.dtype, "input", key) for key, x in call.inputs.items()}
+        placeholders = [node for node in traced.code.graph.nodes if node.op == "placeholder"]
+        kinds = (spec.kind == InputKind.USER_INPUT for spec in traced.sources)
+        examples = [node.meta["val"] for node in itertools.compress(placeholders, kinds)]
+        self.inputs = {
+            key: Value(tuple(map(interpreter.calls.number, x.shape)), x.dtype, "input", key)
+            for key, x in zip(call.inputs, examples, strict=True)
+        }
         held = {value: Tensor(value) for value in traced.tensors.values()}
         self.parameters = [x for x in held if x.role == "parameter"]
         for value in self.parameters:
             held[value].parameter = value.name
         arguments = _arguments(traced, self.inputs.values(), held, interpreter)
-        values = iter(interpreter.read(interpreter.run(program.graph_module, arguments)))
+        self.returned = list(interpreter.read(interpreter.run(traced.code, arguments)))
         interpreter.builder.module = ""
-        self.keyed = [(key, next(values)) for key in outcome.keys]
-        self.assigned = {traced.tensors[name]: next(values) for name in outcome.assigned}
         self.changed = {old.name: tensor.value for old, tensor in held.items() if tensor.changes}
-        placeholders = zip(program.graph.nodes, arguments, strict=False)
-        used = {id(tensor) for node, tensor in placeholders if node.users}
+        self.values: list[Value] = [*self.returned, *self.changed.values()]
+        used = {id(x) for node, x in zip(placeholders, arguments, strict=True) if node.users}
         self.read = {value for value, tensor in held.items() if id(tensor) in used}
-        computed = [*(x for _, x in self.keyed), *self.assigned.values(), *self.changed.values()]
-        digests = interpreter.fingerprints.of
-        self.call = effects.Call(
-            outcome.effects, list(values), digests(computed), digests, outcome.reads
-        )
+
+    def graph(self, picks: Picks) -> Graph:
+        builder = self.interpreter.builder
+        results = [None if i is None else builder.operand(self.values[i]) for i in picks.results]
+        buffers = {name: builder.stop_gradient(self.values[i]) for name, i in picks.buffers.items()}
+        computed = [x for x in buffers.values() if x.role != "constant"]
+        outputs = list(dict.fromkeys([x for x in results if x] + computed))
+        return Graph(results, buffers, outputs, _needed(builder.ops, outputs))
+
+
+class _Call:
+    """One traced call. Its tensors are known by their places among the interpreted values."""
+
+    def __init__(self, interpreted: Interpreted, outcome: Outcome) -> None:
+        self.interpreted, self.outcome = interpreted, outcome
+        count, returned = len(outcome.keys), len(interpreted.returned)
+        self.assigned = {
+            interpreted.traced.tensors[name]: i for i, name in enumerate(outcome.assigned, count)
+        }
+        self.changed = {name: i for i, name in enumerate(interpreted.changed, returned)}
+        self.kept = range(count + len(self.assigned), returned)  # By its effects.
+        values, digests = interpreted.values, interpreted.interpreter.fingerprints.of
+        computed = digests([*values[: self.kept.start], *values[returned:]])
+        kept = values[self.kept.start : returned]
+        self.effects = effects.Call(outcome.effects, kept, computed, digests, outcome.reads)
 
 
 def _is_reparametrized(module: nn.Module) -> bool:
@@ -167,22 +214,21 @@ def _is_reparametrized(module: nn.Module) -> bool:
     )
 
 
-def _new_buffers(
-    model: nn.Module, interpreted: _Interpreted
-) -> tuple[dict[str, Value], dict[str, Value]]:
+def _new_buffers(model: nn.Module, first: _Call) -> tuple[dict[str, int], dict[str, int]]:
     """By name: the new values of buffers, and of plain attributes that forward only sets."""
-    registered = {name for name, _ in model.named_buffers()}
-    buffers, notes = dict(interpreted.changed), {}
-    for old, new in interpreted.assigned.items():
+    registered, interpreted = {name for name, _ in model.named_buffers()}, first.interpreted
+    buffers, notes = dict(first.changed), {}
+    for old, index in first.assigned.items():
+        new = interpreted.values[index]
         if old.name in registered or old in interpreted.read:
             if new.shape != old.shape:
                 raise Unsupported(
                     f"it replaces {old.name!r}, of shape {list(old.shape)}, with a tensor of shape "
                     f"{list(new.shape)}; give it its final shape beforehand"
                 )
-            buffers[old.name] = new
+            buffers[old.name] = index
         elif not _is_reparametrized(model.get_submodule(old.name.rpartition(".")[0])):
-            notes[old.name] = new
+            notes[old.name] = index
     for name, held in state.held_tensors(model).items():
         x, is_read = held.get(), interpreted.traced.tensors[name] in interpreted.read
         if is_read and not held.is_parameter and (x.requires_grad or isinstance(x, DTensor)):
@@ -193,38 +239,36 @@ def _new_buffers(
     return buffers, notes
 
 
-def _assemble(
-    model: nn.Module, call: Call, interpreted: _Interpreted, later: _Interpreted
-) -> Captured:
+def _assemble(model: nn.Module, call: Call, first: _Call, later: _Call) -> Captured:
     """`later` is the call after that."""
-    builder, outcome = interpreted.interpreter.builder, interpreted.traced.outcome
+    interpreted, outcome = first.interpreted, first.outcome
+    builder, values = interpreted.interpreter.builder, interpreted.values
     if unused := call.rules.keys() - interpreted.interpreter.calls.foreign_types:
         raise BadInputError(f"there is a rule for {min(unused)}, which the model does not call")
-    loss = next((x for key, x in interpreted.keyed if is_loss(key, x)), None)
+    keyed = list(zip(outcome.keys, values, strict=False))
+    loss = next((x for key, x in keyed if is_loss(key, x)), None)
     lean = loss is not None and not (call.keep_outputs or builder.inference)
-    given = [None if lean and x.numel() > 1 else x for _, x in interpreted.keyed]
-    if not any(given):
+    given = [None if lean and x.numel() > 1 else i for i, (_, x) in enumerate(keyed)]
+    if all(i is None for i in given):
         raise Unsupported("it returns no tensor")
 
-    changed, notes = _new_buffers(model, interpreted)
-    repeated, once = effects.settle(interpreted.call, later.call)
+    changed, notes = _new_buffers(model, first)
+    repeated, once = effects.settle(first.effects, later.effects)
     for effect in repeated:
-        first = len(given)
-        given += [interpreted.call.values[i] for i in effect.tensors]
-        effect.tensors = range(first, len(given))
-    for name, value in notes.items():
+        start = len(given)
+        given += [first.kept[i] for i in effect.tensors]
+        effect.tensors = range(start, len(given))
+    for name, index in notes.items():
         path, _, key = name.rpartition(".")
         repeated.append(Effect.note(vars(model.get_submodule(path)), key, len(given)))
-        given.append(value)
-    fingerprint = interpreted.interpreter.fingerprints.of([*given, *changed.values()])
-    if any(x and x.dtype.is_complex for x in (*given, *changed.values())):
+        given.append(index)
+    ends = [None if i is None else values[i] for i in (*given, *changed.values())]
+    fingerprint = interpreted.interpreter.fingerprints.of(ends)
+    if any(x and x.dtype.is_complex for x in ends):
         raise Unsupported("it keeps a complex tensor after the call; keep its torch.view_as_real")
 
-    results = [x and builder.operand(x) for x in given]
-    new_buffers = {name: builder.stop_gradient(x) for name, x in changed.items()}
-    computed = [x for x in new_buffers.values() if x.role != "constant"]
-    outputs = list(dict.fromkeys([x for x in results if x] + computed))
-    ops = _needed(builder.ops, outputs)
+    picks = Picks(given, changed)
+    results, new_buffers, outputs, ops = interpreted.graph(picks)
     operands = dict.fromkeys([x for op in ops for x in op.inputs] + outputs)
     constants = [x for x in operands if x.role == "constant"]
     _give_names(ops, constants, list(interpreted.inputs.values()), set(interpreted.traced.tensors))
@@ -236,7 +280,7 @@ def _assemble(
         constants=constants,
         ops=ops,
         results=results,
-        returned=[x for x in results[: len(interpreted.keyed)] if x],
+        returned=[x for x in results[: len(keyed)] if x],
         loss=loss,
         assemble=outcome.assemble,
         new_buffers=new_buffers,
@@ -246,6 +290,8 @@ def _assemble(
         first_effects=once,
         fingerprint=fingerprint,
         warnings=builder.warnings,
+        exported=interpreted.traced,
+        picks=picks,
     )
 
 

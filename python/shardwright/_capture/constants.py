@@ -5,15 +5,18 @@ is kept at size 1, and a mask is examined a few rows at a time.
 """
 
 import bisect
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from shardwright._capture import sizes
 from shardwright._capture.aten import is_pointwise, name_of
 from shardwright._capture.ir import Formula, Value
 from shardwright._runtime.kernels.complex_numbers import as_complex
+from shardwright._spmd.layout import Shape
 
 _BLOCK_ELEMENTS = 1 << 22
 _FILLED_WITH = {"zeros": 0, "ones": 1, "empty": 0, "empty_strided": 0}
@@ -39,18 +42,6 @@ def fill_value(target: Any, args: Any, kwargs: Any) -> Any:
     return _FILLED_WITH.get(kind)
 
 
-def _call(formula: Formula, operand: Any) -> Tensor:
-    def real(leaf: Any) -> Any:
-        if isinstance(leaf, Value):
-            return operand(leaf)
-        return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
-
-    args, kwargs = pytree.tree_map(real, (formula.args, dict(formula.kwargs)))
-    with torch.device("cpu"):
-        result: Tensor = pytree.tree_leaves(formula.target(*args, **kwargs))[formula.result]
-    return result
-
-
 class Band(NamedTuple):
     """What a mask shows each query: all keys, or those up to its own that are near enough."""
 
@@ -60,9 +51,28 @@ class Band(NamedTuple):
 
 
 class Constants:
-    def __init__(self) -> None:
+    def __init__(self, values: sizes.Values | None = None) -> None:
+        """`values` are those of the symbols, if sizes vary."""
+        self.values = values or {}
         self._known: dict[Value, Tensor] = {}
         self._bands: dict[Value, Band | None] = {}
+
+    def _plain(self, leaf: Any) -> Any:
+        return leaf.at(self.values) if type(leaf) is sizes.Size else leaf
+
+    def shape(self, value: Value) -> Shape:
+        return tuple(map(self._plain, value.shape))
+
+    def _call(self, formula: Formula, operand: Any) -> Tensor:
+        def real(leaf: Any) -> Any:
+            if isinstance(leaf, Value):
+                return operand(leaf)
+            return torch.device("cpu") if isinstance(leaf, torch.device) else self._plain(leaf)
+
+        args, kwargs = pytree.tree_map(real, (formula.args, dict(formula.kwargs)))
+        with torch.device("cpu"):
+            result: Tensor = pytree.tree_leaves(formula.target(*args, **kwargs))[formula.result]
+        return result
 
     def smallest(self, value: Value) -> Tensor:
         """The least tensor of the value's rank that broadcasts to it."""
@@ -71,7 +81,7 @@ class Constants:
         return self._known[value]
 
     def full(self, value: Value) -> Tensor:
-        return self.smallest(value).expand(value.shape)
+        return self.smallest(value).expand(self.shape(value))
 
     def _evaluate(self, value: Value) -> Tensor:
         formula = value.formula
@@ -79,24 +89,26 @@ class Constants:
             assert value.data is not None
             return value.data
         if is_pointwise(formula.target):
-            return _call(formula, self.smallest).to(value.dtype).expand(value.shape)
+            return self._call(formula, self.smallest).to(value.dtype).expand(self.shape(value))
         if name_of(formula.target) in ("view", "_unsafe_view", "view_as"):
-            return self.full(formula.args[0]).reshape(value.shape)
+            return self.full(formula.args[0]).reshape(self.shape(value))
         if name_of(formula.target) == "view_as_complex":
             return as_complex(self.full(formula.args[0]))
-        return _call(formula, self.full).to(value.dtype)
+        return self._call(formula, self.full).to(value.dtype)
 
     def _rows(self, value: Value, rows: slice, done: dict[Value, Tensor]) -> Tensor:
         """Like `smallest`, for some indices of the last dimension but one."""
         formula = value.formula
-        if value.rank < 2 or min(value.shape[-2:]) == 1:
+        if value.rank < 2 or min(self.shape(value)[-2:]) == 1:
             formula = None
         if value in done:
             return done[value]
         if formula is not None and name_of(formula.target) == "expand":
             own = self._rows(formula.args[0], rows, done)
         elif formula is not None and is_pointwise(formula.target):
-            own = _call(formula, lambda operand: self._rows(operand, rows, done)).to(value.dtype)
+            own = self._call(formula, lambda operand: self._rows(operand, rows, done)).to(
+                value.dtype
+            )
         else:
             own = self.smallest(value)
             own = own[..., rows, :] if own.dim() > 1 and own.shape[-2] > 1 else own
@@ -141,17 +153,18 @@ class Constants:
 
     def repeats(self, index: Value, size: int) -> int | None:
         """If the index is a vector that has each of 0 to size - 1 in turn: how many times."""
-        if not index.known or index.rank != 1 or not size or not index.numel():
+        if not index.known or index.rank != 1 or not size or 0 in self.shape(index):
             return None
-        times, rest = divmod(index.numel(), size)
+        times, rest = divmod(self.shape(index)[0], size)
         counting = torch.arange(size, dtype=index.dtype, device="cpu").repeat_interleave(times)
         return times if not rest and torch.equal(self.full(index), counting) else None
 
     def is_identity_index(self, index: Value, size: int) -> int | None:
         """If the index counts from 0 to size - 1 along one dimension: that one, from the end."""
-        if not index.known or index.numel() != size or size not in index.shape:
+        shape = self.shape(index)
+        if not index.known or math.prod(shape) != size or size not in shape:
             return None
         counting = torch.arange(size, dtype=index.dtype, device="cpu")
         if not torch.equal(self.full(index).reshape(-1), counting):
             return None
-        return index.shape.index(size) - index.rank
+        return shape.index(size) - index.rank

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from shardwright._capture import objects
 from shardwright._capture.ir import Unsupported, Value
 from shardwright._capture.objects import MISSING, Reads, is_a
+from shardwright._capture.sizes import pin
 from shardwright._capture.snapshots import Snapshot, put
 
 WHOLE: Any = object()  # As a key: all the entries of a sequence.
@@ -44,6 +45,8 @@ class Effect:
             if isinstance(leaf, Tensor):
                 leaves[position] = _Slot(len(found) - first)
                 found.append(leaf)
+            else:
+                leaves[position] = pin(leaf)
         return Effect(owner, key, how, structure, leaves, range(first, len(found)), name)
 
     @staticmethod

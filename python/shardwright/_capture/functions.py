@@ -103,6 +103,20 @@ def recording() -> Iterator[None]:
         yield
 
 
+def recorded() -> list[Any]:
+    return list(_recorded)
+
+
+@contextlib.contextmanager
+def recalling(calls: Sequence[Any]) -> Iterator[None]:
+    """Covers a later translation of the trace in which these were `recorded`."""
+    _recorded.extend(calls)
+    try:
+        yield
+    finally:
+        _recorded.clear()
+
+
 def type_name(operator: Any) -> str:
     """Of an operator in any of the forms that a user has it in, or of an autograd.Function."""
     if isinstance(operator, type) and issubclass(operator, Function):

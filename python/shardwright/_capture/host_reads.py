@@ -6,7 +6,7 @@ trace so far says how each was made, so that part of it is run on real tensors.
 
 import operator
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright._capture.aten import is_random, name_of
+from shardwright._capture.sizes import Symbols, Values, evaluate, is_backed, sizes_in
 
 UNKNOWN: Any = object()
 
@@ -52,8 +53,9 @@ def _history(last: fx.Node) -> list[fx.Node]:
         if node in needed or (changes and any(storages & _storages(x) for x in _written(node))):
             found.append(node)
             for source in () if _takes_only_shapes(node) else node.all_input_nodes:
-                needed.add(source)
-                storages |= _storages(source)
+                if not is_backed(source.meta.get("val")):
+                    needed.add(source)
+                    storages |= _storages(source)
     return found[::-1]
 
 
@@ -77,12 +79,44 @@ def _is_repeatable(node: fx.Node) -> bool:
     return bool(name_of(node.target)) and not is_random(node.target)
 
 
-class HostReads:
-    def __init__(self, sizes: Mapping[str, Tensor]) -> None:
-        """`sizes` are the traced inputs that may be fixed at their examples' values."""
-        self._sizes = sizes
+class _Step(NamedTuple):
+    target: Any
+    arguments: Any  # With a node for each result of an earlier step.
 
-    def _value(self, x: Tensor) -> Any:
+
+class _Recipe:
+    """How a tensor follows from the sizes."""
+
+    def __init__(self) -> None:
+        self.steps: dict[fx.Node, _Step] = {}
+        self.last: fx.Node | None = None
+
+    def run(self, values: Values) -> Any:
+        known: dict[fx.Node | None, Any] = {}
+        for node, (target, arguments) in self.steps.items():
+            args, kwargs = pytree.tree_map_only(fx.Node, known.get, evaluate(arguments, values))
+            known[node] = target(*args, **kwargs)
+        return known[self.last]
+
+
+def _answer(func: Any, arguments: Any, values: Values) -> Any:
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.device("cpu"):
+        own = evaluate(arguments, values)
+        args, kwargs = pytree.tree_map_only(_Recipe, lambda x: x.run(values), own)
+        return func(*args, **kwargs)
+
+
+def _plain(answer: Any) -> Any:
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        return pytree.tree_map_only(Tensor, lambda x: (x.shape, x.tolist()), answer)
+
+
+class HostReads:
+    def __init__(self, sizes: Mapping[str, Tensor], symbols: Symbols) -> None:
+        """`sizes` are the traced inputs that may be fixed at their examples' values."""
+        self._sizes, self._symbols = sizes, symbols
+
+    def _recipe(self, x: Tensor) -> Any:
         mode: Any = proxy_tensor.get_proxy_mode()
         if mode is None:
             return UNKNOWN
@@ -99,30 +133,44 @@ class HostReads:
             if unknown <= names.keys():
                 raise NeedsSizes({names[node] for node in unknown})
             return UNKNOWN
-        known: dict[fx.Node, Any] = {}
+        recipe, number = _Recipe(), self._symbols.of
+        recipe.last = last
 
         def operand(node: fx.Node) -> Any:
-            like = node.meta.get("val")
-            return known[node] if node in known else torch.empty(like.shape, dtype=like.dtype)  # type: ignore[union-attr]
+            like: Any = node.meta.get("val")
+            if is_backed(like):
+                return number(like)
+            if node not in recipe.steps:
+                arguments = [[*map(number, like.shape)]], {"dtype": like.dtype}
+                recipe.steps[node] = _Step(torch.empty, arguments)
+            return node
 
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            for node in history:
-                if node.op != "get_attr":
-                    args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
-                    known[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-                    continue
-                # Only a literal: any other tensor outlives the call, and may change.
-                if any(name_of(user.target) != "lift_fresh_copy" for user in node.users):
-                    return UNKNOWN
-                known[node] = operator.attrgetter(str(node.target))(mode.tracer.root)
-        return known[last]
+        for node in history:
+            if node.op != "get_attr":
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
+                recipe.steps[node] = _Step(node.target, (args, dict(kwargs)))
+                continue
+            # Only a literal: any other tensor outlives the call, and may change.
+            if any(name_of(user.target) != "lift_fresh_copy" for user in node.users):
+                return UNKNOWN
+            literal = operator.attrgetter(str(node.target))(mode.tracer.root)
+            recipe.steps[node] = _Step(Tensor.detach, ([literal], {}))
+        return recipe
 
     def _read(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        real = pytree.tree_map_only(Tensor, self._value, (args, kwargs))
-        if any(leaf is UNKNOWN for leaf in pytree.tree_leaves(real)):
+        """Where sizes vary, that the answer stays the same is a guard."""
+        given = pytree.tree_map(self._symbols.of, (args, kwargs))
+        arguments = pytree.tree_map_only(Tensor, self._recipe, given)
+        leaves = pytree.tree_leaves(arguments)
+        if any(leaf is UNKNOWN for leaf in leaves):
             return UNKNOWN
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
-            result = func(*real[0], **real[1])
+        result = _answer(func, arguments, self._symbols.hints)
+        steps = [step.arguments for x in leaves if type(x) is _Recipe for step in x.steps.values()]
+        if sizes_in([arguments, steps]):
+            found = _plain(result)
+            self._symbols.checks.append(
+                lambda now: bool(_plain(_answer(func, arguments, now.values)) == found)
+            )
 
         def traced(x: Tensor) -> Tensor:
             with _disable_current_modes(), torch._C.DisableTorchFunction():

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from shardwright._capture import vmaps
+from shardwright._capture import sizes, vmaps
 from shardwright._capture.arguments import Call
 from shardwright._capture.aten import AtenCall, aten, is_pointwise, name_of
 from shardwright._capture.calls import Calls
@@ -71,8 +71,8 @@ def _only_checked(graph: fx.Graph) -> set[fx.Node]:
     found: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         example = node.meta.get("val")
-        sizes = example.shape if isinstance(example, torch.Tensor) else [example]
-        symbolic = any(isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool) for x in sizes)
+        numbers = example.shape if isinstance(example, torch.Tensor) else [example]
+        symbolic = any(isinstance(x, sizes.SYMBOLIC) and not sizes.is_backed(x) for x in numbers)
         asserts = name_of(node.target).startswith(("_assert", "sym_constrain"))
         changes = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
         reads = symbolic and node.op == "call_function" and not changes
@@ -81,9 +81,26 @@ def _only_checked(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
+def _is_size(node: fx.Node) -> bool:
+    """One that turned out to be fixed may have become a plain number."""
+    example = node.meta.get("val")
+    is_fixed = isinstance(example, int | float) and name_of(node.target).startswith("sym_")
+    return is_fixed or sizes.is_backed(example)
+
+
+def _cuts_to_size(node: fx.Node) -> bool:
+    """Whether it cuts a fixed dimension to some input's length, as that of a position table."""
+    if name_of(node.target) not in ("slice", "narrow"):
+        return False
+    shapes = (x.meta["val"].shape for x in (node.args[0], node))  # type: ignore[union-attr]
+    return any(type(old) is int and sizes.varies(new) for old, new in zip(*shapes, strict=True))
+
+
 class Interpreter:
-    def __init__(self, call: Call) -> None:
-        self.calls = Calls(call.batch, call.inference, call.rules, self._run_decomposition)
+    def __init__(self, call: Call, symbols: sizes.Symbols | None = None) -> None:
+        """With `symbols`, sizes go on varying as they did in the trace."""
+        self.calls = Calls(call.batch, call.inference, call.rules, self._run_decomposition, symbols)
+        self._notes = symbols is None
         self.builder = self.calls.builder
         self.fingerprints = Fingerprints()
         self._dtype = call.dtype
@@ -106,6 +123,9 @@ class Interpreter:
             if node.op == "placeholder":
                 known[node] = next(given)
                 continue
+            if node.op == "call_function" and _is_size(node):
+                known[node] = self.calls.number(node.meta["val"])
+                continue
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), known.get)
             if node.op == "output":
                 return args[0]
@@ -116,7 +136,9 @@ class Interpreter:
             if not self._depth:
                 paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
                 self.builder.module = paths[-1].partition(".")[2] if paths else ""
+            self.builder.cuts_to_size = _cuts_to_size(node)
             known[node] = self._call(node, args, kwargs)
+            self.builder.cuts_to_size = False
         raise AssertionError("a graph ends with its output")
 
     def literal(self, tensor: torch.Tensor) -> Tensor:
@@ -127,21 +149,21 @@ class Interpreter:
             )
         return Tensor(self.builder.table(tensor.to("cpu", copy=True)))
 
-    def _run_decomposition(self, module: fx.GraphModule, inputs: Sequence[Value]) -> Any:
-        tensors = [Tensor(value) for value in inputs]
+    def _run_decomposition(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        tensors = [Tensor(x) if isinstance(x, Value) else x for x in inputs]
         self._depth += 1
         autocast, self._autocast = self._autocast, False
         try:
             results = self.read(self.run(module, tensors))
         finally:
             self._depth, self._autocast = self._depth - 1, autocast
-        if any(tensor.changes for tensor in tensors):
+        if any(x.changes for x in tensors if isinstance(x, Tensor)):
             raise Unsupported("a decomposition changes its arguments")
         return results
 
     def _translate(self, target: Any, args: Any, kwargs: Any, example: Any = None) -> Any:
         result = self.calls.translate(target, args, kwargs, example)
-        if not self._depth:
+        if self._notes and not self._depth:
             self.fingerprints.note(target, args, kwargs, result)
         return result
 
@@ -206,7 +228,7 @@ class Interpreter:
         elif name == "narrow" or name in views.SPLITS.split():
             dim = call["dim"]
             start = call.get("start", sum(each.shape[dim] for each in call.results[:index]))
-            start %= parent.shape[dim]
+            start = start + parent.shape[dim] if start < 0 else start
             scatter = (
                 aten.slice_scatter.default,
                 parent,

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
+from shardwright._capture.sizes import Size, VaryingShape
 from shardwright._errors import CaptureError
 from shardwright._runtime.op_context import Kernel
 from shardwright._spmd.layout import Shape
@@ -76,6 +77,10 @@ class Value:
     data: torch.Tensor | None = None
     # Of a complex value: the real one that holds its parts, in a last dimension of 2.
     pairs: "Value | None" = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if Size in map(type, self.shape):
+            self.shape = VaryingShape(self.shape)
 
     @staticmethod
     def of_pairs(pairs: "Value") -> "Value":

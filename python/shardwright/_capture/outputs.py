@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardwright._capture.ir import Unsupported, Value
+from shardwright._capture.sizes import pin
 from shardwright._runtime.kernels.complex_numbers import as_complex, as_real
 
 Assemble = Callable[[Sequence[Any]], Any]
@@ -21,6 +22,7 @@ def take_apart(result: Any, found: list[tuple[str, torch.Tensor]], key: str = ""
         index = len(found)
         found.append((key, result))
         return lambda tensors: tensors[index]
+    result = pin(result)
     if result is None or isinstance(result, bool | int | float | str | torch.Size):
         return lambda tensors: result
     kind: Any = type(result)

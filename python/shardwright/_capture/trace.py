@@ -10,17 +10,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export.graph_signature import InputSpec
+from torch.utils._traceback import CapturedTraceback
 
-from shardwright._capture import effects, huggingface, outputs, peft, state, trl
+from shardwright._capture import effects, functions, huggingface, outputs, peft, state, trl
 from shardwright._capture.arguments import Call, Signature, rebuild
 from shardwright._capture.host_reads import HostReads, NeedsSizes
 from shardwright._capture.ir import Unsupported, Value
 from shardwright._capture.objects import Reads
 from shardwright._capture.replacements.attention import drop_unused
+from shardwright._capture.sizes import Symbols
 from shardwright._capture.substitutions import replace_synchronized_norms, substituted
 from shardwright._capture.watching import Watcher
 from shardwright._errors import CaptureError
@@ -55,11 +59,16 @@ class Outcome:
     reads: Reads
 
 
-@dataclass
-class Trace:
-    program: torch.export.ExportedProgram
+@dataclass(frozen=True)
+class Exported:
+    """All that translating a trace takes. It holds no part of the model."""
+
+    code: fx.GraphModule
+    sources: list[InputSpec]  # Of its placeholders.
+    constants: Mapping[str, Any]
     tensors: dict[str, Value]  # The model's, by each of their names.
-    outcome: Outcome
+    symbols: Symbols
+    functions: list[Any]  # The calls of autograd.Functions that it has recorded.
 
 
 class _Caller(nn.Module):
@@ -162,7 +171,25 @@ def _start_autograd() -> None:
             torch.zeros((), device="cpu", requires_grad=True).backward()
 
 
-def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) -> Trace:
+def _no_frames(_: CapturedTraceback) -> traceback.StackSummary:
+    return traceback.StackSummary()
+
+
+def _dynamic_shapes(call: Call) -> Any:
+    dims = [
+        {
+            d: torch.export.Dim.AUTO
+            for d, n in enumerate(x.shape)
+            if n > 1 and (name, d) in call.varying
+        }
+        for name, x in call.inputs.items()
+    ]
+    return (tuple(dims),) if any(dims) else None
+
+
+def trace(
+    model: nn.Module, call: Call, setting: Setting, second: bool = False
+) -> tuple[Exported, Outcome]:
     """Of the model's next call, or of the `second` from now.
 
     The fake tensors pose as CPU tensors, so that the graph is the same wherever the model lies, and
@@ -172,13 +199,15 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     tensors: dict[str, Value] = {}
     outcomes: list[Outcome] = []
+    symbols = Symbols()
     attributes = {name: vars(x.get()) for name, x in state.held_tensors(model).items()}
     _refuse_hooks(model)
     call = dataclasses.replace(call, arguments=huggingface.declining_cache(model, call.arguments))
 
     def run(inputs: Any) -> tuple[torch.Tensor, ...]:
         named = dict(zip(call.inputs, inputs, strict=True))
-        reads = HostReads({name: named[name] for name in call.sizes})
+        symbols.bind(named, [x.batch_dim for x in call.inputs.values()])
+        reads = HostReads({name: named[name] for name in call.sizes}, symbols)
         with ExitStack() as undo:
             held, left = list(state.held_tensors(model).values()), []
             for each in held:
@@ -221,6 +250,8 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
         torch.set_grad_enabled(setting.gradients),
         torch.autocast("cpu", enabled=False),
         torch.device("cpu"),
+        # Recording where each node comes from is a sixth of the work.
+        mock.patch.object(CapturedTraceback, "summary", _no_frames),
         contextlib.redirect_stderr(io.StringIO()),  # It prints the graph so far when it fails.
     ):
         _attributes_to_buffers(model)
@@ -229,13 +260,19 @@ def trace(model: nn.Module, call: Call, setting: Setting, second: bool = False) 
         if setting.in_eval:
             type(model).train(model, False)
         try:
-            program = torch.export.export(_Caller(model, run), tuple(inputs), strict=False)
+            program = torch.export.export(
+                _Caller(model, run),
+                tuple(inputs),
+                dynamic_shapes=_dynamic_shapes(call),
+                strict=False,
+            )
         except NeedsSizes:
             raise
         except Exception as error:
             raise _explain(model, error) from error
     drop_unused(program.graph_module)
-    return Trace(program, tensors, outcomes[-1])
+    parts = program.graph_module, program.graph_signature.input_specs, program.constants
+    return Exported(*parts, tensors, symbols, functions.recorded()), outcomes[-1]
 
 
 def describe_module(model: nn.Module, path: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -46,8 +47,12 @@ def _region(module: fx.GraphModule, nodes: list[fx.Node]) -> Region:
 
     level = torch._C._functorch.get_dynamic_layer_stack_depth()
     try:
-        with FakeTensorMode():
-            likes = [torch.empty(x.meta["val"].shape, dtype=x.meta["val"].dtype) for x in inputs]
+        likes = [x.meta["val"] for x in inputs]
+        with detect_fake_mode(likes) or FakeTensorMode():
+            likes = [
+                torch.empty(x.shape, dtype=x.dtype) if isinstance(x, torch.Tensor) else x
+                for x in likes
+            ]
         code = make_fx(run, tracing_mode="fake")(*likes)
     except Exception as error:
         torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth(level)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright._capture import objects
+from shardwright._capture import objects, sizes
 from shardwright._capture.ir import Unsupported
 from shardwright._capture.objects import MISSING, Reads, is_a, is_library
 from shardwright._capture.snapshots import GROWING, Snapshot
@@ -64,6 +64,12 @@ def _draws_for_model(frame: types.FrameType) -> bool:
         caller = caller.f_back
     name = caller.f_globals.get("__name__", "") if caller else ""
     return caller is not frame and not name.startswith("sympy.")
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    """A size that is traced as a symbol is an int in any real call."""
+    is_size = is_a(value, sizes.SYMBOLIC) and sizes.is_backed(value)
+    return isinstance(value, kinds) or (is_size and isinstance(sizes.hint(value), kinds))
 
 
 class Watcher:
@@ -228,7 +234,9 @@ class Watcher:
                 self.reads.measured[id(args[0])] = args[0]
             return builtin(*args, **kwargs)
 
-        if space.setdefault(builtin.__name__, measure) is measure:
+        own = _is_instance if builtin is isinstance else measure
+        if builtin.__name__ not in space:
+            space[builtin.__name__] = own
             self._undo.callback(space.pop, builtin.__name__)
 
     def _on_new_code(self, code: types.CodeType, space: dict[str, Any]) -> None:
@@ -247,6 +255,6 @@ class Watcher:
                     self.reads.globals[id(vars(module))] = vars(module)
         for each in list(self._namespaces):
             self._read_names(each, new)
-        for builtin in (len, sum):
+        for builtin in (len, sum, isinstance):
             if builtin.__name__ in code.co_names:
                 self._shadow(space, builtin)

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from shardwright import _api
+from shardwright._capture import reuse
 from shardwright._capture.arguments import Call, Input, describe_inputs
-from shardwright._capture.capture import Captured, capture_module
+from shardwright._capture.capture import Captured
 from shardwright._capture.ir import DTYPES
 from shardwright._errors import BadInputError, NoFitError, PlanMismatchError
 from shardwright._graph import Graph
@@ -252,7 +253,8 @@ def carry_to_module(plan: Plan, model: nn.Module, call: Call) -> tuple[Plan, Cap
     matching.check_parameters(plan, model)
     if not call.inference:
         _check_trained(plan, model)
-    captured = capture_module(model, call)
+    kept = reuse.capture(model, call.varied())
+    captured = kept.captured
     # A check in fp64 takes more than the plan's type, and may have all of the device.
     widened = call.dtype == torch.float64 and all(
         each["dtype"] != "f64" for each in plan._fields["parameters"]
@@ -266,4 +268,5 @@ def carry_to_module(plan: Plan, model: nn.Module, call: Call) -> tuple[Plan, Cap
     carried._export("schedule")  # It refuses what cannot run, which a new search would drop.
     if plan.fits and not carried.fits:
         carried = _refit(plan, carried, captured, options)
+    carried._kept = kept
     return carried, captured

@@ -111,6 +111,7 @@ class Feeder:
         self._whole_rows = call.batch
         self.divided = len(self.rows.counts) > 1
         self.state(feed)
+        self.evaluates_outputs = False  # Calls under no_grad keep all of theirs.
         self.position = rank.mesh.position(rank.at, self.rows.axes)
         if self.divided:
             rank.group(self.rows.axes)
@@ -160,10 +161,14 @@ class Feeder:
         tensors: dict[str, Tensor] = {}
         named = self._signature.by_name(args, kwargs)
         given = {name: describe(value, name, tensors, self._fixed) for name, value in named.items()}
+        forward_only = not (torch.is_grad_enabled() or self._call.inference)
+        keeps = self._call.keep_outputs or (forward_only and self.evaluates_outputs)
         for index, call in enumerate(self.calls):
-            if given == call.arguments and self._suits(call, tensors):
+            serves = call.keep_outputs == keeps and (forward_only or not call.forward_only)
+            if serves and given == call.arguments and self._suits(call, tensors):
                 return self._checked(index, call, tensors)
-        found: Given = self._take_another(given, tensors)
+        like = {"keep_outputs": keeps, "forward_only": forward_only}
+        found: Given = self._take_another(given, tensors, like)
         return found
 
     def _suits(self, call: Call, tensors: Mapping[str, Tensor]) -> bool:
@@ -181,13 +186,22 @@ class Feeder:
         return True
 
     @torch.compiler.disable
-    def _take_another(self, given: dict[str, Any], tensors: Mapping[str, Tensor]) -> Given:
+    def _take_another(
+        self, given: dict[str, Any], tensors: Mapping[str, Tensor], settings: dict[str, Any]
+    ) -> Given:
+        for name in given.keys() & self._fixed:
+            planned, now = (own[name] for own in (self._call.arguments, given))
+            if now != planned:
+                raise PlanMismatchError(
+                    f"the argument {name!r} was {planned['values'][0]} when the plan was made, and "
+                    "the model takes sizes from it; resize the data to suit those"
+                )
         if len(self.calls) == _MOST_CALLS:
             raise PlanMismatchError(
                 f"the argument {_first_difference(self.calls[-1].arguments, given)!r} keeps "
                 "changing, and each new value has the model captured again; pass it as a tensor"
             )
-        call = call_with(self._call, given, tensors)
+        call = dataclasses.replace(call_with(self._call, given, tensors), **settings).varied()
         found = self._checked(len(self.calls), call, tensors)  # A call that it refuses is not kept.
         self.calls = (*self.calls, call)
         return found

@@ -15,8 +15,9 @@ from shardwright._capture.arguments import Signature
 from shardwright._capture.capture import Captured
 from shardwright._errors import BadInputError, Error, PlanMismatchError
 from shardwright._runtime import consistency, feeding, padding
+from shardwright._runtime.branches import Branches
 from shardwright._runtime.initialization import Unset
-from shardwright._runtime.variant import Run, Variant
+from shardwright._runtime.variant import Code, Variant
 from shardwright._runtime.variant_cache import Bound, Variants
 from shardwright._runtime.variant_factory import VariantFactory
 from shardwright._spmd import dtensors
@@ -65,9 +66,8 @@ class ShardedForward:
         self._feeder = feeding.Feeder(
             factory.call, Signature(model.forward), factory.rank, factory.micro_batches, feed
         )
-        self._consistency = consistency.ConsistencyCheck(factory.rank, self._feeder, self._fills)
+        self._consistency = consistency.ConsistencyCheck(factory.rank, self._feeder, self._admit)
         self._variants = [Variants(model, factory)]  # For each of the feeder's calls.
-        self._smaller: dict[tuple[int, feeding.Shapes], Variants] = {}
         self.own_forward = vars(model).get("forward")
         self.outdated = False  # PEFT has added, removed or renamed parameters.
         _install(model, self)
@@ -79,9 +79,9 @@ class ShardedForward:
         vars(twin).update(vars(self), _unset=copy.copy(self._unset))
         twin.own_forward = copy.deepcopy(self.own_forward, memo)
         twin._feeder, twin._variants = copy.copy(self._feeder), copy.deepcopy(self._variants, memo)
-        twin._model, twin._smaller = copy.deepcopy(self._model, memo), {}
+        twin._model = copy.deepcopy(self._model, memo)
         rank = self._factory.rank
-        twin._consistency = consistency.ConsistencyCheck(rank, twin._feeder, twin._fills)
+        twin._consistency = consistency.ConsistencyCheck(rank, twin._feeder, twin._admit)
         return twin
 
     def __reduce__(self) -> Any:
@@ -120,6 +120,10 @@ class ShardedForward:
 
     def feed_rows(self) -> None:
         self._feeder.state("rows")
+
+    def keep_outputs_without_gradients(self) -> None:
+        """Calls under no_grad then return logits too, though they have a loss."""
+        self._feeder.evaluates_outputs = True
 
     def _check_autocast(self, kind: str) -> None:
         if torch.is_autocast_enabled(kind) and self._factory.has_fp32_weights:
@@ -164,10 +168,23 @@ class ShardedForward:
         fed = [] if way == feeding.DISTRIBUTED else [x.detach() for x in given.tensors]
         seed = consistency.traced_check(check.token, check.name, *graph, given.call, fed, way)
         shards = feeder.shards(given, feeder.planned(given, way), feeder.rows)
-        return self._finish(bound, self._run(bound, variant.run(way), seed, shards, kind))
+        code = Code(variant.run(way), variant.sources, feeder.rows)
+        return self._finish(bound, self._run(bound, code, seed, shards, kind))
 
-    def _fills(self, call: int, batch: feeding.Batch) -> dict[str, int]:
-        return padding.fills_for(self._model, self._feeder.calls[call], batch.shapes)
+    def _admit(
+        self, index: int, batch: feeding.Batch, planned: Bound | None = None
+    ) -> tuple[Bound, dict[str, int] | None]:
+        """The variant that runs the batch; and what pads its inputs, if they need one length."""
+        variants, longest = self._variants[index], padding.longest(batch.shapes)
+        bound = planned = planned or variants.current()
+        if planned.variant.resizing.broken(longest):
+            planned.branches = planned.branches or Branches(variants, planned)
+            bound = planned.branches.serving(longest)
+        if len(set(batch.shapes)) == 1 or bound.variant.resizing.lets_differ(
+            batch.rows, batch.shapes
+        ):
+            return bound, None
+        return bound, padding.fills_for(self._model, self._feeder.calls[index], batch.shapes)
 
     @torch.compiler.disable
     def _run_at_any_size(self, given: feeding.Given, bound: Bound, kind: str) -> Any:
@@ -175,40 +192,28 @@ class ShardedForward:
         self.last = planned
         graph = (planned.fingerprint, planned.draws, torch.is_grad_enabled())
         seed, batch = self._consistency.check(consistency.CallSummary(*graph, given))
-        call, shapes = feeder.calls[given.call], padding.longest(batch.shapes)
-        lengths = {}
+        bound, fills = self._admit(given.call, batch, bound)
+        variant, own = bound.variant, batch.shapes[feeder.position % len(batch.shapes)]
+        shapes = own if fills is None else padding.longest(batch.shapes)
         if len(batch.shapes) > 1:
-            ends = zip(call.inputs.values(), shapes, batch.shapes[feeder.position], strict=True)
-            lengths = {(x.shape[1], to[1]): own[1] for x, to, own in ends if own != to}
-            fills = self._fills(given.call, batch)
-            given = given._replace(tensors=padding.pad(call, given.tensors, shapes, fills))
-        if shapes != feeder.planned(given, batch.way).shapes[0]:
-            key = given.call, shapes
-            variants = self._smaller.pop(key, None)
-            smaller = call.with_shapes(shapes)
-            variants = variants or self._variants[given.call].for_call(smaller, planned.places)
-            self._smaller = dict([*self._smaller.items(), (key, variants)][-8:])
-            bound = variants.current()
-        variant = bound.variant
+            padded = padding.pad(feeder.calls[given.call], given.tensors, shapes, fills or {})
+            given = given._replace(tensors=padded)
+        code = variant.code(batch.way, batch.rows, shapes)
         if variant.lacks_groups:
             variant.connect()
-        usual = batch.rows == variant.rows
-        run = variant.run(batch.way) if usual else variant.run_for(batch.way, batch.rows)
-        results = self._run(bound, run, seed, feeder.shards(given, batch, variant.rows), kind)
-        for i, (x, full) in enumerate(zip(results, planned.result_shapes, strict=False)):
-            if lengths and x is not None:
-                own = [lengths.get(sizes, sizes[1]) for sizes in zip(full, x.shape, strict=True)]
-                results[i] = x[(slice(None), *map(slice, own[1:]))] if own else x
+        results = self._run(bound, code, seed, feeder.shards(given, batch, code.rows), kind)
+        if own != shapes:
+            results = padding.unpad(results, variant, batch.rows.total, shapes, own)
         return self._finish(bound, results)
 
     def _run(
-        self, bound: Bound, run: Run, seed: Tensor, shards: Mapping[str, Tensor], kind: str
+        self, bound: Bound, code: Code, seed: Tensor, shards: Mapping[str, Tensor], kind: str
     ) -> list[Tensor | None]:
         variant = bound.variant
         if variant.lacks_groups:
             variant.connect()
         tensors = []
-        for source in variant.sources:
+        for source in code.sources:
             if isinstance(source, Tensor):
                 tensors.append(source)
             elif source in variant.inputs:
@@ -220,7 +225,7 @@ class ShardedForward:
                 # Backward may need a buffer's old value.
                 tensors.append(x.clone() if source in variant.buffers else x)
         with torch.autocast(kind, enabled=False):
-            results, buffers = run(seed, *tensors)
+            results, buffers = code.run(seed, *tensors)
         with torch.no_grad():
             for name, value in zip(variant.buffers, buffers, strict=True):
                 bound.tensors[name].get().copy_(value)

@@ -104,6 +104,7 @@ class Description:
         self.reads_grad_mode = reads.grad_mode
         if reads.grad_mode:
             self.settings["the grad mode"] = torch.is_grad_enabled, gradients
+        self.origins = frozenset(self._nodes)  # The ids of the objects that it has looked into.
         del self._reads, self._nodes, self._written, self._holders
 
     def attributes_of(self, x: Tensor) -> dict[Link, Any]:
@@ -191,6 +192,10 @@ class Guards:
             return _name(error.path)
         self._seen = self._now()
         return None
+
+    def has_the_same(self, origins: Iterable[int]) -> bool:
+        """Whether the objects that had these ids are still the ones in their places."""
+        return all(id(self._bound.get(origin)) == origin for origin in origins)
 
     def counterpart(self, traced: Any) -> Any:
         """The object that now stands where this one did in the trace."""

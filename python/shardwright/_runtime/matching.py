@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwright._capture import state
+from shardwright._capture import reuse, state
 from shardwright._capture.arguments import Call
 from shardwright._capture.capture import Captured, capture_module
 from shardwright._capture.ir import DTYPES, declared_dtype
@@ -117,7 +117,9 @@ def capture_for(plan: Plan, model: nn.Module) -> Captured:
     for name, each in planned_parameters(plan).items():
         own = declared_dtype(state.compute_dtype(tensors[name], call.dtype))
         _check_same(name, DTYPES.get(each["dtype"]), own)
-    captured = capture_module(model, call)
+    captured = reuse.capture(model, call.varied()).captured
+    if difference(plan, captured):  # With plain numbers for sizes, it may come out another way.
+        captured = capture_module(model, call)
     if found := difference(plan, captured):
         raise PlanMismatchError(
             f"{ANOTHER}{found}. If it is this model, put it in the mode that it was planned in, "

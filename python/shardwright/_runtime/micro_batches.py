@@ -1,6 +1,7 @@
 """The parts of a batch. Micro-batch j of m has the samples j, j + m, j + 2m and so on, so that a
 rank's samples of all micro-batches are one run of the whole batch."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -24,6 +25,7 @@ class MicroBatch:
     cuts: list[Tensor] | None = None
     totals: "Totals | None" = None
     settles: bool = True  # It is the one that has the gradients of what has no batch.
+    sizes: Any = field(default=None, kw_only=True)  # For code that runs at any size; see late.py.
 
 
 class BatchPart(NamedTuple):
@@ -50,6 +52,43 @@ class BatchPart(NamedTuple):
         self._apart(whole, self.parts).narrow(self.dim + 2, index, 1).copy_(self._apart(part, 1))
 
 
+class UnevenPart(NamedTuple):
+    """A BatchPart of any batch. The tensor has these `runs` of rows, each dealt by itself."""
+
+    dim: int
+    outer: int
+    inner: int
+    parts: int
+    runs: tuple[int, ...]
+
+    def _apart(self, x: Tensor, rows: int) -> Tensor:
+        return torch.unflatten(x, self.dim, (self.outer, rows, self.inner))
+
+    def _places(self, index: int) -> tuple[Any, ...]:
+        ends = itertools.pairwise(itertools.accumulate(self.runs, initial=0))
+        rows = [row for start, end in ends for row in range(start + index, end, self.parts)]
+        own = (
+            rows
+            if len(self.runs) > 1 and rows
+            else slice(index, None, self.parts)
+            if rows
+            else slice(0)
+        )
+        return (*[slice(None)] * (self.dim + 1), own)
+
+    def take(self, x: Tensor, index: int) -> Tensor:
+        own = self._apart(x, sum(self.runs))[self._places(index)]
+        return own.flatten(self.dim, self.dim + 2).contiguous()
+
+    def room_for(self, part: Tensor) -> Tensor:
+        size = self.outer * sum(self.runs) * self.inner
+        return part.new_empty([size if d == self.dim else n for d, n in enumerate(part.shape)])
+
+    def put(self, whole: Tensor, index: int, part: Tensor) -> None:
+        rows = part.shape[self.dim] // (self.outer * self.inner)
+        self._apart(whole, sum(self.runs))[self._places(index)] = self._apart(part, rows)
+
+
 def take_part(x: Tensor, micro_batch: MicroBatch, *, where: BatchPart) -> Tensor:
     return where.take(x, micro_batch.index)
 
@@ -65,6 +104,9 @@ class Batching:
             name: BatchPart(own["dim"], int(own["outer"]), int(own["inner"]), self.count)
             for name, own in schedule["batches"].items()
         }
+
+    def sizes(self, index: int) -> Any:
+        """Those of a micro-batch. The code for the planned ones needs none."""
 
     def where(self, value: Value) -> BatchPart | None:
         return self._parts.get(value.name)

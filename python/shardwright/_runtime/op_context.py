@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from shardwright._runtime import late
 from shardwright._spmd.groups import Group, Rank
 from shardwright._spmd.layout import Axes, Layout, Shape
 
@@ -39,10 +40,21 @@ class Writer:
         self.eager = False  # It cannot be compiled, as when shapes depend on the data.
 
     def call(self, function: Callable[..., Any], *args: Any, **fixed: Any) -> fx.Node:
-        """`args` are nodes or literals; `fixed` may be any objects."""
+        """`args` are nodes or literals; `fixed` may be any objects. Any of them may be Late."""
+        args = late.replace(args, self.look_up)
         if isinstance(function, torch._ops.OpOverload):
-            return self.graph.call_function(function, args, fixed)
+            return self.graph.call_function(function, args, late.replace(fixed, self.look_up))
         name = getattr(function, "name", None) or function.__name__
+        if late.is_in((function, fixed)):
+            function, args = late.caller(function, fixed), (self.micro_batch, *args)
+            fixed = {}
+        return self._add(name, function, args, fixed)
+
+    def look_up(self, key: Any) -> fx.Node:
+        """Of a Late or a Size."""
+        return self._add("look_up", late.look_up, (self.micro_batch,), {"key": key})
+
+    def _add(self, name: str, function: Any, args: Any, fixed: dict[str, Any]) -> fx.Node:
         bound: Any = functools.partial(function, **fixed)
         bound.__name__, bound.__module__ = re.sub(r"\W", "_", name, flags=re.ASCII), "local"
         return self.graph.call_function(bound, args)

@@ -14,11 +14,11 @@ from shardwright._capture.capture import Captured
 from shardwright._capture.constants import Constants
 from shardwright._capture.ir import Value
 from shardwright._runtime import deferral, fusion, micro_batches, parameters, regather
-from shardwright._runtime.op_context import Writer
+from shardwright._runtime.op_context import Kernel, Site, Writer
 from shardwright._spmd import async_resharding
 from shardwright._spmd.async_resharding import ReshardingPath
 from shardwright._spmd.groups import Rank
-from shardwright._spmd.layout import Layout
+from shardwright._spmd.layout import Layout, Shape
 from shardwright._spmd.resharding import Collective, Move, Step
 
 aten = torch.ops.aten
@@ -54,6 +54,7 @@ class RankPlan:
                 self.readers[read["value"]].add(planned["block"])
         self.values = {value.name: value for value in sources + results}
         self.constants = Constants()
+        self.tables: dict[Value, Tensor] = {}
         self._stored_dtypes = stored_dtypes
         self._axis_names = [axis["name"] for axis in schedule["mesh"]["axes"]]
         self._step = functools.cache(functools.partial(Step, rank=rank))
@@ -62,6 +63,38 @@ class RankPlan:
         """By default, the one that it starts in."""
         text = self.planned[value.name]["layout"] if text is None else text
         return Layout.parse(text, self.batching.shape(value), self.rank.mesh)
+
+    @functools.cached_property
+    def endings(self) -> list[Layout]:
+        """Of the outputs, for the whole batch."""
+        pairs = zip(self.captured.outputs, self.schedule["outputs"], strict=True)
+        return [self.batching.whole_layout(x, self.layout(x, own["layout"])) for x, own in pairs]
+
+    def table(self, value: Value, constants: Constants) -> Tensor:
+        if value not in self.tables:
+            self.tables[value] = constants.full(value).contiguous().to(self.rank.device)
+        return self.tables[value]
+
+    # VaryingPlan answers these for any size.
+
+    def twin(self, value: Value) -> Value:
+        return value
+
+    def local_shape(self, layout: Layout) -> Any:
+        return list(layout.local_shape(self.rank.at))
+
+    def shard_shape(self, value: Value, text: str, index: int) -> Shape:
+        """In the micro-batch of that index."""
+        return self.layout(value, text).local_shape(self.rank.at)
+
+    def part(self, value: Value) -> Any:
+        return self.batching.where(value)
+
+    def constant(self, writer: Writer, value: Value) -> fx.Node:
+        return writer.table(value, lambda: self.table(value, self.constants))
+
+    def run_kernel(self, kernel: Kernel, site: Site, inputs: Sequence[Any]) -> fx.Node:
+        return kernel(site, *inputs)
 
     def stored_dtype(self, value: Value) -> torch.dtype:
         return self._stored_dtypes.get(value.name, value.dtype)
@@ -137,9 +170,9 @@ class Reader:
         return self.nodes[value]
 
     def _load(self, value: Value) -> fx.Node:
-        writer = self._writer
+        writer, value = self._writer, self._rank_plan.twin(value)
         if value.known:
-            return writer.table(value, lambda: self._rank_plan.constants.full(value).contiguous())
+            return self._rank_plan.constant(writer, value)
         if value.formula is None:
             # Here and not at the start, so that autograd hands over each gradient when it is ready.
             return writer.call(parameters.local, writer.tensor(value.name), number=len(self.nodes))
@@ -231,9 +264,8 @@ class Reader:
     def _take(self, value: Value) -> Copy:
         layout, dtype, _ = self._start_of(value)
         copy = Copy(self.source(value), layout)
-        where = self._rank_plan.batching.where(value)
-        if where and value.op is None:
-            part = (copy.node, self._writer.micro_batch)
+        if value.op is None and self._rank_plan.batching.where(value):
+            part, where = (copy.node, self._writer.micro_batch), self._rank_plan.part(value)
             copy.node = self._writer.call(micro_batches.take_part, *part, where=where)
         if dtype == value.dtype:
             return copy
@@ -273,11 +305,11 @@ class Reader:
         for view in read["views"]:
             op = rank_plan.ops[view["operator"]]
             value = op.outputs[0]
-            shape = rank_plan.layout(value, view["layout"]).local_shape(rank_plan.rank.at)
+            shape = rank_plan.local_shape(rank_plan.layout(value, view["layout"]))
             views.append(
                 (aten.permute.default, op.attrs["perm"])
                 if op.type == "transpose"
-                else (aten.reshape.default, list(shape))
+                else (aten.reshape.default, shape)
             )
             copy.node = self._writer.call(views[-1][0], copy.node, views[-1][1])
         if views and copy.remat and read["saved"]:  # A reshape may have had to copy.

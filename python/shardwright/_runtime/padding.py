@@ -13,6 +13,7 @@ from shardwright._capture.arguments import Call
 from shardwright._errors import PlanMismatchError
 from shardwright._runtime.constructors import is_pretrained_model
 from shardwright._runtime.feeding import Shapes
+from shardwright._runtime.variant import Variant
 
 _IGNORED_LABEL = -100
 _FILLS = {"labels": _IGNORED_LABEL, "shift_labels": _IGNORED_LABEL} | dict.fromkeys(
@@ -71,3 +72,27 @@ def pad(
             x = torch.cat([x, more], 1)
         padded.append(x)
     return padded
+
+
+def unpad(
+    results: Sequence[Tensor | None], variant: Variant, rows: int, padded: Shapes, own: Shapes
+) -> list[Tensor | None]:
+    """Cuts this rank's results back to its `own` lengths. The whole batch has these `rows`."""
+    resizing = variant.resizing
+    if resizing.plan:
+        before, after = resizing.result_shapes(padded), resizing.result_shapes(own)
+    else:  # Then only the dimension beside the batch is known for a length.
+        lengths = {long[1]: short[1] for long, short in zip(padded, own, strict=True) if long[1:]}
+        before = variant.result_shapes
+        after = [(*x[:1], *(lengths.get(n, n) for n in x[1:2]), *x[2:]) for x in before]
+    cut: list[Tensor | None] = []
+    for x, place, long, short in zip(results, variant.places, before, after, strict=True):
+        for dim in range(len(long)) if x is not None and long != short else ():
+            assert x is not None
+            if place is None or dim != place.dim:
+                x = x.narrow(dim, 0, short[dim])
+            else:  # It may have a row for each token.
+                x = x.unflatten(dim, (x.shape[dim] * rows // long[dim], long[dim] // rows))
+                x = x.narrow(dim + 1, 0, short[dim] // rows).flatten(dim, dim + 1)
+        cut.append(x)
+    return cut

@@ -61,7 +61,8 @@ class _Shard(torch.autograd.Function):
 def local(x: Tensor | WorkingCopy, *, number: int) -> Tensor:
     """`number` differs for each parameter. Any other tensor is returned as it is."""
     if isinstance(x, WorkingCopy):
-        return x.leaf()
+        # Through a view, so that gradients arrive in one order whatever kernel a rank has run.
+        return x.leaf().view_as(x.leaf())
     if not isinstance(x, DTensor):
         return x
     shard: Tensor = _Shard.apply(x, number, x.requires_grad and torch.is_grad_enabled())

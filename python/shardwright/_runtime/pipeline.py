@@ -22,7 +22,6 @@ _MOST_SENDS = 2  # Under way from one rank.
 
 
 class Arrival(NamedTuple):
-    shape: Shape
     dtype: torch.dtype
     gradient: bool
 
@@ -32,6 +31,9 @@ class Work(Protocol):
 
     @property
     def training(self) -> bool: ...
+
+    def shapes(self, stage: int, index: int) -> Sequence[Shape]:
+        """Of this rank's shards of the stage's arrivals."""
 
     def forward(
         self, stage: int, index: int, given: Sequence[Tensor], splits: bool
@@ -136,10 +138,12 @@ class Pipeline:
         messages = [dist.P2POp(how, x, group_peer=peer, group=group) for x in real]  # type: ignore[arg-type]
         return dist.batch_isend_irecv(messages) if messages else []
 
-    def _receive(self, message: Message) -> tuple[list[Tensor], list[dist.Work]]:
+    def _receive(self, message: Message, work: Work) -> tuple[list[Tensor], list[dist.Work]]:
+        stage = max(message.stage, message.sender)
+        pairs = zip(self._arrivals[stage], work.shapes(stage, message.micro_batch), strict=True)
         buffers = [
-            torch.empty(x.shape, dtype=x.dtype, device=self._rank.device)
-            for x in self._arrivals[max(message.stage, message.sender)]
+            torch.empty(shape, dtype=x.dtype, device=self._rank.device)
+            for x, shape in pairs
             if x.gradient or not message.backward
         ]
         return buffers, self._post(dist.irecv, buffers, message.sender)
@@ -164,7 +168,7 @@ class Pipeline:
 
         for action in self._actions[work.training]:
             if isinstance(action, Message):
-                coming[action] = self._receive(action)
+                coming[action] = self._receive(action, work)
             elif action.kind is Kind.WEIGHT_GRADIENT:
                 work.finish_backward(action.stage, action.micro_batch)
             else:

@@ -132,7 +132,7 @@ class _Graph:
         nodes = totals.operands(self._rank_plan, self, numbered[1], nodes)
 
         def run() -> fx.Node | list[fx.Node]:
-            result = op.kernel(self.site(*numbered), *nodes)
+            result = self._rank_plan.run_kernel(op.kernel, self.site(*numbered), nodes)
             return [result] if len(op.outputs) == 1 else result
 
         self._noting(saved, op.outputs, run, later)
@@ -279,8 +279,4 @@ def generate(rank_plan: RankPlan, dropout: bool) -> Program:
         prelude = totals.write_prelude(
             rank_plan, lambda: _Graph(rank_plan, Writer(rank, dropout, like=first), []), operators
         )
-    pairs = zip(rank_plan.captured.outputs, schedule["outputs"], strict=True)
-    endings = [
-        rank_plan.batching.whole_layout(x, rank_plan.layout(x, r["layout"])) for x, r in pairs
-    ]
-    return Program(stages, prelude, reruns, first.tensors, endings, eager)
+    return Program(stages, prelude, reruns, first.tensors, rank_plan.endings, eager)

@@ -5,6 +5,7 @@ the gradients of its outputs, runs both passes, and keeps the parameters' gradie
 asks for them. If there is no guess, or it was wrong, the step runs again inside `backward`.
 """
 
+import copy
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from shardwright._runtime.pipeline import Arrival, Pipeline
 from shardwright._runtime.program import Program
 from shardwright._runtime.totals import Totals
 from shardwright._spmd import dtensors
+from shardwright._spmd.layout import Shape
 from shardwright._spmd.resharding import refuse_second_derivatives
 
 Gradients = Sequence[Tensor | None]
@@ -59,8 +61,12 @@ class Staged:
 
     def _arrival(self, planned: Mapping[str, Any]) -> Arrival:
         value = self.rank_plan.values[planned["value"]]
-        shape = self.rank_plan.layout(value, planned["layout"]).local_shape(self.rank_plan.rank.at)
-        return Arrival(shape, value.dtype, planned["gradient"])
+        return Arrival(value.dtype, planned["gradient"])
+
+    def resized(self, rank_plan: RankPlan, program: Program) -> "Staged":
+        other = copy.copy(self)
+        other.rank_plan, other.program = rank_plan, program
+        return other
 
     def reached(self, gradients: Gradients) -> set[str]:
         """The trained parameters of all stages that these gradients of the outputs come back to."""
@@ -140,9 +146,15 @@ class _Run:
         cuts: list[Tensor] | None = None,
     ) -> Any:
         seed, settles = self._seed + index * _SEEDS_APART, self._rank_plan.batching.settles(index)
-        micro_batch = MicroBatch(index, self._totals.known, cuts, self._totals, settles)
+        totals, sizes = self._totals, self._rank_plan.batching.sizes(index)
+        micro_batch = MicroBatch(index, totals.known, cuts, totals, settles, sizes=sizes)
         with torch.set_grad_enabled(training), regather.SavedTensorHooks() as hooks:
             return code.forward(seed, hooks, self._tensors, micro_batch, given)
+
+    def shapes(self, stage: int, index: int) -> list[Shape]:
+        plan = self._rank_plan
+        arrivals = plan.schedule["stages"][stage]["arrivals"]
+        return [plan.shard_shape(plan.values[x["value"]], x["layout"], index) for x in arrivals]
 
     def forward(
         self, stage: int, index: int, given: Sequence[Tensor], splits: bool = False

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,20 @@ from shardwright._runtime.batch_rows import BatchRows, Place
 from shardwright._runtime.micro_batches import MicroBatch
 from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.program import Program
+from shardwright._runtime.resizing import Resizing, Sized
 from shardwright._runtime.staged import Staged
 from shardwright._spmd.layout import Layout
 from shardwright._spmd.owned import Owners
 
 Run = Callable[..., tuple[list[Tensor], list[Tensor]]]  # Gives the results and the new buffers.
 _names = map(str, itertools.count())
+
+
+class Code(NamedTuple):
+    run: Run
+    # What it takes after a seed: each a table, or the name of a parameter, buffer or input.
+    sources: Sequence[str | Tensor]
+    rows: BatchRows  # That it wants the inputs in.
 
 
 class Variant:
@@ -28,20 +36,20 @@ class Variant:
         program: Program,
         places: Sequence[Place | None],
         holders: Mapping[str, tuple[int, ...]],
-        fed: BatchRows,
+        resizing: Resizing,
     ) -> None:
-        """`places` says where each result has the batch. The caller has the rows that are `fed`."""
+        """`places` says where each result has the batch."""
         captured, rank, parts = rank_plan.captured, rank_plan.rank, rank_plan.batching.count
         self.rows = BatchRows.planned(captured.call.batch, rank.mesh, parts)
-        self.program = program
+        self.program, self.resizing = program, resizing
         # The owners in this variant of the untrained parameters that are stored on other stages.
         self.borrowed: Mapping[str, Owners | None] = {}
         self._staged = Staged(rank_plan, program, holders) if rank_plan.staged else None
         self._rank, self._holders = rank, holders
         self.fingerprint = captured.fingerprint
         self.effects = captured.effects + captured.first_effects
-        # What `run` takes: each a table, or the name of a parameter, buffer or input.
-        self.sources = [*program.tensors, *(self._staged.parameters if self._staged else ())]
+        self.shapes = tuple(x.shape for x in captured.call.inputs.values())
+        self.sources = self._sources(program)
         self.inputs = {value.name: name for name, value in captured.inputs.items()}
         self.buffers = list(captured.new_buffers)
         self.assemble = captured.assemble
@@ -56,19 +64,35 @@ class Variant:
             results.Output(endings[x], None, self.rows, rank) if x in endings else None
             for x in captured.new_buffers.values()
         ]
-        outputs = self._outputs(fed)
+        self._planned = Sized(rank_plan, program, self._places)
+        outputs = self._outputs(self._planned, self.rows)
         self.lacks_groups = not rank.is_connected()
         self.name = next(_names)
         self._runs = {(self.name, way): self._as_one_operator(way, outputs) for way in feeding.WAYS}
 
-    def _outputs(self, fed: BatchRows) -> list[results.Output]:
-        pairs = zip(self.program.endings, self._places, strict=False)
-        outputs = [results.Output(ending, place, fed, self._rank) for ending, place in pairs]
+    def _sources(self, program: Program) -> list[str | Tensor]:
+        return [*program.tensors, *(self._staged.parameters if self._staged else ())]
+
+    def _outputs(self, sized: Sized, fed: BatchRows) -> list[results.Output]:
+        places = zip(sized.places, self._places, strict=False)
+        outputs = [
+            results.Output(ending, own or planned, fed, self._rank)
+            for ending, (own, planned) in zip(sized.program.endings, places, strict=False)
+        ]
         results.share_gradients(outputs, fed, self._rank)
         return outputs
 
-    def run_for(self, way: str, fed: BatchRows) -> Run:
-        return functools.partial(self._run, way, self._outputs(fed))
+    def code(self, way: str, fed: BatchRows, shapes: feeding.Shapes) -> Code:
+        """For inputs of these shapes, of which the caller has the rows that are `fed`."""
+        sized, rows = self._planned, self.rows
+        if shapes == self.shapes and fed == rows:
+            return Code(self.run(way), self.sources, rows)
+        # Other ranks may have other lengths, and must run the same rows all the same.
+        if shapes != self.shapes or self.resizing.plan:
+            rows = self.resizing.rows_for(fed)
+            sized = self.resizing.at(shapes, rows)
+        run = functools.partial(self._run, sized, way, self._outputs(sized, fed))
+        return Code(run, self._sources(sized.program), rows)
 
     def run(self, way: str) -> Run:
         """torch.compile tells functions apart only by their code, but it does check the name."""
@@ -81,14 +105,20 @@ class Variant:
         self.lacks_groups = False
 
     def _run(
-        self, way: str, outputs: Sequence[results.Output], seed: Tensor, *tensors: Tensor
+        self,
+        sized: Sized,
+        way: str,
+        outputs: Sequence[results.Output],
+        seed: Tensor,
+        *tensors: Tensor,
     ) -> tuple[list[Tensor], list[Tensor]]:
         if self._staged:
-            ends, buffers = self._staged(seed, tensors)
+            ends, buffers = self._staged.resized(sized.rank_plan, sized.program)(seed, tensors)
         else:
+            micro_batch = MicroBatch(sizes=sized.rank_plan.batching.sizes(0))
             with regather.SavedTensorHooks() as hooks:
-                code = self.program.stages[0]
-                ends, buffers = code.forward(seed, hooks, tensors, MicroBatch(), ())
+                code = sized.program.stages[0]
+                ends, buffers = code.forward(seed, hooks, tensors, micro_batch, ())
         given = [own.give(x, way) for own, x in zip(outputs, ends, strict=False)]
         pairs = zip(self._new_buffers, buffers, strict=True)
         return given, [own.give(x, feeding.WHOLE) if own else x for own, x in pairs]
@@ -97,7 +127,7 @@ class Variant:
         """torch.compile traces this by running it, and does not read its Python."""
 
         def run_program(seed: Tensor, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-            return self._run(way, outputs, seed, *tensors)
+            return self._run(self._planned, way, outputs, seed, *tensors)
 
         wrap = torch.compiler.disable if self.program.eager else torch.compiler.allow_in_graph
         wrapped: Callable[..., Any] = wrap(run_program)

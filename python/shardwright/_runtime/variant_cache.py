@@ -30,6 +30,7 @@ class Bound:
     def __init__(self, variant: Variant, description: Description) -> None:
         self.variant, self.guards = variant, Guards(description)
         self.tensors: Mapping[str, state.Held] = {}
+        self.branches: Any = None  # For the sizes at which the variant does not hold.
 
     @torch.compiler.disable
     def make_effects(self, results: Sequence[Any]) -> None:

@@ -18,8 +18,9 @@ from shardwright._capture.trace import Setting
 from shardwright._errors import BadInputError, CaptureError, NoFitError, PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._runtime import carrying, matching, program, results
-from shardwright._runtime.batch_rows import BatchRows, Place
+from shardwright._runtime.batch_rows import Place
 from shardwright._runtime.operand_resharding import RankPlan
+from shardwright._runtime.resizing import Resizing
 from shardwright._runtime.variant import Variant
 from shardwright._spmd import dtensors
 from shardwright._spmd.groups import Rank
@@ -147,12 +148,13 @@ class VariantFactory:
     ) -> Variant:
         for text in captured.warnings:
             warnings.warn(text, stacklevel=2)
-        rank_plan = RankPlan(captured, schedule, self.rank, _stored_dtypes(model))
+        arguments = schedule, self.rank, _stored_dtypes(model)
+        rank_plan = RankPlan(captured, *arguments)
+        resizing = Resizing(rank_plan, arguments, self._dropout)
         own = program.generate(rank_plan, self._dropout)
-        places = self._places(model, forward, captured, own.endings)
-        fed = BatchRows.planned(self.call.batch, self.rank.mesh, self.micro_batches)
+        places = self._places(model, forward, captured, own.endings, resizing)
         borrowed = self._borrowed(captured, schedule)
-        variant = Variant(rank_plan, own, places, self.holders | borrowed, fed)
+        variant = Variant(rank_plan, own, places, self.holders | borrowed, resizing)
         variant.borrowed = {name: self.rank.owners(ranks) for name, ranks in borrowed.items()}
         return variant
 
@@ -168,7 +170,12 @@ class VariantFactory:
         return {n: tuple(sorted(own)) for n, own in readers.items() if own - {*self.holders[n]}}
 
     def _places(
-        self, model: nn.Module, forward: Forward, captured: Captured, endings: Sequence[Layout]
+        self,
+        model: nn.Module,
+        forward: Forward,
+        captured: Captured,
+        endings: Sequence[Layout],
+        resizing: Resizing,
     ) -> Sequence[Place | None]:
         """A result can have the batch and yet end whole, as after an unknown operator. Only another
         batch size tells that from a dimension that happens to be as large."""
@@ -176,8 +183,11 @@ class VariantFactory:
             return self._given_places
         batch, outputs = self.call.batch, dict(zip(captured.outputs, endings, strict=True))
         unsure = [x for x in captured.results if x and batch in x.shape and not outputs[x].splits()]
-        dims = {}
-        if unsure and batch > 1 and self.rank.mesh.devices > 1:
+        dims: dict[Any, int | None] = {}
+        unsure = unsure if batch > 1 and self.rank.mesh.devices > 1 else []
+        if unsure and (varying := resizing.plan):
+            dims = {x: own.dim if (own := varying.place(x)) else None for x in unsure}
+        elif unsure:
             with contextlib.suppress(CaptureError):  # Then its batch is fixed, and not told apart.
                 larger = self._capture(model, forward, self.call.with_batch(2 * batch))
                 for x, other in zip(captured.results, larger.results, strict=True):
@@ -222,12 +232,13 @@ class VariantFactory:
         read = {x.name for op in captured.ops for x in op.inputs if x.role == "parameter"}
         holders = plan._holders
         placed = all(holders[name] == self.holders[name] for name in read)
-        return plan if placed and (plan.fits or not self._plan.fits) else None
+        suits = plan.fits or not self._plan.fits or self.call.forward_only
+        return plan if placed and suits else None
 
     def _plan_again(self, captured: Captured) -> Plan:
         by_call = self.carried or self._other_call
         if (by_call or self._has_adapters) and (plan := self._carry(captured)):
-            if self.carried:
+            if self.carried and not self.call.forward_only and self._given_places is None:
                 carrying.warn_if_slower(self._plan, plan, "as the model is called now")
             return plan
         difference = matching.difference(self._plan, captured)
@@ -256,7 +267,12 @@ class VariantFactory:
         return plan
 
     def _search(self, captured: Captured, layouts: Mapping[str, str], stages: Stages) -> Plan:
-        plan = carrying.search_like(self._like, captured, pin=layouts)
+        try:
+            plan = carrying.search_like(self._like, captured, pin=layouts)
+        except NoFitError as error:
+            if not (self.call.forward_only and error.plan):
+                raise
+            plan = error.plan  # What does not fit is a backward pass, which it will not run.
         return _cut_like(plan, stages, captured) if self.rank.pipeline_size > 1 else plan
 
 

@@ -113,7 +113,9 @@ class Layout:
     def factors(self, dim: int, at: Coordinates) -> list[Factor]:
         """The dimension as a product of factors, outermost first."""
         factors, covered = [], 1
-        splits = sorted((split, axis) for axis, split in self.splits([dim]).items())
+        # Two factors start alike if the outer one is 1, as a batch may be.
+        splits = [(split, axis) for axis, split in self.splits([dim]).items()]
+        splits.sort(key=lambda pair: (pair[0].outer, -pair[0].inner, pair[0].order))
         for (_, outer, inner), nested in itertools.groupby(splits, lambda pair: pair[0][:3]):
             size = self.shape[dim] // (outer * inner)
             start, length, position = 0, size, 0
@@ -126,15 +128,19 @@ class Layout:
                 skipped = min(chunk * at[axis], length)
                 start, length = start + skipped, min(chunk, length - skipped)
             factors += [Factor(outer // covered, 0, outer // covered), Factor(size, start, length)]
-            covered = outer * size
+            covered = outer * size or outer
         rest = self.shape[dim] // covered
         return [f for f in (*factors, Factor(rest, 0, rest)) if f != (1, 0, 1)]
 
     def local_shape(self, at: Coordinates) -> Shape:
-        return tuple(
-            math.prod(factor.length for factor in self.factors(dim, at))
-            for dim in range(len(self.shape))
-        )
+        known: dict[Coordinates, Shape] = vars(self).setdefault("_local_shapes", {})
+        if at not in known:
+            split = {each.dim for each in self.splits().values()}
+            known[at] = tuple(
+                math.prod(factor.length for factor in self.factors(dim, at)) if dim in split else n
+                for dim, n in enumerate(self.shape)
+            )
+        return known[at]
 
     def runs(self, dim: int, at: Coordinates) -> list[range]:
         """The indices of the dimension that a rank has, in the order that it stores them."""

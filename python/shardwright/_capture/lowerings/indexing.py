@@ -110,7 +110,9 @@ def _unfold(b: Builder, call: AtenCall) -> Lowered:
     if call.x.rank == 0:
         return None
     (dim,) = call.dims("dimension")
-    places = torch.arange(call.x.shape[dim], device="cpu").unfold(0, call["size"], call["step"])
+    places = torch.arange(int(call.x.shape[dim]), device="cpu").unfold(
+        0, call["size"], call["step"]
+    )
     windows = b.aten(aten.index.Tensor, call.x, [*[None] * dim, b.table(places.clone())])
     return b.permute(windows, [*(d for d in range(windows.rank) if d != dim + 1), dim + 1])
 

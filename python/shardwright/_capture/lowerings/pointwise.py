@@ -3,13 +3,12 @@
 import math
 from typing import Any
 
-import torch
-
 from shardwright._capture import patterns
 from shardwright._capture.aten import AtenCall, aten
 from shardwright._capture.builder import Builder
 from shardwright._capture.ir import Type, Value, dtype_name
 from shardwright._capture.lowerings.table import Lowered, lowers
+from shardwright._capture.sizes import broadcast
 from shardwright._runtime.kernels import basic
 
 # Those that the planner knows by their ATen names, by their number of tensors. It estimates any
@@ -90,7 +89,7 @@ def pointwise(b: Builder, call: AtenCall) -> Lowered:
     if kind == "add" and call["alpha"] == 1:
         result = patterns.fuse_sum(b, inputs[0], inputs[1])
     if result is None:
-        own = Type(tuple(torch.broadcast_shapes(*(x.shape for x in inputs))), call.dtype)
+        own = Type(broadcast(*(x.shape for x in inputs)), call.dtype)
         if kind == "add" and call["alpha"] != 1:
             kind = "add_n"  # The same rule, under a name that no pattern looks for.
         result = b.emit(kind, inputs, [own], call.literal(*names), **attrs)[0]
@@ -148,7 +147,7 @@ def _detach(b: Builder, call: AtenCall) -> Lowered:
 )
 def _elementwise_loss(b: Builder, call: AtenCall) -> Lowered:
     names = call.tensor_names()
-    each = Type(tuple(torch.broadcast_shapes(*(call[name].shape for name in names))), call.dtype)
+    each = Type(broadcast(*(call[name].shape for name in names)), call.dtype)
     kernel = call.literal(*names, reduction=0)
     (losses,) = b.emit("elementwise", [call[name] for name in names], [each], kernel)
     reduce = (None, aten.mean.default, aten.sum.default)[call["reduction"]]

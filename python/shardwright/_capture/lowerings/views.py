@@ -52,14 +52,24 @@ def _repeat(b: Builder, call: AtenCall) -> Lowered:
 
 @lowers("slice")
 def _slice(b: Builder, call: AtenCall) -> Lowered:
-    return b.slice(call.x, call.dims()[0], call["start"], call["end"], call["step"])
+    (dim,) = call.dims()
+    return b.slice(call.x, dim, call["start"], call["end"], call["step"], call.shape[dim])
+
+
+@lowers("narrow")
+def _narrow(b: Builder, call: AtenCall) -> Lowered:
+    (dim,), start = call.dims(), call["start"]
+    if isinstance(start, Value):
+        return None
+    start = start + call.x.shape[dim] if start < 0 else start
+    return b.slice(call.x, dim, start, start + call["length"], count=call["length"])
 
 
 @lowers("select")
 def _select(b: Builder, call: AtenCall) -> Lowered:
     (dim,) = call.dims()
-    index = call["index"] % call.x.shape[dim]
-    return b.reshape(b.slice(call.x, dim, index, index + 1), call.shape)
+    index = call["index"]
+    return b.reshape(b.slice(call.x, dim, index, index + 1 or None, count=1), call.shape)
 
 
 @lowers(SPLITS + " unbind")
@@ -96,23 +106,24 @@ def _replace_slice(b: Builder, call: AtenCall) -> Lowered:
     (dim,) = call.dims()
     x, source = call.x, call["src"]
     if call.name == "select_scatter":
-        kept = range(x.shape[dim])[call["index"] :][:1]
+        start, end = call["index"], call["index"] + 1 or None
         source = b.aten(aten.unsqueeze.default, source, dim)
     else:
-        kept = range(x.shape[dim])[call["start"] : call["end"] : call["step"]]
-    if not kept:
+        start, end = call["start"], call["end"]
+    if source.shape[dim] == 0:
         return x
     result: Value
-    if kept.step != 1:
-        places = torch.arange(x.shape[dim], device="cpu") - kept.start
+    if call.get("step", 1) != 1:
+        kept = range(x.shape[dim])[start : end : call["step"]]
+        places = torch.arange(int(x.shape[dim]), device="cpu") - kept.start
         inside = (places >= 0) & (places % kept.step == 0) & (places // kept.step < len(kept))
         mask = b.table(inside.view(-1, *[1] * (x.rank - dim - 1)))
         index = b.table(places // kept.step * inside)
         spread = b.aten(aten.index_select.default, b.cast(source, x.dtype), dim, index)
         result = b.aten(aten.where.self, mask, spread, x)
         return result
-    before = b.aten(aten.slice.Tensor, x, dim, 0, kept.start)
-    after = b.aten(aten.slice.Tensor, x, dim, kept.stop, None)
+    before = b.aten(aten.slice.Tensor, x, dim, 0, start or 0)
+    after = b.aten(aten.slice.Tensor, x, dim, *((0, 0) if end is None else (end, None)))
     result = b.aten(aten.cat.default, [before, b.cast(source, x.dtype), after], dim)
     return result
 
