@@ -8,6 +8,7 @@
 
 #include "base/status.h"
 #include "costmodel/collectives/resharding_cache.h"
+#include "costmodel/step/transfers.h"
 #include "strategy/baselines/conventional.h"
 #include "strategy/bound/load_bound.h"
 #include "strategy/conventional_start.h"
@@ -358,8 +359,9 @@ class Planner {
       const double each = (budget_ - work_) / static_cast<double>(wave_size);
       options.work_budget = std::clamp(each, kLeastMeshWorkBudget, kMeshWorkBudget);
     }
-    const Runtime& runtime = workload_.job().cluster.runtime;
-    const bool plain = runtime.bucket_bytes == 0 && runtime.backward_overlap == 0;
+    const Job& job = workload_.job();
+    const bool plain =
+        TransfersInForce(job).bucket_bytes == 0 && job.cluster.runtime.backward_overlap == 0;
     const double slack = plain && search_.IsExact(config) ? 1 : kSurrogateSlack;
     options.cutoff = config_search.objective;
     if (config.bias.hiding > 0) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "costmodel/collectives/resharding_cache.h"
+#include "costmodel/step/transfers.h"
 #include "strategy/space/savers.h"
 
 namespace shardwright {
@@ -48,8 +49,9 @@ SearchCaveats CaveatsOf(const SearchState& found, const Workload& workload,
 }
 
 // Whether the runtime only adds to the times that the surrogate has for an exact configuration.
-bool OnlyAddsTime(const Runtime& runtime) {
-  return runtime.bucket_bytes == 0 && runtime.backward_overlap == 0 &&
+bool OnlyAddsTime(const Job& job) {
+  const Runtime& runtime = job.cluster.runtime;
+  return TransfersInForce(job).bucket_bytes == 0 && runtime.backward_overlap == 0 &&
          runtime.ReductionBytes() >= Runtime().ReductionBytes();
 }
 
@@ -70,7 +72,7 @@ double SolverBound(const SearchState& found, const Workload& workload, const Cho
   }
   const double bound = LeastBound(found);
   const bool none_fits = bound == kInfinity && !found.best->evaluation.fits;
-  return none_fits || OnlyAddsTime(workload.job().cluster.runtime) ? bound : 0;
+  return none_fits || OnlyAddsTime(workload.job()) ? bound : 0;
 }
 
 }  // namespace

@@ -14,6 +14,8 @@ constexpr double kMiB = 1 << 20;
 // what bench/launch_cost.py finds for a parameter's collective. docs/accuracy.md has both.
 constexpr double kOwnHostSeconds = 50e-6;
 constexpr double kOwnCollectiveLaunches = 2;
+// So small that each layer has a bucket to itself.
+constexpr double kOwnBucketBytes = 1 << 10;
 // Where the fit of a framework starts.
 constexpr double kTypicalHostSeconds = 20e-6;
 constexpr double kTypicalPassSeconds = 5e-4;
@@ -136,6 +138,7 @@ const std::vector<Runtime>& KnownRuntimes() {
                                       .attends_in_blocks = true,
                                       .plain_kernels = true,
                                       .sustained = true,
+                                      .bucket_bytes = kOwnBucketBytes,
                                       .packs_shards = true,
                                       .widens_sums = true}};
     for (Runtime runtime :

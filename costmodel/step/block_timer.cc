@@ -22,9 +22,9 @@ void BlockTimer::BeginPass(int block, Phase phase) {
   Launch(-1, false);  // The first is queued while the block before still runs.
 }
 
-// A runtime with buckets launches little for its parameters.
+// Another runtime with buckets launches little for its parameters.
 void BlockTimer::Launch(double count, bool per_step) {
-  if (per_step && topology_.runtime().bucket_bytes > 0) return;
+  if (per_step && !transfers_.applied && topology_.runtime().bucket_bytes > 0) return;
   Pass().AddLaunches(count * topology_.host_seconds(), per_step);
 }
 
@@ -125,10 +125,11 @@ void BlockTimer::Reshard(const Move& move, Collective collective, bool backward)
   const bool whole = collective.kind == CollectiveKind::kAllGather ||
                      collective.kind == CollectiveKind::kReduceScatter;
   if (move.leads) {
+    if (transfers_.by_block) return;  // BucketCollectives has it.
     const bool narrow = runtime.gathers_narrow_weights && IsNarrow(job_.model, move.value);
     calls.collective =
         AsSent(collective, job_.model.tensor(move.value).type.dtype, narrow, runtime);
-    calls.seconds = topology_.BucketedSeconds(calls.collective, transfers_.bucket_bytes);
+    calls.seconds = topology_.BucketedSeconds(calls.collective, transfers_.SharedBytes());
     Pass().AddLaunches(runtime.collective_launches * topology_.host_seconds() *
                            transfers_.LaunchShare(calls.collective.bytes),
                        true);

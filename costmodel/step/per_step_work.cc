@@ -5,6 +5,7 @@
 #include <map>
 
 #include "costmodel/step/block_timer.h"
+#include "costmodel/step/buckets.h"
 #include "costmodel/step/module_storage.h"
 #include "costmodel/step/offload.h"
 #include "costmodel/step/optimizer_cost.h"
@@ -53,7 +54,7 @@ class PerStepWorkWriter {
     }
     Offload offload{.optimizer = OffloadOf(blocks[0]).optimizer, .parameters = copied};
     PerStepWork per_step = Of(v, offload, first_stages);
-    if (value.gradient) AddLaunches(v, work[blocks[0]]);
+    if (value.gradient && !InBucket(value)) AddLaunches(v, work[blocks[0]]);
     if (blocks.size() == 1) {
       if (topology_.runtime().fsdp2) KeepOnlyMasterShard(v, offload, per_step);
       work[blocks[0]].per_step.Add(per_step);
@@ -82,6 +83,11 @@ class PerStepWorkWriter {
  private:
   BlockOffload OffloadOf(int block) const {
     return offload_.empty() ? BlockOffload{} : offload_[block];
+  }
+
+  // BucketCollectives has the collectives of such a parameter.
+  bool InBucket(const Value& value) const {
+    return transfers_.by_block && !IsTiedInPipeline(model_, sharding_.staging, value);
   }
 
   double OptimizerShardBytes(int v) const {
@@ -212,8 +218,9 @@ class PerStepWorkWriter {
       if (!collective) return;
       const Collective sent =
           AsSent(*collective, dtype, IsNarrow(model_, value), topology_.runtime());
-      const double seconds = topology_.BucketedSeconds(sent, transfers_.bucket_bytes);
       if (phase == Phase::kBackward) reduced = std::max(reduced, sent.bytes);
+      if (InBucket(value)) return;
+      const double seconds = topology_.BucketedSeconds(sent, transfers_.SharedBytes());
       LoadOn(topology_, collective->axes, load) += seconds;
       for (const auto& [rank, stage] : first_stages) {
         calls_->Add(
@@ -317,6 +324,9 @@ std::vector<ParameterWork> ListParameterWork(const Job& job, const MeshTopology&
     }
   }
   work.back().per_step.update_collectives.between_nodes += ResultSeconds(job, sharding, topology);
+  if (TransfersInForce(job, sharding.staging).by_block) {
+    BucketCollectives(job, topology, sharding, reshardings).AddToStep(work);
+  }
   return work;
 }
 

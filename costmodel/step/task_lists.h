@@ -7,6 +7,7 @@
 #include <array>
 #include <utility>
 
+#include "costmodel/step/buckets.h"
 #include "costmodel/step/task_graph.h"
 
 namespace shardwright {
@@ -26,8 +27,8 @@ template <typename Sink>
 
 // What a block needs is fetched while the block before it runs, and what it leaves is reduced or
 // offloaded while the block after it runs. So two blocks' weights, and two blocks' gradients, are
-// whole at a time. A deeper prefetch fetches more blocks ahead, and a large bucket makes several
-// blocks travel as one.
+// whole at a time. A deeper prefetch fetches more blocks ahead, and the blocks of a bucket travel
+// as one.
 template <typename Sink, PassKind kKind>
 class TaskGraph::PassLister {
  public:
@@ -87,25 +88,29 @@ class TaskGraph::PassLister {
                .makes = kForward ? kept : sent});
     const int count = end - begin;
     const auto at = [&](int i) { return kForward ? begin + i : end - 1 - i; };
+    BucketCuts buckets(traces_, begin, end);
+    const bool packs = kReduces && job.cluster.runtime.packs_shards && head.joined_bytes > 0;
     std::array<Fetched, kRing> ring = {};
     Left left{{issued_, issued_}}, leaving = left;  // By the bucket two before, and the one before.
     for (int done = 0, fetched = 0, turn = 0, ahead = 0; done < count; ++turn) {
       for (; fetched < count && ahead <= turn + head.prefetch; ++ahead) {
         const int before = issued_;
-        double bytes = 0;
         do {
-          const int b = at(fetched++);
-          Fetch(b);
-          if (head.joined_bytes > 0) bytes += traces_[b]->bucketed_bytes();
-        } while (bytes > 0 && bytes < head.joined_bytes && fetched < count);
+          Fetch(at(fetched++));
+        } while (fetched < count && buckets.Joins(at(kForward ? fetched - 1 : fetched)));
         ring[ahead & (kRing - 1)] = {{before, issued_}, fetched};
       }
       const Fetched own = ring[turn & (kRing - 1)];
       sink_.Add({.kind = kMain, .after = left.ids, .frees = {kLeavingKind, left.bytes}});
+      for (int i = done; !overlaps_ && (kForward || kReturns) && i < own.end; ++i) {
+        sink_.Add({.kind = kMain,
+                   .makes = {MemoryKind::kGatheredWeights, TraceOf(at(i)).gathered_bytes}});
+      }
       for (int i = done; i < own.end; ++i) {
         sink_.Add({.kind = kMain, .block = at(i), .after = own.ids, .after_gathers = kForward});
         Run(at(i));
       }
+      if (packs) Pack(at(own.end - 1), at(done) + 1, leaving.bytes);
       left = std::exchange(leaving, {{issued_, issued_}});
       for (; done < own.end; ++done) {
         const int b = at(done);
@@ -141,12 +146,26 @@ class TaskGraph::PassLister {
 
   [[gnu::always_inline]] void Fetch(int b) {
     if (!kForward && !kReturns) return;
-    Buffers filled(MemoryKind::kGatheredWeights, TraceOf(b).gathered_bytes);
+    Buffers filled(MemoryKind::kGatheredWeights, overlaps_ ? TraceOf(b).gathered_bytes : 0);
     if (kReturns) filled[MemoryKind::kActivations] = traces_[b]->offloaded_bytes;
     sink_.Add({.kind = kMain, .makes = filled});
     Copy(b, TraceOf(b).copied_bytes, Payload::kWeights);
     if (kReturns) Copy(b, traces_[b]->offloaded_bytes, Payload::kActivations);
     if (overlaps_) Issue(TraceOf(b).gathers, b, Payload::kWeights);
+  }
+
+  // A bucket's gradients are copied into one buffer, once the bucket before has freed its `room`.
+  // A reduce-scatter makes another for their shards.
+  [[gnu::always_inline]] void Pack(int begin, int end, double room) {
+    double bytes = -room;
+    for (int b = begin; b < end; ++b) {
+      const double whole = traces_[b]->backward.unreduced_bytes;
+      const double shards = traces_[b]->per_step.resident[MemoryKind::kGradients];
+      bytes += std::max(whole + (shards < whole ? shards : 0), traces_[b]->per_step.reduced_bytes);
+    }
+    if (bytes <= 0) return;
+    const MemoryByKind buffer(MemoryKind::kGatheredWeights, bytes);
+    sink_.Add({.kind = kMain, .block = begin, .holds = &buffer});
   }
 
   // Returns the bytes that stay until its transfers are done.
@@ -158,10 +177,11 @@ class TaskGraph::PassLister {
     if (!kReduces) return 0;
     if (overlaps_) {
       Issue(TraceOf(b).reductions, b, Payload::kGradients);
-    } else {
-      ListCollectives(TraceOf(b).reductions, b, Turn::kBlocking, Payload::kGradients, sink_);
+      return TraceOf(b).unreduced_bytes;
     }
-    return TraceOf(b).unreduced_bytes;
+    ListCollectives(TraceOf(b).reductions, b, Turn::kBlocking, Payload::kGradients, sink_);
+    sink_.Add({.kind = kMain, .frees = {MemoryKind::kGatheredWeights, TraceOf(b).unreduced_bytes}});
+    return 0;
   }
 
   [[gnu::always_inline]] void Run(int b) {
@@ -230,15 +250,12 @@ template <typename Sink>
 void TaskGraph::ListGathers(int rank, Sink& sink) const {
   for (int chunk = 0; job_.execution().overlap.dp && chunk < pipeline_.chunks; ++chunk) {
     const int stage = pipeline_.StageAt(rank, chunk);
-    double bytes = 0;
+    BucketCuts buckets(traces_, cuts_[stage], cuts_[stage + 1]);
     // The first block of a bucket waits for all of it.
     for (int b = cuts_[stage], first = b; b < cuts_[stage + 1]; ++b) {
       ListCollectives(LoadOf(b, &PerStepWork::gathers), first, Turn::kSpare, Payload::kWeights,
                       sink);
-      bytes += traces_[b]->bucketed_bytes();
-      if (bytes > 0 && bytes < traces_[b]->joined_bytes) continue;
-      first = b + 1;
-      bytes = 0;
+      if (!buckets.Joins(b)) first = b + 1;
     }
   }
 }

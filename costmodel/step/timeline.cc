@@ -349,8 +349,10 @@ std::pair<double, double> Timeline::FirstStageWaits() const {
     reductions = reductions + block->per_step.reductions;
   }
   // The first block's come last, with only the end of the pass's own to run beside.
-  double last = blocks[0]->joined_bytes > 0 ? 0 : longer(blocks[0]->per_step.reductions);
-  for (const BlockTrace* block : blocks.subspan(0, 2)) last -= block->backward.reductions.total();
+  double last = longer(blocks[0]->per_step.reductions);
+  for (const BlockTrace* block : blocks[0]->joined_bytes > 0 ? blocks : blocks.subspan(0, 2)) {
+    last -= block->backward.reductions.total();
+  }
   return {std::max(longer(gathers) - ForwardSeconds(0), 0.0),
           std::max({longer(reductions) - BackwardSeconds(0), last, 0.0})};
 }

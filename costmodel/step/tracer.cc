@@ -41,6 +41,7 @@ class Tracer::Player {
         topology_(tracer.topology_),
         sharding_(sharding),
         reshardings_(reshardings),
+        ahead_(job_.execution().overlap.dp || TransfersInForce(job_, sharding.staging).by_block),
         traces_(model_.blocks.size()),
         timer_(job_, topology_, sharding, traces_, calls),
         deferred_(model_, reshardings),
@@ -142,7 +143,7 @@ class Tracer::Player {
   // The gathers of a block's parameters have all begun before it does.
   void Prefetch() {
     const bool forward = phase_ == Phase::kForward;
-    for (OpId op = Ops().begin; job_.execution().overlap.dp && op < Ops().end; ++op) {
+    for (OpId op = Ops().begin; ahead_ && op < Ops().end; ++op) {
       for (size_t i = 0; i < reshardings_.reads[op].size(); ++i) {
         const OperandRead& read = reshardings_.reads[op][i];
         if (!IsParameter(read.held_value)) continue;
@@ -298,7 +299,7 @@ class Tracer::Player {
   // A gradient that is reduced in the background stays until the block ends, and through the next.
   void Reduce(const Move& move, const ReshardingPath& path, double bytes, Buffer gradient) {
     timer_.MoveBackward(move, path);
-    if (move.leads && job_.execution().overlap.dp && path.reduce_seconds > 0) {
+    if (move.leads && ahead_ && path.reduce_seconds > 0) {
       reducing_.push_back(gradient != nullptr ? gradient : Allocate(kGatheredWeights, bytes));
       Pass().unreduced_bytes += bytes;
     }
@@ -445,6 +446,7 @@ class Tracer::Player {
   const MeshTopology& topology_;
   const Sharding& sharding_;
   const ReshardingGraph& reshardings_;
+  bool ahead_;  // A block's weights are whole before it starts, and its gradients until it ends.
   std::vector<BlockTrace> traces_;
   BlockTimer timer_;
   DeferredBytes deferred_;

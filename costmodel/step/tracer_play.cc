@@ -1,5 +1,6 @@
 // Puts a trace together from the play of its passes, its parameters' work, and its offload.
 #include "base/status.h"
+#include "costmodel/step/buckets.h"
 #include "costmodel/step/offload.h"
 #include "costmodel/step/tracer.h"
 #include "costmodel/step/transfers.h"
@@ -15,6 +16,7 @@ absl::StatusOr<std::vector<BlockTrace>> Tracer::Play(const Sharding& sharding,
                                                      ShardingChange change,
                                                      CollectiveCounts* calls) {
   SW_RETURN_IF_ERROR(reshardings_.Update(job_.model, sharding, change, paths_));
+  KeepLastWeights(job_, sharding.staging, reshardings_);
   std::vector<BlockTrace> traces = PlayPasses(sharding, calls);
   const std::vector<BlockOffload> offload = OffloadInForce(job_, sharding.staging);
   if (change != ShardingChange::kRecomputation || calls != nullptr) {
@@ -23,6 +25,8 @@ absl::StatusOr<std::vector<BlockTrace>> Tracer::Play(const Sharding& sharding,
   }
   if (sharding.staging.pipeline.ranks > 1) AddBoundaryTensors(job_, sharding, traces, calls);
   const TransfersInForce transfers(job_, sharding.staging);
+  const BucketCollectives buckets(job_, topology_, sharding, reshardings_);
+  if (transfers.by_block) buckets.AddToPasses(traces);
   for (size_t b = 0; b < traces.size(); ++b) {
     BlockTrace& trace = traces[b];
     parameters_[b].PutInto(job_.model, trace);
@@ -30,11 +34,12 @@ absl::StatusOr<std::vector<BlockTrace>> Tracer::Play(const Sharding& sharding,
     trace.backward.AddLaunches(parameters_[b].backward_host_seconds, true);
     trace.PoolHostTime();
     trace.common_bytes = common_bytes_;
-    trace.joined_bytes = transfers.JoinedBytes();
     trace.prefetch = transfers.prefetch;
     if (offload.empty()) continue;
     trace.offloaded_bytes = OffloadedBytes(job_, trace, offload[b].activations);
   }
+  SizeBuckets(job_.model, transfers, traces);
+  if (transfers.by_block && calls != nullptr) buckets.Count(traces, *calls);
   return traces;
 }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "costmodel/step/buckets.h"
 #include "costmodel/step/evaluator.h"
 #include "costmodel/step/resharding_graph.h"
 #include "costmodel/step/tracer.h"
@@ -170,8 +171,8 @@ absl::StatusOr<v1::Schedule> ToSchedule(const v1::Plan& plan, const Job& job, co
   }
   const MeshTopology topology(job.cluster, sharding.mesh);
   ReshardingCache paths(micro, topology, sharding.direct_routes);
-  SW_ASSIGN_OR_RETURN(const ReshardingGraph reshardings,
-                      ReshardingGraph::Of(micro, sharding, paths));
+  SW_ASSIGN_OR_RETURN(ReshardingGraph reshardings, ReshardingGraph::Of(micro, sharding, paths));
+  KeepLastWeights(job.With(micro), sharding.staging, reshardings);
   v1::Schedule schedule = ScheduleWriter(micro, sharding, reshardings).Run();
   schedule.set_overlap(job.execution().overlap.dp);
   AddPasses(sharding.staging.pipeline, micro.micro_batches, schedule);
@@ -181,6 +182,10 @@ absl::StatusOr<v1::Schedule> ToSchedule(const v1::Plan& plan, const Job& job, co
     const double saved = std::max(trace.held[MemoryKind::kActivations], 1.0);
     schedule.add_offloaded_shares(trace.offloaded_bytes / saved);
   }
+  const TransfersInForce transfers(job, sharding.staging);
+  for (const int block : BucketStarts(traces, sharding.staging)) schedule.add_bucket_starts(block);
+  schedule.set_joins(transfers.bucket_bytes > 0);
+  schedule.set_prefetch(transfers.prefetch);
   schedule.set_batch_parts(micro.batch_parts);
   schedule.set_peak_memory_bytes(plan.cost().peak_memory_bytes());
   schedule.set_memory_limit_bytes(plan.cost().memory_limit_bytes());

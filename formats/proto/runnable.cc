@@ -34,8 +34,7 @@ absl::Status CheckRunnable(const Job& job, const v1::Plan& plan) {
   if (const auto type = execution.gradient_type; type && !KeepsGradientsIn(*type, job, plan)) {
     lacks(*type == DType::kF32 ? "--grad-dtype fp32" : "--grad-dtype bf16", "no --grad-dtype");
   }
-  if (const Overlap& overlap = execution.overlap;
-      overlap.tp || overlap.ep || (plan.has_pipeline() && overlap.dp != overlap.pp)) {
+  if (const Overlap& overlap = execution.overlap; overlap.tp || overlap.ep) {
     lacks("overlap=" + DescribeOverlap(overlap), "overlap=dp+pp");
   }
   if (execution.offload.optimizer || execution.offload.parameters) {
@@ -48,9 +47,6 @@ absl::Status CheckRunnable(const Job& job, const v1::Plan& plan) {
                        kinds.optimizer ? "optimizer state" : "parameters"),
           "offload=none");
   }
-  const Choices transfers = TransfersOf(plan);
-  if (transfers.bucket) lacks(Choices{.bucket = transfers.bucket}.ToString(), "bucket=0");
-  if (transfers.prefetch) lacks(Choices{.prefetch = transfers.prefetch}.ToString(), "prefetch=1");
   for (const auto& [key, on] :
        {std::pair("compile", execution.compile), std::pair("cuda_graphs", execution.cuda_graphs),
         std::pair("fused_loss", execution.linear_loss)}) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "costmodel/step/buckets.h"
 #include "costmodel/step/module_storage.h"
 #include "costmodel/step/optimizer_cost.h"
 #include "passes/kernel_choices.h"
@@ -80,6 +81,7 @@ LayoutBounds::LayoutBounds(const Job& job, std::vector<Recompute> levels, Offloa
   const MeshTopology alone(job.cluster, Mesh::Of({1}));
   const bool sparse = std::ranges::any_of(
       model.rules, [](const Rule& rule) { return rule.traits.kernel == Kernel::kExperts; });
+  const int first_kept = FirstKeptBlock(job, {});
   double largest_state = 0;
   for (const Value& value : model.values) {
     const Tensor& tensor = model.tensor(value);
@@ -105,7 +107,9 @@ LayoutBounds::LayoutBounds(const Job& job, std::vector<Recompute> levels, Offloa
     if (tensor.type.dtype == DType::kBF16 && Elements(tensor.type.shape) > 1) {
       kinds.bf16 += tensor.type.bytes();
     }
-    if (!value.shared() && value.uses[0].saved) kinds.read_backward += tensor.type.bytes();
+    if (!value.shared() && value.uses[0].saved && model.block_of[op] < first_kept) {
+      kinds.read_backward += tensor.type.bytes();
+    }
     if (cost.state_bytes <= largest_state) continue;
     largest_state = cost.state_bytes;
     const double offloaded = OptimizerCost(job, tensor, {}, alone, {.optimizer = true}).seconds();

@@ -4,6 +4,7 @@
 
 #include "costmodel/kernels/comp_op_cost.h"
 #include "costmodel/step/offload.h"
+#include "costmodel/step/transfers.h"
 #include "passes/passes.h"
 
 namespace shardwright {
@@ -15,6 +16,14 @@ constexpr double kLeastKept = 0.01;
 constexpr double kWithSecondForward = 4.0 / 3;
 // By Schedule: its bubble against that of 1F1B, if a weight's gradient is half of a backward pass.
 constexpr std::array kBubbleShares = {1.0, 1.0 / 3, 1.0 / 3, 2.0 / 3};
+
+// Whether the block is in the bucket of the one before, as a head or the first layer is.
+bool FollowsInBucket(const Job& job, const Pipeline& pipeline, int block) {
+  const std::vector<Block>& blocks = job.model.blocks;
+  return block > 0 && block < std::ssize(blocks) &&
+         (!blocks[block].layer || (block == 1 && !blocks[0].layer)) && pipeline.ranks == 1 &&
+         TransfersInForce(job).by_block;
+}
 
 }  // namespace
 
@@ -117,12 +126,18 @@ double Surrogate::SendSeconds(double bytes) const {
 }
 
 int Surrogate::BlockStart(OpId op, int ahead) const {
-  const int last = static_cast<int>(blocks_.size()) - 1;
-  return model_.blocks[std::clamp(model_.block_of[op] + ahead, 0, last)].ops.begin;
+  int block = model_.block_of[op];
+  while (FollowsInBucket(job_, pipeline_, block)) --block;
+  block = std::clamp(block + ahead, 0, static_cast<int>(blocks_.size()) - 1);
+  while (FollowsInBucket(job_, pipeline_, block)) --block;
+  return model_.blocks[block].ops.begin;
 }
 
 int Surrogate::BlockEnd(OpId op, int ahead) const {
-  const int block = model_.block_of[op] + ahead;
+  int block = model_.block_of[op];
+  while (FollowsInBucket(job_, pipeline_, block + 1)) ++block;
+  block += ahead;
+  while (FollowsInBucket(job_, pipeline_, block + 1)) ++block;
   return block + 1 >= blocks_.size() ? model_.op_count() : model_.blocks[block].ops.end - 1;
 }
 

@@ -1,6 +1,7 @@
 #include "strategy/pipeline/transfer_tuning.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -12,6 +13,7 @@ namespace {
 
 // Of the step. Less is not worth a setting.
 constexpr double kWorthTuning = 1e-3;
+constexpr double kLeastJoiningBytes = 4 << 10;
 
 bool MovesParameter(const Model& model, const CollectiveCalls& calls) {
   return model.graph.tensors[calls.tensor].role == Role::kParameter && calls.collective.axes != 0;
@@ -30,6 +32,32 @@ double BucketSaving(const Job& job, const EvaluatedSharding& plan, double bytes)
   return seconds;
 }
 
+// Sizes for Plan.apply: that of a few of the plan's own buckets, then four times that, and so on up
+// to all of them.
+std::vector<int64_t> GrowingBuckets(const EvaluatedSharding& plan, double largest) {
+  std::vector<double> calls;
+  double all = 0;
+  for (const CollectiveCalls& own : plan.evaluation.collectives) {
+    if (!own.background || !MovesParameter(*plan.model, own)) continue;
+    calls.push_back(own.collective.bytes);
+    all += own.collective.bytes;
+  }
+  std::vector<int64_t> sizes;
+  if (calls.empty()) return sizes;
+  // The call that the middle byte is in. Most others are of a few norms.
+  std::ranges::sort(calls);
+  size_t middle = 0;
+  for (double before = calls[0]; 2 * before < all && middle + 1 < calls.size();) {
+    before += calls[++middle];
+  }
+  const double least = std::clamp(1.5 * calls[middle], kLeastJoiningBytes, largest);
+  for (uint64_t bytes = std::bit_ceil(static_cast<uint64_t>(least));
+       static_cast<double>(bytes) <= std::min(largest, 4 * all); bytes *= 4) {
+    sizes.push_back(static_cast<int64_t>(bytes));
+  }
+  return sizes;
+}
+
 bool FetchesAnything(const EvaluatedSharding& plan) {
   const auto gathers = [&](const CollectiveCalls& calls) {
     return calls.background && calls.phase == Phase::kForward && MovesParameter(*plan.model, calls);
@@ -44,13 +72,14 @@ absl::StatusOr<EvaluatedSharding> TuneTransfers(const Workload& workload, const 
                                                 EvaluatedSharding plan,
                                                 const StopCheck& should_stop) {
   const Job& job = workload.job();
-  if (RunsAsModule(job) || !plan.evaluation.fits) return plan;
+  if (!plan.evaluation.fits) return plan;
   const double least_gain = kWorthTuning * plan.evaluation.step_seconds();
   const std::string layout = plan.layout;
   Choices tuned;
   // Returns whether they are kept.
   const auto attempt = [&](const Choices& keys) -> absl::StatusOr<bool> {
-    if (plan.evaluation.exposed_seconds < least_gain || should_stop()) return false;
+    const double waiting = plan.evaluation.exposed_seconds + plan.evaluation.host_seconds;
+    if (waiting < least_gain || should_stop()) return false;
     Execution execution;
     tuned.With(keys).Apply(execution);
     Sharding sharding = plan.sharding;
@@ -66,11 +95,18 @@ absl::StatusOr<EvaluatedSharding> TuneTransfers(const Workload& workload, const 
   };
   const Transfers& stated = job.execution().transfers;
   const double own = job.cluster.runtime.bucket_bytes;
-  for (auto bytes = static_cast<int64_t>(stated.bucket_bytes ? 0 : LargestBucketBytes(job, fixed));
-       static_cast<double>(bytes) > own; bytes /= 2) {
-    if (BucketSaving(job, plan, static_cast<double>(bytes)) <= least_gain) break;
-    SW_ASSIGN_OR_RETURN(const bool kept, attempt({.bucket = bytes}));
-    if (kept) break;
+  const double largest = stated.bucket_bytes ? 0 : LargestBucketBytes(job, fixed);
+  if (!RunsAsModule(job)) {
+    for (auto bytes = static_cast<int64_t>(largest); static_cast<double>(bytes) > own; bytes /= 2) {
+      if (BucketSaving(job, plan, static_cast<double>(bytes)) <= least_gain) break;
+      SW_ASSIGN_OR_RETURN(const bool kept, attempt({.bucket = bytes}));
+      if (kept) break;
+    }
+  } else if (!fixed.bucket && largest >= kLeastJoiningBytes) {
+    for (const int64_t bytes : GrowingBuckets(plan, largest)) {
+      SW_ASSIGN_OR_RETURN(const bool kept, attempt({.bucket = bytes}));
+      if (!kept) break;
+    }
   }
   if (stated.prefetch || fixed.prefetch || !FetchesAnything(plan)) return plan;
   for (int depth = 2; depth <= kMostPrefetch; depth *= 2) {

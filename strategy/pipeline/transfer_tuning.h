@@ -7,7 +7,7 @@
 namespace shardwright {
 
 // Returns the plan, or one that fits and is clearly faster with larger buckets or a deeper
-// prefetch. It leaves what is fixed, and all under the runtime of Plan.apply, which has neither.
+// prefetch. It leaves what is fixed.
 absl::StatusOr<EvaluatedSharding> TuneTransfers(const Workload& workload, const Choices& fixed,
                                                 EvaluatedSharding plan,
                                                 const StopCheck& should_stop = NeverStop);

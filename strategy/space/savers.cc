@@ -3,12 +3,15 @@
 #include <algorithm>
 
 #include "costmodel/step/module_storage.h"
+#include "costmodel/step/transfers.h"
 #include "passes/picked_reruns.h"
 
 namespace shardwright {
 namespace {
 
 constexpr double kLargestBucketGrowth = 4;
+// Plan.apply's are not tied to its own size, and may hold a whole stage.
+constexpr double kLargestOwnBucketBytes = int64_t{1} << 40;
 
 Recompute Both(Recompute a, Recompute b) {
   return static_cast<Recompute>(static_cast<unsigned>(a) | static_cast<unsigned>(b));
@@ -63,7 +66,9 @@ Savers FreeSavers(const Job& job, const Choices& fixed) {
 
 double LargestBucketBytes(const Job& job, const Choices& fixed) {
   if (const auto stated = job.execution().transfers.bucket_bytes) return *stated;
-  return job.cluster.runtime.bucket_bytes * (fixed.bucket ? 1 : kLargestBucketGrowth);
+  const TransfersInForce own(job);
+  if (fixed.bucket) return own.bucket_bytes;
+  return own.by_block ? kLargestOwnBucketBytes : own.bucket_bytes * kLargestBucketGrowth;
 }
 
 }  // namespace shardwright

@@ -97,8 +97,29 @@ TEST(Buckets, SaveLatencyAndLaunchesAndTheRuntimesOwnChangeNothing) {
   const Evaluation large = cost("runtime=fsdp,bucket=2GiB");
   EXPECT_LT(large.communication_seconds, own.communication_seconds);
   EXPECT_GT(large.peak.total(), own.peak.total());
-  EXPECT_LT(cost("runtime=shardwright,bucket=100MiB").host_seconds,
-            cost("runtime=shardwright").host_seconds);
+  EXPECT_LT(cost("runtime=shardwright").host_seconds,
+            cost("runtime=shardwright,bucket=0").host_seconds);
+}
+
+TEST(Buckets, OfTheDefaultRuntimeAreLayersAndTheLastStaysGathered) {
+  const Model model = Llama8B(8, 256, 4);
+  const auto calls = [&](const std::string& settings, const std::string& layout) {
+    const Cluster cluster = ShortCluster("8xH100", "runtime=shardwright" + settings);
+    std::array<int64_t, 3> counts = {};  // By phase.
+    for (const CollectiveCalls& own : EvaluateListed({model, cluster}, layout).collectives) {
+      if (model.graph.tensors[own.tensor].role != Role::kParameter) continue;
+      counts[static_cast<int>(own.phase)] += own.count;
+    }
+    return counts;
+  };
+  using Counts = std::array<int64_t, 3>;
+  EXPECT_EQ(calls("", "zero=3"), (Counts{4, 3 + 4, 0}));
+  EXPECT_EQ(calls("", "zero=1"), (Counts{0, 4, 4}));
+  // A layer has 416 MiB, and the embedding 1,002.
+  EXPECT_EQ(calls(",bucket=1GiB", "zero=3"), (Counts{2, 2 + 2, 0}));
+  constexpr int kTensors = 4 * 9 + 3;
+  EXPECT_EQ(calls(",bucket=0", "zero=3"), (Counts{kTensors, 2 * kTensors - 1, 0}));
+  EXPECT_EQ(calls(",overlap=none", "zero=3"), calls(",bucket=0", "zero=3"));
 }
 
 TEST(BlockOffload, MovesOnlyWhatThatBlockHas) {

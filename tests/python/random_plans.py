@@ -52,9 +52,11 @@ class RandomPlans:
         plan["options"]["no_overlap"] = draw.random() < 0.3
         for block in (each for each in blocks if each["layer"]):
             block["offloaded_activations"] = draw.choice([0, 0.4, 1])
+        plan["bucket_bytes"] = draw.choice([0, 1 << 10, 1 << 14, 1 << 30])
+        plan["prefetch"] = draw.randrange(4)
 
     def draw(self, seed, staging=False):
-        """With `staging`, the cuts, recomputation, overlap and offload are drawn too."""
+        """With `staging`, the cuts, recomputation, overlap, offload and buckets are drawn too."""
         draw, plan = random.Random(seed), self.searched.to_dict()
         for parameter in plan["parameters"]:
             parameter["layout"] = self._plain(draw, parameter["shape"], ["I"])

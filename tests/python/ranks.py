@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import re
 import weakref
 
 import torch
@@ -62,11 +63,10 @@ class Collectives(TorchDispatchMode):
             "wait_tensor",
             "_wrap_tensor_autograd",
         ):
-            kind = (
-                func._opname.removesuffix("_tensor").removesuffix("_into").removesuffix("_single")
-            )
+            kind = re.sub("(_into)?(_tensor|_single)?(_coalesced)?_?$", "", func._opname)
             size = dist.distributed_c10d._resolve_process_group(args[-1]).size()
-            self.counts[kind, size, max(args[0].nbytes, result.nbytes)] += 1
+            sizes = (sum(x.nbytes for x in pytree.tree_leaves(own)) for own in (args[0], result))
+            self.counts[kind, size, max(sizes)] += 1
         return result
 
 

@@ -41,6 +41,18 @@ class Member:
     def start_reduce_scatter(self, flat):
         return self.all_reduce(flat).view(self.size, flat.numel() // self.size)[self.index].clone
 
+    def _each(self, start, tensors):
+        return [start(x)() for x in tensors].copy
+
+    def start_all_reduces(self, tensors):
+        return self._each(self.start_all_reduce, tensors)
+
+    def start_all_gathers(self, flats):
+        return self._each(self.start_all_gather, flats)
+
+    def start_reduce_scatters(self, flats):
+        return self._each(self.start_reduce_scatter, flats)
+
     def start_all_to_all(self, flat, sent, received):
         pieces = [each[self.index] for each in self._share(flat.split(sent))]
         assert [len(piece) for piece in pieces] == received

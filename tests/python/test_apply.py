@@ -325,9 +325,7 @@ def test_torch_compile_gives_the_same_step_and_the_same_collectives(
         step(compiled)
         with torch.profiler.profile() as profile:
             loss = step(compiled)
-        gathers = sum(
-            e.name == "_c10d_functional::all_gather_into_tensor" for e in profile.events()
-        )
+        gathers = sum(e.name == "gloo:all_gather" for e in profile.events())
         return (loss, whole_gradients(model), whole(model.named_buffers())), gathers
 
     found = on_ranks(2, on_rank)

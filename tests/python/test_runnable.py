@@ -34,7 +34,6 @@ def graph():
         ("dp=2", {"grad_dtype": "fp32"}, "--grad-dtype fp32"),
         ("micro=1", {"grad_dtype": "bf16"}, "--grad-dtype bf16"),
         ("tp=2,overlap=tp+dp", {}, "overlap=tp+dp"),
-        ("pp=2,overlap=dp", {}, "overlap=dp"),
         *((each, {}, each) for each in ("offload=optimizer", "recompute=per-op", "recompute=mlp")),
         *((each, {}, each) for each in ("compile=1", "cuda_graphs=1", "fused_loss=1")),
         ("offload=activations+parameters", {}, "offload=activations+parameters"),
@@ -113,6 +112,7 @@ def test_apply_refuses_before_it_changes_the_model():
         ("overlap=dp,compile=0,offload=none", {"grad_dtype": "bf16"}, True),
         ("pp=2,overlap=dp+pp", {"optimizer_state": "bf16"}, True),
         ("pp=2,overlap=none", {}, False),
+        ("pp=2,overlap=pp,bucket=64MiB,prefetch=2", {}, False),
     ],
 )
 def test_what_the_runtime_does_anyway_may_be_stated(layout, options, overlaps):

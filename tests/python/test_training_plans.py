@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 import transformers as hf
 from checkout import DRAWS, slow
 from random_plans import RandomPlans
-from ranks import Collectives, LiveBytes, as_fake_rank, close, on_ranks, planned_collectives, whole
+from ranks import Collectives, LiveBytes, close, on_ranks, planned_collectives, whole
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.nn import functional as F  # noqa: N812
@@ -302,28 +302,6 @@ def test_the_predicted_peak_is_what_tensors_hold(layout):
         return live.peak
 
     assert 0.9 < max(on_ranks(2, on_rank)) / plan.peak_memory_bytes < 1.06
-
-
-def test_a_gather_starts_a_block_early_and_a_reduction_ends_a_block_late():
-    model, inputs, graph = prepared("llama")
-
-    def most_under_way(no_overlap):
-        plan = sw.evaluate(graph, cluster="2xH100", layout="zero=3", no_overlap=no_overlap)
-        with as_fake_rank(0, 2):  # On the meta device, since gloo takes collectives in turn.
-            sharded = plan.apply(copy.deepcopy(model), device="meta")
-            with torch.profiler.profile() as profile:
-                sharded(**inputs).loss.backward()
-        counts, most = collections.Counter(), 0
-        for event in sorted(profile.events(), key=lambda each: each.time_range.start):
-            if event.name.startswith("_c10d_functional::") and not (
-                event.cpu_parent and event.cpu_parent.name == event.name
-            ):
-                counts[event.name.endswith("wait_tensor")] += 1
-            most = max(most, counts[False] - counts[True])
-        return most
-
-    assert most_under_way(True) == 1
-    assert 18 <= most_under_way(False) <= 3 * 9 + 2  # A layer has nine parameters.
 
 
 def test_gloo_is_given_one_collective_of_a_group_at_a_time():

@@ -20,6 +20,7 @@ TABLES, NORMS = 2 * VOCABULARY * HIDDEN, (2 * LAYERS + 1) * HIDDEN
 ALL = MATRICES + TABLES + NORMS
 JOB = "--cluster 4xH100 --batch 8 --seq 64"
 LAYER = "base_model.model.model.layers.2."
+ALONE = ",bucket=0"  # So that each tensor has its own collectives.
 
 
 @pytest.fixture
@@ -29,7 +30,9 @@ def model(write):
 
 @pytest.fixture
 def evaluate(cli, model):
-    return lambda layout, *flags: cli.json("evaluate", model, JOB, "--layout", layout, *flags)
+    return lambda layout, *flags: cli.json(
+        "evaluate", model, JOB, "--layout", layout + ALONE, *flags
+    )
 
 
 def memory(plan, kind):

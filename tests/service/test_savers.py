@@ -106,8 +106,6 @@ def test_fixed_buckets_and_prefetch_are_saved_and_exported(cli, job, tmp_path):
     script = cli.run("export", saved, "--format megatron").stdout
     assert f"--ddp-bucket-size {32 << 20}" in script  # Elements of bf16.
     assert "prefetch=2 is left out" in script
-    ours = cli.json("evaluate", job, "--cluster 4xH100 --layout zero=3,bucket=64MiB")
-    assert any("Plan.apply cannot run bucket=64MiB" in each for each in ours["warnings"])
 
 
 def test_a_chosen_bucket_replays(cli, write, tmp_path):

@@ -303,7 +303,7 @@ TEST(TuneTransfers, KeepsOnlyWhatIsFasterAndFitsAndIsFree) {
   EXPECT_EQ(tuned("runtime=fsdp", 10 * kGiB).bucket_bytes, 400 << 20);
   EXPECT_FALSE(tuned("runtime=fsdp", 0).prefetch);
   EXPECT_EQ(tuned("runtime=fsdp,bucket=100MiB,prefetch=1", 10 * kGiB), Transfers{});
-  EXPECT_EQ(tuned("runtime=shardwright", 10 * kGiB), Transfers{});
+  EXPECT_EQ(tuned("runtime=shardwright", 0), Transfers{});
 }
 
 }  // namespace

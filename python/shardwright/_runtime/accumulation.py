@@ -1,15 +1,21 @@
-"""A parameter through a step of several micro-batches or stages: gathered once, and with its
+"""The parameters through a step of several micro-batches or stages: gathered once, and with their
 gradients added up."""
 
 import collections
 import functools
 import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from shardwright._spmd.async_resharding import AsyncResharding, ReshardingPath, cast
 from shardwright._spmd.resharding import Step
+
+if TYPE_CHECKING:
+    from shardwright._runtime.operand_resharding import RankPlan
 
 
 def _add(total: Tensor | None, part: Tensor) -> Tensor:
@@ -25,63 +31,51 @@ class WorkingCopy:
         steps: list[Step],
         dtype: torch.dtype,
         *,
-        trained: bool,
-        each_time: "Reductions | None",
-        block: int,
-        micro_batches: int,
+        on_gradient: Callable[[Tensor], None] | None,
+        sums: bool,
     ) -> None:
-        """`steps` lead from the optimizer's `shard` to the weights, whose type is `dtype`. The
-        gradient goes back along them once; or `each_time`, by way of that."""
-        self.block, self.trained = block, trained
+        """`steps` lead from the optimizer's `shard` to the weights, whose type is `dtype`. It is
+        trained if it has `on_gradient`. It `sums` the gradients of several micro-batches here."""
         self.is_last = False  # The coming backward pass is the last that it has a part in.
-        self._shard, self._each_time = shard.detach(), each_time
+        self.shard, self._on_gradient, self._sums = shard.detach(), on_gradient, sums
         path = ReshardingPath.of(steps, shard.dtype, dtype)
         copies = any(step.copies for step in steps)
-        self._coming: AsyncResharding | None = AsyncResharding(
-            self._shard, path.forward if copies else []
-        )
-        self._back = list(path.backward) if steps else []
+        self.out, self.back = path.forward if copies else [], list(path.backward) if steps else []
         if steps and not copies:  # The master weights are worked on, but travel in `dtype`.
-            self._back.insert(0, functools.partial(cast, dtype=dtype))
+            self.back.insert(0, functools.partial(cast, dtype=dtype))
+        self.communicates = path.collectives > 0
+        # Each waits for what is on its way.
+        self.coming: Callable[[], Tensor] | None = None
+        self.leaving: Callable[[], Tensor] | None = None
         self._leaf: Tensor | None = None
-        self._leaving: AsyncResharding | None = None
         self._total: Tensor | None = None
-        # Where a narrow leaf's gradients add up. Those that go back each time add up there.
-        self._sums = micro_batches > 1 and each_time is None
-        self._sum: Tensor | None = None
+        self._sum: Tensor | None = None  # Where a narrow leaf's gradients add up.
 
     def leaf(self) -> Tensor:
-        if self._coming is not None:
-            self._leaf, self._coming = self._coming.wait().detach(), None
-            if self.trained:
-                hook = weakref.WeakMethod(self._accumulated)
-                self._leaf.requires_grad_().register_post_accumulate_grad_hook(
-                    lambda _: (own := hook()) and own()
-                )
+        if self.coming is not None:
+            self._leaf, self.coming = self.coming().detach(), None
+            if self._on_gradient:
+                self._leaf.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
         assert self._leaf is not None
         return self._leaf
 
-    def _accumulated(self) -> None:
+    def widen(self) -> None:
         leaf = self._leaf
         if self._sums and leaf is not None and leaf.grad is not None and leaf.element_size() < 4:
             self._sum, leaf.grad = _add(self._sum, leaf.grad), None
-        if self._each_time is not None:
-            self._each_time.make_room(self)
-        if self.is_last or self._each_time is not None:
-            self.send()
 
-    def send(self) -> None:
-        """Starts the gradient so far on its way back."""
+    def take_gradient(self) -> Tensor | None:
+        """Of the weights, so far."""
         leaf = self._leaf
-        if leaf is not None and self._sum is not None:
-            leaf.grad, self._sum = self._sum.to(leaf.dtype), None
-        if leaf is not None and leaf.grad is not None:
-            self.receive()
-            self._leaving, leaf.grad = AsyncResharding(leaf.grad, self._back), None
+        if leaf is None:
+            return None
+        found = leaf.grad if self._sum is None else self._sum.to(leaf.dtype)
+        self._sum = leaf.grad = None
+        return found
 
     def receive(self) -> None:
-        if self._leaving is not None:
-            part, self._leaving = self._leaving.wait(), None
+        if self.leaving is not None:
+            part, self.leaving = self.leaving(), None
             self._total = part if self._total is None else _add(self._total, part)
 
     def finish(self, needed: bool) -> Tensor | None:
@@ -91,21 +85,105 @@ class WorkingCopy:
         total, self._total, self._leaf = self._total, None, None
         if not needed:
             return None
-        return torch.zeros_like(self._shard) if total is None else total.to(self._shard.dtype)
+        return torch.zeros_like(self.shard) if total is None else total.to(self.shard.dtype)
 
 
-class Reductions:
-    """The gradients that go back after each micro-batch, each waited for a block later."""
+@dataclass(eq=False)
+class _Return:
+    """Those whose gradients go back together: once, or `each_time` a micro-batch has made them."""
 
-    def __init__(self, overlap: bool) -> None:
-        self._blocks = 1 if overlap else -1
-        self._under_way: collections.deque[WorkingCopy] = collections.deque()
+    bucket: int
+    each_time: bool
+    members: list[WorkingCopy] = field(default_factory=list)
+    ready: int = 0
 
-    def make_room(self, working: WorkingCopy) -> None:
-        while self._under_way and self._under_way[0].block > working.block + self._blocks:
-            self._under_way.popleft().receive()
-        self._under_way.append(working)
+    def receive(self) -> None:
+        for working in self.members:
+            working.receive()
 
-    def drain(self) -> None:
+
+class WorkingCopies:
+    """Of one step. Making them starts their gathers, bucket by bucket."""
+
+    def __init__(
+        self,
+        rank_plan: "RankPlan",
+        shards: Mapping[str, Tensor],
+        first_blocks: Mapping[str, int],
+        training: bool,
+    ) -> None:
+        joins, overlap = rank_plan.schedule["joins"], rank_plan.schedule["overlap"]
+        # How many buckets a reduction may outlast, when the next starts.
+        self._lag = -1 if not overlap else 0 if joins else 1
+        self.by_name: dict[str, WorkingCopy] = {}
+        self._return_of: dict[str, _Return] = {}
+        self._under_way: collections.deque[_Return] = collections.deque()
+        gathers: dict[Any, list[WorkingCopy]] = collections.defaultdict(list)
+        returns: dict[Any, _Return] = {}
+        arrived = weakref.WeakMethod(self._arrived)
+
+        def on_gradient(name: str, leaf: Tensor) -> None:
+            if own := arrived():
+                own(name)
+
+        for name, shard in shards.items():
+            value, each_time = (
+                rank_plan.values[name],
+                rank_plan.planned[name]["gradient_with_optimizer"],
+            )
+            trained = training and value.trained
+            working = self.by_name[name] = WorkingCopy(
+                shard,
+                rank_plan.to_stored(value)[0],
+                value.dtype,
+                on_gradient=functools.partial(on_gradient, name) if trained else None,
+                sums=rank_plan.batching.count > 1 and not each_time,
+            )
+            tied = rank_plan.pipelined and len(rank_plan.readers[name]) > 1
+            bucket = rank_plan.bucket_of(first_blocks.get(name, 0))
+            key = bucket if joins and working.communicates and not tied else name
+            gathers[key].append(working)
+            if trained:
+                own = returns.setdefault((key, each_time), _Return(bucket, each_time))
+                own.members.append(working)
+                self._return_of[name] = own
+        self._returns = list(returns.values())[::-1]
+        for members in gathers.values():
+            pending = AsyncResharding([x.shard for x in members], [x.out for x in members])
+            for i, working in enumerate(members):
+                working.coming = functools.partial(pending.take, i)
+
+    def _arrived(self, name: str) -> None:
+        working, own = self.by_name[name], self._return_of[name]
+        working.widen()
+        if working.is_last or own.each_time:
+            own.ready += 1
+            if own.ready == len(own.members):
+                self._send(own)
+
+    def _send(self, own: _Return) -> None:
+        own.ready = 0
+        if own.each_time:
+            while self._under_way and self._under_way[0].bucket > own.bucket + self._lag:
+                self._under_way.popleft().receive()
+            self._under_way.append(own)
+        found = {x: gradient for x in own.members if (gradient := x.take_gradient()) is not None}
+        for working in found:
+            working.receive()
+        pending = AsyncResharding(list(found.values()), [working.back for working in found])
+        for i, working in enumerate(found):
+            working.leaving = functools.partial(pending.take, i)
+
+    def end_pass(self) -> None:
+        """Sends the buckets that lack a gradient, and waits for those of this micro-batch."""
+        for own in self._returns:
+            if own.ready:
+                self._send(own)
         while self._under_way:
             self._under_way.popleft().receive()
+
+    def finish(self, reached: set[str]) -> dict[str, Tensor | None]:
+        """The gradients of the shards that the backward pass has `reached`."""
+        for own in self._returns:
+            self._send(own)
+        return {name: working.finish(name in reached) for name, working in self.by_name.items()}

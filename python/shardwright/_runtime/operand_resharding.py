@@ -1,7 +1,9 @@
 """Writes the code that brings values to their readers, for one graph."""
 
+import bisect
 import collections
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +18,9 @@ from shardwright._capture.ir import Value
 from shardwright._runtime import deferral, fusion, micro_batches, parameters, regather
 from shardwright._runtime.op_context import Kernel, Site, Writer
 from shardwright._spmd import async_resharding
-from shardwright._spmd.async_resharding import ReshardingPath
 from shardwright._spmd.groups import Rank
 from shardwright._spmd.layout import Layout, Shape
-from shardwright._spmd.resharding import Collective, Move, Step
+from shardwright._spmd.resharding import Move, Step
 
 aten = torch.ops.aten
 Fields = Mapping[str, Any]
@@ -35,6 +36,8 @@ class RankPlan:
         rank: Rank,
         stored_dtypes: Mapping[str, torch.dtype],
     ) -> None:
+        starts = range(len(schedule["offloaded_shares"]))  # For a binary without buckets.
+        schedule = {"joins": False, "prefetch": 1, "bucket_starts": starts, **schedule}
         self.captured, self.schedule, self.rank = captured, schedule, rank
         self.batching = micro_batches.Batching(schedule)
         self.pipelined = len(schedule["stages"]) > 1
@@ -96,6 +99,9 @@ class RankPlan:
     def run_kernel(self, kernel: Kernel, site: Site, inputs: Sequence[Any]) -> fx.Node:
         return kernel(site, *inputs)
 
+    def bucket_of(self, block: int) -> int:
+        return bisect.bisect_right(self.schedule["bucket_starts"], block) - 1
+
     def stored_dtype(self, value: Value) -> torch.dtype:
         return self._stored_dtypes.get(value.name, value.dtype)
 
@@ -126,34 +132,10 @@ class Copy:
     gathered: fx.Node | None = None  # The remat, among those, of a parameter's first resharding.
 
 
-@dataclass
-class Prefetch:
-    """A parameter's resharding that runs in the background."""
-
-    path: ReshardingPath
-    pending: fx.Node | None = None
-    gradient_hook: fx.Node | None = None
-
-
 def _view(x: Tensor, *, views: Sequence[tuple[Any, Sequence[int]]]) -> Tensor:
     for function, argument in views:
         x = function(x, argument)
     return x
-
-
-def _start_prefetch(x: Any, *, moves: Sequence[Move]) -> async_resharding.AsyncResharding:
-    return async_resharding.AsyncResharding(parameters.detached(x), moves)
-
-
-def _named(function: Any, verb: str, moves: Sequence[Move]) -> Any:
-    """So that the generated code says which collectives it is for."""
-    kinds = [move.__name__ for move in moves if isinstance(move, Collective)]
-    function.name = "_".join([verb, *kinds])
-    return function
-
-
-def _remat_of(x: Any, *, moves: Sequence[Move]) -> regather.Remat:
-    return regather.Remat(parameters.detached(x), moves)
 
 
 class Reader:
@@ -161,7 +143,9 @@ class Reader:
         self._rank_plan, self._writer = rank_plan, writer
         self.nodes: dict[Value, fx.Node] = {}
         self.held: dict[Value, Copy] = {}
-        self._prefetches: dict[Value, list[Prefetch]] = {}
+        # Parameters that buckets have brought, each for one block, and the routes that they took.
+        self.brought: dict[Value, list[tuple[Copy, list[Fields]]]] = collections.defaultdict(list)
+        self.numbers = itertools.count()
 
     def source(self, value: Value) -> fx.Node:
         """For the whole batch."""
@@ -175,7 +159,8 @@ class Reader:
             return self._rank_plan.constant(writer, value)
         if value.formula is None:
             # Here and not at the start, so that autograd hands over each gradient when it is ready.
-            return writer.call(parameters.local, writer.tensor(value.name), number=len(self.nodes))
+            number = next(self.numbers)
+            return writer.call(parameters.local, writer.tensor(value.name), number=number)
 
         def operand(leaf: Any) -> Any:
             if isinstance(leaf, Value):
@@ -189,7 +174,7 @@ class Reader:
         several = len(returns) > 1 or isinstance(returns[0].type, torch.ListType)
         return writer.item(result, index) if several else result
 
-    def _start_of(self, value: Value) -> tuple[Layout, torch.dtype, Fields | None]:
+    def start_of(self, value: Value) -> tuple[Layout, torch.dtype, Fields | None]:
         """Where a value is when this graph gets it, and the resharding that it has yet to take."""
         rank_plan = self._rank_plan
         if not rank_plan.staged:
@@ -198,42 +183,6 @@ class Reader:
         steps, layout = rank_plan.to_stored(value)
         is_copy = any(step.copies for step in steps)
         return layout, value.dtype if is_copy else rank_plan.stored_dtype(value), None
-
-    def _first_route(self, value: Value, read: Fields) -> tuple[Fields, bool]:
-        """That a parameter takes, and whether it does so once a step."""
-        once = self._start_of(value)[2]
-        planned = self._rank_plan.planned[value.name]
-        return once or planned.get("to_held", read["route"]), once is not None
-
-    def plan_prefetch(self, read: Fields) -> tuple[Prefetch, bool, bool] | None:
-        """For a parameter's first read. Also: whether it leaves, and returns, once a step."""
-        value = self._rank_plan.values[read["value"]]
-        if value.role != "parameter" or not (read["gradient"] or not value.trained):
-            return None
-        layout, dtype, _ = self._start_of(value)
-        route, once = self._first_route(value, read)
-        path = ReshardingPath.of(self._rank_plan.steps(value, layout, route)[0], dtype, value.dtype)
-        if not path.communicates:
-            return None
-        self._prefetches.setdefault(value, []).append(Prefetch(path))
-        each_time = self._rank_plan.planned[value.name]["gradient_with_optimizer"]
-        return self._prefetches[value][-1], once, once and not each_time
-
-    def start_prefetch(self, name: str, prefetch: Prefetch) -> fx.Node:
-        parameter = self._writer.tensor(name)
-        start = functools.partial(_start_prefetch, moves=prefetch.path.forward)
-        prefetch.pending = self._writer.call(
-            _named(start, "start", prefetch.path.forward), parameter
-        )
-        return prefetch.pending
-
-    def expect_gradient(self, name: str, prefetch: Prefetch) -> fx.Node:
-        source = self.source(self._rank_plan.values[name])
-        expect = functools.partial(async_resharding.AsyncGradient, moves=prefetch.path.backward)
-        prefetch.gradient_hook = self._writer.call(
-            _named(expect, "expect", prefetch.path.backward), source
-        )
-        return prefetch.gradient_hook
 
     def _remat(self, copy: Copy, moves: Sequence[Move]) -> fx.Node:
         return self._writer.call(regather.Remat, copy.remat or copy.node, moves=moves)
@@ -248,21 +197,8 @@ class Reader:
         again = self._remat(copy, [step.forward for step in steps]) if route["regather"] else None
         return Copy(node, layout, again, copy.remade, copy.gathered)
 
-    def _finish_prefetch(self, value: Value, route: Fields, prefetch: Prefetch) -> Copy:
-        layout, dtype, _ = self._start_of(value)
-        steps, layout = self._rank_plan.steps(value, layout, route)
-        node = self._writer.call(
-            async_resharding.finish_prefetch, prefetch.gradient_hook, prefetch.pending
-        )
-        copies = any(step.copies for step in steps)
-        if not (route["regather"] if copies else dtype != value.dtype):
-            return Copy(node, layout)
-        parameter = self._writer.tensor(value.name)
-        remat = self._writer.call(_remat_of, parameter, moves=prefetch.path.forward)
-        return Copy(node, layout, remat, gathered=remat if copies else None)
-
     def _take(self, value: Value) -> Copy:
-        layout, dtype, _ = self._start_of(value)
+        layout, dtype, _ = self.start_of(value)
         copy = Copy(self.source(value), layout)
         if value.op is None and self._rank_plan.batching.where(value):
             part, where = (copy.node, self._writer.micro_batch), self._rank_plan.part(value)
@@ -277,18 +213,15 @@ class Reader:
     def _hold(self, value: Value, read: Fields) -> tuple[Copy, bool]:
         """Also says whether the read's own resharding has been done."""
         to_held = self._rank_plan.planned[value.name].get("to_held")
-        routes = [self._start_of(value)[2], to_held]
-        taken = None
-        if self._prefetches.get(value):
-            taken = self._first_route(value, read)[0]
-            copy = self._finish_prefetch(value, taken, self._prefetches[value].pop(0))
-        else:
-            copy = self._take(value)
+        routes = [self.start_of(value)[2], to_held]
+        brought = self.brought[value]
+        copy, taken = brought.pop(0) if brought else (self._take(value), [])
         for route in routes:
-            copy = copy if route is taken else self._follow(copy, route, value)
+            if not any(route is each for each in taken):
+                copy = self._follow(copy, route, value)
         if copy.remat and to_held and to_held["regather"]:
             copy.remade = [copy.remat]
-        return copy, taken is read["route"]
+        return copy, any(read["route"] is each for each in taken)
 
     def read(self, read: Fields) -> Copy:
         rank_plan, value = self._rank_plan, self._rank_plan.values[read["value"]]

@@ -1,6 +1,7 @@
 """Where the generated code takes a parameter's shard, and hands back its gradient."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardwright._runtime.accumulation import WorkingCopy
+from shardwright._spmd import dtensors
+
+# Gives a gradient that has come by another way than autograd's.
+Incoming = Callable[[], Tensor | None]
 
 
 @torch.library.custom_op("shardwright::own_copy", mutates_args=())
@@ -37,39 +42,65 @@ class _Shard(torch.autograd.Function):
     autograd mends by gathering it whole."""
 
     @staticmethod
-    def forward(ctx: Any, parameter: DTensor, number: int, needs_buffer: bool) -> Tensor:
-        ctx.parameter, ctx.number, ctx.buffer = parameter, number, None
-        shard = parameter.to_local().detach()
-        if needs_buffer and type(shard) is Tensor and parameter.grad is None:
+    def forward(ctx: Any, parameter: DTensor, number: int, incoming: Incoming | None) -> Tensor:
+        ctx.parameter, ctx.number, ctx.buffer, ctx.incoming = parameter, number, None, incoming
+        ctx.set_materialize_grads(incoming is None)
+        shard = detached(parameter)
+        if type(shard) is Tensor and parameter.grad is None:
             ctx.buffer = _buffers.get(id(parameter))
             if ctx.buffer is None or ctx.buffer.tensor is None:
                 ctx.buffer = _buffers[id(parameter)] = _GradientBuffer(shard)
         return shard
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[DTensor | None, None, None]:
         like: DTensor = ctx.parameter
+        gradient = ctx.incoming() if ctx.incoming else gradient
+        if gradient is None:
+            return None, None, None
         # Two parameters can get one tensor as their gradient. Unless it is only added, copy it.
         if ctx.buffer is not None and ctx.buffer.tensor is not None:
             gradient, ctx.buffer.tensor = ctx.buffer.tensor.copy_(gradient), None
         elif type(gradient) is not Tensor or like.grad is None:
             gradient = _own_copy(gradient, ctx.number)
+        if type(gradient) is Tensor:
+            return dtensors.with_local(like, gradient), None, None
         sizes: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
-        return DTensor.from_local(gradient, like.device_mesh, like.placements, **sizes), None, None
+        traced = DTensor.from_local(gradient, like.device_mesh, like.placements, **sizes)
+        return traced, None, None
 
 
-def local(x: Tensor | WorkingCopy, *, number: int) -> Tensor:
-    """`number` differs for each parameter. Any other tensor is returned as it is."""
-    if isinstance(x, WorkingCopy):
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, incoming: Incoming) -> Tensor:
+        ctx.incoming = incoming
+        ctx.set_materialize_grads(False)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, absent: None) -> tuple[Tensor | None, None]:
+        return ctx.incoming(), None
+
+
+def local(x: Tensor | WorkingCopy, *, number: int, incoming: Incoming | None = None) -> Tensor:
+    """`number` differs for each parameter. Any other tensor is returned as it is, unless its
+    gradient is `incoming`."""
+    shard: Tensor = x.leaf() if isinstance(x, WorkingCopy) else x
+    if isinstance(x, WorkingCopy) and not incoming:
         # Through a view, so that gradients arrive in one order whatever kernel a rank has run.
-        return x.leaf().view_as(x.leaf())
-    if not isinstance(x, DTensor):
-        return x
-    shard: Tensor = _Shard.apply(x, number, x.requires_grad and torch.is_grad_enabled())
+        shard = shard.view_as(shard)
+    elif not isinstance(shard, DTensor):
+        shard = _Receive.apply(shard, incoming) if incoming else shard
+    elif shard.requires_grad and torch.is_grad_enabled():
+        shard = _Shard.apply(shard, number, incoming)
+    else:
+        shard = detached(shard)
     return shard
 
 
 def detached(x: Tensor | WorkingCopy) -> Tensor:
     if isinstance(x, WorkingCopy):
         return x.leaf().detach()
-    return (x.to_local() if isinstance(x, DTensor) else x).detach()
+    if isinstance(x, DTensor):  # to_local() is slow, but a compiler must see it.
+        x = x._local_tensor if type(x._local_tensor) is Tensor else x.to_local()
+    return x.detach()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor, fx
 
 from shardwright._capture.ir import Value
 from shardwright._runtime import deferral, offload, recompute, regather, totals
+from shardwright._runtime.buckets import Buckets
 from shardwright._runtime.op_context import Site, Writer
-from shardwright._runtime.operand_resharding import Copy, Fields, Prefetch, RankPlan, Reader
-from shardwright._spmd import async_resharding
+from shardwright._runtime.operand_resharding import Copy, Fields, RankPlan, Reader
 from shardwright._spmd.layout import Layout
 
 Numbered = tuple[int, Fields]  # An operator of the schedule.
@@ -37,12 +37,11 @@ class _Block:
     units: list[list[Numbered]]  # Each an operator, or those that are recomputed together.
     number: int = 0
     outputs: Sequence[Fields] = ()
-    prefetching: list[tuple[str, Prefetch]] = field(default_factory=list)  # At its start,
-    returning: list[tuple[str, Prefetch]] = field(
-        default_factory=list
-    )  # and at its backward's end.
-    # What its backward pass needs a block ahead: remats of its parameters, and what it offloads.
-    fetched: list[fx.Node] = field(default_factory=list)
+
+    @property
+    def reads(self) -> list[Fields]:
+        own = [read for unit in self.units for _, op in unit for read in op["inputs"]]
+        return [*own, *self.outputs]
 
 
 def _begin(
@@ -173,47 +172,44 @@ class _Graph:
         )
         return copies
 
-    def _plan_prefetches(self, blocks: Sequence[_Block]) -> None:
-        seen: set[str] = set()
-        for b, block in enumerate(blocks):
-            seen = set() if self._rank_plan.pipelined else seen
-            reads = [read for unit in block.units for _, op in unit for read in op["inputs"]]
-            for read in [*reads, *block.outputs]:
-                found = None if read["value"] in seen else self.reader.plan_prefetch(read)
-                seen.add(read["value"])
-                if found:
-                    entry = (read["value"], found[0])
-                    blocks[0 if found[1] else max(b - 1, 0)].prefetching.append(entry)
-                    blocks[0 if found[2] else max(b - 1, 0)].returning.append(entry)
-
     def run_blocks(self, blocks: Sequence[_Block]) -> None:
-        reader, overlap = self.reader, self._rank_plan.schedule["overlap"]
-        if overlap:
-            self._plan_prefetches(blocks)
-        for b, block in enumerate(blocks):
-            if self._rank_plan.pipelined:
-                reader.held = {value: x for value, x in reader.held.items() if value.op}
-            prefetches = [reader.start_prefetch(*entry) for entry in block.prefetching]
-            ways_back = [reader.expect_gradient(*entry) for entry in block.returning]
-            coming = blocks[b - 1].fetched if b > 0 else []
-            leaving, self._offload = self._offload, self._start_offload(block)
-            for i, unit in enumerate(block.units):
-                # A resharding of several collectives takes its next half way through the block.
-                halfway = 0 < i == len(block.units) // 2 and b > 0
-                if halfway and prefetches:
-                    self.writer.call(async_resharding.advance, prefetches)
-                last = i + 1 == len(block.units)
-                later = (coming if last else [], coming + ways_back if halfway and not last else [])
-                if "rerun" in unit[0][1]:
-                    saved = self.rerun(unit, later)
-                else:
-                    saved = self.operator(unit[0], later=later)
-                block.fetched += [copy.gathered for copy in saved if copy.gathered and overlap]
-            if leaving:
-                self.writer.call(offload.Block.release, leaving)
-            if self._offload:
-                self.writer.call(offload.Block.send, self._offload)
-                block.fetched.append(self._offload)
+        rank_plan, reader = self._rank_plan, self.reader
+        by_bucket = itertools.groupby(blocks, lambda block: rank_plan.bucket_of(block.number))
+        grouped = [list(own) for _, own in by_bucket]
+        buckets = Buckets(
+            rank_plan, reader, self.writer, [[x.reads for x in own] for own in grouped]
+        )
+        # By bucket, what its backward pass fetches ahead: its weights, and what it has offloaded.
+        weights: list[list[fx.Node]] = [[] for _ in grouped]
+        offloads: list[list[fx.Node]] = [[] for _ in grouped]
+
+        def coming(b: int) -> list[fx.Node]:
+            depths = (weights, buckets.prefetch), (offloads, rank_plan.schedule["prefetch"])
+            return [x for own, n in depths for i in range(b, max(b - n, 0) - 1, -1) for x in own[i]]
+
+        for b, bucket in enumerate(grouped):
+            buckets.enter(b)
+            left = count = sum(len(block.units) for block in bucket)
+            for block in bucket:
+                if rank_plan.pipelined:
+                    reader.held = {value: x for value, x in reader.held.items() if value.op}
+                leaving, self._offload = self._offload, self._start_offload(block)
+                for unit in block.units:
+                    left -= 1
+                    # A resharding of several collectives takes its next half way through.
+                    halfway = buckets.several_rounds and 0 < left == count // 2
+                    under_way = buckets.advance(b) + coming(b) if halfway else []
+                    later = ([] if left else coming(b), under_way)
+                    if "rerun" in unit[0][1]:
+                        saved = self.rerun(unit, later)
+                    else:
+                        saved = self.operator(unit[0], later=later)
+                    weights[b] += [copy.gathered for copy in saved if copy.gathered]
+                if leaving:
+                    self.writer.call(offload.Block.release, leaving)
+                if self._offload:
+                    self.writer.call(offload.Block.send, self._offload)
+                    offloads[b].append(self._offload)
         if self._offload:
             self.writer.call(offload.Block.release, self._offload)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwright._runtime import offload
-from shardwright._spmd.async_resharding import AsyncGradient, AsyncResharding
+from shardwright._spmd.async_resharding import AsyncGradients, AsyncResharding
 from shardwright._spmd.resharding import Move
 
 
@@ -52,9 +52,9 @@ class Remat:
             self._source = self._source.unpack()
         x = self._source
         if isinstance(x, Remat):
-            self._source = AsyncResharding(x.make(gradient), self._moves)
+            self._source = AsyncResharding([x.make(gradient)], [self._moves])
         elif isinstance(x, Tensor) and self._moves:
-            self._source = AsyncResharding(not_before(x, gradient), self._moves)
+            self._source = AsyncResharding([not_before(x, gradient)], [self._moves])
         self._moves = ()
 
     def advance(self) -> None:
@@ -64,13 +64,61 @@ class Remat:
     def make(self, gradient: Tensor) -> Tensor:
         self.start(gradient)
         if isinstance(self._source, AsyncResharding):
-            self._source = self._source.wait()
+            self._source = self._source.take()
         return self.made()
 
     def made(self) -> Tensor:
         assert isinstance(self._source, Tensor)
         assert not self._moves
         return self._source
+
+
+class Bucket:
+    """Weights that are gathered again together."""
+
+    def __init__(self) -> None:
+        self._sources: list[Tensor | Remat] = []
+        self._paths: list[Sequence[Move]] = []
+        self.pending: AsyncResharding | None = None
+
+    def add(self, source: Tensor | Remat, moves: Sequence[Move]) -> Remat:
+        self._sources.append(source)
+        self._paths.append(moves)
+        return _Member(self, len(self._sources) - 1)
+
+    def start(self, gradient: Tensor) -> AsyncResharding:
+        if self.pending is None:
+            sources = [
+                x.make(gradient) if isinstance(x, Remat) else not_before(x, gradient)
+                for x in self._sources
+            ]
+            self.pending, self._sources = AsyncResharding(sources, self._paths), []
+        return self.pending
+
+
+class _Member(Remat):
+    def __init__(self, bucket: Bucket, index: int) -> None:
+        self._bucket, self._index = bucket, index
+        self._made: Tensor | None = None
+
+    def offload_source(self, block: offload.Block) -> None:
+        """A parameter stays."""
+
+    def start(self, gradient: Tensor) -> None:
+        self._bucket.start(gradient)
+
+    def advance(self) -> None:
+        if self._bucket.pending is not None:
+            self._bucket.pending.advance()
+
+    def make(self, gradient: Tensor) -> Tensor:
+        if self._made is None:
+            self._made = self._bucket.start(gradient).take(self._index)
+        return self._made
+
+    def made(self) -> Tensor:
+        assert self._made is not None
+        return self._made
 
 
 class _Packed(NamedTuple):
@@ -139,7 +187,7 @@ class SavedTensorHooks(contextlib.ExitStack):
         results: Sequence[Tensor],
         needed: Sequence[Remat],
         soon: Sequence[Remat | offload.Block],
-        under_way: Sequence[Remat | offload.Block | AsyncGradient],
+        under_way: Sequence[Remat | offload.Block | AsyncGradients],
     ) -> list[Tensor]:
         """Before the operator's backward pass, those are made, started, and taken a step on."""
         self.close()

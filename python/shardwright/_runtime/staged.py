@@ -17,7 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from shardwright._runtime import deferral, regather
-from shardwright._runtime.accumulation import Reductions, WorkingCopy
+from shardwright._runtime.accumulation import WorkingCopies
 from shardwright._runtime.loss_weights import LossWeights, Weights
 from shardwright._runtime.micro_batches import MicroBatch
 from shardwright._runtime.operand_resharding import RankPlan
@@ -105,17 +105,17 @@ class _Run:
         self._staged, self._seed, self._totals, self._gradients = staged, seed, totals, gradients
         self._rank_plan, self._program = staged.rank_plan, staged.program
         self.training = gradients is not None
-        self._reductions = Reductions(self._rank_plan.schedule["overlap"])
         listed = len(self._program.tensors)
         self._parameters = dict(zip(staged.parameters, tensors[listed:], strict=True))
+        given = list(zip(self._program.tensors, tensors[:listed], strict=True))
+        shards = {
+            name: dtensors.shard_of(x)
+            for name, x in given
+            if isinstance(name, str) and isinstance(x, DTensor)
+        }
+        self._working = WorkingCopies(self._rank_plan, shards, staged.first_blocks, self.training)
         self._tensors = [
-            self._working(name, x) if isinstance(name, str) and isinstance(x, DTensor) else x
-            for name, x in zip(self._program.tensors, tensors[:listed], strict=True)
-        ]
-        self._named = [
-            (str(name), x)
-            for name, x in zip(self._program.tensors, self._tensors, strict=True)
-            if isinstance(x, WorkingCopy)
+            self._working.by_name.get(name, x) if isinstance(name, str) else x for name, x in given
         ]
         self._joins = False  # The results of the micro-batches.
         self._waiting: dict[tuple[int, int], tuple[list[Tensor], list[GradientEdge | None]]] = {}
@@ -123,19 +123,6 @@ class _Run:
         self._unfinished = set(self._program.stages)  # Their weights have gradients to come.
         self._ends: list[Tensor | None] = [None] * len(self._rank_plan.captured.outputs)
         self._buffers: list[Tensor] = []
-
-    def _working(self, name: str, parameter: DTensor) -> WorkingCopy:
-        rank_plan, value = self._rank_plan, self._rank_plan.values[name]
-        each_time = rank_plan.planned[name]["gradient_with_optimizer"]
-        return WorkingCopy(
-            dtensors.shard_of(parameter),
-            rank_plan.to_stored(value)[0],
-            value.dtype,
-            trained=self.training and value.trained,
-            each_time=self._reductions if each_time else None,
-            block=self._staged.first_blocks.get(name, 0),
-            micro_batches=rank_plan.batching.count,
-        )
 
     def _call(
         self,
@@ -191,20 +178,20 @@ class _Run:
         pairs = [(y, x) for y, x in zip(edges, gradients, strict=True) if y and x is not None]
         if pairs:
             torch.autograd.backward([y for y, _ in pairs], [x for _, x in pairs])
-        self._reductions.drain()
+        self._working.end_pass()
         return [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
 
     def finish_backward(self, stage: int, index: int) -> None:
         self._expect_gradients(stage, index)
         if cuts := self._cuts.pop((stage, index)):
             deferral.resume(cuts)
-        self._reductions.drain()
+        self._working.end_pass()
 
     def _expect_gradients(self, stage: int, index: int) -> None:
         """Has those that this pass completes reduced as they come."""
         if index + 1 == self._rank_plan.batching.count and self._rank_plan.schedule["overlap"]:
             self._unfinished.remove(stage)
-            for name, working in self._named:
+            for name, working in self._working.by_name.items():
                 working.is_last = self._unfinished.isdisjoint(self._staged.readers.get(name, ()))
 
     def _sweep(self, training: bool, joins: bool) -> None:
@@ -230,10 +217,8 @@ class _Run:
         if waits:
             self._sweep(training=False, joins=True)
         self._sweep(training=self._gradients is not None, joins=first and not waits)
-        for _, working in self._named:
-            working.send()
         reached = self._staged.reached(self._gradients) if self._gradients else set()
-        worked = {name: working.finish(name in reached) for name, working in self._named}
+        worked = self._working.finish(reached)
         found = {}
         for name in sorted(reached):
             own = worked.pop(name, None)

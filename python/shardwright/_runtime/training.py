@@ -1,5 +1,6 @@
 """A whole training step, for any plan."""
 
+import collections
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -37,29 +38,30 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         raise BadInputError(f"the largest norm is {max_norm}; give a positive number")
     own = list(model.parameters())
     total = torch.zeros((), dtype=torch.float64, device=own[0].device)
-    shards = []
-    norms: dict[int, list[Tensor]] = {}  # By how many ranks have the same shard.
+    # By type, and by how many ranks have the same shard.
+    shards: dict[tuple[torch.dtype, int], list[Tensor]] = collections.defaultdict(list)
     for parameter in own:
-        if not isinstance(parameter, DTensor) or parameter.grad is None:
+        if not isinstance(parameter, DTensor) or (gradient := parameter.grad) is None:
             continue
-        # A term that the caller added to the loss may have left it in another layout.
-        gradient = parameter.grad = dtensors.laid_out_like(parameter, parameter.grad)
+        if not dtensors.is_laid_out_like(parameter, gradient):
+            # A term that the caller added to the loss has left it in another layout.
+            gradient = parameter.grad = dtensors.laid_out_like(parameter, gradient)
+        assert isinstance(gradient, DTensor)
         owners, mesh = dtensors.owners_of(gradient), gradient.device_mesh
         if owners and not owners.here:
             continue
         stages = len(owners.ranks) if owners else dist.get_world_size() // mesh.size()
         sizes = zip(mesh.shape, gradient.placements, strict=True)
         copies = stages * math.prod(n for n, p in sizes if isinstance(p, Replicate))
-        shards.append(dtensors.shard_of(gradient))
-        wide = torch.promote_types(gradient.dtype, torch.float32)
-        norms.setdefault(copies, []).append(torch.linalg.vector_norm(shards[-1], dtype=wide))
-    for copies, each in norms.items():
-        total += torch.stack(each).double().square().sum() / copies
+        shards[gradient.dtype, copies].append(dtensors.shard_of(gradient))
+    for (dtype, copies), each in shards.items():
+        norms = torch._foreach_norm(each, 2, torch.promote_types(dtype, torch.float32))
+        total += torch.stack(norms).double().square().sum() / copies
     dist.all_reduce(total)
     norm = total.sqrt()
     scale = (max_norm / (norm + 1e-6)).clamp(max=1)
-    for shard in shards:
-        shard.mul_(scale)
+    for (dtype, _), each in shards.items():
+        torch._foreach_mul_(each, scale.to(torch.promote_types(dtype, torch.float32).to_real()))
     return norm
 
 

@@ -104,6 +104,7 @@ def agree_on_seed(plan: Plan, model: nn.Module, device: torch.device, initialize
     keys = ("mesh", "parameters", "buffers", "operators", "shared_tensors", "outputs", "cluster")
     more = ("blocks", "micro_batches", "direct_routes")
     fields = [plan._schedule, *(plan._fields[key] for key in (*keys, *more))]
+    fields += [plan._fields.get(key) for key in ("bucket_bytes", "prefetch")]
     ours = _digest([fields, *(plan._fields["options"][key] for key in ("no_overlap", "settings"))])
     meta = _digest(on_meta)
     own = torch.tensor([ours, -ours, meta, -meta, 0 if dist.get_rank() else seed], device=device)

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils import _pytree as pytree
 
 from shardwright._errors import BadInputError
-from shardwright._spmd import gathered, owned
+from shardwright._spmd import elementwise, gathered, owned
 from shardwright._spmd.gathered import GatheredView
 from shardwright._spmd.owned import Owned
 
@@ -66,6 +66,14 @@ def shard_of(x: DTensor) -> Tensor:
 def stored_like(like: DTensor, shard: Tensor) -> DTensor:
     owners = owners_of(like)
     return with_local(like, Owned(shard, owners, like.device) if owners else shard)
+
+
+def is_laid_out_like(like: DTensor, x: Tensor) -> bool:
+    return (
+        isinstance(x, DTensor)
+        and (x.device_mesh, x.placements) == (like.device_mesh, like.placements)
+        and owners_of(x) == owners_of(like)
+    )
 
 
 def laid_out_like(like: DTensor, x: Tensor) -> DTensor:
@@ -167,7 +175,7 @@ def _only_for_owners(name: str) -> Callable[..., Any]:
 
 def _handle(func: Any, own: Callable[..., Any]) -> None:
     """`own` takes PyTorch's way of running the operator, and then its arguments."""
-    before = _handlers.get(func)
+    before, shortcut = _handlers.get(func), elementwise.shortcut(func, _meshes, stored_like)
 
     @contextlib.contextmanager
     def unhandled() -> Iterator[None]:
@@ -184,6 +192,8 @@ def _handle(func: Any, own: Callable[..., Any]) -> None:
             return func(*args, **kwargs)
 
     def handler(_: Any, args: Any, kwargs: Any) -> Any:
+        if shortcut and (result := shortcut(args, kwargs)) is not NotImplemented:
+            return result
         found = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, DTensor)]
         if any(isinstance(x, GatheredView) for x in found):  # PyTorch 2.10 does not ask a subclass.
             return GatheredView.__torch_dispatch__(func, (), args, kwargs)

@@ -3,9 +3,9 @@
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -21,10 +21,16 @@ _ops = torch.ops._c10d_functional
 
 # Waits for what has been started, and returns its result.
 Pending = Callable[[], Tensor]
+PendingList = Callable[[], list[Tensor]]
 
 
 # By group, the result of the last collective that was started on the CPU.
 _last_started: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Not while it is traced."""
+    return type(x) in (Tensor, torch.nn.Parameter)
 
 
 @dataclass
@@ -35,19 +41,66 @@ class Group:
     def all_reduce(self, x: Tensor, operation: str = "sum") -> Tensor:
         return self.start_all_reduce(x, operation)()
 
+    def _launch(self, collective: Callable[..., Any], x: Any, *arguments: object) -> Any:
+        """`x` and the result are both a tensor, or both a list."""
+        first = x[0] if isinstance(x, list) else x
+        # Gloo's worker threads corrupt the heap if two collectives of a group end together.
+        in_turn = _is_plain(first) and first.is_cpu
+        if in_turn and (last := _last_started.get(self.name)) is not None:
+            with _disable_current_modes():
+                _ops.wait_tensor(last)
+        result = collective(x, *arguments, self.name)
+        if in_turn:
+            _last_started[self.name] = result[0] if isinstance(x, list) else result
+        return result
+
     def _start(self, collective: Callable[..., Tensor], x: Tensor, *arguments: object) -> Pending:
         if x.is_complex():
             pairs = self._start(collective, torch.view_as_real(x.resolve_conj()), *arguments)
             return lambda: torch.view_as_complex(pairs())
-        # Gloo's worker threads corrupt the heap if two collectives of a group end together.
-        in_turn = type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu  # Not while it is traced.
-        if in_turn and (last := _last_started.get(self.name)) is not None:
-            with _disable_current_modes():
-                _ops.wait_tensor(last)
-        result = collective(x.contiguous(), *arguments, self.name)
-        if in_turn:
-            _last_started[self.name] = result
+        result = self._launch(collective, x.contiguous(), *arguments)
         return lambda: _ops.wait_tensor(result)
+
+    def _start_coalesced(
+        self, collective: Callable[..., Any], flats: Sequence[Tensor], *arguments: object
+    ) -> PendingList:
+        results = self._launch(collective, [x.contiguous() for x in flats], *arguments)
+
+        def wait() -> list[Tensor]:
+            with torch._C._AutoDispatchBelowAutograd():  # Whose part in it is slow Python.
+                return [_ops.wait_tensor(x) for x in results]
+
+        return wait
+
+    def start_all_gathers(self, flats: Sequence[Tensor]) -> PendingList:
+        """In one call, and each into storage of its own. Their types may differ."""
+        collective, dtypes = _ops.all_gather_into_tensor_coalesced, [x.dtype for x in flats]
+        if len(set(dtypes)) == 1 and not dtypes[0].is_complex:
+            return self._start_coalesced(collective, flats, self.size)
+        as_bytes = [x.resolve_conj().contiguous().view(torch.uint8) for x in flats]
+        wait = self._start_coalesced(collective, as_bytes, self.size)
+        return lambda: [x.view(dtype) for x, dtype in zip(wait(), dtypes, strict=True)]
+
+    def start_reduce_scatters(self, flats: Sequence[Tensor]) -> PendingList:
+        """In one call, of one type."""
+        if not (flats[0].is_cpu or flats[0].is_complex()):  # Gloo would reduce each by itself.
+            collective = _ops.reduce_scatter_tensor_coalesced
+            return self._start_coalesced(collective, flats, "sum", self.size)
+        sizes = [x.numel() // self.size for x in flats]
+        rows = [x.reshape(self.size, n) for x, n in zip(flats, sizes, strict=True)]
+        wait = self.start_reduce_scatter(torch.cat(rows, 1).view(-1))
+        return lambda: list(wait().split(sizes))
+
+    def start_all_reduces(self, tensors: Sequence[Tensor]) -> PendingList:
+        """In one call, of one type."""
+        shapes, flat = [x.shape for x in tensors], torch.cat([x.reshape(-1) for x in tensors])
+        wait = self._start(_ops.all_reduce_ if _is_plain(flat) else _ops.all_reduce, flat, "sum")
+
+        def apart() -> list[Tensor]:
+            parts = wait().split([shape.numel() for shape in shapes])
+            return [x.view(shape) for x, shape in zip(parts, shapes, strict=True)]
+
+        return apart
 
     def start_all_reduce(self, x: Tensor, operation: str = "sum") -> Pending:
         return self._start(_ops.all_reduce, x, operation)

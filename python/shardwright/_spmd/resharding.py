@@ -1,6 +1,7 @@
 """The steps between layouts, each with the step that its gradient takes. See docs/concepts.md."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from shardwright._errors import BadInputError
 from shardwright._spmd import pieces
-from shardwright._spmd.groups import Group, Pending, Rank
+from shardwright._spmd.groups import Group, Pending, PendingList, Rank
 from shardwright._spmd.layout import Axes, Layout
 
 Move = Callable[[Tensor], Tensor]
@@ -22,6 +23,27 @@ class Collective:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.start(x)()
+
+
+class Joinable(Collective):
+    """A collective that several tensors can take in one call, between `pack` and `unpack`."""
+
+    def __init__(self, kind: str, group: Group, axes: Axes, pack: Move, unpack: Move) -> None:
+        def start(x: Tensor) -> Pending:
+            wait = getattr(group, f"start_{kind}")(pack(x))
+            return lambda: unpack(wait())
+
+        start.__name__ = kind
+        super().__init__(start)
+        self._group, self._axes, self.pack, self.unpack = group, axes, pack, unpack
+
+    def key(self, x: Tensor) -> Hashable:
+        """Equal for those that join."""
+        return self.__name__, self._axes, None if self.__name__ == "all_gather" else x.dtype
+
+    def start_packed(self, packed: list[Tensor]) -> PendingList:
+        wait: PendingList = getattr(self._group, f"start_{self.__name__}s")(packed)
+        return wait
 
 
 def refuse_second_derivatives() -> None:
@@ -78,7 +100,10 @@ class Step:
             split, joined = (before, after) if states[0] == "S" else (after, before)
             self._pieces = pieces.cut(joined, split, axes, rank.at)
             self._split_shape = split.local_shape(rank.at)
-        gather, scatter = Collective(self.all_gather), Collective(self.reduce_scatter)
+        joinable = functools.partial(Joinable, group=self._group, axes=axes)
+        gather = joinable("all_gather", pack=self._pad_shard, unpack=self._join_shards)
+        scatter = joinable("reduce_scatter", pack=self._pad_pieces, unpack=self._own_piece)
+        reduce = joinable("all_reduce", pack=unchanged, unpack=unchanged)
         moves: dict[str, tuple[Any, Any]] = {
             "SS": (Collective(self.all_to_all), Collective(self.all_to_all_back)),
             "SR": (gather, scatter),
@@ -86,8 +111,8 @@ class Step:
             "PS": (scatter, gather),
             "IS": (self.slice, gather),
             "RS": (self.slice, self.zero_pad),
-            "PI": (Collective(self.all_reduce), unchanged),
-            "IR": (unchanged, Collective(self.all_reduce)),
+            "PI": (reduce, unchanged),
+            "IR": (unchanged, reduce),
             "RI": (unchanged, self.keep_on_one_rank),
         }
         self.forward, self.backward = moves[states]
@@ -96,16 +121,17 @@ class Step:
     def __call__(self, x: Tensor) -> Tensor:
         return paired(x, self.forward, self.backward)
 
-    def all_reduce(self, x: Tensor) -> Pending:
-        return self._group.start_all_reduce(x)
+    def _pad_shard(self, x: Tensor) -> Tensor:
+        return pieces.pad(x.reshape(-1), max(self._pieces.sizes))
 
-    def all_gather(self, x: Tensor) -> Pending:
-        wait = self._group.start_all_gather(pieces.pad(x.reshape(-1), max(self._pieces.sizes)))
-        return lambda: self._pieces.unpack(wait(), padded=True)
+    def _join_shards(self, flat: Tensor) -> Tensor:
+        return self._pieces.unpack(flat, padded=True)
 
-    def reduce_scatter(self, x: Tensor) -> Pending:
-        wait = self._group.start_reduce_scatter(self._pieces.pack(x, padded=True))
-        return lambda: wait()[: self._pieces.sizes[self._member]].view(self._split_shape)
+    def _pad_pieces(self, x: Tensor) -> Tensor:
+        return self._pieces.pack(x, padded=True)
+
+    def _own_piece(self, flat: Tensor) -> Tensor:
+        return flat[: self._pieces.sizes[self._member]].view(self._split_shape)
 
     def _exchange(self, x: Tensor, here: pieces.Pieces, there: pieces.Pieces) -> Pending:
         wait = self._group.start_all_to_all(here.pack(x, padded=False), here.sizes, there.sizes)
