@@ -1,6 +1,7 @@
 """PEFT's methods on a sharded model, each beside the same in one process."""
 
 import copy
+import shutil
 import warnings
 
 import models
@@ -9,6 +10,7 @@ import torch
 import transformers as hf
 from checkout import slow
 from ranks import as_fake_rank, close, on_ranks, whole, whole_gradients
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 import shardwright as sw
@@ -40,6 +42,8 @@ def life(model, inputs, folder, source):
     model.set_adapter("other")
     seen["other"] = step(model, inputs), model.generate(**prompts)
     model.load_adapter(source, "default")
+    with pytest.raises(SafetensorError):
+        model.load_adapter(source / "damaged", "loaded")
     model.load_adapter(source, "loaded")
     torch.manual_seed(1)
     model.add_adapter("added", lora(["v_proj", "q_proj"], r=2))
@@ -66,6 +70,9 @@ def test_adapters_train_switch_merge_and_save(layout, tmp_path):
     model = peft.get_peft_model(base, lora(modules_to_save=["lm_head"]))
     model.add_adapter("other", lora(["q_proj", "up_proj"], modules_to_save=["lm_head"]))
     model.save_pretrained(source := tmp_path / "source")
+    (source / "damaged").mkdir()
+    shutil.copy(source / "adapter_config.json", source / "damaged")
+    (source / "damaged" / "adapter_model.safetensors").touch()
     plan = sw.evaluate(model, inputs, cluster="2xH100", layout=layout)
 
     def on_rank():

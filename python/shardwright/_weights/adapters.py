@@ -108,9 +108,11 @@ def as_plain(model: nn.Module) -> Iterator[None]:
         new = _put_back(model, before)
         now = {name: x for name, x in model.named_parameters() if isinstance(x, DTensor)}
         sharded.outdated |= bool(new) or now.keys() != before.keys()
-    neighbours = _neighbours([held.name for held in new], now)
-    for held in new:
-        _shard_beside(now[neighbours[held.name]], held, sharded.factory.call.dtype)
+        # A load that fails has added its adapter all the same.
+        names = [held.name for held in new]
+        if all(other == names for other in collective.from_all(names)):
+            for held, neighbour in zip(new, _neighbours(names, now).values(), strict=True):
+                _shard_beside(now[neighbour], held, sharded.factory.call.dtype)
 
 
 def change(model: nn.Module, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

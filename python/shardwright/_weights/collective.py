@@ -68,15 +68,16 @@ def meet(method: str) -> None:
     if store.add(f"{number}/present", 1) == dist.get_world_size():
         decide("met")
     advice = f"{method} of a sharded model needs every rank, so call it on all of them"
-    limit = _SECONDS_FOR_FIRST_RANK if is_first() else shared.timeout.total_seconds()
-    warned = False
+    patience, limit = _SECONDS_TO_WARNING, _SECONDS_FOR_FIRST_RANK
+    if not is_first():
+        patience, limit = limit, shared.timeout.total_seconds()
     while not store.check([verdict]):
         waited = time.monotonic() - start
         if waited > limit:
             decide("gave up")
-        elif waited > _SECONDS_TO_WARNING and is_first() and not warned:
-            warnings.warn(f"{advice}; rank 0 is still waiting for the others", stacklevel=3)
-            warned = True
+        elif waited > patience:
+            warnings.warn(f"{advice}; rank {dist.get_rank()} is still waiting", stacklevel=4)
+            patience = limit
         time.sleep(min(waited / 8, 0.5))
     if store.get(verdict) != b"met":
         raise BadInputError(

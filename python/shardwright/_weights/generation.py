@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardwright._capture import fingerprint, peft, state
+from shardwright._errors import BadInputError
 from shardwright._plan import Plan
 from shardwright._runtime import forward, randomness
 from shardwright._spmd import dtensors
@@ -122,6 +123,8 @@ def generate(model: nn.Module, usual: Callable[..., Any], *args: Any, **kwargs: 
         sharded.factory.rank.device,
         sharded.factory.call.dtype,
     )
+    if (assistant := kwargs.get("assistant_model")) and shards.has_shards(assistant):
+        raise BadInputError("the assistant_model is sharded; give each rank a whole one")
     collective.meet("generate")
     if kwargs.get("synced_gpus"):
         kwargs["synced_gpus"] = False  # A rank that has finished waits anyway.
