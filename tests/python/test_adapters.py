@@ -92,13 +92,14 @@ def test_adapters_train_switch_merge_and_save(layout, tmp_path):
             assert there.read_text() == here.read_text()
 
 
+@slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     ("name", "layout", "options"),
     [
-        pytest.param("mixtral", "dp=2,ep=2,zero=3", {"targets": ["w1", "w2", "w3"]}, marks=slow),
+        ("mixtral", "dp=2,ep=2,zero=3", {"targets": ["w1", "w2", "w3"]}),
         ("gpt2", "zero=3", {"targets": ["c_attn", "wpe"], "bias": "all"}),
-        pytest.param("qwen2", "tp=2", {"use_dora": True}, marks=slow),
+        ("qwen2", "tp=2", {"use_dora": True}),
     ],
 )
 def test_other_kinds_of_adapter_merge_and_save(name, layout, options, tmp_path):

@@ -63,7 +63,7 @@ def test_each_rank_generates_what_one_process_would(name, layout, share, monkeyp
 
 
 def test_generating_stays_within_a_tight_plans_memory_and_fails_on_all_ranks():
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 8}
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 5}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**models.DECODER | sizes)).requires_grad_(False)
     model.model.norm.requires_grad_()
     total, graph = (

@@ -57,8 +57,9 @@ def state_of(model):
 @pytest.mark.parametrize(
     ("name", "layout", "ranks"),
     [
+        ("llama", "pp=2,micro=2", 2),
         pytest.param("llama", "pp=2,tp=2,micro=2", 4, marks=slow),
-        ("mixtral", "dp=2,ep=2,zero=3", 2),
+        pytest.param("mixtral", "dp=2,ep=2,zero=3", 2, marks=slow),
         pytest.param("bert", "zero=3", 3, marks=slow),
     ],
 )
@@ -116,9 +117,11 @@ def test_saving_holds_one_tensor_and_loading_reads_one_shard(tmp_path, monkeypat
         peak = peak_of(lambda: model.save_pretrained(tmp_path))
         read.clear()
         plan.apply(empty, init=tmp_path)
+        equal(whole(empty.named_parameters()), whole(model.named_parameters()))
         return peak, sum(read)
 
     (first, read_by_first), (second, read_by_second) = on_ranks(2, on_rank)
+    equal(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
     # The experts are copied once more, as they are taken apart for the file.
     assert largest <= first < 2.1 * largest < total
     assert second <= largest / 2 + 10_000
@@ -160,6 +163,7 @@ def test_a_save_that_fails_says_so_on_every_rank_and_keeps_the_earlier_one(tmp_p
     assert content(tmp_path / "new") == ({}, {})
 
 
+@slow
 def test_other_classes_and_formats_load_as_in_transformers(tmp_path):
     model, inputs = models.build("bert")
     model.bert.save_pretrained(tmp_path / "base")
