@@ -74,9 +74,10 @@ def planned_collectives(plan):
     counts = collections.Counter()
     for each in plan.to_dict()["collectives"]:
         size = torch.Size(plan.mesh[axis] for axis in each["axes"]).numel()
-        counts[each["kind"].removeprefix("KIND_").lower(), size, int(each["bytes"])] += each[
-            "count"
-        ]
+        kind = each["kind"].removeprefix("KIND_").lower()
+        # A step of a ring is an all-to-all in which each rank has one peer.
+        kind = "all_to_all" if kind == "send_recv" and "pp" not in each["axes"] else kind
+        counts[kind, size, int(each["bytes"])] += each["count"]
     return counts
 
 

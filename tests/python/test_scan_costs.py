@@ -9,7 +9,7 @@ from ranks import LiveBytes
 from torch.utils import _pytree as pytree
 
 import shardwright as sw
-from shardwright._runtime.kernels import attention, scans
+from shardwright._runtime.kernels import scans, tiles
 
 # It does 1e9 FLOPs and moves 1e9 bytes in a second, and launches in no time.
 DEVICE = {"name": "plain", "memory_gib": 1, "memory_gigabytes_per_second": 1}
@@ -139,7 +139,7 @@ def measured(operator, *arguments):
         meter.seen |= {
             x.untyped_storage()._cdata for x in pytree.tree_leaves(arguments) if torch.is_tensor(x)
         }
-        result = operator._init_fn(*arguments)
+        result = getattr(operator, "_init_fn", operator)(*arguments)
     return meter, result
 
 
@@ -169,7 +169,7 @@ def test_a_scan_moves_holds_and_saves_what_was_planned(name):
 
 def test_capped_attention_moves_and_holds_what_was_planned():
     shapes = [(1, 16, 4096, 128), *[(1, 8, 4096, 128)] * 2]
-    tensors, settings = on_meta(shapes), (torch.tensor(0), 0, True, 0.0, 0.1, 50.0)
-    forward, y = measured(attention._replayed, tensors, *settings)
-    backward, _ = measured(attention._replayed_backward, y, tensors, range(3), *settings)
+    tensors, settings = on_meta(shapes), (torch.tensor(0), 0, [0, 0], True, 0, 0.0, 0.1, 0, 50.0)
+    forward, (y, sums) = measured(tiles._forward, tensors, *settings)
+    backward, _ = measured(tiles._backward, tensors, y, y, sums, *settings)
     compare("attention", shapes, {"causal": 1, "softcap": 50}, forward, backward, tensors, y)

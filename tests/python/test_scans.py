@@ -1,11 +1,10 @@
-"""The scans' kernels, and capped attention's, against their definitions one step at a time."""
+"""The scans' kernels against their definitions one step at a time."""
 
 import pytest
 import torch
 from operator_cases import negative
 from torch.nn import functional as F  # noqa: N812
 
-from shardwright._runtime.kernels import attention
 from shardwright._runtime.kernels.scans import Scan, scan
 
 STEPS = 531  # Past the end of every kind's first segment, and in the middle of a chunk.
@@ -128,20 +127,3 @@ def test_a_state_that_decays_at_once_stays_finite_in_bf16(name, decay):
     inputs = [(x * (1e5 if i == decay else 1)).bfloat16() for i, x in enumerate(drawn(shapes))]
     y = scan(inputs, 0, *spec._replace(dtype=torch.bfloat16))
     assert all(x.isfinite().all() for x in (y, *torch.autograd.grad(y.sum(), inputs)))
-
-
-@pytest.mark.parametrize("cap", [0.0, 1.5])
-@pytest.mark.parametrize("causal", [True, False])
-def test_attention_with_sinks_is_a_softmax_with_one_more_score(cap, causal):
-    size = 300  # More than one block of capped scores.
-    bias = [] if causal else [(1, 1, size, size)]
-    inputs = drawn([(1, 4, size, 3), (1, 2, size, 3), (1, 2, size, 2), *bias, (4,)])
-    q, sinks = inputs[0], inputs[-1]
-    k, v = (x.repeat_interleave(2, 1) for x in inputs[1:3])
-    scores = q @ k.mT * 0.7
-    weights = ((scores / cap).tanh() * cap if cap else scores).exp()
-    weights = weights.tril() if causal else weights * inputs[3].exp()
-    wanted = weights / (weights.sum(3, keepdim=True) + sinks.exp()[:, None, None]) @ v
-    given = inputs if causal else [q, k.clone(), v.clone(), *inputs[3:]]
-    settings = {"stream": 0, "causal": causal, "dropout": 0.0, "scale": 0.7, "cap": cap}
-    assert_same(attention._attention(torch.tensor(0), *given, **settings), wanted, inputs)

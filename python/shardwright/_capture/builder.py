@@ -26,7 +26,7 @@ class Builder:
         self.module = ""  # The one whose code is being translated.
         self.warnings: list[str] = []
         self.changed: list[tuple[Value, Value]] = []  # What the last call did to its arguments.
-        self.additive_masks: dict[tuple[Value, torch.dtype], Value] = {}
+        self.attention_masks: dict[tuple[Value, torch.dtype], Value] = {}
         self.cuts_to_size = False  # The slice that is being translated is whole only at this size.
         self._tables: dict[Value, Value] = {}
 
@@ -73,6 +73,11 @@ class Builder:
             self._tables[table] = table
             self._tables[value] = self.expand(table, value.shape)
         return self._tables[value]
+
+    def unevaluated(self, value: Value) -> Value:
+        """A known constant that is its own table, and is worked out only if a rank needs it."""
+        self._tables.setdefault(value, value)
+        return value
 
     def pairs(self, x: Value) -> Value:
         """The real tensor that holds a complex one. A real one holds itself."""

@@ -14,12 +14,12 @@ import torch
 from shardwright._capture.aten import aten
 from shardwright._capture.builder import Builder
 from shardwright._capture.ir import Type, Value
-from shardwright._runtime.kernels import attention, basic, norms
+from shardwright._runtime.kernels import basic, rms_norm, rotary
 
 
 class _Rms(NamedTuple):
     eps: float
-    precision: norms.Precision
+    precision: rms_norm.Precision
 
 
 def _both_orders(value: Value, kind: str) -> Iterator[tuple[Value, Value]]:
@@ -42,7 +42,7 @@ def uncast(value: Value) -> Value:
 
 
 def _emit_rms(b: Builder, inputs: list[Value], rms: _Rms, dtype: torch.dtype) -> Value:
-    kernel = norms.rms_norm((inputs[0].rank - 1,), rms.eps, rms.precision)
+    kernel = rms_norm.kernel((inputs[0].rank - 1,), rms.eps, rms.precision)
     result = Type(inputs[0].shape, dtype)
     return b.emit("rms_norm", inputs, [result], kernel, handles_empty=True, detail=rms, axis=-1)[0]
 
@@ -59,7 +59,7 @@ def _rms_norm(b: Builder, x: Value, scale: Value, dtype: torch.dtype) -> Value |
     last = mean.op.attrs["axes"] == (x.rank - 1,) and mean.op.attrs["keepdims"]
     if wide is None or uncast(wide) is not uncast(x) or not last or wide.dtype != scale.dtype:
         return None
-    precision = norms.Precision(wide.dtype, x.dtype, dtype)
+    precision = rms_norm.Precision(wide.dtype, x.dtype, dtype)
     return _emit_rms(b, [uncast(x)], _Rms(shifted.op.attrs["bias"], precision), dtype)
 
 
@@ -124,6 +124,6 @@ def fuse_sum(b: Builder, one: Value, two: Value) -> Value | None:
                     and _is_half(_input_of(op.inputs[0], "neg"), x, 1)
                     and _is_half(op.inputs[1], x, 0)
                 ):
-                    kernel = basic.literal(attention.rotary_embedding, *map(basic.Slot, range(3)))
+                    kernel = basic.literal(rotary.rotary_embedding, *map(basic.Slot, range(3)))
                     return b.emit("rotary_embedding", [x, cos, sin], [x.type], kernel)[0]
     return None

@@ -23,7 +23,7 @@ from shardwright._capture.arguments import Call, Signature, rebuild
 from shardwright._capture.host_reads import HostReads, NeedsSizes
 from shardwright._capture.ir import Unsupported, Value
 from shardwright._capture.objects import Reads
-from shardwright._capture.replacements.attention import drop_unused
+from shardwright._capture.replacements.attention import drop_unused, with_bands_kept
 from shardwright._capture.sizes import Symbols
 from shardwright._capture.substitutions import replace_synchronized_norms, substituted
 from shardwright._capture.watching import Watcher
@@ -244,6 +244,7 @@ def trace(
         state.replaced(model, make_fake),
         huggingface.plainly_configured(model, call.inputs),
         huggingface.with_usual_masks(),
+        with_bands_kept(),
         huggingface.with_fused_operators(model),
         trl.with_plain_head(),
         torch.inference_mode(False),

@@ -15,6 +15,7 @@ from shardwright._capture import reuse
 from shardwright._capture.arguments import Call, Input, describe_inputs
 from shardwright._capture.capture import Captured
 from shardwright._capture.ir import DTYPES
+from shardwright._client.flags import is_recipe
 from shardwright._errors import BadInputError, NoFitError, PlanMismatchError
 from shardwright._graph import Graph
 from shardwright._plan import Plan
@@ -35,7 +36,14 @@ def is_needed(plan: Plan, model: nn.Module) -> bool:
     fields, options = plan._fields, plan._fields["options"]
     changed = options["dtype"] or int(options["lora"]) or options["freeze"] or _is_quantized(plan)
     from_config = isinstance(model, nn.Module) and fields["model_name"] in _model_types(model)
-    return bool("capture" not in fields or changed or from_config)
+    return bool("capture" not in fields or changed or from_config or _has_old_masks(plan))
+
+
+def _has_old_masks(plan: Plan) -> bool:
+    """Release 0.1.0 kept padding and documents as masks of queries times keys."""
+    fields = plan._fields
+    masked = any(op["type"] == "attention" and len(op["inputs"]) > 3 for op in fields["operators"])
+    return masked and "ring_attention" not in fields.get("runtime", ())
 
 
 def _is_quantized(plan: Plan) -> bool:
@@ -185,6 +193,7 @@ def job_of(plan: Plan) -> dict[str, Any]:
         "cluster": fields["cluster"] | {"runtimes": runtimes},
         "memory": f"{max(int(fields['cost']['memory_limit_bytes']), plan.peak_memory_bytes)}B",
         "optimizer": None if optimizer == "unspecified" else optimizer,
+        "dtype": options["dtype"] if is_recipe(options["dtype"]) else None,
         "no_overlap": options["no_overlap"],
         "no_fusion": options["no_fusion"],
         "settings": options["settings"] or None,
@@ -259,7 +268,8 @@ def carry_to_module(plan: Plan, model: nn.Module, call: Call) -> tuple[Plan, Cap
     widened = call.dtype == torch.float64 and all(
         each["dtype"] != "f64" for each in plan._fields["parameters"]
     )
-    options = {"memory": None} if widened else {}
+    options: dict[str, Any] = {"memory": None} if widened else {}
+    options |= {"dtype": "f64"} if widened and is_recipe(plan._fields["options"]["dtype"]) else {}
     try:
         carried = carry(plan, captured, **options)
     except BadInputError as error:

@@ -136,4 +136,6 @@ def schedule_of(plan: Plan, captured: Captured) -> dict[str, Any]:
         binary.Content("the plan", plan._text),
         "--format=schedule",
     ]
-    return dict(json.loads(binary.run([*arguments, "--model", graph])))
+    schedule = dict(json.loads(binary.run([*arguments, "--model", graph])))
+    fusion.check_available(schedule)
+    return schedule

@@ -25,6 +25,7 @@ class MicroBatch:
     cuts: list[Tensor] | None = None
     totals: "Totals | None" = None
     settles: bool = True  # It is the one that has the gradients of what has no batch.
+    notes: dict[Any, Any] = field(default_factory=dict)  # What one kernel leaves for the next.
     sizes: Any = field(default=None, kw_only=True)  # For code that runs at any size; see late.py.
 
 

@@ -38,16 +38,13 @@ class RankPlan:
     ) -> None:
         starts = range(len(schedule["offloaded_shares"]))  # For a binary without buckets.
         schedule = {"joins": False, "prefetch": 1, "bucket_starts": starts, **schedule}
+        self.ops, schedule = fusion.choose_kernels(captured.ops, schedule, rank)
         self.captured, self.schedule, self.rank = captured, schedule, rank
         self.batching = micro_batches.Batching(schedule)
         self.pipelined = len(schedule["stages"]) > 1
         self.staged = self.pipelined or self.batching.count > 1
         self.splits = any(x["kind"] == "KIND_WEIGHT_GRADIENT" for x in schedule["passes"])
         self.planned = {each["name"]: each for each in schedule["values"]}
-        self.ops = {op.name: op for op in captured.ops}
-        for planned in schedule["operators"]:
-            for name in planned["fused"]:
-                self.ops[planned["name"]] = fusion.fused(self.ops[planned["name"]], self.ops[name])
         results = [value for op in captured.ops for value in op.outputs]
         sources = [*captured.inputs.values(), *captured.parameters, *captured.constants]
         # By value, the blocks that read it.

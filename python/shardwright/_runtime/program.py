@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from shardwright._capture.ir import Value
-from shardwright._runtime import deferral, offload, recompute, regather, totals
+from shardwright._runtime import compiling, deferral, offload, recompute, regather, totals
 from shardwright._runtime.buckets import Buckets
 from shardwright._runtime.op_context import Site, Writer
 from shardwright._runtime.operand_resharding import Copy, Fields, RankPlan, Reader
@@ -34,7 +34,7 @@ class Program:
 
 @dataclass
 class _Block:
-    units: list[list[Numbered]]  # Each an operator, or those that are recomputed together.
+    units: list[list[Numbered]]  # Each an operator, or those recomputed or compiled together.
     number: int = 0
     outputs: Sequence[Fields] = ()
 
@@ -66,6 +66,8 @@ class _Graph:
     def finish(self, results: Any) -> fx.GraphModule:
         if self._rank_plan.splits:
             deferral.defer_products(self.writer.graph)
+        if self._rank_plan.schedule.get("compile"):
+            self._reruns += compiling.compile_regions(self.writer.graph)
         return self.writer.finish(results)
 
     def _read(self, read: Fields) -> Copy:
@@ -138,6 +140,31 @@ class _Graph:
         totals.substitute(self._rank_plan, self, numbered[1])
         return saved
 
+    def together(
+        self, unit: Sequence[Numbered], later: tuple[Sequence[fx.Node], Sequence[fx.Node]]
+    ) -> list[Copy]:
+        """Reads all that they need first, so that nothing comes between their kernels."""
+        results = compiling.results_of(self._rank_plan, unit)
+        own = {x.name for _, planned in unit for x in self._rank_plan.ops[planned["name"]].outputs}
+        reads = [read for _, op in unit for read in op["inputs"] if read["value"] not in own]
+        copies = [self._read(read) for read in reads]
+        saved = [copy for copy, read in zip(copies, reads, strict=True) if read["saved"]]
+
+        def run() -> list[fx.Node]:
+            nodes, block, self._offload = iter(x.node for x in copies), self._offload, None
+            for numbered in unit:
+                inputs = numbered[1]["inputs"]
+                self.operator(
+                    numbered, [None if x["value"] in own else next(nodes) for x in inputs]
+                )
+            self._offload = block
+            for value in results:
+                self.reader.held.pop(value, None)
+            return [self.reader.nodes[value] for value in results]
+
+        self._noting(saved, results, run, later)
+        return saved
+
     def rerun(
         self, unit: Sequence[Numbered], later: tuple[Sequence[fx.Node], Sequence[fx.Node]]
     ) -> list[Copy]:
@@ -202,6 +229,8 @@ class _Graph:
                     later = ([] if left else coming(b), under_way)
                     if "rerun" in unit[0][1]:
                         saved = self.rerun(unit, later)
+                    elif len(unit) > 1:
+                        saved = self.together(unit, later)
                     else:
                         saved = self.operator(unit[0], later=later)
                     weights[b] += [copy.gathered for copy in saved if copy.gathered]
@@ -241,6 +270,8 @@ def _write_stage(rank_plan: RankPlan, graph: _Graph, index: int, own: Sequence[N
         if arrival["held"]:
             reader.held[value] = Copy(node, rank_plan.layout(value, arrival["layout"]))
     blocks = _blocks(own) or [_Block([])]
+    for block in blocks if rank_plan.schedule.get("compile") else ():
+        block.units = compiling.units(rank_plan, block.units)
     if index + 1 < len(stages):
         graph.run_blocks(blocks)
         leaving = [(rank_plan.values[x["value"]], x["held"]) for x in stages[index + 1]["arrivals"]]

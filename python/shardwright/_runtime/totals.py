@@ -99,7 +99,11 @@ def write_prelude(
     depend on no parameter, so any stage can work them out. Each code needs those before it."""
     operators = list(enumerate(rank_plan.schedule["operators"]))
     early = rank_plan.batching.totals - rank_plan.batching.late
-    labels = {n: op["inputs"][1:] for n, op in own if _counts_labels(rank_plan, op)}
+    labels = {
+        n: [read for read in op["inputs"][1:] if "of_head" not in read]
+        for n, op in own
+        if _counts_labels(rank_plan, op)
+    }
     made = {n: {x.name for x in rank_plan.ops[op["name"]].outputs} for n, op in operators}
 
     def behind(needed: set[str]) -> list["Numbered"]:

@@ -220,6 +220,8 @@ def verify_plan(
             schedule = matching.schedule_of(plan, captured)
         except BadInputError as error:
             return Verification(False, math.inf, math.inf, math.inf, tolerance, str(error))
+        for op in schedule["operators"]:  # Their rounding would hide all but gross errors.
+            op["recipe"] = ""
         reference = _unsharded_step(model, call, tensors, inference)
         if not math.isfinite(reference.loss):
             raise BadInputError(f"the unsharded model's loss is {reference.loss} on these inputs")

@@ -7,8 +7,10 @@ import torch
 from shardwright._capture.aten import AtenCall, aten
 from shardwright._capture.builder import Builder
 from shardwright._capture.ir import Type, Value
+from shardwright._capture.lowerings import masks
 from shardwright._capture.lowerings.table import Lowered, lowers
 from shardwright._runtime.kernels import attention
+from shardwright._runtime.kernels.tiles import Attention
 
 
 def _without_repeats(b: Builder, x: Value) -> Value:
@@ -34,13 +36,13 @@ def _with_repeats(b: Builder, x: Value, heads: int) -> Value:
 
 def _additive(b: Builder, mask: Value, dtype: torch.dtype) -> Value:
     """One tensor for all the layers that share the mask; the kernel would make one for each."""
-    if (mask, dtype) not in b.additive_masks:
+    if (mask, dtype) not in b.attention_masks:
         own = b.unexpanded(mask)
         if own.dtype == torch.bool:
             own = b.aten(aten.where.self, own, b.scalar(0, dtype), b.scalar(-math.inf, dtype))
         own = b.cast(own, dtype)
-        b.additive_masks[mask, dtype] = b.reshape(own, (1,) * (4 - own.rank) + own.shape)
-    return b.additive_masks[mask, dtype]
+        b.attention_masks[mask, dtype] = b.reshape(own, (1,) * (4 - own.rank) + own.shape)
+    return b.attention_masks[mask, dtype]
 
 
 @lowers("scaled_dot_product_attention shardwright::modified_attention")
@@ -49,9 +51,9 @@ def _attention(b: Builder, call: AtenCall) -> Lowered:
     causal, window, chunk = call.get("is_causal", False), 0, 0
     if not q.rank == k.rank == v.rank <= 4 or (causal and mask is not None):
         return None
-    known = mask is not None and mask.known
-    if known and (band := b.constants.band(mask, q.shape[-2], k.shape[-2])):
-        (causal, window, chunk), mask = band, None
+    sinks, marks = bool(call.present("sinks")), None
+    if mask is not None and (parts := masks.take_apart(b, mask, q.shape[-2], k.shape[-2], sinks)):
+        (causal, window, chunk), marks, mask = *parts, None
     q, k, v = (b.reshape(x, (1,) * (4 - x.rank) + x.shape) for x in (q, k, v))
     batch, heads = ((1, 1) + call.shape[:-2])[-2:]
     q = b.expand(q, (batch, heads, *q.shape[2:]))
@@ -63,21 +65,18 @@ def _attention(b: Builder, call: AtenCall) -> Lowered:
         inputs = [q, _with_repeats(b, k, heads), _with_repeats(b, v, heads)]
     if mask is not None:
         inputs.append(_additive(b, mask, q.dtype))
+    inputs += [marks] if marks else []
     inputs += [call[name] for name in call.present("sinks")]
-    variants = {
-        "chunk": chunk,
-        "softcap": call.get("softcap", 0.0),
-        "sinks": bool(call.present("sinks")),
-    }
-    spec = attention.Attention(
-        causal, window, call.get("dropout_p", 0.0), call["scale"], **variants
-    )
+    variants = {"chunk": chunk, "softcap": call.get("softcap", 0.0), "sinks": sinks}
+    spec = Attention(causal, window, call.get("dropout_p", 0.0), call["scale"], **variants)
+    number = list(b.attention_masks.values()).index(marks) if marks else 0
     result = Type((batch, heads, *call.shape[-2:]), call.dtype)
     (y,) = b.emit(
         "attention",
         inputs,
         [result],
-        attention.attention(spec),
+        attention.attention(spec, number),
+        handles_empty=True,
         detail=spec,
         causal=causal,
         window=window,

@@ -7,7 +7,7 @@ from shardwright._capture.aten import AtenCall
 from shardwright._capture.builder import Builder
 from shardwright._capture.ir import Type, Unsupported
 from shardwright._capture.lowerings.table import Lowered, lowers
-from shardwright._runtime.kernels import loss, norms, rows
+from shardwright._runtime.kernels import loss, norms, rms_norm, rows
 
 
 @lowers("softmax _softmax log_softmax _log_softmax")
@@ -30,7 +30,7 @@ def _normalize_trailing(b: Builder, call: AtenCall) -> Lowered:
     if call.name == "rms_norm":
         wide = rows.at_least_32_bits(x.dtype)
         eps = call.get("eps", torch.finfo(wide).eps)
-        kernel = norms.rms_norm(dims, eps, norms.Precision(wide, wide, wide))
+        kernel = rms_norm.kernel(dims, eps, rms_norm.Precision(wide, wide, wide))
     else:
 
         def whole(site, *inputs):  # type: ignore[no-untyped-def]

@@ -92,7 +92,7 @@ def pointwise(b: Builder, call: AtenCall) -> Lowered:
         own = Type(broadcast(*(x.shape for x in inputs)), call.dtype)
         if kind == "add" and call["alpha"] != 1:
             kind = "add_n"  # The same rule, under a name that no pattern looks for.
-        result = b.emit(kind, inputs, [own], call.literal(*names), **attrs)[0]
+        result = b.emit(kind, inputs, [own], call.literal(*names), detail=call.name, **attrs)[0]
     return b.expand(result, call.shape)
 
 

@@ -59,6 +59,5 @@ def _experts(b: Builder, call: AtenCall) -> Lowered:
     }
     attrs |= {"activation": form.activation} | ({"limit": form.limit} if form.clamps else {})
     inputs = [call[name] for name in call.tensor_names()]
-    return b.emit(
-        "experts", inputs, call.results, experts.kernel(form), handles_empty=True, **attrs
-    )
+    kernel = experts.kernel(form)
+    return b.emit("experts", inputs, call.results, kernel, handles_empty=True, detail=form, **attrs)

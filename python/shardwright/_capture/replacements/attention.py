@@ -1,7 +1,12 @@
-"""Attention with sinks or a soft cap, which transformers spells out in small operators."""
+"""What transformers spells out in small operators: attention with sinks or a soft cap, and the
+mask of packed documents."""
 
+import contextlib
+import inspect
 import operator
+import sys
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
@@ -9,9 +14,13 @@ from torch import Tensor, fx, nn
 from shardwright._capture.aten import name_of
 from shardwright._capture.replacements import equivalence
 from shardwright._capture.replacements.equivalence import Function, Trial, Trials
+from shardwright._capture.watching import unwatched
 from shardwright._runtime.kernels.attention import modified_attention
 
 _TRIAL_LENGTH = 6
+_MASKS = "transformers.masking_utils"
+# Its mask functions that depend only on how far a key lies from its query.
+_BY_DISTANCE = ("causal_mask_function", "bidirectional_mask_function", "sliding_window_overlay")
 
 
 def _arguments(
@@ -89,6 +98,32 @@ def drop_unused(program: fx.GraphModule) -> None:
 def _may_have_effects(node: fx.Node) -> bool:
     target: Any = node.target
     return not (target is operator.getitem or (name_of(target) and not target._schema.is_mutable))
+
+
+def _goes_by_distance(function: Any) -> bool:
+    if getattr(function, "__module__", None) != _MASKS:
+        return False
+    name = function.__qualname__.partition(".")[0]
+    if name != "and_masks":
+        return name in _BY_DISTANCE
+    parts = inspect.getclosurevars(function).nonlocals.get("mask_functions", [None])
+    return all(map(_goes_by_distance, parts))
+
+
+def with_bands_kept() -> contextlib.AbstractContextManager[Any]:
+    """For packed documents, transformers compares tokens' positions rather than their places. That
+    would hide the causal band from the trace, and within a document the distances are the same."""
+    file: Any = sys.modules.get(_MASKS)
+    remap = getattr(file, "remap_positions_for_packed_sequence", None)
+    if remap is None:
+        return contextlib.nullcontext()
+
+    def remapped(mask_function: Any, position_ids: Tensor) -> Any:
+        with unwatched():
+            is_same = _goes_by_distance(mask_function)
+        return mask_function if is_same else remap(mask_function, position_ids)
+
+    return mock.patch.object(file, "remap_positions_for_packed_sequence", remapped)
 
 
 REPLACEMENTS = {"eager_attention_forward": _replace}

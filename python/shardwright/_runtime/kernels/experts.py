@@ -70,12 +70,14 @@ class _Routing:
     experts: list[int]  # How many each member has.
 
 
-def _perceptrons(x: Tensor, weights: Sequence[Tensor], choice: Tensor, form: Perceptron) -> Tensor:
+def _perceptrons(
+    x: Tensor, weights: Sequence[Tensor], choice: Tensor, form: Perceptron, recipe: str
+) -> Tensor:
     """The weights are two matrices, and perhaps their biases."""
 
     def project(x: Tensor, layer: int) -> Tensor:
         matrix, *bias = weights[layer::2]
-        y = through_experts(x, matrix, choice, form.transposed)
+        y = through_experts(x, matrix, choice, form.transposed, recipe)
         return y + bias[0].index_select(0, choice.flatten()).view(y.shape) if bias else y
 
     gated = weights[0].shape[1:].numel() != weights[1].shape[1:].numel()
@@ -83,7 +85,12 @@ def _perceptrons(x: Tensor, weights: Sequence[Tensor], choice: Tensor, form: Per
 
 
 def _routed(
-    x: Tensor, weights: Sequence[Tensor], choice: Tensor, form: Perceptron, routing: _Routing
+    x: Tensor,
+    weights: Sequence[Tensor],
+    choice: Tensor,
+    form: Perceptron,
+    recipe: str,
+    routing: _Routing,
 ) -> Tensor:
     """x has one row for each token, or for each of its choices."""
     group, own = routing.group, len(weights[0])
@@ -100,7 +107,9 @@ def _routed(
     numbers = torch.arange(own, device=x.device).repeat(group.size)
     numbers = numbers.repeat_interleave(arriving, output_size=sum(received))
     rows = x.flatten(0, -2).index_select(0, order // (choice.shape[-1] // x.shape[-2]))
-    rows = _perceptrons(resharding.exchanged(rows, group, sent, received), weights, numbers, form)
+    rows = _perceptrons(
+        resharding.exchanged(rows, group, sent, received), weights, numbers, form, recipe
+    )
     rows = resharding.exchanged(rows, group, received, sent)
     return rows.index_select(0, order.argsort()).view(*choice.shape, x.shape[-1])
 
@@ -115,6 +124,7 @@ def _experts(
     form: Perceptron,
     routing: _Routing | None,
     adds: bool,
+    recipe: str = "",
 ) -> Tensor:
     """Of the ranks that split the inner size, one `adds` the second bias."""
     weights = [first, second, *biases]
@@ -124,13 +134,13 @@ def _experts(
     if form.weigh_input:
         rows = (rows * scores).to(x.dtype)
     if routing is None:
-        y = _perceptrons(rows, weights, choice, form)
+        y = _perceptrons(rows, weights, choice, form, recipe)
     else:
-        y = _routed(rows, weights, choice, form, routing)
+        y = _routed(rows, weights, choice, form, recipe, routing)
     return (y if form.weigh_input else y * scores).sum(-2).to(x.dtype)
 
 
-def kernel(form: Perceptron) -> Kernel:
+def kernel(form: Perceptron, recipe: str = "") -> Kernel:
     def run(site: Site, *inputs: fx.Node) -> fx.Node:
         layout, routing = site.inputs[1], None
         if axes := tuple(layout.splits([0])):
@@ -138,6 +148,6 @@ def kernel(form: Perceptron) -> Kernel:
             routing = _Routing(site.rank.group(axes), [layout.local_shape(at)[0] for at in members])
             site.writer.eager = True
         adds = site.rank.mesh.position(site.rank.at, site.summed_axes) == 0
-        return site.call(_experts, *inputs, form=form, routing=routing, adds=adds)
+        return site.call(_experts, *inputs, form=form, routing=routing, adds=adds, recipe=recipe)
 
     return run

@@ -1,4 +1,4 @@
-"""Layer, RMS, batch and group normalization, over rows that may be split."""
+"""Layer, batch and group normalization, over rows that may be split."""
 
 import math
 from dataclasses import dataclass
@@ -14,21 +14,10 @@ from shardwright._runtime.op_context import Kernel, Site
 
 
 @dataclass(frozen=True)
-class Precision:
-    """The types that a model's own RMS norm goes through, which we follow to round as it does."""
-
-    statistic: torch.dtype  # Of the mean square.
-    operand: torch.dtype  # Of x when it is scaled by that.
-    normalized: torch.dtype  # Of the scaled x when it meets the weight.
-
-
-@dataclass(frozen=True)
 class _Norm:
     rows: Rows
     count: int  # The elements of a whole row.
     eps: float
-    centered: bool
-    precision: Precision
     result: torch.dtype
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,14 +37,10 @@ class _Normalize(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: _Norm
     ) -> tuple[Tensor, Tensor, Tensor]:
-        wide = x.to(norm.precision.statistic)
-        if norm.centered:
-            mean, variance = norm.moments(wide)
-        else:
-            mean, variance = wide.new_zeros(()), norm.rows.sum(wide.square()) / norm.count
+        wide = x.to(at_least_32_bits(x.dtype))
+        mean, variance = norm.moments(wide)
         scale = torch.rsqrt(variance + norm.eps)
-        y = (wide - mean if norm.centered else x.to(norm.precision.operand)) * scale
-        y = y.to(norm.precision.normalized)
+        y = (wide - mean) * scale
         y = y if weight is None else y * weight
         y = y if bias is None else y + bias
         ctx.save_for_backward(x, weight, mean, scale)
@@ -69,25 +54,22 @@ class _Normalize(torch.autograd.Function):
         norm: _Norm = ctx.norm
         wide = at_least_32_bits(x.dtype)
         gradient = gradient.to(wide)
-        normalized = (x.to(wide) - mean if norm.centered else x.to(wide)) * scale
+        normalized = (x.to(wide) - mean) * scale
         to_weight = to_bias = None
         if ctx.needs_input_grad[1]:
             to_weight = (gradient * normalized).sum_to_size(weight.shape)
         if ctx.needs_input_grad[2]:
             to_bias = gradient.sum_to_size(ctx.bias_shape)
         gradient = gradient if weight is None else gradient * weight
-        terms = [gradient * normalized, gradient] if norm.centered else [gradient * normalized]
+        terms = [gradient * normalized, gradient]
         sums = torch.stack([term.sum(norm.rows.dims, keepdim=True) for term in terms])
         means = norm.rows.combine(sums) / norm.count
         to_x = torch.addcmul(gradient, normalized, means[0], value=-1)
-        to_x = to_x.sub_(means[1]) if norm.centered else to_x
-        return to_x.mul_(scale), to_weight, to_bias, None
+        return to_x.sub_(means[1]).mul_(scale), to_weight, to_bias, None
 
 
 def _centered(site: Site, dims: tuple[int, ...], axes: Any, count: int, eps: float) -> _Norm:
-    wide = at_least_32_bits(site.input_dtypes[0])
-    rows = Rows(dims, site.group(axes), torch.float64)
-    return _Norm(rows, count, eps, True, Precision(wide, wide, wide), site.output_dtypes[0])
+    return _Norm(Rows(dims, site.group(axes), torch.float64), count, eps, site.output_dtypes[0])
 
 
 def _normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, norm: _Norm) -> Any:
@@ -97,15 +79,6 @@ def _normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, *, norm: _
 def _optional(inputs: tuple[fx.Node, ...], present: tuple[bool, ...]) -> list[fx.Node | None]:
     rest = iter(inputs)
     return [next(rest) if there else None for there in present]
-
-
-def rms_norm(dims: tuple[int, ...], eps: float, precision: Precision) -> Kernel:
-    def kernel(site: Site, x: fx.Node, weight: fx.Node | None = None) -> fx.Node:
-        rows, result = Rows.at(site, dims), site.output_dtypes[0]
-        norm = _Norm(rows, site.count(dims), eps, False, precision, result)
-        return site.call(_normalize, x, weight, None, norm=norm)
-
-    return kernel
 
 
 def layer_norm(

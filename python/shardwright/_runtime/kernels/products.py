@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from shardwright._runtime import deferral
+from shardwright._runtime.kernels import float8
 from shardwright._runtime.kernels.basic import unless_empty
+from shardwright._runtime.kernels.compiled import traceable
 from shardwright._runtime.op_context import Kernel, Site
 from shardwright._runtime.weight_gradients import flat_rows
 from shardwright._spmd import resharding
@@ -16,6 +18,7 @@ from shardwright._spmd import resharding
 aten = torch.ops.aten
 
 
+@traceable()
 def _add_bias_once(y: Tensor, bias: Tensor, *, here: bool, trailing: int) -> Tensor:
     own = resharding.paired(
         bias, resharding.unchanged if here else torch.zeros_like, resharding.unchanged
@@ -23,18 +26,20 @@ def _add_bias_once(y: Tensor, bias: Tensor, *, here: bool, trailing: int) -> Ten
     return y + own.reshape((*bias.shape, *[1] * trailing))
 
 
-def with_bias(fused: Kernel, product: Kernel, trailing: int = 0) -> Kernel:
-    """The third input is a bias, which broadcasts with `trailing` dimensions after its own.
+def add_bias(site: Site, y: fx.Node, bias: fx.Node, trailing: int = 0) -> fx.Node:
+    """After a split contraction one rank adds it, and every rank gets the whole of its gradient."""
+    here = site.rank.mesh.position(site.rank.at, site.summed_axes) == 0
+    return site.call(_add_bias_once, y, bias, here=here, trailing=trailing)
 
-    After a split contraction one rank adds it, and every rank gets the whole of its gradient.
-    """
+
+def with_bias(fused: Kernel, product: Kernel, trailing: int = 0) -> Kernel:
+    """The third input is a bias, which broadcasts with `trailing` dimensions after its own."""
 
     def kernel(site: Site, a: fx.Node, b: fx.Node, bias: fx.Node) -> fx.Node:
         if not site.summed_axes:
             return unless_empty(fused)(site, a, b, bias)
         y = unless_empty(product)(dataclasses.replace(site, inputs=site.inputs[:2]), a, b)
-        here = site.rank.mesh.position(site.rank.at, site.summed_axes) == 0
-        return site.call(_add_bias_once, y, bias, here=here, trailing=trailing)
+        return add_bias(site, y, bias, trailing)
 
     return kernel
 
@@ -66,34 +71,39 @@ def _by_expert(x: Tensor, experts: int, choice: Tensor) -> Iterator[tuple[int, T
 
 
 @torch.library.custom_op("shardwright::grouped_linear", mutates_args=())
-def grouped_linear(x: Tensor, weight: Tensor, choice: Tensor) -> Tensor:
+def grouped_linear(x: Tensor, weight: Tensor, choice: Tensor, recipe: str = "") -> Tensor:
     """Rows [..., in], each through the weight of [experts, out, in] that `choice` names."""
     y = x.new_empty(choice.numel(), weight.shape[1])
     rows = flat_rows(x)
     for expert, own, sources in _by_expert(x, len(weight), choice):
-        y[own] = rows[sources] @ weight[expert].T
+        y[own] = float8.product(rows[sources], weight[expert].T, recipe, "output")
     return y.view(*choice.shape, weight.shape[1])
 
 
 @torch.library.custom_op("shardwright::grouped_linear_to_rows", mutates_args=())
-def _to_rows(gradient: Tensor, weight: Tensor, choice: Tensor, shape: list[int]) -> Tensor:
+def _to_rows(
+    gradient: Tensor, weight: Tensor, choice: Tensor, shape: list[int], recipe: str
+) -> Tensor:
     returned, result = flat_rows(gradient), gradient.new_zeros(shape)
     for expert, own, sources in _by_expert(result, len(weight), choice):
-        flat_rows(result).index_add_(0, sources, returned[own] @ weight[expert])
+        found = float8.product(returned[own], weight[expert], recipe, "grad_input")
+        flat_rows(result).index_add_(0, sources, found)
     return result
 
 
 @torch.library.custom_op("shardwright::grouped_linear_to_weight", mutates_args=())
-def _to_weight(gradient: Tensor, x: Tensor, choice: Tensor, shape: list[int]) -> Tensor:
+def _to_weight(
+    gradient: Tensor, x: Tensor, choice: Tensor, shape: list[int], recipe: str
+) -> Tensor:
     rows, returned, result = flat_rows(x), flat_rows(gradient), gradient.new_empty(shape)
     for expert, own, sources in _by_expert(x, len(result), choice):
-        result[expert] = returned[own].T @ rows[sources]
+        result[expert] = float8.product(returned[own].T, rows[sources], recipe, "grad_weight")
     return result
 
 
-def _save(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
+def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     """Each of x and the weight serves only the other's gradient."""
-    x, weight, choice = inputs
+    x, weight, choice, ctx.recipe = inputs
     ctx.shapes = list(x.shape), list(weight.shape)
     ctx.save_for_backward(
         x if weight.requires_grad else None, weight if x.requires_grad else None, choice
@@ -103,19 +113,24 @@ def _save(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, choice = ctx.saved_tensors
     return (
-        None if weight is None else _to_rows(gradient, weight, choice, ctx.shapes[0]),
-        None if x is None else _to_weight(gradient, x, choice, ctx.shapes[1]),
+        None if weight is None else _to_rows(gradient, weight, choice, ctx.shapes[0], ctx.recipe),
+        None if x is None else _to_weight(gradient, x, choice, ctx.shapes[1], ctx.recipe),
+        None,
         None,
     )
 
 
-grouped_linear.register_fake(lambda x, weight, choice: x.new_empty(*choice.shape, weight.shape[1]))
-_to_rows.register_fake(lambda gradient, weight, choice, shape: gradient.new_empty(shape))
-_to_weight.register_fake(lambda gradient, x, choice, shape: gradient.new_empty(shape))
+grouped_linear.register_fake(
+    lambda x, weight, choice, recipe="": x.new_empty(*choice.shape, weight.shape[1])
+)
+_to_rows.register_fake(lambda gradient, weight, choice, shape, recipe: gradient.new_empty(shape))
+_to_weight.register_fake(lambda gradient, x, choice, shape, recipe: gradient.new_empty(shape))
 grouped_linear.register_autograd(_backward, setup_context=_save)
 
 
-def through_experts(x: Tensor, weight: Tensor, choice: Tensor, transposed: bool = False) -> Tensor:
+def through_experts(
+    x: Tensor, weight: Tensor, choice: Tensor, transposed: bool = False, recipe: str = ""
+) -> Tensor:
     """`grouped_linear`, with a weight's gradient that can wait."""
 
     def turned(matrices: Tensor) -> Tensor:
@@ -123,7 +138,7 @@ def through_experts(x: Tensor, weight: Tensor, choice: Tensor, transposed: bool 
 
     shape = list(turned(weight).shape)
     return deferral.product(
-        lambda own: grouped_linear(x, turned(own), choice),
+        lambda own: grouped_linear(x, turned(own), choice, recipe),
         weight,
-        (lambda gradient, *data: turned(_to_weight(gradient, *data, shape)), [x, choice]),
+        (lambda gradient, *data: turned(_to_weight(gradient, *data, shape, recipe)), [x, choice]),
     )
