@@ -165,7 +165,8 @@ def _method(kind: str, tensors: Sequence[Tensor]) -> _Method:
 def _empty(tensors: list[Tensor], kind: str, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
     """The result, and the state at the start of each segment."""
     method, empty = _method(kind, tensors), tensors[0].new_empty
-    states = empty((len(method.segments), *method.state), dtype=method.dtype)
+    count = (method.result[1] + method.segment - 1) // method.segment  # It may be a symbol.
+    states = empty((1 if kind == "causal_conv" else count, *method.state), dtype=method.dtype)
     return empty(method.result, dtype=dtype), states
 
 
