@@ -47,7 +47,7 @@ def check(plan, captured, tensors, loss, rows=None):
             resizing = Resizing(rank_plan, arguments, dropout=False)
             shapes = tuple(tuple(tensors[name].shape) for name in captured.inputs)
             assert not resizing.broken(shapes)
-            rank_plan, generated, _ = resizing.at(shapes, rows)
+            rank_plan, generated, *_ = resizing.at(shapes, rows)
         else:
             generated = program.generate(rank_plan, dropout=False)
         given = [(tensors | own)[x] if isinstance(x, str) else x for x in generated.tensors]

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from models import Net, build
+from models import DECODER, Net, build
 from ranks import LiveBytes, as_fake_rank, close, on_ranks, whole_gradients
 from torch import nn
 from torch.nn import functional
@@ -299,3 +299,33 @@ def test_a_plan_does_not_keep_its_model_alive():
     gc.collect()
     assert weight() is None
     assert pickle.loads(pickle.dumps(plan)) == plan
+
+
+def test_one_compilation_serves_every_other_length():
+    model, graphs = Plain(1), []
+    plan = sw.evaluate(model, tokens(4, 8), cluster="2xH100", layout="zero=3")
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def on_rank():
+        plain = copy.deepcopy(model)
+        compiled = torch.compile(plan.apply(model, feed="rows"), backend=backend)
+        for length in (7, 4, 6, 5):
+            parts = [tokens(2, length - rank, rank) for rank in range(2)]
+            loss, _ = step(compiled, parts[dist.get_rank()])
+            close((loss, whole_gradients(model)), step(plain, padded_together(parts)))
+        return sum("run_program" in graph.code for graph in graphs)
+
+    assert on_ranks(2, on_rank) == [1, 1]
+
+
+def test_the_number_of_logits_to_keep_may_change_at_every_call():
+    with mock.patch.dict(DECODER, num_hidden_layers=1):
+        model, _ = build("llama")
+    with alone(model, {"input_ids": tokens(2, 8)["input_ids"], "logits_to_keep": 3}) as (plain, counts):
+        for count in (3, 2, 5, 4, 9):
+            inputs = {"input_ids": tokens(2, 7)["input_ids"], "logits_to_keep": count}
+            close(model(**inputs).logits, plain(**inputs).logits)
+        assert counts()[0] == 1

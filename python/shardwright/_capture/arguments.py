@@ -38,6 +38,11 @@ class Signature:
         declared = inspect.signature(forward).parameters.values()
         self._positional = [p.name for p in declared if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._defaults = {p.name: p.default for p in declared if p.default is not p.empty}
+        self._types = {p.name: str(p.annotation) for p in declared}
+
+    def may_be_tensor(self, name: str) -> bool:
+        """By its annotation. One that a wrapper only passes on has none of its own."""
+        return "Tensor" in self._types.get(name, "Tensor")
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """Without those that say what their default says. Trainers' count of labels changes at

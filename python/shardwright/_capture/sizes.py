@@ -97,7 +97,9 @@ class Size:
         self._code = compile(self._source, "<size>", "eval")
 
     def at(self, values: Values) -> Any:
-        return type(self.hint)(eval(self._code, _NAMES, values))
+        """Under torch.compile, the values may be symbols of its own."""
+        found = eval(self._code, _NAMES, values)
+        return found if isinstance(found, SYMBOLIC) else type(self.hint)(found)
 
     def __repr__(self) -> str:
         return self._source

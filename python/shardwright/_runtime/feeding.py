@@ -19,6 +19,7 @@ from shardwright._spmd.layout import Layout, Shape
 # How a rank feeds the batch.
 WAYS = WHOLE, OWN_ROWS, DISTRIBUTED = "the global batch", "its own rows", "a DTensor"
 _MOST_CALLS = 16
+_KEPT = "logits_to_keep"  # Of transformers: how many of the last, or their places.
 _PLAN_LARGER = "plan with a larger {}=, or with an example of the largest size"
 
 Shapes = tuple[Shape, ...]  # Of a call's inputs, in order.
@@ -57,9 +58,10 @@ def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tenso
                 "module with shardwright.plan(module, inputs, ...)"
             )
         dtype = call.dtype if call.dtype and x.is_floating_point() else x.dtype
-        dim = 0 if x.shape[:1] == (counts[0],) and name != "num_items_in_batch" else None
+        dim = 0 if x.shape[:1] == (counts[0],) and name not in (_KEPT, "num_items_in_batch") else None
         shape = [call.batch if d == dim else n for d, n in enumerate(x.shape)]
-        for d in length_dims(name, x, dim, length) if longest else ():
+        is_kept = name == _KEPT and x.dim() == 1
+        for d in ([0] if is_kept else length_dims(name, x, dim, length)) if longest else ():
             shape[d] = longest or 0
         inputs[name] = Input(tuple(shape), dtype, dim)
     return dataclasses.replace(call, arguments=arguments, inputs=inputs)
@@ -160,6 +162,8 @@ class Feeder:
     def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Given:
         tensors: dict[str, Tensor] = {}
         named = self._signature.by_name(args, kwargs)
+        if type(named.get(_KEPT)) is int and self._signature.may_be_tensor(_KEPT):
+            named[_KEPT] = self._kept_places(named)
         given = {name: describe(value, name, tensors, self._fixed) for name, value in named.items()}
         forward_only = not (torch.is_grad_enabled() or self._call.inference)
         keeps = self._call.keep_outputs or (forward_only and self.evaluates_outputs)
@@ -170,6 +174,14 @@ class Feeder:
         like = {"keep_outputs": keeps, "forward_only": forward_only}
         found: Given = self._take_another(given, tensors, like)
         return found
+
+    def _kept_places(self, named: Mapping[str, Any]) -> Any:
+        """If that number keeps changing, the places of the logits that it asks for."""
+        count, tokens = named[_KEPT], named.get("input_ids", named.get("inputs_embeds"))
+        known = [x for each in self.calls if type(x := each.arguments.get(_KEPT)) is int and x > 1]
+        if count < 2 or count in known or not known or not isinstance(tokens, Tensor):
+            return count
+        return torch.arange(-min(count, tokens.shape[1]), 0, device="cpu")
 
     def _suits(self, call: Call, tensors: Mapping[str, Tensor]) -> bool:
         """If not, the same arguments make another call."""

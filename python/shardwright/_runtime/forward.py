@@ -4,8 +4,8 @@ import contextlib
 import copy
 import functools
 import types
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,14 @@ from shardwright._runtime.variant import Code, Variant
 from shardwright._runtime.variant_cache import Bound, Variants
 from shardwright._runtime.variant_factory import VariantFactory
 from shardwright._spmd import dtensors
+
+
+class _Ready(NamedTuple):
+    bound: Bound
+    code: Code
+    seed: Tensor
+    shards: dict[str, Tensor]  # This rank's, by input.
+    unpad: Callable[[list[Tensor | None]], list[Tensor | None]] | None
 
 
 def _install(model: nn.Module, sharded: "ShardedForward") -> None:
@@ -160,9 +168,15 @@ class ShardedForward:
         device, feeder, check = self._factory.rank.device, self._feeder, self._consistency
         kind = "cpu" if device.type == "meta" else device.type
         given, bound = self._begin(args, kwargs, kind)
-        way = feeder.planned_way(given) if torch.compiler.is_compiling() else ""
+        compiling = torch.compiler.is_compiling()
+        way = feeder.planned_way(given) if compiling else ""
         if not way:
-            return self._run_at_any_size(given, bound, kind)
+            ready = self._prepare(given, bound, compiling)
+            if not (compiling and ready.code.key):
+                return self._run_uncompiled(ready, kind)
+            code = ready.code._replace(run=ready.bound.variant.run(ready.code.key))
+            results = self._run(ready.bound, code, ready.seed, ready.shards, kind)
+            return self._finish(ready.bound, ready.unpad(results) if ready.unpad else results)
         variant = bound.variant
         graph = (variant.fingerprint, variant.draws, torch.is_grad_enabled())
         fed = [] if way == feeding.DISTRIBUTED else [x.detach() for x in given.tensors]
@@ -187,7 +201,8 @@ class ShardedForward:
         return bound, padding.fills_for(self._model, self._feeder.calls[index], batch.shapes)
 
     @torch.compiler.disable
-    def _run_at_any_size(self, given: feeding.Given, bound: Bound, kind: str) -> Any:
+    def _prepare(self, given: feeding.Given, bound: Bound, compiles: bool) -> _Ready:
+        """For a call of any size."""
         feeder, planned = self._feeder, bound.variant
         self.last = planned
         graph = (planned.fingerprint, planned.draws, torch.is_grad_enabled())
@@ -198,13 +213,22 @@ class ShardedForward:
         if len(batch.shapes) > 1:
             padded = padding.pad(feeder.calls[given.call], given.tensors, shapes, fills or {})
             given = given._replace(tensors=padded)
-        code = variant.code(batch.way, batch.rows, shapes)
+        code = variant.code(batch.way, batch.rows, shapes, compiles)
         if variant.lacks_groups:
             variant.connect()
-        results = self._run(bound, code, seed, feeder.shards(given, batch, code.rows), kind)
+        shards = feeder.shards(given, batch, code.rows)
+        if compiles:
+            shards = {name: variant.resizing.with_lengths_marked(name, x) for name, x in shards.items()}
+        unpad = None
         if own != shapes:
-            results = padding.unpad(results, variant, batch.rows.total, shapes, own)
-        return self._finish(bound, results)
+            sizes = {"rows": batch.rows.total, "padded": shapes, "own": own}
+            unpad = functools.partial(padding.unpad, variant=variant, **sizes)
+        return _Ready(bound, code, seed, shards, unpad)
+
+    @torch.compiler.disable
+    def _run_uncompiled(self, ready: _Ready, kind: str) -> Any:
+        results = self._run(ready.bound, ready.code, ready.seed, ready.shards, kind)
+        return self._finish(ready.bound, ready.unpad(results) if ready.unpad else results)
 
     def _run(
         self, bound: Bound, code: Code, seed: Tensor, shards: Mapping[str, Tensor], kind: str

@@ -74,6 +74,7 @@ def pad(
     return padded
 
 
+@torch.compiler.disable
 def unpad(
     results: Sequence[Tensor | None], variant: Variant, rows: int, padded: Shapes, own: Shapes
 ) -> list[Tensor | None]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwright._capture import varying
 from shardwright._capture.constants import Constants
 from shardwright._capture.ir import Value
-from shardwright._capture.sizes import Values, evaluate
+from shardwright._capture.sizes import Values, evaluate, sizes_in
 from shardwright._runtime import program
 from shardwright._runtime.batch_rows import BatchRows, Place
 from shardwright._runtime.feeding import Shapes
@@ -58,6 +58,7 @@ class Sized(NamedTuple):
     rank_plan: RankPlan
     program: program.Program
     places: Sequence[Place | None]  # Of the batch in each output.
+    allows_empty: bool = False
 
 
 class Resizing:
@@ -153,14 +154,40 @@ class Resizing:
         if self._last is None or self._last[0] != (shapes, rows):
             self._last = None
             with torch.inference_mode(False):
-                self._last = (shapes, rows), self._make(self.values_at(shapes), rows)
+                constants = self._constants_at(self.values_at(shapes))
+                self._last = (shapes, rows), self._make(constants, rows)
         return self._last[1]
 
-    def _make(self, values: Values, rows: BatchRows) -> Sized:
-        plan = self.plan
+    def tables(self, sized: Sized) -> dict[Value, Tensor]:
+        """Those that vary, for a compiler to take as inputs."""
+        assert self.plan is not None
+        sizes, tables = sized.rank_plan.batching.sizes(0), self.plan.varying_tables
+        return {value: self._marked(value, sizes[table]) for value, table in tables.items()}
+
+    def with_lengths_marked(self, name: str, x: Tensor) -> Tensor:
+        """An input, for a compiler."""
+        return self._marked(self._planned.captured.inputs[name], x)
+
+    def _marked(self, value: Value, x: Tensor) -> Tensor:
+        own, plan = x.detach(), self.plan
+        for dim, size in enumerate(plan.twin(value).shape) if plan else ():
+            if plan and any(each.names - plan.batch_symbols for each in sizes_in(size)):
+                torch._dynamo.maybe_mark_dynamic(own, dim)
+        return own
+
+    def traced(
+        self, shapes: Shapes, rows: BatchRows, allows_empty: bool, tables: dict[Value, Tensor]
+    ) -> Sized:
+        """As `at` has given for sizes like these, whose lengths are a compiler's symbols."""
+        sized = self._make(Constants(self.values_at(shapes)), rows, allows_empty)
+        sized.rank_plan.batching.sizes(0).tables.update(tables)
+        return sized
+
+    def _make(self, constants: Constants, rows: BatchRows, empty: bool | None = None) -> Sized:
+        plan, values = self.plan, constants.values
         assert plan is not None
-        batching = _SizedBatching(plan, self._constants_at(values), rows)
-        plan.allows_empty = batching.leaves_empty()
+        batching = _SizedBatching(plan, constants, rows)
+        plan.allows_empty = batching.leaves_empty() if empty is None else empty
         if plan.allows_empty not in self._programs:
             self._programs[plan.allows_empty] = program.generate(plan, self._dropout)
         code, endings, places = self._programs[plan.allows_empty], [], []
@@ -172,4 +199,4 @@ class Resizing:
             endings.append(rows.layout(shape, own) if own else Layout.whole(shape, rows.mesh))
         sized = copy.copy(plan)
         sized.batching = batching
-        return Sized(sized, dataclasses.replace(code, endings=endings), places)
+        return Sized(sized, dataclasses.replace(code, endings=endings), places, plan.allows_empty)

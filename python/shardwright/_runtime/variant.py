@@ -19,6 +19,7 @@ from shardwright._spmd.layout import Layout
 from shardwright._spmd.owned import Owners
 
 Run = Callable[..., tuple[list[Tensor], list[Tensor]]]  # Gives the results and the new buffers.
+_MOST_TRACED = 16
 _names = map(str, itertools.count())
 
 
@@ -27,6 +28,7 @@ class Code(NamedTuple):
     # What it takes after a seed: each a table, or the name of a parameter, buffer or input.
     sources: Sequence[str | Tensor]
     rows: BatchRows  # That it wants the inputs in.
+    key: str = ""  # If the variant's `run` gives a function that torch.compile can trace.
 
 
 class Variant:
@@ -82,21 +84,42 @@ class Variant:
         results.share_gradients(outputs, fed, self._rank)
         return outputs
 
-    def code(self, way: str, fed: BatchRows, shapes: feeding.Shapes) -> Code:
+    def code(self, way: str, fed: BatchRows, shapes: feeding.Shapes, compiles: bool) -> Code:
         """For inputs of these shapes, of which the caller has the rows that are `fed`."""
         sized, rows = self._planned, self.rows
         if shapes == self.shapes and fed == rows:
-            return Code(self.run(way), self.sources, rows)
+            return Code(self.run(way), self.sources, rows, way)
         # Other ranks may have other lengths, and must run the same rows all the same.
         if shapes != self.shapes or self.resizing.plan:
             rows = self.resizing.rows_for(fed)
             sized = self.resizing.at(shapes, rows)
         run = functools.partial(self._run, sized, way, self._outputs(sized, fed))
-        return Code(run, self._sources(sized.program), rows)
+        code = Code(run, self._sources(sized.program), rows)
+        traces = compiles and sized is not self._planned and not sized.program.eager
+        return self._traceable(code, sized, way, fed) if traces else code
 
-    def run(self, way: str) -> Run:
+    def _traceable(self, code: Code, sized: Sized, way: str, fed: BatchRows) -> Code:
+        """It takes the lengths from the inputs, so that one compilation serves them all."""
+        rows, empty, tables = code.rows, sized.allows_empty, self.resizing.tables(sized)
+        values, count = list(tables), len(code.sources)
+        key = repr((way, fed.counts, empty, len(values)))
+
+        def run_program(seed: Tensor, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+            inputs = [x.shape for x in tensors[count + len(values) :]]
+            shapes = feeding.with_rows(self.resizing.call, inputs, rows.total)
+            own = self.resizing.traced(shapes, rows, empty, dict(zip(values, tensors[count:], strict=False)))
+            return self._run(own, way, self._outputs(own, fed), seed, *tensors[:count])
+
+        if (self.name, key) not in self._runs:
+            if len(self._runs) >= _MOST_TRACED:
+                return code
+            self._runs[self.name, key] = torch.compiler.allow_in_graph(run_program)
+        sources = [*code.sources, *tables.values(), *self.inputs]
+        return Code(self.run(key), sources, rows, key)
+
+    def run(self, key: str) -> Run:
         """torch.compile tells functions apart only by their code, but it does check the name."""
-        return self._runs[self.name, way]
+        return self._runs[self.name, key]
 
     @torch.compiler.disable
     def connect(self) -> None:

@@ -177,7 +177,8 @@ class VaryingPlan(RankPlan):
         self.rows = BatchRows.planned(captured.call.batch, self.rank.mesh, self.batching.count)
         self.layouts: dict[Hashable, VaryingLayout] = {}
         self._step = functools.cache(functools.partial(_step, rank=self.rank))  # type: ignore[arg-type]
-        self._lates: dict[Hashable, Late] = {}
+        self._shapes: dict[Layout, Late] = {}
+        self.varying_tables: dict[Value, Late] = {}
         self._batching, self._parts = self.batching, dict[Value, Late]()
         self._outputs = dict(zip(captured.outputs, self.endings, strict=True))
 
@@ -218,7 +219,7 @@ class VaryingPlan(RankPlan):
             return super().local_shape(layout)
         at = self.rank.at
         own = Late(lambda sizes: list(sizes.layout(layout).local_shape(at)), "shape")
-        return self._lates.setdefault(layout, own)
+        return self._shapes.setdefault(layout, own)
 
     def place(self, value: Value) -> Place | None:
         """Of the batch in an output, with a Size for what varies outside it."""
@@ -268,7 +269,7 @@ class VaryingPlan(RankPlan):
 
         if not self.varying.corners.varies(value):
             return writer.table(plain, planned)
-        return writer.look_up(self._lates.setdefault(value, Late(table, "table")))
+        return writer.look_up(self.varying_tables.setdefault(value, Late(table, "table")))
 
     def run_kernel(self, kernel: Kernel, site: Site, inputs: Sequence[Any]) -> fx.Node:
         writer, graph = site.writer, site.writer.graph
