@@ -112,6 +112,10 @@ def fsdp(_: argparse.Namespace) -> None:
     _with_pytorch("versus_fsdp.py", *TWO_RANKS.split())
 
 
+def lengths(_: argparse.Namespace) -> None:
+    _with_pytorch("new_lengths.py")
+
+
 def guards(_: argparse.Namespace) -> None:
     _with_pytorch("guard_cost.py", *TWO_RANKS.split())
 
@@ -150,7 +154,7 @@ def main() -> None:
         report,
     )
     serving = (service, overload)
-    running = (capture, coverage, fsdp, guards, launches, closed_loop)
+    running = (capture, coverage, fsdp, guards, lengths, launches, closed_loop)
     need_data = (steps, kernels, families, wide, paddle, gaps, contest, contest_highs, chain, fit)
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
         each.__name__: each for each in (*planning, kernel, *running, *serving, *need_data)

@@ -41,7 +41,7 @@ def capture(
     """Captures a module with torch.export. It reads no weights, and leaves the module as it was.
 
     inputs: Keyword arguments or a tuple. Only their shapes and types are used.
-    batch, seq: Replace the example's batch and sequence length.
+    batch, seq: The largest batch and sequence length, if not the example's.
     dtype: The type to compute in, if not the parameters' own.
     batch_dim: Where the inputs have the batch, for all or by name; None for one that has none. By
         default it leads the first input, and every other input that starts with that size.
