@@ -219,6 +219,7 @@ SIZED = {
         lambda x: attend(x, positions(x) <= positions(x)[:, None] + (x.shape[1] < 9)),
         1,
     ),
+    "len": (lambda x: x.reshape(len(x), -1) / len(x[0]), 0),
     "last": (lambda x: x[:, -1] + x.narrow(1, 0, 1).sum(1), 0),
 }
 

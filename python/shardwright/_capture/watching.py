@@ -232,6 +232,8 @@ class Watcher:
         def measure(*args: Any, **kwargs: Any) -> Any:
             if args and is_a(args[0], GROWING):
                 self.reads.measured[id(args[0])] = args[0]
+            if builtin is len and args and is_a(args[0], torch.Tensor) and args[0].dim():
+                return args[0].shape[0]  # Which may be a symbol, as len() cannot give.
             return builtin(*args, **kwargs)
 
         own = _is_instance if builtin is isinstance else measure

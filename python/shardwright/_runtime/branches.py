@@ -104,7 +104,7 @@ class Branches:
                 cause = f"its code counts on {_readable(self._base, cause)}"
             warnings.warn(
                 f"the model is captured again for each shape of batch, which is slow, because "
-                f"{cause}; pad batches to a few shapes, or keep int(), len() and range() off sizes",
+                f"{cause}; pad batches to a few shapes, or keep int() and range() off sizes",
                 stacklevel=2,
             )
         self._add(call.with_shapes(shapes))
