@@ -325,7 +325,10 @@ def test_one_compilation_serves_every_other_length():
 def test_the_number_of_logits_to_keep_may_change_at_every_call():
     with mock.patch.dict(DECODER, num_hidden_layers=1):
         model, _ = build("llama")
-    with alone(model, {"input_ids": tokens(2, 8)["input_ids"], "logits_to_keep": 3}) as (plain, counts):
+    with alone(model, {"input_ids": tokens(2, 8)["input_ids"], "logits_to_keep": 3}) as (
+        plain,
+        counts,
+    ):
         for count in (3, 2, 5, 4, 9):
             inputs = {"input_ids": tokens(2, 7)["input_ids"], "logits_to_keep": count}
             close(model(**inputs).logits, plain(**inputs).logits)

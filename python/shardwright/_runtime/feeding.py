@@ -58,7 +58,9 @@ def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tenso
                 "module with shardwright.plan(module, inputs, ...)"
             )
         dtype = call.dtype if call.dtype and x.is_floating_point() else x.dtype
-        dim = 0 if x.shape[:1] == (counts[0],) and name not in (_KEPT, "num_items_in_batch") else None
+        dim = (
+            0 if x.shape[:1] == (counts[0],) and name not in (_KEPT, "num_items_in_batch") else None
+        )
         shape = [call.batch if d == dim else n for d, n in enumerate(x.shape)]
         is_kept = name == _KEPT and x.dim() == 1
         for d in ([0] if is_kept else length_dims(name, x, dim, length)) if longest else ():

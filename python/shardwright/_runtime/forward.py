@@ -218,7 +218,9 @@ class ShardedForward:
             variant.connect()
         shards = feeder.shards(given, batch, code.rows)
         if compiles:
-            shards = {name: variant.resizing.with_lengths_marked(name, x) for name, x in shards.items()}
+            shards = {
+                name: variant.resizing.with_lengths_marked(name, x) for name, x in shards.items()
+            }
         unpad = None
         if own != shapes:
             sizes = {"rows": batch.rows.total, "padded": shapes, "own": own}

@@ -50,7 +50,8 @@ def fills_for(model: nn.Module, call: Call, shapes: Sequence[Shapes]) -> dict[st
             raise PlanMismatchError(
                 f"the ranks feed {name!r} with the shapes {list(min(sizes))[1:]} and "
                 f"{list(max(sizes))[1:]} after the batch, but they work on each other's rows, or "
-                "take different branches; pad it to one length on all ranks, or feed them all the whole batch"
+                "take different branches; pad it to one length on all ranks, or feed them all the "
+                "whole batch"
             )
         fills[name] = known[name]
     return fills

@@ -107,7 +107,9 @@ class Variant:
         def run_program(seed: Tensor, *tensors: Tensor) -> tuple[list[Tensor], list[Tensor]]:
             inputs = [x.shape for x in tensors[count + len(values) :]]
             shapes = feeding.with_rows(self.resizing.call, inputs, rows.total)
-            own = self.resizing.traced(shapes, rows, empty, dict(zip(values, tensors[count:], strict=False)))
+            own = self.resizing.traced(
+                shapes, rows, empty, dict(zip(values, tensors[count:], strict=False))
+            )
             return self._run(own, way, self._outputs(own, fed), seed, *tensors[:count])
 
         if (self.name, key) not in self._runs:
