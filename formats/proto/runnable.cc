@@ -59,9 +59,6 @@ absl::Status CheckRunnable(const Job& job, const v1::Plan& plan) {
     const std::string modules = absl::StrJoin(picked->recomputed_modules(), "+");
     lacks("recompute=" + (modules.empty() ? "per-op" : modules), "recompute=selective or full");
   }
-  if (!plan.allocation().groups().empty()) {
-    lacks("groups of devices with their own meshes", "--fix groups=none");
-  }
   if (settings.empty()) return absl::OkStatus();
   return BadInput("Plan.apply cannot run ", absl::StrJoin(settings, ", "),
                   ". To apply it, plan with ", absl::StrJoin(remedies, ", "),

@@ -3,6 +3,7 @@
 import html
 import json
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
@@ -218,12 +219,20 @@ class Plan:
         return max(int(self._fields["micro_batches"]), 1)
 
     @property
+    def _batch_parts(self) -> set[int]:
+        """How many micro-batches make up the batch. Replicas may differ in that."""
+        groups = self._fields.get("allocation", {}).get("groups", ())
+        own = {int(self._fields["batch"]) // int(each["micro_batch_size"]) for each in groups}
+        return own or {self.micro_batches}
+
+    @property
+    def _cluster_size(self) -> int:
+        return self.world_size + int(self._fields.get("allocation", {}).get("idle_devices", 0))
+
+    @property
     def _stage_mesh(self) -> Mesh:
         if self._has_groups:
-            raise BadInputError(
-                "the plan's groups of devices have meshes of their own, which Plan.apply cannot "
-                'run; plan with fix="groups=none"'
-            )
+            raise BadInputError("the plan's groups of devices have meshes of their own")
         mesh, skipped = self._mesh, int("pipeline" in self._fields)
         return Mesh(mesh.names[skipped:], mesh.sizes[skipped:])
 
@@ -246,19 +255,24 @@ class Plan:
     def batch_rows(self, rank: int | None = None) -> range:
         """The samples of each global batch that a rank feeds; by default, this rank.
 
-        The ranks along a pipeline feed the same ones.
+        The ranks along a pipeline feed the same ones, unless the plan has groups of devices or
+        leaves some ranks of this job idle. Each rank then has its own.
         """
         batch = int(self._fields["options"]["batch"])
         if batch == 0:
             raise BadInputError("the plan does not state its batch; make it with batch=N")
-        if rank is None:
-            import torch.distributed as dist
-
-            rank = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
-        if not 0 <= rank < self.world_size:
-            raise BadInputError(f"rank is {rank}; the plan has ranks 0 to {self.world_size - 1}")
-        mesh = self._stage_mesh
-        runs = Layout.by_batch([batch], 0, mesh, self.micro_batches).runs(0, mesh.coordinates(rank))
+        dist = sys.modules.get("torch.distributed")
+        own, started = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "0"))
+        if dist and dist.is_initialized():
+            own, started = dist.get_rank(), dist.get_world_size()
+        rank = own if rank is None else rank
+        size = started if started == self._cluster_size else self.world_size
+        if not 0 <= rank < size:
+            raise BadInputError(f"rank is {rank}; the plan has ranks 0 to {size - 1}")
+        mesh, parts = Mesh.line(size), 1
+        if not self._has_groups and size == self.world_size:
+            mesh, parts = self._stage_mesh, self.micro_batches
+        runs = Layout.by_batch([batch], 0, mesh, parts).runs(0, mesh.coordinates(rank))
         return runs[0] if runs else range(0)
 
     def for_module(self, model: "torch.nn.Module", inputs: Any = None) -> "Plan":

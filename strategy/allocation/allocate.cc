@@ -65,8 +65,10 @@ class Allocator {
       return BadInput("groups have conventional layouts of their own, so they take no --mesh, ",
                       "--pin or --framework");
     }
-    const bool applied = captured && parts_[0].cluster.runtime.name == kDefaultRuntime;
-    const bool may_group = devices_.grouped || (free && fixed.groups != 0 && !applied);
+    // A stage may have to draw another's random numbers again, which takes the same mesh.
+    const bool draws = captured && parts_[0].cluster.runtime.name == kDefaultRuntime &&
+                       std::ranges::count(model.graph.ops, "random", &Op::type) > 0;
+    const bool may_group = devices_.grouped || (free && fixed.groups != 0 && !draws);
     const Counts counts = CountByPart(parts_, devices_.ranges);
     const bool several = devices_.ranges.size() > 1;
     const ClusterPart whole = AsWeakest(parts_, counts);
@@ -132,7 +134,7 @@ class Allocator {
     search.should_stop = [this] { return devices_.grouped ? Stopped() : options_.OutOfTime(); };
     SW_ASSIGN_OR_RETURN(std::optional<AllocatedPlan> found, SearchGroups(job_, parts_, search));
     if (!found || (!found->plan.evaluation.fits && !devices_.grouped)) return absl::OkStatus();
-    // Plan.apply cannot run it, so it must win by more than the gap.
+    // No other trainer can run it, so it must win by more than the gap.
     const double seconds = FittingSeconds(found->plan) / (1 - std::min(options_.gap, 0.5));
     if (best_ && seconds >= known_seconds_) return absl::OkStatus();
     PlannerResult result = best_.value_or(PlannerResult{});

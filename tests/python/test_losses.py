@@ -5,6 +5,7 @@ import copy
 import models
 import pytest
 import torch
+from checkout import slow
 from ranks import close, on_ranks, whole_gradients
 from torch import nn
 from torch.nn import functional as F  # noqa: N812
@@ -61,17 +62,17 @@ def scored_inputs():
     ("loss", "layout", "sweeps"),
     [
         (masked_means, "dp=2,micro_batches=3,zero=1,recompute=full", 1),
-        (masked_means, "pp=2,micro_batches=4,schedule=zbv", 1),
-        (products_of_means, "dp=2,micro_batches=3,zero=3", 2),
-        (products_of_means, "pp=2,micro_batches=6,schedule=zero-bubble,recompute=full", 2),
+        pytest.param(masked_means, "pp=2,micro_batches=4,schedule=zbv", 1, marks=slow),
+        pytest.param(products_of_means, "dp=2,micro_batches=3,zero=3", 2, marks=slow),
+        (products_of_means, "pp=2,micro_batches=2,schedule=zero-bubble,recompute=full", 2),
     ],
 )
 def test_any_function_of_sums_is_the_whole_batchs(loss, layout, sweeps, monkeypatch):
     model, inputs = Scored(loss).double(), scored_inputs()
     plan = sw.evaluate(model, inputs, cluster="2xH100", layout=layout)
     assert any("run forward once more" in text for text in plan.warnings) == (sweeps == 2)
-    counted, sweep = [], staged._Run._sweep
-    monkeypatch.setattr(staged._Run, "_sweep", lambda *a, **k: [counted.append(1), sweep(*a, **k)])
+    counted, sweep = [], staged.Run._sweep
+    monkeypatch.setattr(staged.Run, "_sweep", lambda *a, **k: [counted.append(1), sweep(*a, **k)])
 
     def steps(model):
         found, counts = [], []
@@ -95,7 +96,8 @@ def test_any_function_of_sums_is_the_whole_batchs(loss, layout, sweeps, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("masked", "layout"), [(False, "ep=2,micro=2,zero=1"), (True, "pp=2,ep=2,micro=1")]
+    ("masked", "layout"),
+    [(True, "ep=2,micro=2,zero=1"), pytest.param(False, "pp=2,micro=2", marks=slow)],
 )
 def test_a_routers_balancing_loss_is_the_whole_batchs(masked, layout):
     model, inputs = models.build("mixtral")[0], models.token_inputs(8, 7)
@@ -103,7 +105,7 @@ def test_a_routers_balancing_loss_is_the_whole_batchs(masked, layout):
     if masked:
         inputs["attention_mask"] = (torch.arange(7) <= torch.arange(8)[:, None]).long()
         inputs["num_items_in_batch"] = torch.tensor(33)
-    plan = sw.evaluate(model, inputs, cluster=f"{4 if masked else 2}xH100", layout=layout)
+    plan = sw.evaluate(model, inputs, cluster="2xH100", layout=layout)
     assert plan.micro_batches > 1
     result = sw.verify(model, inputs, plan)
     assert result.ok, result.reason

@@ -81,7 +81,7 @@ def test_a_configs_plan_keeps_its_schedule_and_offload_on_the_way_to_a_module(wr
 def test_a_plan_with_idle_devices_runs_on_as_many_ranks_as_it_uses(write, cluster, devices):
     config, job = write(CONFIG | {"model_type": "llama"}), JOB | {"cluster": cluster}
     plan = sw.evaluate(config, layout=f"tp=2,devices={devices}", **job)
-    with as_fake_rank(2, 3), pytest.raises(sw.PlanMismatchError, match="leaves 1 of its .* idle"):
+    with as_fake_rank(2, 4), pytest.raises(sw.PlanMismatchError, match="or 3, of which 1 stay"):
         plan.apply(llama())
     result = sw.verify(llama(), INPUTS, plan)
     assert result.ok, result.reason
@@ -90,11 +90,13 @@ def test_a_plan_with_idle_devices_runs_on_as_many_ranks_as_it_uses(write, cluste
 
 
 @pytest.mark.parametrize("groups", ["stages", "replicas"])
-def test_groups_with_their_own_meshes_are_refused(write, groups):
+def test_one_process_rehearses_a_rank_of_a_group(write, groups):
     job = JOB | {"cluster": "1xH100+1xA100-80GB"}
     plan = sw.plan(write(CONFIG | {"model_type": "llama"}), fix=f"groups={groups}", **job)
-    with as_fake_rank(0, 2), pytest.raises(sw.BadInputError, match="groups=none"):
-        plan.apply(llama())
+    with as_fake_rank(1, 2):
+        model = plan.apply(llama(), device="meta", feed="batch")
+        assert sw.step(model, INPUTS).is_meta
+        assert all(x.grad.shape == x.shape for x in model.parameters())
 
 
 def test_apply_refuses_before_it_changes_the_model():

@@ -99,7 +99,7 @@ def test_the_passes_that_run_are_the_traces_with_the_weights_products_apart(sche
         ran = []
 
         def note(name):
-            method = getattr(staged._Run, name)
+            method = getattr(staged.Run, name)
 
             def noting(run, stage, index, *more):
                 with FlopCounterMode(display=False) as counter:
@@ -107,7 +107,7 @@ def test_the_passes_that_run_are_the_traces_with_the_weights_products_apart(sche
                 ran.append((stage, name, index, counter.get_total_flops() // (2 * 2 * 8 * 8)))
                 return result
 
-            setattr(staged._Run, name, noting)
+            setattr(staged.Run, name, noting)
 
         loss = plan.apply(model)(x).square().mean()
         for name in ("forward", "backward", "finish_backward"):

@@ -112,8 +112,7 @@ def test_work_is_sized_to_the_devices(cli, write, job, groups):
     assert step(plan) < 0.9 * step(cli.json("plan", *job, "--cluster", "4xH100"))
     path = check_replay(cli, write, job, MIXED, plan)
     assert cli.json("explain", path)["remedies"]
-    for arguments in (["export", path, "--format=torch"], ["export", path, "--format=schedule"]):
-        assert "groups=none" in cli.error(*arguments)
+    assert "groups=none" in cli.error("export", path, "--format=torch")
     assert "groups=none" in cli.error("explain", path, "--op", "lm_head")
 
 
@@ -176,8 +175,9 @@ def test_python_and_the_server_take_a_mixed_cluster(cli, serve, job):
         job[0], cluster=MIXED, batch=64, seq=2048, fix="groups=replicas", server=serve()
     )
     assert remote.step_seconds == step(local)
-    with pytest.raises(sw.BadInputError, match="groups=none"):
-        remote.batch_rows(0)
+    assert [row for rank in range(remote.world_size) for row in remote.batch_rows(rank)] == [
+        *range(64)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -47,13 +47,24 @@ class WorkingCopy:
         # Each waits for what is on its way.
         self.coming: Callable[[], Tensor] | None = None
         self.leaving: Callable[[], Tensor] | None = None
+        self._adds_in_leaf = not copies and shard.element_size() >= 4
+        self._earlier: Tensor | None = None
         self._leaf: Tensor | None = None
         self._total: Tensor | None = None
         self._sum: Tensor | None = None  # Where a narrow leaf's gradients add up.
 
+    def add_to(self, earlier: Tensor, each_time: bool, is_first_copy: bool) -> None:
+        """The step's gradient adds up in the storage of an `earlier` one. If that is then summed
+        over several ranks, the first brings it in, and nothing rounds it on the way."""
+        if each_time or not self._adds_in_leaf:
+            self._total = earlier
+            return
+        self._earlier, self.back = earlier if is_first_copy else earlier.zero_(), self.back[1:]
+
     def leaf(self) -> Tensor:
         if self.coming is not None:
             self._leaf, self.coming = self.coming().detach(), None
+            self._leaf.grad, self._earlier = self._earlier, None
             if self._on_gradient:
                 self._leaf.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient)
         assert self._leaf is not None

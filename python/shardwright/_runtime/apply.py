@@ -9,7 +9,7 @@ from torch import nn
 from shardwright._capture import state
 from shardwright._capture.capture import Captured
 from shardwright._plan import Plan
-from shardwright._runtime import carrying, feeding, matching, sharding, world
+from shardwright._runtime import carrying, feeding, matching, sections, sharding, world
 from shardwright._runtime.forward import ShardedForward
 from shardwright._runtime.initialization import Unset
 from shardwright._runtime.variant_factory import VariantFactory
@@ -28,6 +28,7 @@ def apply(
 ) -> None:
     # Whatever refuses the plan comes before anything that changes the model.
     feeding.check_feed(feed)
+    feed = feed or plan._fields["options"].get("feed") or None
     world.check_size(plan)
     own, carried = plan, carrying.is_needed(plan, model)
     if carried:
@@ -61,12 +62,10 @@ def apply_checked(
     carried: bool = False,
 ) -> None:
     """A plan that was `carried` over to this graph is carried on to whatever else is captured."""
-    rank = world.join(plan, model, device)
+    rank = storing = world.join(plan, model, device, schedule)
     seed = world.agree_on_seed(plan, model, rank.device, init is None or callable(init))
     source = sharding.Source(model, init, seed, rank.device)
     inference = captured.call.inference
-    texts = {each["name"]: each["layout"] for each in schedule["values"]}
-    layouts = {x.name: Layout.parse(texts[x.name], x.shape, rank.mesh) for x in captured.parameters}
     computed = {
         n: state.compute_dtype(held, captured.call.dtype) for n, held in source.tensors.items()
     }
@@ -76,7 +75,14 @@ def apply_checked(
         trained = value.trained or (value.name in inactive and value.dtype.is_floating_point)
         if master_weights and trained and not inference and value.dtype.itemsize < 4:
             dtypes[value.name] = torch.float32
-    sharding.shard(source, layouts, dtypes, computed, plan._holders, rank)
+    holders, own = plan._holders, schedule
+    if rank.world:
+        holders = sections.place_parameters(rank.world, captured, schedule, holders)
+        storing = rank.world.views[rank.world.section]
+        own = sections.schedules_of(schedule)[rank.world.section]
+    texts, mesh = {each["name"]: each["layout"] for each in own["values"]}, storing.mesh
+    layouts = {x.name: Layout.parse(texts[x.name], x.shape, mesh) for x in captured.parameters}
+    sharding.shard(source, layouts, dtypes, computed, holders, storing)
     methods.install(model)
     accelerator.teach_accelerate()
     if inference:

@@ -200,6 +200,7 @@ def job_of(plan: Plan) -> dict[str, Any]:
         "grad_dtype": options["grad_dtype"] or None,
         "optimizer_state": options["optimizer_state"] or None,
         "expert_imbalance": options["expert_imbalance"] or None,
+        "feed": options.get("feed") or None,
         "runtime": "shardwright",
     }
 
@@ -221,6 +222,21 @@ def search_like(plan: Plan, captured: Captured, **options: Any) -> Plan:
         fix=fix,
         **job | options,
     )
+
+
+def groups_for(plan: Plan, batch: int, micro_batches: int) -> dict[str, Any]:
+    """The plan's allocation for a smaller batch. Replicas take their shares a sample at a time."""
+    allocation: dict[str, Any] = plan.to_dict()["allocation"]
+    groups, planned, start, taken = allocation["groups"], int(plan._fields["batch"]), 0, 0
+    for i, group in enumerate(groups):
+        start += int(group["micro_batch_size"]) * int(group["micro_batches"])
+        own = min(max(batch * start // planned - taken, 1), batch - taken - (len(groups) - 1 - i))
+        taken += own
+        if allocation["grouping"] == "GROUPING_STAGES":
+            group.update(micro_batch_size=batch // micro_batches, micro_batches=micro_batches)
+        else:
+            group.update(micro_batch_size=1, micro_batches=own)
+    return allocation
 
 
 def carry(plan: Plan, captured: Captured, **options: Any) -> Plan:

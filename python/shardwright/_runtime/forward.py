@@ -17,6 +17,7 @@ from shardwright._errors import BadInputError, Error, PlanMismatchError
 from shardwright._runtime import consistency, feeding, padding
 from shardwright._runtime.branches import Branches
 from shardwright._runtime.initialization import Unset
+from shardwright._runtime.results import warn_unless_counted
 from shardwright._runtime.variant import Code, Variant
 from shardwright._runtime.variant_cache import Bound, Variants
 from shardwright._runtime.variant_factory import VariantFactory
@@ -71,9 +72,9 @@ class ShardedForward:
         self._factory, self._unset = factory, unset
         self._model = model
         self.last: Variant | None = None  # Of the last call, at the plan's own sizes.
-        self._feeder = feeding.Feeder(
-            factory.call, Signature(model.forward), factory.rank, factory.micro_batches, feed
-        )
+        rank, signature = factory.rank, Signature(model.forward)
+        parts = 1 if rank.world else factory.micro_batches
+        self._feeder = feeding.Feeder(factory.call, signature, rank, parts, feed)
         self._consistency = consistency.ConsistencyCheck(factory.rank, self._feeder, self._admit)
         self._variants = [Variants(model, factory)]  # For each of the feeder's calls.
         self.own_forward = vars(model).get("forward")
@@ -207,6 +208,9 @@ class ShardedForward:
         self.last = planned
         graph = (planned.fingerprint, planned.draws, torch.is_grad_enabled())
         seed, batch = self._consistency.check(consistency.CallSummary(*graph, given))
+        if batch.way == feeding.WHOLE and planned.gathered_bytes:
+            warn_unless_counted(self._factory.plan, planned.gathered_bytes)
+            planned.gathered_bytes = 0
         bound, fills = self._admit(given.call, batch, bound)
         variant, own = bound.variant, batch.shapes[feeder.position % len(batch.shapes)]
         shapes = own if fills is None else padding.longest(batch.shapes)

@@ -34,8 +34,9 @@ class LossWeights:
         may have underflowed, so there the passes run near the real scale."""
         self._has_fp16 = has_fp16
         self._last: Weights | None = None if loss is None else {loss: 1.0}
-        self._before = self._last
+        self._before: Weights | None = self._last
         self._is_first = True
+        self.clears_late = False  # The loop clears its gradients between a call and `backward`.
 
     def note(self, found: Weights | None) -> None:
         """None stands for a loss of any other form."""
@@ -45,6 +46,8 @@ class LossWeights:
     def guess(self, exact: bool) -> Weights | None:
         """None unless the last two steps agree. An `exact` guess cannot be scaled afterwards."""
         before, last = self._before, self._last
+        if exact and self._is_first:
+            return None
         if not before or not last or _common_factor(before, last, exact) is None:
             return None
         if len(last) == 1 and not (exact or self._has_fp16):

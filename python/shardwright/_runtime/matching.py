@@ -99,7 +99,7 @@ def difference(plan: Plan, captured: Captured) -> str | None:
         operands = own["inputs"] + own["outputs"]
         there = [(x["tensor"], [int(size) for size in x["shape"]]) for x in operands]
         here = [(x.name, list(x.shape)) for x in op.inputs + op.outputs]
-        if not _alike(there, here, plan.micro_batches):
+        if not any(_alike(there, here, parts) for parts in plan._batch_parts):
             return f"operator {op.name!r} has {there} in the plan, but {here} in the model"
     if planned:
         return f"this one lacks its operator {next(iter(planned))!r}"

@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from shardwright._runtime.totals import Totals
 
 
+class Share(NamedTuple):
+    """What one group of devices has of a batch."""
+
+    section: int
+    rows: range
+    total: int
+    leads: bool  # No replica comes before it.
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     index: int = 0
@@ -25,6 +34,7 @@ class MicroBatch:
     cuts: list[Tensor] | None = None
     totals: "Totals | None" = None
     settles: bool = True  # It is the one that has the gradients of what has no batch.
+    share: Share | None = None
     notes: dict[Any, Any] = field(default_factory=dict)  # What one kernel leaves for the next.
     sizes: Any = field(default=None, kw_only=True)  # For code that runs at any size; see late.py.
 
@@ -90,6 +100,14 @@ class UnevenPart(NamedTuple):
         self._apart(whole, sum(self.runs))[self._places(index)] = self._apart(part, rows)
 
 
+def own_rows(x: Tensor, micro_batch: MicroBatch, *, where: BatchPart) -> Tensor:
+    """A replica's, of a table for the whole batch."""
+    assert micro_batch.share is not None
+    _, rows, total, _ = micro_batch.share
+    apart = torch.unflatten(x, where.dim, (where.outer, total, -1))
+    return apart.narrow(where.dim + 1, rows.start, len(rows)).flatten(where.dim, where.dim + 2)
+
+
 def take_part(x: Tensor, micro_batch: MicroBatch, *, where: BatchPart) -> Tensor:
     return where.take(x, micro_batch.index)
 
@@ -99,6 +117,8 @@ class Batching:
 
     def __init__(self, schedule: Mapping[str, Any]) -> None:
         self.count = max(int(schedule["micro_batches"]), 1)
+        self.parts = max(int(schedule["batch_parts"]), 1)  # Of which a replica runs `count`.
+        self.share: Share | None = None
         self.totals, self.late = set(schedule["totals"]), set(schedule["late_values"])
         self.nonlinear = set(schedule["nonlinear_outputs"])
         self._parts = {
@@ -115,7 +135,7 @@ class Batching:
     def shape(self, value: Value) -> Shape:
         where = self.where(value)
         return tuple(
-            n // self.count if where and d == where.dim else n for d, n in enumerate(value.shape)
+            n // self.parts if where and d == where.dim else n for d, n in enumerate(value.shape)
         )
 
     def whole_layout(self, value: Value, layout: Layout) -> Layout:
@@ -129,10 +149,12 @@ class Batching:
             placements = tuple(
                 p._replace(inner=inner) if isinstance(p, Split) else p for p in placements
             )
-        return replace(layout, shape=value.shape, placements=placements)
+        sizes = enumerate(layout.shape)
+        shape = tuple(n * self.count if where and d == where.dim else n for d, n in sizes)
+        return replace(layout, shape=shape, placements=placements)
 
     def join(self, value: Value, joined: Tensor | None, index: int, part: Tensor) -> Tensor:
-        """Adds one micro-batch's output to those before it. Without the batch, the last is right."""
+        """Adds a micro-batch's output to those before it. Without the batch, the last is right."""
         where = self.where(value)
         if where is None:
             return part
@@ -141,7 +163,7 @@ class Batching:
         return joined
 
     def settles(self, index: int) -> bool:
-        return index + 1 == self.count
+        return index + 1 == self.count and (self.share is None or self.share.leads)
 
     def gradients(
         self, values: Sequence[Value], whole: Sequence[Tensor | None], index: int

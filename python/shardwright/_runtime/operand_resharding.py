@@ -16,6 +16,7 @@ from shardwright._capture.capture import Captured
 from shardwright._capture.constants import Constants
 from shardwright._capture.ir import Value
 from shardwright._runtime import deferral, fusion, micro_batches, parameters, regather
+from shardwright._runtime.batch_rows import BatchRows
 from shardwright._runtime.op_context import Kernel, Site, Writer
 from shardwright._spmd import async_resharding
 from shardwright._spmd.groups import Rank
@@ -41,8 +42,10 @@ class RankPlan:
         self.ops, schedule = fusion.choose_kernels(captured.ops, schedule, rank)
         self.captured, self.schedule, self.rank = captured, schedule, rank
         self.batching = micro_batches.Batching(schedule)
+        own = captured.call.batch // self.batching.parts * self.batching.count
+        self.rows = BatchRows.planned(own, rank.mesh, self.batching.count)
         self.pipelined = len(schedule["stages"]) > 1
-        self.staged = self.pipelined or self.batching.count > 1
+        self.staged = self.pipelined or self.batching.parts > 1 or rank.world is not None
         self.splits = any(x["kind"] == "KIND_WEIGHT_GRADIENT" for x in schedule["passes"])
         self.planned = {each["name"]: each for each in schedule["values"]}
         results = [value for op in captured.ops for value in op.outputs]
@@ -85,7 +88,10 @@ class RankPlan:
 
     def shard_shape(self, value: Value, text: str, index: int) -> Shape:
         """In the micro-batch of that index."""
-        return self.layout(value, text).local_shape(self.rank.at)
+        return self.micro_layout(value, text, index).local_shape(self.rank.at)
+
+    def micro_layout(self, value: Value, text: str | None, index: int) -> Layout:
+        return self.layout(value, text)
 
     def part(self, value: Value) -> Any:
         return self.batching.where(value)
@@ -113,6 +119,11 @@ class RankPlan:
             steps.append(self._step(layout, after, axes))
             layout = after
         return steps, layout
+
+    def is_first_copy(self, name: str) -> bool:
+        """Among the ranks that each have a part of the gradient of the same weights."""
+        layout = self.to_stored(self.values[name])[1]
+        return not any(at and layout.state(axis) == "R" for axis, at in enumerate(self.rank.at))
 
     def to_stored(self, value: Value) -> tuple[list[Step], Layout]:
         return self.steps(value, self.layout(value), self.planned[value.name].get("to_stored"))
@@ -197,7 +208,12 @@ class Reader:
     def _take(self, value: Value) -> Copy:
         layout, dtype, _ = self.start_of(value)
         copy = Copy(self.source(value), layout)
-        if value.op is None and self._rank_plan.batching.where(value):
+        batching = self._rank_plan.batching
+        if value.op is None and (planned := batching.where(value)):
+            if value.role == "constant" and batching.parts > batching.count:
+                copy.node = self._writer.call(
+                    micro_batches.own_rows, copy.node, self._writer.micro_batch, where=planned
+                )
             part, where = (copy.node, self._writer.micro_batch), self._rank_plan.part(value)
             copy.node = self._writer.call(micro_batches.take_part, *part, where=where)
         if dtype == value.dtype:

@@ -8,7 +8,8 @@ with it, as under NCCL.
 
 import collections
 import enum
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -138,7 +139,11 @@ class Pipeline:
         messages = [dist.P2POp(how, x, group_peer=peer, group=group) for x in real]  # type: ignore[arg-type]
         return dist.batch_isend_irecv(messages) if messages else []
 
-    def _receive(self, message: Message, work: Work) -> tuple[list[Tensor], list[dist.Work]]:
+    def _send(self, message: Message, results: Sequence[Tensor]) -> Callable[[], Any]:
+        """Returns what waits for it, as the next does."""
+        return functools.partial(_wait, self._post(dist.isend, results, message.stage), [])
+
+    def _receive(self, message: Message, work: Work) -> Callable[[], list[Tensor]]:
         stage = max(message.stage, message.sender)
         pairs = zip(self._arrivals[stage], work.shapes(stage, message.micro_batch), strict=True)
         buffers = [
@@ -146,15 +151,14 @@ class Pipeline:
             for x, shape in pairs
             if x.gradient or not message.backward
         ]
-        return buffers, self._post(dist.irecv, buffers, message.sender)
+        return functools.partial(_wait, self._post(dist.irecv, buffers, message.sender), buffers)
 
     def run(self, work: Work) -> None:
-        coming: dict[Message | None, tuple[list[Tensor], list[dist.Work]]] = {}
-        leaving: collections.deque[list[dist.Work]] = collections.deque()
+        coming: dict[Message | None, Callable[[], list[Tensor]]] = {}
+        leaving: collections.deque[Callable[[], Any]] = collections.deque()
 
         def run_pass(own: Pass) -> None:
-            given, receives = coming.pop(own.takes(len(self._ranks)), ([], []))
-            _wait(receives)
+            given = coming.pop(own.takes(len(self._ranks)), list)()
             if own.kind is Kind.FORWARD:
                 made = work.forward(own.stage, own.micro_batch, given, own[:2] in self._split)
             else:
@@ -162,9 +166,9 @@ class Pipeline:
             results = [x.detach().contiguous() for x in made]
             message = own.gives(len(self._ranks))
             if message and self._ranks[message.stage] == self._rank.pipeline_rank:  # A V's tip.
-                coming[message] = results, []
+                coming[message] = results.copy
             else:
-                leaving.append(self._post(dist.isend, results, message.stage) if message else [])
+                leaving.append(self._send(message, results) if message else list)
 
         for action in self._actions[work.training]:
             if isinstance(action, Message):
@@ -174,11 +178,12 @@ class Pipeline:
             else:
                 run_pass(action)
             while len(leaving) > _MOST_SENDS:
-                _wait(leaving.popleft())
+                leaving.popleft()()
         while leaving:
-            _wait(leaving.popleft())
+            leaving.popleft()()
 
 
-def _wait(messages: list[dist.Work]) -> None:
+def _wait(messages: list[dist.Work], buffers: list[Tensor]) -> list[Tensor]:
     while messages:
         messages.pop().wait()
+    return buffers

@@ -94,7 +94,7 @@ class _Graph:
             [rank_plan.layout(value) for value in op.outputs],
             [value.dtype for value in op.inputs],
             [value.dtype for value in op.outputs],
-            (where.dim, where.parts) if where else None,
+            (where.dim, rank_plan.batching.parts) if where else None,
         )
 
     def _noting(
@@ -303,6 +303,8 @@ def generate(rank_plan: RankPlan, dropout: bool) -> Program:
             stages[index] = graph.finish(_write_stage(rank_plan, graph, index, own))
             operators += own
             eager |= graph.writer.eager
+        if stages and rank_plan.batching.parts > rank_plan.batching.count:
+            operators = list(enumerate(schedule["operators"]))  # Replicas take them together.
         prelude = totals.write_prelude(
             rank_plan, lambda: _Graph(rank_plan, Writer(rank, dropout, like=first), []), operators
         )

@@ -66,13 +66,18 @@ class Resizing:
 
     def __init__(self, planned: RankPlan, arguments: Sequence[Any], dropout: bool) -> None:
         """`arguments` are those that `planned` was made with, after its graph."""
-        self._planned, self._arguments, self._dropout = planned, arguments, dropout
+        self.planned, self._arguments, self._dropout = planned, arguments, dropout
         self.call, self.symbols = planned.captured.call, planned.captured.exported.symbols
+        self.rank, self.rows = planned.rank, planned.rows  # As the caller feeds it.
         self.obstacle = "its sizes cannot be traced as symbols"
         self._programs: dict[bool, program.Program] = {}  # By whether shards may be empty.
         self._verdicts: dict[Shapes, tuple[str, ...]] = {}
         self._constants = Constants()
         self._last: tuple[Any, Sized] | None = None
+
+    def generate(self) -> program.Program:
+        """At the planned sizes."""
+        return program.generate(self.planned, self._dropout)
 
     @functools.cached_property
     def plan(self) -> VaryingPlan | None:
@@ -80,8 +85,8 @@ class Resizing:
         if not self.symbols.places:
             return None
         try:
-            translated = varying.translate(self._planned.captured)
-            plan = VaryingPlan(translated, self._planned, *self._arguments)
+            translated = varying.translate(self.planned.captured)
+            plan = VaryingPlan(translated, self.planned, *self._arguments)
             self._free_axes = free_axes(plan)
         except Exception as error:  # Any translation that has not met a Size may fail on one.
             self.obstacle = f"its graph cannot be made to take other sizes: {error}"
@@ -146,7 +151,7 @@ class Resizing:
     def result_shapes(self, shapes: Shapes) -> list[Shape]:
         assert self.plan is not None
         values, twin = self.values_at(shapes), self.plan.twin
-        results = self._planned.captured.results
+        results = self.planned.captured.results
         return [tuple(evaluate(list(twin(x).shape), values)) if x else () for x in results]
 
     def at(self, shapes: Shapes, rows: BatchRows) -> Sized:
@@ -166,7 +171,7 @@ class Resizing:
 
     def with_lengths_marked(self, name: str, x: Tensor) -> Tensor:
         """An input, for a compiler."""
-        return self._marked(self._planned.captured.inputs[name], x)
+        return self._marked(self.planned.captured.inputs[name], x)
 
     def _marked(self, value: Value, x: Tensor) -> Tensor:
         own, plan = x.detach(), self.plan

@@ -1,10 +1,12 @@
 """Returns a call's results in the form in which its inputs were fed."""
 
+import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from shardwright._plan import Plan
 from shardwright._runtime.batch_rows import BatchRows, Place
 from shardwright._runtime.feeding import OWN_ROWS, WHOLE
 from shardwright._runtime.sharding import as_dtensor
@@ -17,6 +19,17 @@ def place_of(ending: Layout) -> Place | None:
     """An output is split by its samples alone."""
     splits = ending.splits().values()
     return min((Place(split.dim, split.outer) for split in splits), default=None)
+
+
+def warn_unless_counted(plan: Plan, gathered_bytes: int) -> None:
+    """Of the results of the whole batch. They may take the room that the plan leaves."""
+    room = int(plan._fields["cost"]["memory_limit_bytes"]) - plan.peak_memory_bytes
+    if plan._fields["options"].get("feed") != "batch" and 0 <= room < gathered_bytes:
+        warnings.warn(
+            f"the results of the whole batch take {gathered_bytes:,} bytes on every rank, and the "
+            f"plan has {room:,} to spare; plan with feed='batch', or feed each rank its own rows",
+            stacklevel=2,
+        )
 
 
 class Output:

@@ -16,9 +16,10 @@ from shardwright._errors import BadInputError
 from shardwright._runtime import constructors
 from shardwright._runtime.initialization import Initializer, check_adapters, unset
 from shardwright._runtime.replacement import Replacement
+from shardwright._spmd import dtensors
 from shardwright._spmd.groups import Rank
 from shardwright._spmd.layout import Layout, Split
-from shardwright._spmd.owned import Owned
+from shardwright._spmd.owned import Owned, Owners
 from shardwright._weights import collective, shards
 from shardwright._weights.pretrained import Pretrained
 from shardwright._weights.stored import Box, Stored, Whole
@@ -154,6 +155,16 @@ class Source:
         return None
 
 
+def _distributed(local: Tensor, layout: Layout, owners: Owners | None, rank: Rank) -> DTensor:
+    if owners is None:
+        return as_dtensor(local, layout, rank.device_mesh)
+    if rank.world is None:
+        return as_dtensor(Owned(local, owners, rank.device), layout, rank.device_mesh)
+    own = torch.empty(layout.shape, dtype=local.dtype, device="meta")
+    own = as_dtensor(local, layout, rank.device_mesh) if owners.here else own
+    return dtensors.everywhere(Owned(own, owners, rank.device), rank.world.device_mesh)
+
+
 def shard(
     source: Source,
     layouts: Mapping[str, Layout],
@@ -178,8 +189,7 @@ def shard(
             if not local.is_meta:
                 value.fill(local, _own_box(layout, rank))
         if name in layouts:
-            local = Owned(local, owners, rank.device) if owners else local
-            new: Any = nn.Parameter(as_dtensor(local, layout, rank.device_mesh), old.requires_grad)
+            new: Any = nn.Parameter(_distributed(local, layout, owners, rank), old.requires_grad)
             replacement.replace(old, new)
             held.set(new)
         elif old.device == local.device and old.is_leaf:

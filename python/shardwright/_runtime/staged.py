@@ -1,9 +1,4 @@
-"""A step of several micro-batches or stages, as one node of autograd.
-
-A micro-batch's backward pass cannot wait for the whole batch's loss. So the forward call guesses
-the gradients of its outputs, runs both passes, and keeps the parameters' gradients until `backward`
-asks for them. If there is no guess, or it was wrong, the step runs again inside `backward`.
-"""
+"""Runs a rank's passes of a step of several micro-batches or stages."""
 
 import copy
 import itertools
@@ -23,13 +18,16 @@ from shardwright._runtime.micro_batches import MicroBatch
 from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.pipeline import Arrival, Pipeline
 from shardwright._runtime.program import Program
-from shardwright._runtime.totals import Totals
+from shardwright._runtime.totals import Key, Totals
 from shardwright._spmd import dtensors
 from shardwright._spmd.layout import Shape
-from shardwright._spmd.resharding import refuse_second_derivatives
+from shardwright._spmd.transfer import as_bytes
 
 Gradients = Sequence[Tensor | None]
 _SEEDS_APART = 1 << 40  # Of two micro-batches; those of two steps are 1 apart.
+_SECTIONS_APART = 1 << 56
+_NEGLIGIBLE = 0.01  # A share of the gradients.
+_PEAK_WITH_SECOND_GRADIENTS = 1.5  # At most: the peak holds the weights beside the first.
 _MOST_PACKED_BYTES = 1 << 16  # Of a result that shares its broadcast with others.
 
 
@@ -76,22 +74,71 @@ class Staged:
             self._reached[key] = {x.name for x in captured.parameters if x.trained and x in behind}
         return self._reached[key]
 
-    def __call__(
-        self, seed: Tensor, tensors: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Takes the program's tensors, and then all `parameters`. Returns the outputs and the new
-        buffers."""
-        trained = torch.is_grad_enabled() and any(
-            x.trained for x in self.rank_plan.captured.outputs
-        )
-        # A rank that has no trained parameter must take part in the backward pass all the same.
-        anchor = torch.empty(0, requires_grad=trained)
-        found = _WholeStep.apply(self, seed, trained, anchor, *tensors)
-        count = len(self.rank_plan.captured.outputs)
-        return list(found[:count]), list(found[count:])
+    def weights_of(self, given: Gradients) -> Weights | None:
+        """The gradients of the outputs, if only single numbers have any."""
+        outputs = self.rank_plan.captured.outputs
+        flowing = {i: x for i, x in enumerate(given) if x is not None}
+        if any(outputs[i].numel() != 1 or x.numel() != 1 for i, x in flowing.items()):
+            return None
+        return {i: x.reshape(()).clone() for i, x in flowing.items()}
+
+    def has_room_beside(self, held: set[str]) -> bool:
+        """Whether a step may make gradients of its own while those parameters have some. The plan
+        counts both for a weight that stays gathered."""
+        plan = self.rank_plan
+        if not held:
+            return True
+        peak, limit = (int(plan.schedule[f"{x}_bytes"]) for x in ("peak_memory", "memory_limit"))
+        if self.loss_weights.clears_late and _PEAK_WITH_SECOND_GRADIENTS * peak <= limit:
+            return True
+        values = [plan.values[name] for name in held]
+        shared = [
+            x
+            for x in values
+            if plan.planned[x.name]["gradient_with_optimizer"]
+            or not any(step.copies for step in plan.to_stored(x)[0])
+        ]
+        return sum(x.numel() for x in shared) <= _NEGLIGIBLE * sum(x.numel() for x in values)
+
+    # Groups of devices do the rest otherwise; see grouped.py.
+
+    def sources(self, program: Program) -> list[str | Tensor]:
+        return [*program.tensors, *self.parameters]
+
+    def take_inputs(self, fed: Sequence[Tensor]) -> Sequence[Tensor]:
+        """From its `sources`: the program's tensors, and then all `parameters`."""
+        return fed
+
+    def take_gradients(self, given: Gradients) -> Gradients:
+        """From the caller's, those of the last stage's outputs."""
+        return given
+
+    def add_replicas(self, key: Key, total: Tensor) -> Tensor:
+        return total
+
+    def is_first_holder(self, name: str) -> bool:
+        return self.holders[name][0] == self.rank_plan.rank.pipeline_rank
+
+    def add_copies(self, name: str, gradient: Tensor, has_earlier: bool) -> Tensor:
+        """Of a parameter that several stages hold."""
+        others = self.rank_plan.rank.across(self.holders[name])
+        return gradient.copy_(others.all_reduce(gradient)) if others else gradient
+
+    def hand_over(self, ends: Sequence[Tensor | None]) -> list[Tensor]:
+        """The outputs and the new buffers, which the last stage has and every rank gets."""
+        rank, captured = self.rank_plan.rank, self.rank_plan.captured
+        shapes = [ending.local_shape(rank.at) for ending in self.program.endings]
+        local, found = dict(zip(captured.outputs, shapes, strict=True)), []
+        for value, x in zip([*captured.outputs, *captured.new_buffers.values()], ends, strict=True):
+            if x is None:
+                shape = local.get(value, value.shape)
+                x = torch.empty(shape, dtype=value.dtype, device=rank.device)
+            found.append(x.clone(memory_format=torch.contiguous_format) if x.dim() == 0 else x)
+        last = self.rank_plan.schedule["stages"][-1]["rank"]
+        return _broadcast(found, rank.pipeline, last) if rank.pipeline else found
 
 
-class _Run:
+class Run:
     """Once through all micro-batches; backward too, if given the outputs' gradients."""
 
     def __init__(
@@ -101,7 +148,9 @@ class _Run:
         tensors: Sequence[Tensor],
         totals: Totals,
         gradients: Gradients | None,
+        onto: dict[str, Tensor],
     ) -> None:
+        """It takes over the shards of gradients that it is to add `onto`."""
         self._staged, self._seed, self._totals, self._gradients = staged, seed, totals, gradients
         self._rank_plan, self._program = staged.rank_plan, staged.program
         self.training = gradients is not None
@@ -117,6 +166,14 @@ class _Run:
         self._tensors = [
             self._working.by_name.get(name, x) if isinstance(name, str) else x for name, x in given
         ]
+        self._onto, self._has_earlier = onto, set(onto)
+        for name, earlier in onto.items():
+            if not staged.is_first_holder(name):
+                earlier.zero_()
+        for name in onto.keys() & self._working.by_name.keys():
+            each_time = self._rank_plan.planned[name]["gradient_with_optimizer"]
+            is_first = self._rank_plan.is_first_copy(name)
+            self._working.by_name[name].add_to(onto.pop(name), each_time, is_first)
         self._joins = False  # The results of the micro-batches.
         self._waiting: dict[tuple[int, int], tuple[list[Tensor], list[GradientEdge | None]]] = {}
         self._cuts: dict[tuple[int, int], list[Tensor]] = {}  # Of the passes that are split.
@@ -132,9 +189,10 @@ class _Run:
         training: bool,
         cuts: list[Tensor] | None = None,
     ) -> Any:
-        seed, settles = self._seed + index * _SEEDS_APART, self._rank_plan.batching.settles(index)
-        totals, sizes = self._totals, self._rank_plan.batching.sizes(index)
-        micro_batch = MicroBatch(index, totals.known, cuts, totals, settles, sizes=sizes)
+        batching, totals = self._rank_plan.batching, self._totals
+        share, settles, sizes = batching.share, batching.settles(index), batching.sizes(index)
+        seed = self._seed + index * _SEEDS_APART + (share.section if share else 0) * _SECTIONS_APART
+        micro_batch = MicroBatch(index, totals.known, cuts, totals, settles, share, sizes=sizes)
         with torch.set_grad_enabled(training), regather.SavedTensorHooks() as hooks:
             return code.forward(seed, hooks, self._tensors, micro_batch, given)
 
@@ -197,8 +255,8 @@ class _Run:
     def _sweep(self, training: bool, joins: bool) -> None:
         self.training, self._joins = training, joins
         if self._staged.pipeline:
-            self._staged.pipeline.run(self)
-        for index in () if self._staged.pipeline else range(self._rank_plan.batching.count):
+            return self._staged.pipeline.run(self)
+        for index in range(self._rank_plan.batching.count) if self._program.stages else ():
             self.forward(0, index, ())
             if training:
                 self.backward(0, index, ())
@@ -221,98 +279,27 @@ class _Run:
         worked = self._working.finish(reached)
         found = {}
         for name in sorted(reached):
-            own = worked.pop(name, None)
+            own = worked.pop(name, self._onto.pop(name, None))
             if own is None:
                 own = torch.zeros_like(dtensors.shard_of(self._parameters[name]))  # type: ignore[arg-type]
-            others = self._rank_plan.rank.across(self._staged.holders[name])
-            found[name] = others.all_reduce(own) if others else own
+            found[name] = self._staged.add_copies(name, own, name in self._has_earlier)
         return found
 
     def results(self) -> list[Tensor]:
-        """The outputs and the new buffers, which the last stage hands to every rank."""
-        rank, captured = self._rank_plan.rank, self._rank_plan.captured
-        shapes = [ending.local_shape(rank.at) for ending in self._program.endings]
+        captured = self._rank_plan.captured
         ended = dict(zip(captured.outputs, self._ends, strict=True))
-        values = [*captured.outputs, *captured.new_buffers.values()]
-        local = dict(zip(captured.outputs, shapes, strict=True))
-        absent: list[Tensor | None] = [None] * len(captured.new_buffers)
-        own = [*self._ends, *(self._buffers or absent)]
-        found, last = [], self._rank_plan.schedule["stages"][-1]["rank"]
-        for value, x in zip(values, own, strict=True):
-            x = ended.get(value, x)
-            if x is None:
-                x = torch.empty(
-                    local.get(value, value.shape), dtype=value.dtype, device=rank.device
-                )
-            found.append(x.clone(memory_format=torch.contiguous_format) if x.dim() == 0 else x)
-        if rank.pipeline:
-            found = _broadcast(found, rank.pipeline, last)
-        return [x.detach() for x in found]
+        own = itertools.zip_longest(captured.new_buffers.values(), self._buffers)
+        ends = [*self._ends, *(ended.get(value, x) for value, x in own)]
+        return [x.detach() for x in self._staged.hand_over(ends)]
 
 
 def _broadcast(tensors: Sequence[Tensor], group: dist.ProcessGroup, source: int) -> list[Tensor]:
     found = [x.contiguous() for x in tensors]
     small = {i: x for i, x in enumerate(found) if 0 < x.nbytes <= _MOST_PACKED_BYTES}
-    flat = [torch.cat([x.view(-1).view(torch.uint8) for x in small.values()])] if small else []
+    flat = [torch.cat([as_bytes(x) for x in small.values()])] if small else []
     for x in (*flat, *(x for x in found if x.nbytes > _MOST_PACKED_BYTES)):
         dist.broadcast(x, group=group, group_src=source)
     pieces = flat[0].split([x.nbytes for x in small.values()]) if small else ()
     for (i, x), piece in zip(small.items(), pieces, strict=True):
         found[i] = piece.clone().view(x.dtype).view(x.shape)
     return found
-
-
-def _gradients_for(staged: Staged, weights: Weights) -> Gradients:
-    outputs, device = staged.rank_plan.captured.outputs, staged.rank_plan.rank.device
-    return [
-        torch.full(x.shape, float(weights[i]), dtype=x.dtype, device=device)
-        if i in weights
-        else None
-        for i, x in enumerate(outputs)
-    ]
-
-
-class _WholeStep(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, staged: Staged, seed: Tensor, trained: bool, anchor: Tensor, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        outputs = staged.rank_plan.captured.outputs
-        guess = staged.loss_weights.guess(exact=False) if trained else None
-        ctx.staged, ctx.seed, ctx.guess = staged, seed, guess
-        ctx.totals = Totals(staged.rank_plan.batching.count)
-        gradients = _gradients_for(staged, guess) if guess else None
-        run = _Run(staged, seed, tensors, ctx.totals, gradients)
-        found = run.run(first=True)
-        ctx.kept = found if guess else None
-        ctx.save_for_backward(*tensors)
-        ctx.set_materialize_grads(False)
-        results = run.results()
-        flags = [x.trained for x in outputs] + [False] * (len(results) - len(outputs))
-        ctx.mark_non_differentiable(*(x for x, own in zip(results, flags, strict=True) if not own))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivatives()
-        staged: Staged = ctx.staged
-        tensors, found, ctx.kept = ctx.saved_tensors, ctx.kept, None
-        outputs = staged.rank_plan.captured.outputs
-        given = gradients[: len(outputs)]
-        flowing = {i: x for i, x in enumerate(given) if x is not None}
-        weights = None
-        if all(outputs[i].numel() == x.numel() == 1 for i, x in flowing.items()):
-            weights = {i: x.reshape(()).clone() for i, x in flowing.items()}
-        staged.loss_weights.note(weights)
-        factor = None if found is None else staged.loss_weights.factor(ctx.guess, weights, False)
-        if factor is None:
-            del found
-            found = _Run(staged, ctx.seed, tensors, ctx.totals, given).run(first=False)
-        else:
-            found = {name: x if x.is_meta else x.mul_(factor) for name, x in found.items()}
-        listed = len(staged.program.tensors)
-        own = [
-            dtensors.stored_like(x, found.pop(name).contiguous()) if name in found else None
-            for name, x in zip(staged.parameters, tensors[listed:], strict=True)
-        ]
-        return (*[None] * (4 + listed), *own)

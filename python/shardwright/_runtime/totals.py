@@ -26,9 +26,9 @@ Key = str | int  # A value's name; or for a count of labels, its loss's number.
 class Totals:
     """Those of one call. Micro-batches must come in order."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, add_replicas: Callable[[Key, Tensor], Tensor]) -> None:
         self.known: dict[Any, Tensor] = {}
-        self._count = count
+        self._count, self._add_replicas = count, add_replicas
         self._running: dict[Key, tuple[int, Tensor]] = {}
 
     def add(self, key: Key, index: int, part: Tensor, group: Group | None = None) -> Tensor:
@@ -43,7 +43,8 @@ class Totals:
         self._running[key] = index, total
         if index + 1 == self._count:
             del self._running[key]
-            total = self.known[key] = group.all_reduce(total) if group else total
+            total = group.all_reduce(total) if group else total
+            total = self.known[key] = self._add_replicas(key, total)
         return total
 
 
@@ -67,7 +68,7 @@ def _gradient_once(x: Tensor, micro_batch: MicroBatch) -> Tensor:
 
 def operands(
     rank_plan: "RankPlan", graph: "_Graph", planned: Mapping[str, Any], nodes: Sequence[Any]
-) -> list[fx.Node]:
+) -> list[Any]:
     """What meets a late total, such as a weight's penalty, has its gradient in one micro-batch."""
     late = [read["value"] in rank_plan.batching.late for read in planned["inputs"]]
     return [

@@ -1,18 +1,17 @@
 """A whole training step, for any plan."""
 
 import collections
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from shardwright._capture import outputs
 from shardwright._errors import BadInputError
-from shardwright._runtime import forward
+from shardwright._runtime import forward, whole_step
 from shardwright._spmd import dtensors
 
 
@@ -47,13 +46,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
             # A term that the caller added to the loss has left it in another layout.
             gradient = parameter.grad = dtensors.laid_out_like(parameter, gradient)
         assert isinstance(gradient, DTensor)
-        owners, mesh = dtensors.owners_of(gradient), gradient.device_mesh
-        if owners and not owners.here:
-            continue
-        stages = len(owners.ranks) if owners else dist.get_world_size() // mesh.size()
-        sizes = zip(mesh.shape, gradient.placements, strict=True)
-        copies = stages * math.prod(n for n, p in sizes if isinstance(p, Replicate))
-        shards[gradient.dtype, copies].append(dtensors.shard_of(gradient))
+        if (owners := dtensors.owners_of(gradient)) is None or owners.here:
+            shards[gradient.dtype, dtensors.copies_of(gradient)].append(dtensors.shard_of(gradient))
     for (dtype, copies), each in shards.items():
         norms = torch._foreach_norm(each, 2, torch.promote_types(dtype, torch.float32))
         total += torch.stack(norms).double().square().sum() / copies
@@ -73,13 +67,14 @@ def step(
     max_grad_norm: float | None,
 ) -> Tensor:
     _sharded(model)
-    if isinstance(inputs, Mapping):
-        result = model(**inputs)
-    else:
-        result = model(inputs) if isinstance(inputs, Tensor) else model(*inputs)
-    loss = loss_fn(result) if loss_fn else _own_loss(result)
-    del result
-    loss.backward()
+    with whole_step.backward_follows():
+        if isinstance(inputs, Mapping):
+            result = model(**inputs)
+        else:
+            result = model(inputs) if isinstance(inputs, Tensor) else model(*inputs)
+        loss = loss_fn(result) if loss_fn else _own_loss(result)
+        del result
+        loss.backward()
     if max_grad_norm is not None:
         clip_grad_norm_(model, max_grad_norm)
     if optimizer is not None:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright._runtime import feeding, regather, results
+from shardwright._runtime import feeding, regather, results, whole_step
 from shardwright._runtime.batch_rows import BatchRows, Place
+from shardwright._runtime.grouped import GroupedStaged
 from shardwright._runtime.micro_batches import MicroBatch
 from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.program import Program
@@ -41,12 +42,12 @@ class Variant:
         resizing: Resizing,
     ) -> None:
         """`places` says where each result has the batch."""
-        captured, rank, parts = rank_plan.captured, rank_plan.rank, rank_plan.batching.count
-        self.rows = BatchRows.planned(captured.call.batch, rank.mesh, parts)
+        captured, rank, self.rows = rank_plan.captured, resizing.rank, resizing.rows
         self.program, self.resizing = program, resizing
         # The owners in this variant of the untrained parameters that are stored on other stages.
         self.borrowed: Mapping[str, Owners | None] = {}
-        self._staged = Staged(rank_plan, program, holders) if rank_plan.staged else None
+        kind = GroupedStaged if rank_plan.rank.world else Staged
+        self._staged = kind(rank_plan, program, holders) if rank_plan.staged else None
         self._rank, self._holders = rank, holders
         self.fingerprint = captured.fingerprint
         self.effects = captured.effects + captured.first_effects
@@ -66,6 +67,12 @@ class Variant:
             results.Output(endings[x], None, self.rows, rank) if x in endings else None
             for x in captured.new_buffers.values()
         ]
+        # Of its whole results, with their gradients if it has no loss. It is 0 once checked.
+        split = [x for x in own if endings[x].splits()]
+        copies = [1 + (x.trained and captured.loss is None) for x in split]
+        self.gathered_bytes = sum(
+            n * x.numel() * x.dtype.itemsize for n, x in zip(copies, split, strict=True)
+        )
         self._planned = Sized(rank_plan, program, self._places)
         outputs = self._outputs(self._planned, self.rows)
         self.lacks_groups = not rank.is_connected()
@@ -73,7 +80,7 @@ class Variant:
         self._runs = {(self.name, way): self._as_one_operator(way, outputs) for way in feeding.WAYS}
 
     def _sources(self, program: Program) -> list[str | Tensor]:
-        return [*program.tensors, *(self._staged.parameters if self._staged else ())]
+        return self._staged.sources(program) if self._staged else list(program.tensors)
 
     def _outputs(self, sized: Sized, fed: BatchRows) -> list[results.Output]:
         places = zip(sized.places, self._places, strict=False)
@@ -138,7 +145,8 @@ class Variant:
         *tensors: Tensor,
     ) -> tuple[list[Tensor], list[Tensor]]:
         if self._staged:
-            ends, buffers = self._staged.resized(sized.rank_plan, sized.program)(seed, tensors)
+            staged = self._staged.resized(sized.rank_plan, sized.program)
+            ends, buffers = whole_step.run(staged, seed, tensors)
         else:
             micro_batch = MicroBatch(sizes=sized.rank_plan.batching.sizes(0))
             with regather.SavedTensorHooks() as hooks:

@@ -17,14 +17,16 @@ from shardwright._capture.capture import Captured, capture_module
 from shardwright._capture.trace import Setting
 from shardwright._errors import BadInputError, CaptureError, NoFitError, PlanMismatchError
 from shardwright._plan import Plan
-from shardwright._runtime import carrying, matching, program, results
+from shardwright._runtime import carrying, matching, results
 from shardwright._runtime.batch_rows import Place
 from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.resizing import Resizing
+from shardwright._runtime.sections import WorldResizing
 from shardwright._runtime.variant import Variant
 from shardwright._spmd import dtensors
 from shardwright._spmd.groups import Rank
 from shardwright._spmd.layout import Layout
+from shardwright._spmd.sections import WorldRank
 from shardwright._weights import shards
 
 Forward = Callable[..., Any]
@@ -148,10 +150,14 @@ class VariantFactory:
     ) -> Variant:
         for text in captured.warnings:
             warnings.warn(text, stacklevel=2)
-        arguments = schedule, self.rank, _stored_dtypes(model)
-        rank_plan = RankPlan(captured, *arguments)
-        resizing = Resizing(rank_plan, arguments, self._dropout)
-        own = program.generate(rank_plan, self._dropout)
+        dtypes, rank = _stored_dtypes(model), self.rank
+        resizing: Resizing
+        if isinstance(rank, WorldRank):
+            resizing = WorldResizing(captured, schedule, rank, dtypes, self._dropout)
+        else:
+            arguments = schedule, rank, dtypes
+            resizing = Resizing(RankPlan(captured, *arguments), arguments, self._dropout)
+        rank_plan, own = resizing.planned, resizing.generate()
         places = self._places(model, forward, captured, own.endings, resizing)
         borrowed = self._borrowed(captured, schedule)
         variant = Variant(rank_plan, own, places, self.holders | borrowed, resizing)
@@ -221,6 +227,8 @@ class VariantFactory:
         fields = self._plan._fields
         options = fields["options"] | {"batch": self.call.batch}
         own = {"options": options, "batch": self.call.batch, "micro_batches": self.micro_batches}
+        if self._plan._has_groups and self.call.batch != int(fields["batch"]):
+            own["allocation"] = carrying.groups_for(self._plan, self.call.batch, self.micro_batches)
         return Plan._of(json.dumps(fields | own))
 
     def _carry(self, captured: Captured) -> Plan | None:
@@ -231,13 +239,14 @@ class VariantFactory:
             return None
         read = {x.name for op in captured.ops for x in op.inputs if x.role == "parameter"}
         holders = plan._holders
-        placed = all(holders[name] == self.holders[name] for name in read)
+        placed = plan._has_groups or all(holders[name] == self.holders[name] for name in read)
         suits = plan.fits or not self._plan.fits or self.call.forward_only
         return plan if placed and suits else None
 
     def _plan_again(self, captured: Captured) -> Plan:
         by_call = self.carried or self._other_call
-        if (by_call or self._has_adapters) and (plan := self._carry(captured)):
+        carries = by_call or self._has_adapters or self._plan._has_groups
+        if carries and (plan := self._carry(captured)):
             if self.carried and not self.call.forward_only and self._given_places is None:
                 carrying.warn_if_slower(self._plan, plan, "as the model is called now")
             return plan
@@ -273,7 +282,7 @@ class VariantFactory:
             if not (self.call.forward_only and error.plan):
                 raise
             plan = error.plan  # What does not fit is a backward pass, which it will not run.
-        return _cut_like(plan, stages, captured) if self.rank.pipeline_size > 1 else plan
+        return _cut_like(plan, stages, captured) if "pipeline" in plan._fields else plan
 
 
 def _cut_like(plan: Plan, known: Stages, captured: Captured) -> Plan:

@@ -28,7 +28,7 @@ from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.results import place_of
 from shardwright._runtime.varying_layouts import Cuts, VaryingLayout, parts_of
 from shardwright._spmd.groups import Rank
-from shardwright._spmd.layout import Axes, Layout, Shape
+from shardwright._spmd.layout import Axes, Layout
 from shardwright._spmd.resharding import Step
 
 
@@ -174,7 +174,6 @@ class VaryingPlan(RankPlan):
         self.batch: Any = twins[captured.inputs[name]].shape[dim]
         places = captured.exported.symbols.places.items()
         self.batch_symbols = {each for each, (n, dim) in places if dim == inputs[n].batch_dim}
-        self.rows = BatchRows.planned(captured.call.batch, self.rank.mesh, self.batching.count)
         self.layouts: dict[Hashable, VaryingLayout] = {}
         self._step = functools.cache(functools.partial(_step, rank=self.rank))  # type: ignore[arg-type]
         self._shapes: dict[Layout, Late] = {}
@@ -199,7 +198,7 @@ class VaryingPlan(RankPlan):
             planned = Layout.parse(text, self._batching.shape(value), self.rank.mesh)
             values = self._traced.values
             if where:
-                values = self.with_batch(values, self.captured.call.batch // where.parts)
+                values = self.with_batch(values, self.captured.call.batch // self._batching.parts)
             if where and type(self.batch) is not Size:
                 shape = tuple(
                     n if type(n) is Size else own
@@ -210,9 +209,9 @@ class VaryingPlan(RankPlan):
             self.layouts[key] = VaryingLayout.of(planned, shape, parts, *own)
         return self.layouts[key]
 
-    def shard_shape(self, value: Value, text: str, index: int) -> Shape:
+    def micro_layout(self, value: Value, text: str | None, index: int) -> Layout:
         sizes: Sizes = self.batching.sizes(index)
-        return sizes.layout(self.layout(value, text)).local_shape(self.rank.at)
+        return sizes.layout(self.layout(value, text))
 
     def local_shape(self, layout: Layout) -> Any:
         if not isinstance(layout, VaryingLayout):

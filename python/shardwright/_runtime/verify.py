@@ -20,7 +20,7 @@ from shardwright._capture.replacements.equivalence import DoublePrecision
 from shardwright._errors import BadInputError, PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._results import Verification
-from shardwright._runtime import carrying, matching, processes
+from shardwright._runtime import carrying, matching, processes, sections
 from shardwright._runtime.apply import apply_checked
 from shardwright._spmd import dtensors
 
@@ -93,7 +93,7 @@ def _error(found: Tensor | None, wanted: Tensor | None, floor: float) -> float:
         if dtensors.shard_of(found).is_meta:  # Its owners check it.
             return 0.0
         if wanted is not None:
-            wanted = wanted[_own_slices(found)]
+            wanted = wanted[_own_slices(dtensors.in_group(found))]
         found = found.to_local()
     if found is None or wanted is None:
         return _largest(wanted if found is None else found) / scale
@@ -220,7 +220,8 @@ def verify_plan(
             schedule = matching.schedule_of(plan, captured)
         except BadInputError as error:
             return Verification(False, math.inf, math.inf, math.inf, tolerance, str(error))
-        for op in schedule["operators"]:  # Their rounding would hide all but gross errors.
+        for op in (op for own in sections.schedules_of(schedule) for op in own["operators"]):
+            # Their rounding would hide all but gross errors.
             op["recipe"] = ""
         reference = _unsharded_step(model, call, tensors, inference)
         if not math.isfinite(reference.loss):

@@ -1,8 +1,11 @@
 """Joins the process group, and chooses this rank's device."""
 
+import itertools
 import json
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +16,8 @@ from shardwright._capture import fingerprint, state
 from shardwright._errors import PlanMismatchError
 from shardwright._plan import Plan
 from shardwright._spmd.groups import Rank
+from shardwright._spmd.layout import Mesh
+from shardwright._spmd.sections import Section, WorldRank
 
 # The variables in which each gives a process's number on its node, and the count of all processes.
 _LAUNCHERS = (
@@ -28,18 +33,35 @@ def _size() -> int:
 
 
 def check_size(plan: Plan) -> None:
-    size, allocation = _size(), plan._fields.get("allocation", {})
-    if size != plan.world_size and int(allocation.get("idle_devices", 0)):
+    size = _size()
+    if size not in (plan.world_size, plan._cluster_size):
+        idle = plan._cluster_size - plan.world_size
+        also = f" (or {plan._cluster_size}, of which {idle} stay idle)" if idle else ""
         raise PlanMismatchError(
-            f"the plan leaves {allocation['idle_devices']} of its cluster's devices idle, so it is "
-            f"for a world size of {plan.world_size}, but this job's is {size}; start ranks on only "
-            'the devices that it uses, or plan with fix="devices=all"'
+            f"the plan is for a world size of {plan.world_size}{also}, but this job's is {size}; "
+            f"start {plan.world_size} ranks with torchrun, or plan for a cluster of {size} devices"
         )
-    if size != plan.world_size:
-        raise PlanMismatchError(
-            f"the plan is for a world size of {plan.world_size}, but this job's is {size}; start "
-            f"{plan.world_size} ranks with torchrun, or plan for a cluster of {size} devices"
+
+
+def _sections(plan: Plan, schedule: Mapping[str, Any]) -> list[Section]:
+    """Ranks are numbered through the cluster's parts in order: all their devices, or those used."""
+    allocation, cluster = plan._fields["allocation"], plan._fields["cluster"]
+    sizes = used = [int(count) for count in allocation["devices"]]
+    if _size() > plan.world_size:
+        parts = cluster.get("parts") or [cluster]
+        sizes = [math.prod(int(level["size"]) for level in part["levels"]) for part in parts]
+    starts = list(itertools.accumulate(sizes, initial=0))
+    if not plan._has_groups:
+        ranks = (
+            start + i for start, count in zip(starts, used, strict=False) for i in range(count)
         )
+        return [Section(plan._stage_mesh, tuple(ranks))]
+    found = []
+    for group, own in zip(allocation["groups"], schedule["groups"], strict=True):
+        first = starts[group["part"]] + int(group["first_device"])
+        ranks_of_group = range(first, first + int(group["devices"]))
+        found.append(Section(Mesh.from_dict(own["mesh"]), tuple(ranks_of_group)))
+    return found
 
 
 def _local_rank(current: int) -> int:
@@ -73,7 +95,9 @@ def choose_device(given: torch.device | str | None, placed: Iterable[Tensor] = (
     return device
 
 
-def join(plan: Plan, model: nn.Module, given: torch.device | str | None) -> Rank:
+def join(
+    plan: Plan, model: nn.Module, given: torch.device | str | None, schedule: Mapping[str, Any]
+) -> Rank:
     device = choose_device(given, model.parameters())
     kind = "cpu" if device.type == "meta" else device.type
     if not dist.is_initialized():
@@ -82,6 +106,9 @@ def join(plan: Plan, model: nn.Module, given: torch.device | str | None) -> Rank
             dist.init_process_group(backend)
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    if plan._has_groups or _size() > plan.world_size:
+        chained = plan._fields["allocation"]["grouping"] != "GROUPING_REPLICAS"
+        return WorldRank(_sections(plan, schedule), chained, device)
     mesh = plan._mesh
     whole = init_device_mesh(kind, mesh.sizes, mesh_dim_names=mesh.names)
     return Rank(plan._stage_mesh, whole, device)
@@ -104,7 +131,7 @@ def agree_on_seed(plan: Plan, model: nn.Module, device: torch.device, initialize
     keys = ("mesh", "parameters", "buffers", "operators", "shared_tensors", "outputs", "cluster")
     more = ("blocks", "micro_batches", "direct_routes")
     fields = [plan._schedule, *(plan._fields[key] for key in (*keys, *more))]
-    fields += [plan._fields.get(key) for key in ("bucket_bytes", "prefetch")]
+    fields += [plan._fields.get(key) for key in ("bucket_bytes", "prefetch", "allocation")]
     ours = _digest([fields, *(plan._fields["options"][key] for key in ("no_overlap", "settings"))])
     meta = _digest(on_meta)
     own = torch.tensor([ours, -ours, meta, -meta, 0 if dist.get_rank() else seed], device=device)

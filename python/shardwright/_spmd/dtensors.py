@@ -7,6 +7,7 @@ nothing of the shards that a pipeline's stage owns. DTensors on any other mesh a
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils import _pytree as pytree
 
 from shardwright._errors import BadInputError
@@ -42,6 +44,7 @@ _PYTORCHS = {
 }
 _handlers: dict[Any, Handler] = DTensor._op_dispatcher._custom_op_handlers  # type: ignore[assignment]
 _meshes: set[DeviceMesh] = set()
+_nesting: set[DeviceMesh] = set()  # Those whose tensors hold a group's DTensors; see sections.py.
 
 
 def with_local(like: DTensor, local: Tensor) -> DTensor:
@@ -57,14 +60,49 @@ def owners_of(x: DTensor) -> owned.Owners | None:
     return x._local_tensor.owners if isinstance(x._local_tensor, Owned) else None
 
 
+def in_group(x: DTensor) -> DTensor:
+    """On the mesh of this rank's group of devices, if that has one and owns x."""
+    local = x._local_tensor if type(x) is not GatheredView else None
+    return local.shard if isinstance(local, Owned) and isinstance(local.shard, DTensor) else x
+
+
+def is_first_owner(x: DTensor) -> bool:
+    """Whether this rank is on the first of the meshes that store x."""
+    owners, ranks = owners_of(x), in_group(x).device_mesh.mesh
+    if owners is None:
+        return 0 in ranks
+    if owners.meshes:
+        return owners.here and owners.ranks[0] in ranks
+    return owners.ranks[0] == dist.get_rank()
+
+
+def copies_of(x: DTensor) -> int:
+    """How many ranks store each element, if they all lay it out as this one does."""
+    owners, own = owners_of(x), in_group(x)
+    stages = dist.get_world_size() // own.device_mesh.size()
+    sizes = zip(own.device_mesh.shape, own.placements, strict=True)
+    copies = math.prod(n for n, each in sizes if each.is_replicate())
+    return copies * ((owners.meshes or len(owners.ranks)) if owners else stages)
+
+
+def is_dense_like(like: Tensor, x: Tensor) -> bool:
+    """Whether both are on a plan's mesh and laid out alike, and the shard of x is contiguous."""
+    if not (isinstance(like, DTensor) and isinstance(x, DTensor) and x.device_mesh in _meshes):
+        return False
+    if (x.dtype, x.device_mesh, owners_of(x)) != (like.dtype, like.device_mesh, owners_of(like)):
+        return False
+    return in_group(x).placements == in_group(like).placements and shard_of(x).is_contiguous()
+
+
 def shard_of(x: DTensor) -> Tensor:
     """Outside autograd. It is on the meta device if other stages own it."""
-    local = x._local_tensor
+    local = in_group(x)._local_tensor
     return (local.shard if isinstance(local, Owned) else local).detach()
 
 
 def stored_like(like: DTensor, shard: Tensor) -> DTensor:
-    owners = owners_of(like)
+    owners, inner = owners_of(like), in_group(like)
+    shard = shard if inner is like else with_local(inner, shard)
     return with_local(like, Owned(shard, owners, like.device) if owners else shard)
 
 
@@ -89,7 +127,15 @@ def laid_out_like(like: DTensor, x: Tensor) -> DTensor:
     local = x._local_tensor
     if isinstance(local, Owned):
         local = local.shard if local.owners == owners_of(like) else owned.shared([local])[0]
+    if (inner := in_group(like)) is not like:
+        local = shard_of(laid_out_like(inner, local))
     return stored_like(like, local.contiguous())
+
+
+def everywhere(local: Tensor, mesh: DeviceMesh) -> DTensor:
+    """Replicated, and outside autograd."""
+    meta = TensorMeta(local.shape, local.stride(), local.dtype)
+    return DTensor(local, DTensorSpec(mesh, (Replicate(),) * mesh.ndim, meta), requires_grad=False)
 
 
 def held_by(x: DTensor, owners: owned.Owners | None) -> DTensor:
@@ -129,6 +175,8 @@ def _redistribute(x: DTensor, *args: Any, **kwargs: Any) -> Any:
     """What is to be on every rank of a stage is on every stage too."""
     if owners_of(x) is None:
         return _PYTORCHS["redistribute"](x, *args, **kwargs)
+    if x.device_mesh in _nesting:
+        return _PYTORCHS["redistribute"](_Everywhere.apply(x), *args, **kwargs)
     result = _PYTORCHS["redistribute"](x, *args, **kwargs | {"async_op": False})
     whole = all(placement.is_replicate() for placement in result.placements)
     return _Everywhere.apply(result) if whole else result
@@ -143,6 +191,18 @@ class _Absent(Tensor):
         return self
 
 
+class _OfGroup(Tensor):
+    """The shard of a tensor that looks replicated, which may thus be filled from the whole one."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    whole: DTensor
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        if other.shape == self.whole.shape:
+            other = shard_of(laid_out_like(self.whole, other))
+        return super().copy_(other, non_blocking)
+
+
 class _Stored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Owned) -> Tensor:
@@ -151,8 +211,9 @@ class _Stored(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        owners = ctx.like.owners
-        return Owned(gradient if owners.here else ctx.like.shard, owners, ctx.like.device)
+        owners, shard = ctx.like.owners, ctx.like.shard
+        gradient = with_local(shard, gradient) if isinstance(shard, DTensor) else gradient
+        return Owned(gradient if owners.here else shard, owners, ctx.like.device)
 
 
 def _to_local(x: DTensor, **kwargs: Any) -> Any:
@@ -160,6 +221,9 @@ def _to_local(x: DTensor, **kwargs: Any) -> Any:
     if not isinstance(local, Owned):
         return local
     stored = _Stored.apply(local)
+    if isinstance(local.shard, DTensor):
+        stored = stored.as_subclass(_OfGroup)
+        stored.whole = local.shard
     return stored if local.owners.here else stored.as_subclass(_Absent)
 
 
@@ -167,10 +231,30 @@ def _only_for_owners(name: str) -> Callable[..., Any]:
     """Of the methods that list what a checkpoint writes and reads."""
 
     def listed(x: DTensor, *args: Any) -> Any:
-        owners = owners_of(x)
-        return _PYTORCHS[name](x, *args) if owners is None or owners.here else []
+        owners, inner = owners_of(x), in_group(x)
+        if inner is x:
+            return _PYTORCHS[name](x, *args) if owners is None or owners.here else []
+        if not args:
+            return _PYTORCHS[name](inner)
+        # Other groups' shards would overlap the first's.
+        return _PYTORCHS[name](inner, args[0], inner) if is_first_owner(x) else []
 
     return listed
+
+
+def _on_owned(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """For tensors that look replicated. Their groups' DTensors then meet the same handlers."""
+    mesh = next(x.device_mesh for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, DTensor))
+
+    def local(x: DTensor) -> Tensor:
+        is_whole = x.device_mesh == mesh and x.placements[0].is_replicate()
+        return x._local_tensor if is_whole else gathered.whole_of(x)
+
+    own_args, own_kwargs = pytree.tree_map_only(DTensor, local, (args, kwargs))
+    result = func(*own_args, **own_kwargs)
+    if targets := gathered.written(func, args, kwargs):
+        return (targets[0] if len(targets) == 1 else targets) if func._schema.returns else None
+    return pytree.tree_map_only(Tensor, lambda x: everywhere(x, mesh), result)
 
 
 def _handle(func: Any, own: Callable[..., Any]) -> None:
@@ -197,6 +281,8 @@ def _handle(func: Any, own: Callable[..., Any]) -> None:
         found = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, DTensor)]
         if any(isinstance(x, GatheredView) for x in found):  # PyTorch 2.10 does not ask a subclass.
             return GatheredView.__torch_dispatch__(func, (), args, kwargs)
+        if found[0].device_mesh in _nesting and any(map(owners_of, found)):
+            return own(functools.partial(_on_owned, func), *args, **kwargs)
         ours = found[0].device_mesh in _meshes
         return own(usual, *args, **kwargs) if ours else usual(*args, **kwargs)
 
@@ -240,7 +326,8 @@ def _storage(x: DTensor) -> int:
 
 def _view(func: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
     traced = type(args[0]._local_tensor) not in (Tensor, Owned)
-    if traced or func._opname in ("detach", "alias"):
+    is_nested = args[0].device_mesh in _nesting and owners_of(args[0])
+    if traced or is_nested or func._opname in ("detach", "alias"):
         return usual(*args, **kwargs)
     try:
         result = usual(*args, **kwargs)
@@ -320,7 +407,7 @@ def _way_of(func: Any) -> Callable[..., Any] | None:
     return None
 
 
-def adopt(mesh: DeviceMesh, pipelined: bool) -> None:
+def adopt(mesh: DeviceMesh, pipelined: bool, nests: bool = False) -> None:
     if not _meshes:
         DTensor.data = property(_PYTORCHS["data"].__get__, _set_data)  # type: ignore[assignment]
         for full_name in torch._C._dispatch_get_all_op_names():
@@ -330,6 +417,8 @@ def adopt(mesh: DeviceMesh, pipelined: bool) -> None:
                 if isinstance(func, torch._ops.OpOverload) and (way := _way_of(func)):
                     _handle(func, way)
     _meshes.add(mesh)
+    if nests:
+        _nesting.add(mesh)
     if pipelined:
         DTensor.redistribute, DTensor.to_local = _redistribute, _to_local  # type: ignore[method-assign, assignment]
         for name in ("__create_write_items__", "__create_chunk_list__"):

@@ -22,11 +22,11 @@ def written(func: Any, args: Any, kwargs: Any) -> list[Any]:
     return [named.get(each.name) for each in func._schema.arguments if each.is_write]
 
 
-def _replicated(x: Tensor, like: DTensor) -> DTensor:
+def replicated(x: Tensor, like: DTensor) -> DTensor:
     return DTensor.from_local(x, like.device_mesh, [Replicate()] * like.device_mesh.ndim)
 
 
-def _whole(x: DTensor) -> Tensor:
+def whole_of(x: DTensor) -> Tensor:
     return cast(DTensor, x.detach()).full_tensor().contiguous()
 
 
@@ -44,7 +44,7 @@ class GatheredView(DTensor):
 
     @property
     def _local_tensor(self) -> Tensor:
-        return _follow(_whole(self.base), self.steps)
+        return _follow(whole_of(self.base), self.steps)
 
     @_local_tensor.setter
     def _local_tensor(self, _: Tensor) -> None:
@@ -64,7 +64,7 @@ def view(func: Any, args: Any, kwargs: Any) -> Any:
 
     def one(step: ViewStep) -> GatheredView:
         shape = _follow(torch.empty(base.shape, dtype=base.dtype, device="meta"), [*steps, step])
-        spec = _replicated(shape, base)._spec
+        spec = replicated(shape, base)._spec
         empty = torch.empty((), dtype=shape.dtype, device=base.device).expand(shape.shape)
         own = GatheredView(empty, spec, requires_grad=False)
         own.base, own.steps = base, [*steps, step]
@@ -92,7 +92,7 @@ def on_whole(func: Any, args: Any, kwargs: Any) -> Any:
     def gather(x: DTensor) -> Tensor:
         base, steps = (x.base, x.steps) if isinstance(x, GatheredView) else (x, ())
         if id(x) not in bases:
-            bases[id(x)] = base, _whole(base)
+            bases[id(x)] = base, whole_of(base)
         return _follow(bases[id(x)][1], steps)
 
     own_args, own_kwargs = pytree.tree_map_only(DTensor, gather, (args, kwargs))
@@ -104,7 +104,7 @@ def on_whole(func: Any, args: Any, kwargs: Any) -> Any:
                 x.copy_(drawn)
     if not (targets := written(func, args, kwargs)):
         like, _ = next(iter(bases.values()))
-        return pytree.tree_map_only(Tensor, lambda x: _replicated(x, like), result)
+        return pytree.tree_map_only(Tensor, lambda x: replicated(x, like), result)
     for x in pytree.tree_leaves(targets):
         if isinstance(x, DTensor):
             base, whole = bases[id(x)]

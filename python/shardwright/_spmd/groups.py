@@ -5,7 +5,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils._python_dispatch import _disable_current_modes
 
-from shardwright._spmd import dtensors, muon, owned
+from shardwright._spmd import adam, dtensors, muon, owned
 from shardwright._spmd.layout import Axes, Coordinates, Mesh
+
+if TYPE_CHECKING:
+    from shardwright._spmd.sections import WorldRank
 
 _ops = torch.ops._c10d_functional
 
@@ -127,6 +130,8 @@ def _own_group(rows: list[list[int]], by_members: bool) -> dist.ProcessGroup:
 class Rank:
     """This process's place in its stage's mesh, and along the pipeline."""
 
+    world: "WorldRank | None" = None  # If not all ranks are on one such mesh.
+
     def __init__(self, mesh: Mesh, whole: DeviceMesh, device: torch.device) -> None:
         """`whole` has the pipeline's axis first, if there is one."""
         self.mesh, self.device = mesh, device
@@ -142,6 +147,7 @@ class Rank:
         self._across: dict[tuple[int, ...], Group] = {}
         dtensors.adopt(self.device_mesh, self.pipeline is not None)
         muon.adopt(self)
+        adam.adopt()
         if self.pipeline:
             owned.pipelines[self._peers] = self.pipeline, device
             # NCCL makes a group's communicator at its first call, in which all must take part.

@@ -24,6 +24,11 @@ class Mesh:
         axes = fields["axes"]
         return Mesh(tuple(a["name"] for a in axes), tuple(int(a["size"]) for a in axes))
 
+    @staticmethod
+    def line(ranks: int) -> "Mesh":
+        """On which a plan with groups of devices is fed."""
+        return Mesh(("ranks",), (ranks,))
+
     @property
     def devices(self) -> int:
         return math.prod(self.sizes)

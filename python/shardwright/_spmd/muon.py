@@ -98,6 +98,10 @@ def _update(alike: list[tuple[DTensor, Tensor, Tensor]], options: dict[str, Any]
 def _step(params: list[Tensor], grads: list[Tensor], buffers: list[Tensor], **options: Any) -> None:
     kinds = collections.defaultdict(list)
     for x, gradient, buffer in zip(params, grads, buffers, strict=True):
+        if isinstance(x, DTensor) and (owners := dtensors.owners_of(x)) and owners.meshes:
+            if not owners.here:
+                continue
+            x, gradient, buffer = map(dtensors.in_group, (x, gradient, buffer))  # type: ignore[arg-type]
         if isinstance(x, DTensor) and x.device_mesh in _ranks and x.dim() in (2, 3):
             kind = x.device_mesh, x.shape, x.placements, dtensors.owners_of(x)
             kinds[kind].append((x, gradient, buffer))

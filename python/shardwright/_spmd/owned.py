@@ -4,6 +4,8 @@ Every rank has every parameter, as a DTensor whose local tensor is an `Owned`. A
 runs where it is stored, and elsewhere only works out shapes. Whatever leaves its owners, such as a
 norm, or the operands of an operator that spans stages, is first sent along the pipeline. So a loop
 over all parameters gives each rank the same result, provided that all of them run it.
+
+Where groups of devices have their own meshes, what is owned is itself a DTensor; see sections.py.
 """
 
 import collections
@@ -32,6 +34,7 @@ class Owners(NamedTuple):
     ranks: tuple[int, ...]  # Of the world.
     pipeline: tuple[int, ...]  # Those, and the ranks at the same place in the other stages.
     here: bool
+    meshes: int = 0  # Where `ranks` are all those of so many meshes, and not one of each.
 
 
 class Owned(Tensor):
@@ -56,9 +59,9 @@ class Owned(Tensor):
 
     def stored(self) -> Tensor:
         """What this rank has of it, which may be nothing."""
-        return (
-            self.shard if self.owners.here else torch.empty(0, dtype=self.dtype, device=self.device)
-        )
+        if not self.owners.here:
+            return torch.empty(0, dtype=self.dtype, device=self.device)
+        return self.shard._local_tensor if isinstance(self.shard, DTensor) else self.shard
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self.stored().untyped_storage()
@@ -70,11 +73,12 @@ class Owned(Tensor):
         return Owned(self.shard.clone(), self.owners, self.device)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _rebuild, (self.stored(), tuple(self.shape), tuple(self.owners))
+        own = self.shard if self.owners.here else self.stored()
+        return _rebuild, (own, tuple(self.shape), tuple(self.owners))
 
     # What torch.distributed.checkpoint asks of a DTensor's local tensor.
     def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return self.shard
+        return self.stored()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -100,6 +104,12 @@ def _rebuild(stored: Tensor, shape: tuple[int, ...], owners: tuple[Any, ...]) ->
 torch.serialization.add_safe_globals([_rebuild])
 
 
+def _whole(x: Tensor, source: int) -> Tensor:
+    if not (isinstance(x, DTensor) and source in x.device_mesh.mesh):
+        return x
+    return gathered.whole_of(x)
+
+
 def shared(tensors: Sequence[Owned]) -> list[Tensor]:
     """Plain tensors, on every rank. It takes one broadcast for each owner and type."""
     together = collections.defaultdict(list)
@@ -108,10 +118,12 @@ def shared(tensors: Sequence[Owned]) -> list[Tensor]:
     found: dict[int, Tensor] = {}
     for (source, pipeline, dtype, device), own in together.items():
         sizes = [x.numel() for x in own]
+        wholes = [_whole(x.shard, source) for x in own]
         if dist.get_rank() == source:
-            flat = torch.cat([x.shard.reshape(-1) for x in own])
+            flat = torch.cat([x.reshape(-1) for x in wholes])
         else:
             flat = torch.empty(sum(sizes), dtype=dtype, device=device)
+        del wholes
         if flat.numel():
             group, own_device = pipelines[pipeline]
             flat = flat.to(own_device)  # It may have been moved to the CPU.
@@ -162,8 +174,12 @@ def _run(func: Any, args: Any, kwargs: Any) -> tuple[Any, bool]:
     if owners is None:
         return func(*args, **kwargs), False
 
+    like = next((x.shard for x in _owned_in((args, kwargs)) if isinstance(x.shard, DTensor)), None)
+
     def operand(leaf: Any) -> Any:
         leaf = leaf.shard if isinstance(leaf, Owned) else leaf
+        if like is not None and type(leaf) is Tensor and leaf.dim():
+            return gathered.replicated(leaf, like)
         if owners.here or not isinstance(leaf, Tensor | torch.device):
             return leaf
         return leaf.to(_META) if isinstance(leaf, Tensor) else _META

@@ -113,7 +113,7 @@ class _Even:
         return shard
 
 
-def _shared(mine: list[range], theirs: list[range]) -> list[slice]:
+def shared_runs(mine: list[range], theirs: list[range]) -> list[slice]:
     """Where the indices that both have lie among mine."""
     shared: list[slice] = []
     offset = first = 0
@@ -139,7 +139,7 @@ class _Uneven:
         self._shape = own.local_shape(at)
         mine = [own.runs(dim, at) for dim in range(len(own.shape))]
         self._runs = [
-            [_shared(runs, other.runs(dim, member)) for dim, runs in enumerate(mine)]
+            [shared_runs(runs, other.runs(dim, member)) for dim, runs in enumerate(mine)]
             for member in own.mesh.group(at, axes)
         ]
         self._shapes = [

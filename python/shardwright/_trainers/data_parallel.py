@@ -99,7 +99,7 @@ class DataParallel:
     def __init__(self, model: nn.Module, widens: bool) -> None:
         """It `widens` results to fp32, as Accelerate does under mixed precision."""
         plan = forward.of(model).factory.plan
-        self._planned = tuple(plan.batch_rows(rank) for rank in range(plan.world_size))
+        self._planned = tuple(plan.batch_rows(rank) for rank in range(dist.get_world_size()))
         self.batch = max(run.stop for run in self._planned)
         self._widens = widens
 

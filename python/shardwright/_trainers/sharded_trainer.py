@@ -11,6 +11,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from shardwright._runtime import whole_step
 from shardwright._trainers.accelerator import plain_optimizer
 from shardwright._trainers.calls import Calls
 from shardwright._weights import checkpoints, collective
@@ -24,7 +25,10 @@ class ShardedTrainer(_library.Trainer):  # type: ignore[misc]
     _shardwright_calls: Calls
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        with self._shardwright_calls.step(True, evaluates=False, count=num_items_in_batch):
+        with (
+            self._shardwright_calls.step(True, evaluates=False, count=num_items_in_batch),
+            whole_step.backward_follows(),
+        ):
             return super().training_step(model, inputs, num_items_in_batch)
 
     def evaluation_loop(

@@ -55,6 +55,7 @@ def has_shards(model: nn.Module) -> bool:
 
 
 def box_of(x: DTensor) -> Box:
+    x = dtensors.in_group(x)
     box, at = [range(size) for size in x.shape], x.device_mesh.get_coordinate() or ()
     for placement, ways, index in zip(x.placements, x.device_mesh.shape, at, strict=True):
         if isinstance(placement, Shard):
@@ -82,11 +83,10 @@ def _sent_box(x: Tensor) -> Box | None:
     """Of the ranks that have the same elements, only the first sends them."""
     if not isinstance(x, DTensor):
         return None
-    mesh, owners = x.device_mesh, dtensors.owners_of(x)
-    in_first_stage = dist.get_rank() == owners.ranks[0] if owners else 0 in mesh.mesh
-    places = zip(x.placements, mesh.get_coordinate() or (), strict=True)
-    is_first = in_first_stage and all(p.is_shard() or index == 0 for p, index in places)
-    return box_of(x) if is_first and x._local_tensor.numel() else None
+    own = dtensors.in_group(x)
+    places = zip(own.placements, own.device_mesh.get_coordinate() or (), strict=True)
+    is_first = dtensors.is_first_owner(x) and all(p.is_shard() or i == 0 for p, i in places)
+    return box_of(x) if is_first and own._local_tensor.numel() else None
 
 
 def _transfer(operation: Callable[..., dist.Work | None], x: Tensor, peer: int) -> None:

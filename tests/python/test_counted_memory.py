@@ -1,0 +1,109 @@
+"""What a training loop does around a step stays within the plan's memory."""
+
+import copy
+
+import models
+import pytest
+import torch
+from checkout import slow
+from ranks import LiveBytes, close, on_ranks, whole_gradients
+from torch import nn
+
+import shardwright as sw
+
+SHARDED = ("zero=3,micro=1", "zero=1,micro=1", "zero=3")
+
+
+class Wide(nn.Module):
+    """Its state is nearly all of its memory."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(
+            *(nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(24))
+        )
+
+    def forward(self, x):
+        return {"loss": self.layers(x).square().mean()}
+
+
+@pytest.mark.parametrize(
+    "layout", ["pp=2,micro=2", *(pytest.param(x, marks=slow) for x in SHARDED)]
+)
+def test_accumulating_and_any_adamw_take_the_plans_memory(layout):
+    model, x = Wide(), torch.randn(4, 128)
+    plan = sw.evaluate(model, x, cluster="2xH100", layout=layout)
+
+    def on_rank():
+        optimizer = torch.optim.AdamW(plan.apply(model).parameters(), foreach=True)
+        with LiveBytes(list(model.parameters())) as live:
+            sw.step(model, x, optimizer)
+            for _ in range(2):
+                (model(x)["loss"] / 4).backward()
+            for _ in range(2):
+                sw.step(model, x, loss_fn=lambda result: result["loss"] / 4)
+            optimizer.step()
+        return live.peak
+
+    assert 0.85 < max(on_ranks(2, on_rank)) / plan.peak_memory_bytes < 1.05
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (2, "dp=2,micro=1"),
+        (2, "pp=2,micro=2"),
+        pytest.param(2, "dp=2,micro=1,zero=2", marks=slow),
+        pytest.param(4, "pp=2,micro=1,zero=1,schedule=zbv", marks=slow),
+    ],
+)
+def test_gradients_add_up_in_place_whatever_the_loop_does(ranks, layout):
+    model, batches = models.Stack().double(), [models.stack_inputs(i) for i in range(3)]
+    plan = sw.evaluate(model, batches[0], cluster=f"{ranks}xH100", layout=layout)
+
+    def loop(model, step):
+        found = []
+        for inputs, scale in zip(batches * 2, (0.5, 0.5, 0.5, 0.5, 2, 2), strict=True):
+            step(model, inputs, loss_fn=lambda result, scale=scale: scale * result["loss"])
+        found.append(whole_gradients(model))
+        model(**batches[0])  # No backward pass follows.
+        found.append(whole_gradients(model))
+        (gain,) = torch.autograd.grad(model(**batches[1])["loss"], [model.gain])
+        model(**batches[1])["loss"].backward(inputs=[model.embed.weight])
+        hook = model.gain.register_hook(lambda gradient: 2 * gradient)
+        model(**batches[2])["loss"].backward()
+        hook.remove()
+        for _ in range(2):  # The second call of the model is not the loss.
+            step(model, batches[0], loss_fn=lambda result: 2 * result["loss"])
+        step(model, batches[0], loss_fn=lambda _: 2 * model(**batches[1])["loss"])
+        found.append(whole_gradients(model))
+        for inputs in batches:
+            loss = model(**inputs)["loss"]
+            model.zero_grad()
+            loss.backward()
+        return *found, whole_gradients(model), gain.item()
+
+    wanted = loop(copy.deepcopy(model), lambda m, x, loss_fn: loss_fn(m(**x)).backward())
+    close(on_ranks(ranks, lambda: loop(plan.apply(model), sw.step)), [wanted] * ranks)
+
+
+@pytest.mark.parametrize("layout", [pytest.param("dp=2", marks=slow), "dp=2,micro=16"])
+def test_a_plan_for_the_whole_batch_counts_its_gathered_results(layout):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 512)), torch.randn(256, 8)
+    options = {"cluster": "2xH100", "layout": layout, "optimizer": "sgd"}
+    plan, by_rows = (sw.evaluate(model, x, feed=feed, **options) for feed in ("batch", None))
+    tight = sw.evaluate(model, x, memory=f"{by_rows.peak_memory_bytes + 8}B", **options)
+
+    def on_rank():
+        with pytest.warns(UserWarning, match="plan with feed='batch'"):
+            tight.apply(copy.deepcopy(model))(x)
+        plan.apply(model)
+        with LiveBytes(list(model.parameters())) as live:
+            y = model(x)
+            y.backward(torch.ones_like(y))
+        return live.peak
+
+    assert by_rows.peak_memory_bytes < (peak := max(on_ranks(2, on_rank))) * 0.8
+    assert 0.7 < peak / plan.peak_memory_bytes < 1.03
+    assert plan.step_seconds > by_rows.step_seconds
