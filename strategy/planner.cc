@@ -8,13 +8,13 @@
 
 #include "base/status.h"
 #include "costmodel/collectives/resharding_cache.h"
-#include "costmodel/step/transfers.h"
 #include "strategy/baselines/conventional.h"
 #include "strategy/bound/load_bound.h"
 #include "strategy/conventional_start.h"
 #include "strategy/pipeline/transfer_tuning.h"
 #include "strategy/search_result.h"
 #include "strategy/space/layout_check.h"
+#include "strategy/waves.h"
 
 namespace shardwright {
 namespace {
@@ -24,15 +24,10 @@ constexpr double kWorkBudget = 6e10;
 // A job whose promising meshes take less than the first is small. It may spend the second on
 // others.
 constexpr double kSmallJobWork = 1.2e9, kSmallJobBudget = 4e9;
-constexpr double kSmallestBudget = 3e10;  // For finding the plan that needs least memory.
-constexpr double kMeshWorkBudget = 4e10, kLeastMeshWorkBudget = 1.5e10;
+constexpr double kSmallestBudget = 3e10;   // For finding the plan that needs least memory.
 constexpr double kBranchingBudget = 1e10;  // For all meshes together.
 constexpr double kFewestBranches = 10;  // A mesh too costly for so many is not worth branching on.
 
-// A surrogate this far above the best step may still stand for a better one.
-constexpr double kSurrogateSlack = 1.04;
-// The search climbs on from plans that come this near to the best.
-constexpr double kNearTheBest = 1.02;
 constexpr double kHopedGain = 1.08;  // Of the solver's plan over its seed.
 constexpr int kMostRefinements = 4;
 
@@ -43,7 +38,10 @@ class Planner {
         options_(std::move(options)),
         pins_(std::move(pins)),
         pool_(options_.threads),
-        search_(workload, pins_, options_.fixed, pool_, [this] { return ShouldStop(); }) {}
+        search_(workload, pins_, options_.fixed, pool_, [this] { return ShouldStop(); }),
+        waves_(workload, options_, search_, pool_, found_) {
+    found_.budget = kWorkBudget;
+  }
 
   absl::StatusOr<PlannerResult> Run() && {
     const ParallelConfig simplest = SimplestConfig(workload_, options_.fixed);
@@ -71,8 +69,8 @@ class Planner {
                       options_.pins.empty() ? "" : " and obeys the pins");
     }
     if (!found_.best) {
-      return first_refusal_.ok() ? Unsatisfiable("the pins and fixed choices", " together")
-                                 : first_refusal_;
+      return waves_.first_refusal().ok() ? Unsatisfiable("the pins and fixed choices", " together")
+                                         : waves_.first_refusal();
     }
     if (options_.framework == TargetFramework::kAny) {
       SW_ASSIGN_OR_RETURN(found_.best,
@@ -96,20 +94,19 @@ class Planner {
   }
 
  private:
-  // Without any plan to return, the search goes on whatever the time.
-  bool ShouldStop() const { return found_.best ? options_.OutOfTime() : options_.cancelled(); }
+  bool ShouldStop() const { return waves_.ShouldStop(); }
   bool Spent() const {
-    return ShouldStop() || Proved() || (found_.best && work_ >= budget_) ||
-           (BestSeconds() < kInfinity && work_ >= options_.point_budget.value_or(kInfinity));
+    return ShouldStop() || Proved() || (found_.best && found_.work >= found_.budget) ||
+           (ToBeat() < kInfinity && found_.work >= options_.point_budget.value_or(kInfinity));
   }
   // A small job goes on within the gap, since that costs little. So does one that wants a cost
   // graph.
   bool Proved() const {
-    return work_ >= kSmallJobBudget && !options_.keep_cost_graph &&
+    return found_.work >= kSmallJobBudget && !options_.keep_cost_graph &&
            found_.bound.seconds >= ToBeat() * (1 - options_.gap);
   }
   double BestSeconds() const { return found_.BestSeconds(); }
-  double ToBeat() const { return std::min(BestSeconds(), options_.known_seconds); }
+  double ToBeat() const { return waves_.ToBeat(); }
   int64_t Node() const { return workload_.job().cluster.Tiers().front().size; }
 
   std::pair<const ConfigSearch*, const Candidate*> BestCandidate() const {
@@ -186,9 +183,10 @@ class Planner {
     Want(simplest, BestSeconds() * kHopedGain, SearchedForms(Mesh::Of({devices / node, node})),
          found_.bound.seconds);
     SW_RETURN_IF_ERROR(SearchPromising());
-    small_ = work_ < kSmallJobWork;
+    small_ = found_.work < kSmallJobWork;
     SW_RETURN_IF_ERROR(SearchRest());
-    if (BestSeconds() == kInfinity && !ShouldStop() && !options_.quick) {
+    if (BestSeconds() == kInfinity && !ShouldStop() && !options_.quick &&
+        !(options_.point_budget && ToBeat() < kInfinity)) {
       SW_RETURN_IF_ERROR(FindSmallest());
     }
     return CloseGaps();
@@ -216,7 +214,7 @@ class Planner {
   // A small job has time for every seed and mesh. So has one with no plan, or with few meshes.
   absl::Status SearchRest() {
     const auto small = [&] {
-      return small_ && work_ < kSmallJobBudget && BestSeconds() < kInfinity;
+      return small_ && found_.work < kSmallJobBudget && BestSeconds() < kInfinity;
     };
     if (small()) OpenOthers();
     while (!Spent() && (small() || exhaustive_ || BestSeconds() == kInfinity)) {
@@ -237,6 +235,9 @@ class Planner {
       Want(config, BestSeconds(), SearchedForms(plan.sharding.mesh), BestSeconds());
     }
     for (const Seed& seed : found_.seeds) Open(seed.ConfigIn(workload_), seed.partition.seconds);
+    // The solver may make a batch fit whole where no conventional layout does.
+    if (plan.model->micro_batches > 1)
+      Open(LeanSimplestConfig(workload_, options_.fixed), BestSeconds());
   }
 
   // The best plan's own sharding in other pipelines. The sweep has tried a conventional one's.
@@ -258,7 +259,7 @@ class Planner {
     for (size_t i = 0; i < plans.size(); ++i) {
       SW_RETURN_IF_ERROR(plans[i].status());
       found_.Offer(*plans[i]);
-      work_ += work[i];
+      found_.work += work[i];
     }
     return absl::OkStatus();
   }
@@ -285,20 +286,16 @@ class Planner {
   // What this offers does not depend on the limit, so a limit of the least found is then met.
   absl::Status FindSmallest() {
     std::vector<ParallelConfig> configs = LeanestConfigs(workload_, options_.fixed);
-    const double last_work = work_ + kSmallestBudget;
+    const double last_work = found_.work + kSmallestBudget;
     for (const ParallelConfig& config : configs) {
       std::vector<Candidate> candidates = ListCandidates(config);
       for (const Candidate& c : candidates) {
         const bool costly = c.mesh.searched.rank() >= kLeanAxes && !options_.mesh;
-        if (ShouldStop() || (found_.best && (costly || work_ >= last_work))) break;
-        absl::StatusOr<MeshAttempt> attempt = search_.Smallest(config, c.mesh, SolveOptions());
-        SW_RETURN_IF_ERROR(Note(attempt.status(), c.mesh));
-        if (!attempt.ok()) continue;
-        work_ += attempt->work;
-        if (attempt->plan) found_.Offer(*attempt->plan);
+        if (ShouldStop() || (found_.best && (costly || found_.work >= last_work))) break;
+        SW_RETURN_IF_ERROR(waves_.Smallest(config, c.mesh));
       }
     }
-    budget_ = std::max(work_ + kSmallestBudget, budget_);
+    found_.budget = std::max(found_.work + kSmallestBudget, found_.budget);
     for (const ParallelConfig& config : configs) Open(config, BestSeconds());
     SW_RETURN_IF_ERROR(SearchPromising());
     return SearchRest();
@@ -316,114 +313,21 @@ class Planner {
         }
       }
     }
-    if (!exhaustive_ && (!small_ || work_ >= kSmallJobBudget)) return absl::OkStatus();
-    const double last_work = budget_ = work_ + (exhaustive_ ? kBranchingBudget : kSmallJobBudget);
+    if (!exhaustive_ && (!small_ || found_.work >= kSmallJobBudget)) return absl::OkStatus();
+    const double last_work = found_.budget =
+        found_.work + (exhaustive_ ? kBranchingBudget : kSmallJobBudget);
     for (auto& [bound, own] : open) {
       const double enough = found_.Objective() * (1 - std::max(options_.gap, solver::kOptimalGap));
       if (bound >= enough || Spent()) break;
-      SW_RETURN_IF_ERROR(SearchWave({own}, false, (last_work - work_) / 2));
+      SW_RETURN_IF_ERROR(SearchWave({own}, false, (last_work - found_.work) / 2));
     }
     return absl::OkStatus();
   }
 
-  solver::SolveOptions SolveOptions() const {
-    return {.gap = options_.gap,
-            .branching_budget = 0,
-            .work_budget = kMeshWorkBudget,
-            .schedule = {.seed = options_.seed},
-            .should_stop = [this] { return ShouldStop(); }};
-  }
-
-  // Keeps a reason for which a mesh was not searched; any other failure is returned.
-  absl::Status Note(const absl::Status& status, const MeshChoice& mesh) {
-    const std::string name = mesh.searched.ToString();
-    if (absl::IsResourceExhausted(status)) {
-      if (std::ranges::count(found_.too_large, name) == 0) found_.too_large.push_back(name);
-      first_refusal_.Update(BadInput("mesh ", name, " is too large to search for this model"));
-      return absl::OkStatus();
-    }
-    if (absl::IsCancelled(status)) return absl::OkStatus();
-    if (!absl::IsInvalidArgument(status)) return status;
-    first_refusal_.Update(status);
-    return absl::OkStatus();
-  }
-
-  solver::SolveOptions OptionsFor(const ConfigSearch& config_search, size_t wave_size,
-                                  double branching_budget) const {
-    const ParallelConfig& config = config_search.config;
-    solver::SolveOptions options = SolveOptions();
-    options.branching_budget = branching_budget;
-    options.multipliers = config_search.multipliers;
-    // A wave overruns the budget by little. A pipeline's meshes get only a share in any case.
-    if (BestSeconds() < kInfinity && branching_budget == 0 && config.staging.pipeline.ranks == 1) {
-      const double each = (budget_ - work_) / static_cast<double>(wave_size);
-      options.work_budget = std::clamp(each, kLeastMeshWorkBudget, kMeshWorkBudget);
-    }
-    const Job& job = workload_.job();
-    const bool plain =
-        TransfersInForce(job).bucket_bytes == 0 && job.cluster.runtime.backward_overlap == 0;
-    const double slack = plain && search_.IsExact(config) ? 1 : kSurrogateSlack;
-    options.cutoff = config_search.objective;
-    if (config.bias.hiding > 0) {
-      options.cutoff = std::min(options.cutoff, ToBeat() * slack * (1 + config.bias.host_weight));
-    }
-    return options;
-  }
-
-  // If `lean`, the outer axes of a large mesh only split the batch.
   absl::Status SearchWave(const Wave& wave, bool lean, double branching_budget) {
-    std::vector<absl::StatusOr<MeshAttempt>> attempts(wave.size());
-    pool_.ParallelFor(static_cast<int>(wave.size()), [&](int i) {
-      const auto [config_search, c] = wave[i];
-      const Mesh& mesh = c->mesh.searched;
-      c->batch_axes =
-          lean && mesh.rank() >= kLeanAxes ? BatchAxes(*config_search->config.model, mesh) : 0;
-      attempts[i] = search_.Fastest(config_search->config, c->mesh, c->batch_axes,
-                                    OptionsFor(*config_search, wave.size(), branching_budget));
-    });
-    for (size_t i = 0; i < wave.size(); ++i) {
-      const auto [config_search, c] = wave[i];
-      if (absl::IsCancelled(attempts[i].status())) continue;
-      c->visited = true;
-      SW_RETURN_IF_ERROR(Note(attempts[i].status(), c->mesh));
-      if (attempts[i].ok()) Record(*config_search, *c, *attempts[i], branching_budget > 0);
-    }
+    SW_RETURN_IF_ERROR(waves_.Fastest(wave, lean, branching_budget));
     if (found_.best) ReportProgress();
     return absl::OkStatus();
-  }
-
-  void Record(ConfigSearch& config_search, Candidate& candidate, const MeshAttempt& attempt,
-              bool branched) {
-    const double seconds = attempt.plan ? attempt.plan->evaluation.step_seconds() : kInfinity;
-    const Staging& staging = config_search.config.staging;
-    VLOG(1) << (config_search.config.bounds() ? "" : "biased, ") << "pp " << staging.pipeline.ranks
-            << ", vpp " << staging.pipeline.chunks << ", "
-            << config_search.config.model->micro_batches << " micro-batches, "
-            << staging.RecomputedBlocks() << " recomputed, mesh "
-            << candidate.mesh.searched.ToString() << ": best " << attempt.objective << " s, bound "
-            << attempt.bound << " s, step " << seconds << " s, work " << attempt.work;
-    work_ += attempt.work;
-    found_.wide |= !attempt.exact;
-    found_.few_runs |= attempt.few_runs;
-    candidate.searched = true;
-    candidate.work = attempt.work;
-    candidate.objective = std::min(candidate.objective, attempt.objective);
-    // An earlier search may have had fewer strategies.
-    candidate.bound = std::max(candidate.whole ? candidate.bound : 0, attempt.bound);
-    candidate.whole = candidate.batch_axes == 0;
-    candidate.limited |= !attempt.multipliers.empty() || branched;
-    if (config_search.config.bounds() && seconds <= ToBeat() * kNearTheBest &&
-        attempt.objective < config_search.objective * (1 - options_.gap / 4)) {
-      config_search.Want(
-          found_.NewNeighbours(config_search.config, candidate.mesh.searched.sizes, Node()),
-          seconds);
-    }
-    if (attempt.objective < config_search.objective || config_search.multipliers.empty()) {
-      config_search.multipliers = attempt.multipliers;
-    }
-    config_search.objective = std::min(config_search.objective, attempt.objective);
-    config_search.seconds = std::min(config_search.seconds, seconds);
-    if (attempt.plan) found_.Offer(*attempt.plan);
   }
 
   // Once the search has `ended`, no mesh is still to come.
@@ -448,12 +352,11 @@ class Planner {
   ThreadPool pool_;
   MeshSearch search_;
   SearchState found_;
-  double work_ = 0, budget_ = kWorkBudget;
+  WaveRunner waves_;
   bool exhaustive_ = false;  // Every mesh is to be searched in full.
   bool small_ = false;
   int refinements_ = 0;
   double refined_seconds_ = kInfinity;  // Of the last plan around which the search has looked.
-  absl::Status first_refusal_;
 };
 
 // A mesh, or a pin with placements, speaks of all the devices unless `pp` is fixed.

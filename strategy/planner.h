@@ -2,10 +2,11 @@
 //
 // The sweep of conventional layouts (sweep.h) gives a first plan, and shows which configurations
 // and meshes are promising. Each such pair is a cost graph for the solver (mesh_search.h), and the
-// search climbs from the best to their neighbours. The best plan so far and its multipliers on
-// memory carry over, so that one pass of elimination dismisses most meshes. Every plan has its
-// stages and recomputation chosen (stage_partitioning.h) and goes through the evaluator, whose
-// numbers are reported. What is claimed of the result is decided in search_result.h.
+// search climbs from the best to their neighbours (waves.h). The best plan so far and its
+// multipliers on memory carry over, so that one pass of elimination dismisses most meshes. Every
+// plan has its stages and recomputation chosen (stage_partitioning.h) and goes through the
+// evaluator, whose numbers are reported. What is claimed of the result is decided in
+// search_result.h.
 #pragma once
 
 #include <chrono>
@@ -56,6 +57,9 @@ struct PlannerOptions {
   // For one point of a series, which needs no baselines and no bound: the work that its solver may
   // take once a plan fits, of which a core does about 10^10 a second.
   std::optional<double> point_budget;
+  // The seeds of a point with more memory. If a layout near them fits, or a plan is known, there is
+  // no sweep.
+  std::vector<LayoutSpec> start;
   std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max();
   // Called from any thread. Ends the search as the deadline does, but even without any plan.
   std::function<bool()> cancelled = [] { return false; };
@@ -98,6 +102,7 @@ struct PlannerResult {
   int64_t layouts_evaluated, layouts_pruned;
   std::vector<MeshOutcome> meshes;
   std::vector<Baseline> baselines;
+  std::vector<LayoutSpec> seeds;  // The best first.
   SearchCaveats caveats;
   // If asked for, and if any mesh was searched: that of the one that gave the best plan.
   std::optional<CostGraph> cost_graph;

@@ -93,6 +93,7 @@ PlannerResult MakeResult(const SearchState& found, const Workload& workload,
                        .layouts_pruned = found.sweep.pruned,
                        .baselines = found.baselines,
                        .caveats = CaveatsOf(found, workload, options)};
+  for (const Seed& seed : found.seeds) result.seeds.push_back(seed.spec);
   if (found.best->evaluation.fits) {
     result.status = WithinGap(proved, found.BestSeconds(), options.gap) ? PlanStatus::kOptimal
                                                                         : PlanStatus::kFeasible;

@@ -150,11 +150,13 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
 
 absl::StatusOr<PlannerResult> SearchPrepared(std::shared_ptr<const PreparedJob> job,
                                              const v1::SearchOptions& options,
-                                             const CallLimits& limits, double point_budget) {
+                                             const CallLimits& limits, SeriesPoint point) {
   SW_ASSIGN_OR_RETURN(const CallLimits own, limits.Within(options, Clock::now()));
   SW_ASSIGN_OR_RETURN(PlannerOptions planner,
                       PlannerOptionsFor(options, job->cluster.devices(), own));
-  planner.point_budget = point_budget;
+  planner.point_budget = point.budget;
+  planner.start = std::move(point.start);
+  planner.known_seconds = point.known_seconds;
   planner.on_progress = [&](const Progress&) { limits.on_answer(); };
   return FindPlanOnTime(std::move(job), planner);
 }

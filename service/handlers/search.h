@@ -18,11 +18,17 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
                                             const Api::ProgressObserver& observer,
                                             const PlanObserver& on_best = nullptr);
 
+// As in PlannerOptions.
+struct SeriesPoint {
+  double budget;
+  std::vector<LayoutSpec> start;
+  double known_seconds = kInfinity;
+};
+
 // The search alone, with the time limit of `options` from now on. The result points into `job`.
-// `point_budget` is as in PlannerOptions.
 absl::StatusOr<PlannerResult> SearchPrepared(std::shared_ptr<const PreparedJob> job,
                                              const v1::SearchOptions& options,
-                                             const CallLimits& limits, double point_budget);
+                                             const CallLimits& limits, SeriesPoint point);
 
 // One search on behalf of an explanation, which is warned if the search was cut short.
 absl::StatusOr<v1::PlanResponse> SearchAgain(const v1::PlanRequest& request,

@@ -17,8 +17,9 @@ namespace {
 
 // Up to this many node counts are all tried in looking for the fewest; more are bisected.
 constexpr int64_t kMostScanned = 16;
-constexpr double kPointBudget =
-    1.5e9;  // Enough for the most promising meshes, or all of a small job.
+// Enough for the most promising meshes, or all of a small job; and for a point that starts from
+// another, the mesh of its best layout.
+constexpr double kPointBudget = 1.5e9, kFollowingPointBudget = 5e8;
 
 class Series {
  public:
@@ -55,16 +56,21 @@ class Series {
     return stopped;
   }
 
-  // Nothing if it was cancelled before it had a plan.
-  absl::StatusOr<std::optional<v1::PlanPoint>> Search(const v1::Cluster& cluster) {
+  // Nothing if it was cancelled before it had a plan. It starts from any `seeds`, and replaces them
+  // with its own. A plan of `known_seconds` is known to fit.
+  absl::StatusOr<std::optional<v1::PlanPoint>> Search(const v1::Cluster& cluster,
+                                                      std::vector<LayoutSpec>& seeds,
+                                                      double known_seconds = kInfinity) {
     const auto job = std::make_shared<PreparedJob>();
     SW_ASSIGN_OR_RETURN(*job, JobFromProto(request_.graph(), cluster, options_, &own_));
-    const absl::StatusOr<PlannerResult> result =
-        SearchPrepared(job, request_.search(), limits_, kPointBudget);
+    const absl::StatusOr<PlannerResult> result = SearchPrepared(
+        job, request_.search(), limits_,
+        {seeds.empty() ? kPointBudget : kFollowingPointBudget, seeds, known_seconds});
     if (Stopped() && absl::IsCancelled(result.status())) return std::nullopt;
     SW_RETURN_IF_ERROR(result.status());
     for (const std::string& warning : WarningsOf(job->job())) Warn(warning);
     for (const std::string& warning : WarningsOf(result->caveats)) Warn(warning);
+    seeds = result->seeds;
     const EvaluatedSharding& plan = result->plan;
     if (plan.evaluation.fits) WarnOfUnshown(*job, *result);
     const Staging& staging = plan.sharding.staging;
@@ -125,7 +131,8 @@ class Scaler {
     if (const auto known = points_.find(nodes); known != points_.end()) return known->second.fits();
     const std::optional<v1::Cluster> cluster = WithNodes(cluster_, nodes);
     if (!cluster || series_.Stopped()) return false;
-    const absl::StatusOr<std::optional<v1::PlanPoint>> point = series_.Search(*cluster);
+    std::vector<LayoutSpec> seeds;
+    const absl::StatusOr<std::optional<v1::PlanPoint>> point = series_.Search(*cluster, seeds);
     if (point.ok()) return point->has_value() && (points_[nodes] = **point).fits();
     if (!absl::IsInvalidArgument(point.status())) return point.status();
     refusal_.Update(point.status());
@@ -181,24 +188,30 @@ absl::StatusOr<v1::FrontierResponse> LocalApi::Frontier(const v1::FrontierReques
   Series series(request.request(), limits_);
   SW_RETURN_IF_ERROR(series.Prepare().status());
   const v1::Cluster& cluster = request.request().cluster();
-  const auto within = [&](int64_t bytes) {
-    series.LimitMemory(bytes);
-    return series.Search(cluster);
-  };
+  std::vector<LayoutSpec> seeds, none;
   std::vector<v1::PlanPoint> points;
-  SW_ASSIGN_OR_RETURN(const std::optional<v1::PlanPoint> fastest, series.Search(cluster));
+  SW_ASSIGN_OR_RETURN(const std::optional<v1::PlanPoint> fastest, series.Search(cluster, seeds));
   if (fastest) points.push_back(*fastest);
   if (fastest && fastest->fits() && !series.Stopped()) {
-    SW_ASSIGN_OR_RETURN(const std::optional<v1::PlanPoint> smallest, within(1));
+    series.LimitMemory(1);
+    SW_ASSIGN_OR_RETURN(const std::optional<v1::PlanPoint> smallest, series.Search(cluster, none));
     // The limits left share the way down to the least memory in equal ratios.
     for (int left = count - 1; left > 0 && smallest && !series.Stopped(); --left) {
       if (Peak(points.back()) <= Peak(*smallest)) break;
       const auto last = static_cast<double>(Peak(points.back()));
       const double ratio = static_cast<double>(Peak(*smallest)) / last;
-      SW_ASSIGN_OR_RETURN(
-          const std::optional<v1::PlanPoint> point,
-          within(std::max(Peak(*smallest), SaturatingCast(last * std::pow(ratio, 1.0 / left)))));
-      if (!point || !point->fits()) break;
+      const int64_t limit =
+          std::max(Peak(*smallest), SaturatingCast(last * std::pow(ratio, 1.0 / left)));
+      series.LimitMemory(limit);
+      const double slowest = smallest->cost().step_seconds();
+      SW_ASSIGN_OR_RETURN(std::optional<v1::PlanPoint> point,
+                          series.Search(cluster, seeds, left == 1 ? slowest : kInfinity));
+      if (!point) break;
+      if (!point->fits() || point->cost().step_seconds() > slowest) {
+        point = smallest;
+        point->set_fits(true);
+        point->mutable_cost()->set_memory_limit_bytes(limit);
+      }
       std::erase_if(points, [&](const v1::PlanPoint& larger) {
         return larger.cost().step_seconds() >= point->cost().step_seconds();
       });

@@ -163,6 +163,9 @@ class Allocator {
         std::make_shared<const DeviceAllocation>(DeviceAllocation::Of(parts_, counts));
     PlannerOptions own = options_;
     own.quick |= quick;
+    std::erase_if(own.start, [&](const LayoutSpec& s) {
+      return s.dp * s.tp * s.cp * s.pp != allocation->used.cluster.devices();
+    });
     own.known_seconds = std::min(own.known_seconds, known_seconds);
     own.on_progress = [&](const Progress& now) {
       if (best_ && !(shown && now.best_seconds < known_seconds_)) return;

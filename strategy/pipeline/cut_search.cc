@@ -76,6 +76,17 @@ class CutSearch {
       simulated_.clear();
       Simulate(Estimate(best_.cuts));
     }
+    return Result();
+  }
+
+  StagePartition RunGreedily(const std::vector<int>& cuts) && {
+    effort_ = Effort::kQuick;
+    Simulate(Estimate(cuts));
+    return Result();
+  }
+
+ private:
+  StagePartition Result() const {
     StagePartition result{{pipeline_}, best_.seconds, best_.excess_bytes, work_};
     result.staging.SetCuts(best_.cuts);
     result.staging.recompute.reserve(options_.size());
@@ -89,7 +100,6 @@ class CutSearch {
     return result;
   }
 
- private:
   double BestSeconds() const { return best_.excess_bytes == 0 ? best_.seconds : kInfinity; }
   bool Spent() const { return work_ >= last_work_ || should_stop_(); }
   double StageSeconds(const std::vector<int>& cuts, int stage) const {
@@ -398,6 +408,12 @@ class CutSearch {
 StagePartition PartitionStages(const Job& job, const RecomputeOptions& options,
                                const Staging& start, const StopCheck& should_stop, double cutoff) {
   return CutSearch(job, options, start.pipeline, should_stop).Run(start.Cuts(), cutoff);
+}
+
+StagePartition ChooseGreedily(const Job& job, const RecomputeOptions& options,
+                              const Staging& start) {
+  const StopCheck never = NeverStop;
+  return CutSearch(job, options, start.pipeline, never).RunGreedily(start.Cuts());
 }
 
 }  // namespace shardwright

@@ -28,4 +28,8 @@ StagePartition PartitionStages(const Job& job, const RecomputeOptions& options,
                                const Staging& start, const StopCheck& should_stop,
                                double cutoff = kInfinity);
 
+// With the cuts of `start`, and Effort::kQuick.
+StagePartition ChooseGreedily(const Job& job, const RecomputeOptions& options,
+                              const Staging& start);
+
 }  // namespace shardwright

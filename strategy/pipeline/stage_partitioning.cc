@@ -138,6 +138,17 @@ class Partitioner {
     return *std::move(best);
   }
 
+  absl::StatusOr<StagePartition> RunRoughly(const Staging& start) && {
+    start_ = start;
+    SW_RETURN_IF_ERROR(traces_.Trace(savers_.levels[0], /*layers_only=*/true));
+    if (FitsAsItIs(job_, traces_.At(savers_.levels[0]), start_)) {
+      return ChooseGreedily(job_, traces_.Options({}), start_);
+    }
+    SW_RETURN_IF_ERROR(TraceLevels());
+    traces_.TraceState(savers_.offload);
+    return ChooseGreedily(job_, traces_.Options(savers_.offload), start_);
+  }
+
  private:
   StagePartition Partition(const Job& job, const Offload& kinds, const Staging& start,
                            double cutoff = kInfinity) {
@@ -221,6 +232,13 @@ absl::StatusOr<StagePartition> PartitionSharding(const Job& job, const Model& wh
     result.staging.recompute = RecomputeLayers(whole, fixed.OrDefaults().recompute);
   }
   return result;
+}
+
+absl::StatusOr<StagePartition> RoughPartition(const Job& job, const Model& whole,
+                                              const FoldedModel& folded, Sharding sharding,
+                                              const Staging& start, const Choices& fixed) {
+  const StopCheck never = NeverStop;
+  return Partitioner(job, whole, &folded, std::move(sharding), fixed, never).RunRoughly(start);
 }
 
 Staging EvenStaging(const Model& model, const Pipeline& pipeline) {

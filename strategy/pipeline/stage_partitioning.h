@@ -21,6 +21,11 @@ absl::StatusOr<StagePartition> PartitionSharding(const Job& job, const Model& wh
                                                  const StopCheck& should_stop = NeverStop,
                                                  double gap = 0.005);
 
+// The same at a fraction of the work: the cuts of `start` stay, and the choices are greedy.
+absl::StatusOr<StagePartition> RoughPartition(const Job& job, const Model& whole,
+                                              const FoldedModel& folded, Sharding sharding,
+                                              const Staging& start, const Choices& fixed);
+
 // Even cuts to start from: by layers if there are enough, or else by blocks.
 Staging EvenStaging(const Model& model, const Pipeline& pipeline);
 

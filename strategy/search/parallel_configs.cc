@@ -11,7 +11,7 @@ namespace shardwright {
 namespace {
 
 constexpr size_t kMostConfigs = 4;
-constexpr double kNearTheBest = 1.1;
+constexpr double kNearTheBestSeed = 1.1;
 // Where a plan waits for its host for this share of its step, that weight is tried too.
 constexpr std::pair<double, double> kHostWeights[] = {{0.01, 1}, {0.25, 10}};
 constexpr double kHidings[] = {4, 0};
@@ -60,7 +60,7 @@ std::vector<const Seed*> PromisingSeeds(const std::vector<Seed>& seeds) {
   for (const bool any_depth : {false, true}) {
     for (const Seed& seed : seeds) {
       if (chosen.size() == kMostConfigs ||
-          seed.partition.seconds > seeds[0].partition.seconds * kNearTheBest) {
+          seed.partition.seconds > seeds[0].partition.seconds * kNearTheBestSeed) {
         break;
       }
       const auto like = [&](const Seed* other) {
@@ -79,6 +79,12 @@ ParallelConfig SimplestConfig(const Workload& workload, const Choices& fixed) {
   const auto enough = std::ranges::lower_bound(counts, pipeline.ranks);
   const int64_t count = counts.empty() ? 1 : (enough == counts.end() ? counts.back() : *enough);
   return ConfigOf(workload, pipeline, count, fixed.OrDefaults().recompute);
+}
+
+ParallelConfig LeanSimplestConfig(const Workload& workload, const Choices& fixed) {
+  ParallelConfig config = SimplestConfig(workload, fixed);
+  if (!fixed.recompute) config.staging.recompute = RecomputeLayers(*config.model, Recompute::kFull);
+  return config;
 }
 
 bool HasOneConfig(const Workload& workload, const Choices& fixed) {

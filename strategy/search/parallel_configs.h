@@ -16,6 +16,8 @@ std::vector<const Seed*> PromisingSeeds(const std::vector<Seed>& seeds);
 
 // With one stage, one micro-batch and no recomputation, as far as `fixed` allows.
 ParallelConfig SimplestConfig(const Workload& workload, const Choices& fixed);
+// The same, with every layer recomputed if `fixed` allows that.
+ParallelConfig LeanSimplestConfig(const Workload& workload, const Choices& fixed);
 
 // Whether that is the only one that there is to choose.
 bool HasOneConfig(const Workload& workload, const Choices& fixed);

@@ -67,6 +67,7 @@ struct SearchState {
   std::optional<EvaluatedSharding> best;  // If none fits, the one that needs least memory.
   bool wide = false;                      // Some mesh was not searched exactly.
   bool few_runs = false;
+  double work = 0, budget = 0;         // Of the solver, in its units.
   std::vector<std::string> too_large;  // Meshes that were skipped.
 };
 

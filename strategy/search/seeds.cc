@@ -17,14 +17,14 @@ constexpr int kMostInterleavingsIfFrozen = 2;
 
 }  // namespace
 
-absl::StatusOr<std::vector<Seed>> PartitionSeeds(const Workload& workload, const Sweep& sweep,
+absl::StatusOr<std::vector<Seed>> PartitionSeeds(const Workload& workload,
+                                                 absl::Span<const LayoutSpec> layouts,
                                                  const Choices& fixed, bool quick, ThreadPool& pool,
                                                  const StopCheck& should_stop) {
   const bool frozen = std::ranges::any_of(workload.job().model.graph.tensors, &Tensor::frozen);
   std::vector<LayoutSpec> specs;
   std::map<std::pair<int64_t, int64_t>, int> interleavings;
-  for (const LayoutSpec& spec :
-       absl::MakeConstSpan(sweep.seeds).subspan(0, quick ? kMostQuickSeeds : kMostSeeds)) {
+  for (const LayoutSpec& spec : layouts.subspan(0, quick ? kMostQuickSeeds : kMostSeeds)) {
     const int alike = ++interleavings[{spec.pp, spec.micro_batches}];
     if (!frozen || alike <= kMostInterleavingsIfFrozen) specs.push_back(spec);
   }

@@ -21,7 +21,8 @@ struct Seed {
 
 // Those that fit, fastest first. No two have the same pipeline and micro-batches. If `quick`, only
 // the most promising few are tried.
-absl::StatusOr<std::vector<Seed>> PartitionSeeds(const Workload& workload, const Sweep& sweep,
+absl::StatusOr<std::vector<Seed>> PartitionSeeds(const Workload& workload,
+                                                 absl::Span<const LayoutSpec> layouts,
                                                  const Choices& fixed, bool quick, ThreadPool& pool,
                                                  const StopCheck& should_stop);
 

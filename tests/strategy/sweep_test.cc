@@ -2,6 +2,7 @@
 #include "absl/strings/str_cat.h"
 #include "strategy/baselines/layout_bound.h"
 #include "strategy/planner.h"
+#include "strategy/search/layout_climb.h"
 #include "strategy/search/seeds.h"
 #include "strategy/space/layout_check.h"
 #include "tests/support/steps.h"
@@ -116,8 +117,8 @@ TEST(Sweep, AFreeSearchIsNoSlowerThanWithAKeyFixed) {
     const Workload workload(prepared.job());
     const auto seconds = [&](const std::string& key) {
       const Sweep sweep = Must(SweepLayouts(workload, {Listed(key)}, pool));
-      const std::vector<Seed> seeds =
-          Must(PartitionSeeds(workload, sweep, Listed(key), /*quick=*/false, pool, NeverStop));
+      const std::vector<Seed> seeds = Must(
+          PartitionSeeds(workload, sweep.seeds, Listed(key), /*quick=*/false, pool, NeverStop));
       return seeds.empty() ? kInfinity : seeds[0].partition.seconds;
     };
     const double free = seconds("");
@@ -125,6 +126,44 @@ TEST(Sweep, AFreeSearchIsNoSlowerThanWithAKeyFixed) {
                             "schedule=dualpipev", "replicate=2", "etp=2"}) {
       if (std::string_view(key) == "etp=2" && workload.extents().experts == 1) continue;
       EXPECT_LE(free, seconds(key) * (1 + kGap)) << seed << ": " << key;
+    }
+  }
+}
+
+TEST(Climb, FromAJobWithMoreMemoryComesNearTheSweepsBestSeed) {
+  ThreadPool pool(1);
+  double climbed = 0, swept = 0;
+  for (int seed = 0; seed < Trials(6); ++seed) {
+    Random random(seed);
+    const PreparedJob prepared = TightJob(random);
+    Job roomier = prepared.job();
+    roomier.memory_limit_bytes *= 1.6;
+    const Workload workload(prepared.job());
+    const auto seconds = [&](const std::vector<LayoutSpec>& layouts) {
+      const std::vector<Seed> seeds =
+          Must(PartitionSeeds(workload, layouts, {}, /*quick=*/false, pool, NeverStop));
+      return seeds.empty() ? kInfinity : seeds[0].partition.seconds;
+    };
+    const double best = seconds(Must(SweepLayouts(workload, {}, pool)).seeds);
+    if (best == kInfinity) continue;
+    const std::vector<LayoutSpec> starts = Must(SweepLayouts(Workload(roomier), {}, pool)).seeds;
+    climbed += seconds(Must(ClimbLayouts(workload, starts, {.only_if_short = false}, pool))) / best;
+    ++swept;
+  }
+  EXPECT_GT(swept, 0);
+  EXPECT_LE(climbed / swept, 1.02);
+}
+
+TEST(Climb, ObeysWhatIsFixed) {
+  ThreadPool pool(1);
+  for (const char* key : {"tp=1", "pp=2,schedule=1f1b", "zero=1", "micro_batches=2"}) {
+    Random random(1);
+    const PreparedJob prepared = TightJob(random);
+    const Workload workload(prepared.job());
+    const Choices fixed = Listed(key);
+    const std::vector<LayoutSpec> starts = Must(SweepLayouts(workload, {fixed}, pool)).seeds;
+    for (const LayoutSpec& spec : Must(ClimbLayouts(workload, starts, {fixed, {}, false}, pool))) {
+      EXPECT_TRUE(fixed.Admit(spec)) << key << ": " << spec.ToString();
     }
   }
 }
