@@ -112,6 +112,9 @@ def test_parameters_behave_as_one_models(cluster, layout, tmp_path):
         close(whole(state), whole(first.state_dict()), rtol=0, atol=0)
         start = model.state_dict() if dist.get_rank() == 0 else {}
         states.set_model_state_dict(first, dict(start), options=full)
+        if layout != REPLICAS[1]:  # One sample is another graph.
+            lone = {key: x[:1] for key, x in inputs.items()}
+            close(first(**lone)["loss"], model(**lone)["loss"])
         first(**inputs)["loss"].backward()
         return *found, sw.clip_grad_norm_(first, 0.01), whole_gradients(first)
 

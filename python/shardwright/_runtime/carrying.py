@@ -224,26 +224,52 @@ def search_like(plan: Plan, captured: Captured, **options: Any) -> Plan:
     )
 
 
-def groups_for(plan: Plan, batch: int, micro_batches: int) -> dict[str, Any]:
-    """The plan's allocation for a smaller batch. Replicas take their shares a sample at a time."""
-    allocation: dict[str, Any] = plan.to_dict()["allocation"]
-    groups, planned, start, taken = allocation["groups"], int(plan._fields["batch"]), 0, 0
-    for i, group in enumerate(groups):
-        start += int(group["micro_batch_size"]) * int(group["micro_batches"])
-        own = min(max(batch * start // planned - taken, 1), batch - taken - (len(groups) - 1 - i))
+def _limit(plan: Plan) -> str:
+    """It can only lower that of each kind of device, so it is the highest of the groups'."""
+    costs = [plan._fields["cost"], *plan._fields.get("allocation", {}).get("groups", ())]
+    return f"{max(int(each['memory_limit_bytes']) for each in costs)}B"
+
+
+def _resized(groups: list[dict[str, Any]], planned: int, batch: int) -> None:
+    """Replicas take their shares of a smaller batch a sample at a time."""
+    if batch < len(groups):
+        raise PlanMismatchError(
+            f"the plan's {len(groups)} replicas need a sample each, and this batch has {batch}; "
+            "drop it, or pad it with ignored labels"
+        )
+    end, taken = 0, 0
+    for left, group in zip(reversed(range(len(groups))), groups, strict=True):
+        end += int(group["micro_batch_size"]) * int(group["micro_batches"])
+        own = min(max(batch * end // planned - taken, 1), batch - taken - left)
+        group.update(micro_batch_size=1, micro_batches=own)
         taken += own
-        if allocation["grouping"] == "GROUPING_STAGES":
+
+
+def replay_groups(plan: Plan, captured: Captured, micro_batches: int) -> Plan:
+    """The plan's groups, with their layouts and stages, on a graph that has most of its operators
+    but may have other sizes. Stages run so many `micro_batches`."""
+    fields, batch = plan.to_dict(), captured.call.batch
+    groups = fields["allocation"]["groups"]
+    if fields["allocation"]["grouping"] == "GROUPING_STAGES":
+        for group in groups:
             group.update(micro_batch_size=batch // micro_batches, micro_batches=micro_batches)
-        else:
-            group.update(micro_batch_size=1, micro_batches=own)
-    return allocation
+    elif batch != int(fields["batch"]):
+        _resized(groups, int(fields["batch"]), batch)
+    names, present = [op["name"] for op in fields["operators"]], {op.name for op in captured.ops}
+    for blocks in (fields["blocks"], *(group["blocks"] for group in groups)):
+        for i, block in enumerate(blocks):
+            later = (x for x in names[names.index(block["first_operator"]) :] if x in present)
+            block["first_operator"] = next(later, "") if i else captured.ops[0].name
+    fields["options"]["batch"], graph = batch, Graph._of(captured.to_dict())
+    job = job_of(plan) | {"memory": _limit(plan)}
+    return _api.evaluate(graph, plan=Plan._of(json.dumps(fields)), **job)
 
 
 def carry(plan: Plan, captured: Captured, **options: Any) -> Plan:
     """The plan's decisions on this graph. The result need not fit."""
     fields = {key: value for key, value in plan._fields.items() if key != "capture"}
     graph = Graph._of(captured.to_dict())
-    job = job_of(plan) | {"memory": f"{fields['cost']['memory_limit_bytes']}B"} | options
+    job = job_of(plan) | {"memory": _limit(plan)} | options
     return _api.evaluate(graph, plan=Plan._of(json.dumps(fields)), **job)
 
 

@@ -227,8 +227,6 @@ class VariantFactory:
         fields = self._plan._fields
         options = fields["options"] | {"batch": self.call.batch}
         own = {"options": options, "batch": self.call.batch, "micro_batches": self.micro_batches}
-        if self._plan._has_groups and self.call.batch != int(fields["batch"]):
-            own["allocation"] = carrying.groups_for(self._plan, self.call.batch, self.micro_batches)
         return Plan._of(json.dumps(fields | own))
 
     def _carry(self, captured: Captured) -> Plan | None:
@@ -239,14 +237,34 @@ class VariantFactory:
             return None
         read = {x.name for op in captured.ops for x in op.inputs if x.role == "parameter"}
         holders = plan._holders
-        placed = plan._has_groups or all(holders[name] == self.holders[name] for name in read)
+        placed = all(holders[name] == self.holders[name] for name in read)
         suits = plan.fits or not self._plan.fits or self.call.forward_only
         return plan if placed and suits else None
 
+    def _regroup(self, captured: Captured) -> Plan:
+        """Groups have conventional layouts, so only their stages are carried over."""
+        shapes = {name: x.shape for name, x in matching.call_of(self._plan).inputs.items()}
+        try:
+            if all(x.shape == shapes.get(name, x.shape) for name, x in self.call.inputs.items()):
+                plan = carrying.carry(self._plan, captured)
+            else:
+                plan = carrying.replay_groups(self._plan, captured, self.micro_batches)
+        except BadInputError as error:
+            cause = str(error).partition("\n")[0]
+        else:
+            if plan.fits or not self._plan.fits or self.call.forward_only:
+                return plan
+            cause = f"it needs {plan.peak_memory_bytes:,} bytes on a device"
+        raise PlanMismatchError(
+            f"as it is called now, the model cannot run on the plan's groups of devices ({cause}); "
+            "plan from the module, in the mode and with the arguments that you train with"
+        )
+
     def _plan_again(self, captured: Captured) -> Plan:
         by_call = self.carried or self._other_call
-        carries = by_call or self._has_adapters or self._plan._has_groups
-        if carries and (plan := self._carry(captured)):
+        if self._plan._has_groups:
+            return self._regroup(captured)
+        if (by_call or self._has_adapters) and (plan := self._carry(captured)):
             if self.carried and not self.call.forward_only and self._given_places is None:
                 carrying.warn_if_slower(self._plan, plan, "as the model is called now")
             return plan
