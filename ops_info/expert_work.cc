@@ -92,13 +92,15 @@ void AddExperts(const Rule& rule, const Strategy& strategy, const Mesh& mesh, co
              rule.operands[0].gradient, options, work);
   AddGrouped(rule, {used, rows / used, local.inner, local.columns}, kSecondWeights, backward,
              options, work);
-  if (rule.traits.fused_experts) {
+  // Plan.apply neither compiles the experts' steps, nor keeps their rows narrow.
+  const bool fuses = options.fusion == Fusion::kFused;
+  if (rule.traits.fused_experts && fuses) {
     AddFusedSteps(rule, load, static_cast<double>(choices), work);
   } else {
     AddSeparateSteps(rule, load, work);
   }
   // Only a weight's gradient needs the rows that go into it.
-  const bool narrow = rule.traits.recipe != Recipe::kWide;
+  const bool narrow = rule.traits.recipe != Recipe::kWide && fuses;
   const double kept = narrow ? FactsOf(rule.traits.recipe).bytes / width : 1;
   if (rule.operands[kFirstWeights].gradient) {
     if (routed != 0) work.extra_saved_bytes += kept * load.outside;

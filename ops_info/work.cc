@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "ops_info/expert_work.h"
+#include "ops_info/fused_kernels.h"
 #include "ops_info/gradient.h"
 #include "ops_info/scan_work.h"
 
@@ -15,12 +16,12 @@ constexpr double kCountBytes = 8;
 constexpr int64_t kAlignmentBytes = 16;  // Of the loads that feed tensor cores.
 // Fused attention recomputes the scores going backward: five products against two.
 constexpr double kAttentionBackwardFlops = 2.5;
-// How _runtime/kernels/attention.py caps scores: the queries of a block; its passes over their
+// How _runtime/kernels/tile_kernels.py caps scores: the queries of a block; its passes over their
 // scores and its kernels, each way; and the copies of them that it holds.
 constexpr double kCappedQueries = 256;
-constexpr double kCappedForwardPasses = 9.5, kCappedBackwardPasses = 27;
-constexpr double kCappedForwardLaunches = 9, kCappedBackwardLaunches = 21;
-constexpr double kCappedCopies = 6;
+constexpr double kCappedForwardPasses = 12.5, kCappedBackwardPasses = 28;
+constexpr double kCappedForwardLaunches = 20, kCappedBackwardLaunches = 28;
+constexpr double kCappedCopies = 5;
 
 double LocalSize(const Rule& rule, const Strategy& strategy, int factor, const Mesh& mesh) {
   return static_cast<double>(
@@ -118,8 +119,9 @@ void AddExchanges(const Rule& rule, const Strategy& strategy, const Mesh& mesh, 
   }
   if (summed != 0 && rule.traits.counts_rows) work.exchanges.push_back({summed, kCountBytes});
   if (statistics == 0) return;
+  const int chunks = rule.operands[0].chunked ? kLossChunks : 1;
   for (const int count : rule.traits.forward_statistics) {
-    work.exchanges.push_back({statistics, count * row_bytes});
+    work.exchanges.insert(work.exchanges.end(), chunks, {statistics, count * row_bytes / chunks});
   }
   if (!rule.has_backward()) return;
   for (const int count : rule.traits.backward_statistics) {
@@ -161,14 +163,14 @@ Traffic CountTraffic(const Rule& rule, const Strategy& strategy, const Mesh& mes
   return traffic;
 }
 
-// PyTorch's fused kernels have neither sinks nor a cap, and backward runs either again. A sink
-// poses as a key, in copies of the operands. Capped scores are written out, a block at a time.
+// PyTorch's fused kernels have neither sinks nor a cap. Sinks take a pass over the result. Capped
+// scores are written out, a block at a time, and again going backward.
 void AddPlainAttention(const Rule& rule, const Traffic& traffic, Work& work) {
   const KernelWork fused = work.forward[0];
   const Gemm& gemm = fused.gemm;
-  KernelWork forward{.bytes = 2 * traffic.forward};
-  KernelWork backward{.bytes = 2 * traffic.backward};
-  work.scratch_bytes = 2 * traffic.forward;
+  KernelWork forward{.bytes = 2 * traffic.results};
+  KernelWork backward{.bytes = 4 * traffic.results};
+  work.scratch_bytes = traffic.results;
   if (rule.traits.softcap) {
     const Traits& traits = rule.traits;
     const double width = DTypeBytes(rule.output(0).type.dtype);
@@ -181,15 +183,13 @@ void AddPlainAttention(const Rule& rule, const Traffic& traffic, Work& work) {
     forward = {0, kCappedForwardPasses * scores, {}, blocks * kCappedForwardLaunches};
     backward = {0, kCappedBackwardPasses * scores, {}, blocks * kCappedBackwardLaunches};
     work.scratch_bytes = kCappedCopies * gemm.batch * block * keys * width;
-  } else if (rule.has_backward()) {
-    work.backward.push_back(fused);
   }
   work.forward.push_back(forward);
   if (rule.has_backward()) work.backward.push_back(backward);
 }
 
 void AddFusedAttention(const Rule& rule, const Strategy& strategy, const Mesh& mesh,
-                       const Traffic& traffic, bool ring, Work& work) {
+                       const Traffic& traffic, const KernelOptions& options, Work& work) {
   const Gemm gemm = LocalGemm(rule, strategy, mesh);
   const bool balanced = BalancesQueries(rule, strategy, mesh);
   const double flops =
@@ -198,12 +198,12 @@ void AddFusedAttention(const Rule& rule, const Strategy& strategy, const Mesh& m
   work.forward = {{flops, traffic.forward, gemm}};
   if (backward) work.backward = {{kAttentionBackwardFlops * flops, traffic.backward, gemm}};
   const double queries = traffic.first_elements * DTypeBytes(rule.operands[0].type.dtype);
-  if (ring) {
-    // The ranks are dealt balanced shares of the sequence from the start. Each step but the first
-    // adds its results, or its gradients of the queries, to those so far.
+  if (options.ring) {
+    // Each step but the first adds its results, or its gradients of the queries, to those so far.
     const auto more = static_cast<double>(mesh.GroupSize(QueryAxes(rule, strategy)) - 1);
     if (more > 0) AddPass(3 * more * traffic.results, 3 * more * queries, backward, work);
-    return;
+    // A framework deals the ranks balanced shares of the sequence from the start.
+    if (options.fusion == Fusion::kFused) return;
   }
   if (!balanced) return;
   for (const double bytes : {queries, traffic.results}) {
@@ -278,6 +278,8 @@ void AddMatmul(const Rule& rule, const Gemm& gemm, const Traffic& traffic,
     return;
   }
   work.forward = {{gemm.flops(), traffic.forward, gemm}};
+  // A fused loss holds a chunk of the scores and of their gradient beside the weight's gradient.
+  if (rule.output(0).chunked) work.scratch_bytes += 2 * traffic.results / kLossChunks;
   // The left operand's gradient contracts over the columns, and the right one's over the rows.
   for (int i = 0; i < rule.input_count; ++i) {
     if (!rule.operands[i].gradient || i == traits.addend) continue;
@@ -346,24 +348,22 @@ AxisSet QueryAxes(const Rule& rule, const Strategy& strategy) {
 bool BalancesQueries(const Rule& rule, const Strategy& strategy, const Mesh& mesh) {
   const Traits& traits = rule.traits;
   const AxisSet axes = QueryAxes(rule, strategy);
-  const bool masked =
-      rule.input_count > (traits.sinks ? 4 : 3) || traits.window > 0 || traits.chunk > 0;
+  const bool masked = MaskOf(rule) == Mask::kDense || traits.window > 0 || traits.chunk > 0;
   if (!traits.causal || masked || traits.unfused || axes == 0) {
     return false;
   }
   const auto first = std::ranges::find(rule.factors, GemmRole::kRows, &Factor::role);
   const Gemm whole = LocalGemm(rule, {}, Mesh{});
-  const int64_t ways = mesh.GroupSize(axes);
   return AxesSplitting(strategy, static_cast<int>(first - rule.factors.begin())) == axes &&
-         whole.rows == whole.columns && first->size % ways == 0 &&
-         static_cast<int64_t>(whole.rows) % (2 * ways) == 0;
+         whole.rows == whole.columns && mesh.GroupSize(axes) > 1;
 }
 
 bool NeedsBlocks(const Rule& rule, const Strategy& strategy) {
   const Traits& traits = rule.traits;
-  return traits.kernel == Kernel::kAttention && traits.causal && !traits.unfused &&
-         !rule.is_gradient() &&
-         (traits.window > 0 || traits.chunk > 0 || QueryAxes(rule, strategy) != 0);
+  if (traits.kernel != Kernel::kAttention || traits.unfused || rule.is_gradient()) return false;
+  const Mask mask = MaskOf(rule);
+  return mask != Mask::kDense && (mask != Mask::kNone || traits.window > 0 || traits.chunk > 0 ||
+                                  QueryAxes(rule, strategy) != 0);
 }
 
 Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh,
@@ -397,7 +397,7 @@ Work LocalWork(const Rule& rule, const Strategy& strategy, const Mesh& mesh,
         AddUnfusedAttention(rule, gemm, traffic, work);
         break;
       }
-      AddFusedAttention(rule, strategy, mesh, traffic, options.ring, work);
+      AddFusedAttention(rule, strategy, mesh, traffic, options, work);
       if (options.fusion == Fusion::kPlain && (traits.sinks || traits.softcap)) {
         AddPlainAttention(rule, traffic, work);
       }

@@ -158,17 +158,74 @@ class KernelChooser {
     rule.traits.scratch_bytes = 0;
     rule.traits.memory_passes = 1;
     if (loss != LossKernel::kLinear) return;
-    std::vector<const Value*> scores = {&Input(op, 0)};
-    while (MovesBytes(scores.back()->producer) && rules_[scores.back()->producer].input_count > 0) {
-      scores.push_back(&Input(scores.back()->producer, 0));
-    }
-    const OpId head = scores.back()->producer;
-    if (head == kNone || rules_[head].traits.kernel != Kernel::kMatmul ||
-        std::ranges::any_of(scores, &Value::shared)) {
-      return;
-    }
+    const std::vector<const Value*> scores = ScoresOf(op);
+    if (scores.empty()) return;
     for (const Value* value : scores) Made(*value).chunked = true;
+    rule.operands[0].chunked = true;
     rule.traits.extra_saved_bytes = 0;
+  }
+
+  bool IsPointwise(OpId op) const {
+    const Rule& rule = rules_[op];
+    const std::string& type = model_.graph.ops[op].type;
+    return MovesBytes(op) && rule.input_count == 1 && type != "dropout" &&
+           type != "stop_gradient" && rule.operands[0].type.shape == rule.output(0).type.shape &&
+           std::ranges::all_of(rule.factors, [](const Factor& factor) {
+             return factor.kind == FactorKind::kFree && factor.parts[0] == factor.parts[1];
+           });
+  }
+
+  // Which of a transpose's input's dimensions becomes `dim`.
+  int SourceDim(OpId op, int dim) const {
+    for (const Factor& factor : rules_[op].factors) {
+      const std::optional<Part>& from = factor.parts[0];
+      const std::optional<Part>& to = factor.parts[1];
+      if (from && to && to->dim == dim) return from->dim;
+    }
+    return kNone;
+  }
+
+  // The values from a loss back to the product that makes its scores, if they can be made a few
+  // rows at a time. From there come slices and transposes that keep each row of classes whole, then
+  // reshapes that keep it last, and functions of single scores anywhere.
+  std::vector<const Value*> ScoresOf(OpId loss) const {
+    const std::vector<Op>& ops = model_.graph.ops;
+    const auto classes =
+        std::ranges::find(rules_[loss].factors, FactorKind::kStatistics, &Factor::kind);
+    if (classes == rules_[loss].factors.end()) return {};
+    int dim = classes->parts[0].value_or(Part{}).dim;
+    std::vector<const Value*> scores;
+    bool reordered = false;
+    TensorId tensor = ops[loss].inputs[0];
+    for (OpId op = loss - 1; op >= 0 && dim != kNone; --op) {
+      if (std::ranges::count(ops[op].outputs, tensor) == 0) continue;
+      const Rule& rule = rules_[op];
+      if (model_.value(tensor).shared() || rule.input_count == 0 || rule.output_count() > 1 ||
+          model_.block_of[op] != model_.block_of[loss]) {
+        break;
+      }
+      if (!model_.is_view[op]) scores.push_back(&model_.value(tensor));
+      const Shape& from = rule.operands[0].type.shape;
+      const Shape& to = rule.output(0).type.shape;
+      const bool last = dim + 1 == to.size();
+      const std::string& type = ops[op].type;
+      if (type == "linear" || type == "matmul") {
+        const bool plain = last && from.size() == to.size() &&
+                           rule.operands[1].type.shape.size() == 2 &&
+                           (rule.input_count == 2 || rule.operands[2].type.shape.size() == 1);
+        if (plain) return scores;
+      }
+      if (type == "reshape" && last && !reordered && !from.empty() && from.back() == to.back()) {
+        dim = static_cast<int>(from.size()) - 1;
+      } else if (type == "transpose" || (type == "slice" && from[dim] == to[dim])) {
+        dim = type == "slice" ? dim : SourceDim(op, dim);
+        reordered = true;
+      } else if (!IsPointwise(op)) {
+        break;
+      }
+      tensor = ops[op].inputs[0];
+    }
+    return {};
   }
 
   const Model& model_;

@@ -139,6 +139,7 @@ const std::vector<Runtime>& KnownRuntimes() {
                                       .plain_kernels = true,
                                       .sustained = true,
                                       .bucket_bytes = kOwnBucketBytes,
+                                      .ring_attention = true,
                                       .packs_shards = true,
                                       .widens_sums = true}};
     for (Runtime runtime :

@@ -124,6 +124,8 @@ void BlockTimer::Reshard(const Move& move, Collective collective, bool backward)
   const AxisSet axes = collective.axes;
   const bool whole = collective.kind == CollectiveKind::kAllGather ||
                      collective.kind == CollectiveKind::kReduceScatter;
+  const bool returns_round =
+      backward && runtime.attends_in_blocks && collective.kind == CollectiveKind::kAllReduce;
   if (move.leads) {
     if (transfers_.by_block) return;  // BucketCollectives has it.
     const bool narrow = runtime.gathers_narrow_weights && IsNarrow(job_.model, move.value);
@@ -135,9 +137,13 @@ void BlockTimer::Reshard(const Move& move, Collective collective, bool backward)
                        true);
     calls.background = overlap.dp;
     LoadOn(topology_, axes, backward ? Pass().reductions : Pass().gathers) += calls.seconds;
-  } else if (whole && (axes & ~move.ring) == 0) {
+  } else if ((whole || returns_round) && (axes & ~move.ring) == 0) {
     calls.count = topology_.mesh().GroupSize(axes) - 1;
     const auto steps = static_cast<double>(calls.count);
+    if (move.trades) {
+      Reshard({move.value}, {CollectiveKind::kAllToAll, axes, collective.bytes / (steps + 1) / 2},
+              backward);
+    }
     calls.collective = {CollectiveKind::kSendRecv, axes, collective.bytes / (steps + 1)};
     calls.seconds = steps * topology_.Seconds(calls.collective);
     calls.background = true;

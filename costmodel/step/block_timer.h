@@ -19,8 +19,9 @@ inline double& LoadOn(const MeshTopology& topology, AxisSet axes, NetworkLoad& l
 // Why a value changes its layout.
 struct Move {
   const Value& value;
-  bool leads = false;  // It is a parameter's first, which may run beside another block.
-  AxisSet ring = 0;    // As CompOpCost::ring, if it is attention's keys or values.
+  bool leads = false;   // It is a parameter's first, which may run beside another block.
+  AxisSet ring = 0;     // As CompOpCost::ring, if it is attention's keys or values.
+  bool trades = false;  // Outside the ring, each rank trades half of them with the rank opposite.
 };
 
 class BlockTimer {

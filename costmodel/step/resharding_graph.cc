@@ -4,14 +4,13 @@
 #include <cmath>
 
 #include "base/status.h"
+#include "costmodel/step/fused_reads.h"
 #include "graph/layout_text.h"
+#include "ops_info/fused_kernels.h"
 #include "passes/passes.h"
 
 namespace shardwright {
 namespace {
-
-// A fused linear cross-entropy takes its rows in so many parts. torchtitan's default.
-constexpr double kLossChunks = 8;
 
 class ReshardingGraphBuilder {
  public:
@@ -53,9 +52,7 @@ class ReshardingGraphBuilder {
 
   double BytesOf(const Value& value, const Layout& layout) const {
     const double bytes = LocalBytes(layout, model_.tensor(value).type, sharding_.mesh);
-    const bool chunked =
-        value.producer != kNone && model_.rule(value.producer).output(value.result).chunked;
-    return chunked ? std::ceil(bytes / kLossChunks) : bytes;
+    return IsChunked(model_, sharding_, value) ? std::ceil(bytes / kLossChunks) : bytes;
   }
 
   absl::Status AddValue(int v, bool moved) {
@@ -121,7 +118,11 @@ class ReshardingGraphBuilder {
       read.held_value = index;
       read.gradient = use.gradient;
       read.inner = rerun.contains(value.producer);
-      read.saved = use.saved || (!rerun.empty() && !read.inner);
+      // A fused loss that cannot run in chunks keeps its scores.
+      const bool whole = use.op < model_.op_count() &&
+                         model_.rule(use.op).operands[use.index].chunked &&
+                         !IsChunked(model_, sharding_, value);
+      read.saved = use.saved || (whole && use.gradient) || (!rerun.empty() && !read.inner);
       read.hop.regathers =
           read.saved && read.hop.path->copies() && sharding_.ops[use.op].regather[use.index];
       if (held_value.readers++ == 0) held_value.first_reader = use.op;

@@ -6,7 +6,9 @@
 
 #include "costmodel/step/block_timer.h"
 #include "costmodel/step/deferred_bytes.h"
+#include "costmodel/step/fused_reads.h"
 #include "costmodel/step/picked_buffers.h"
+#include "ops_info/work.h"
 
 namespace shardwright {
 namespace {
@@ -106,7 +108,7 @@ class Tracer::Player {
   }
 
   Move MoveOf(int h, const Hop& hop) const {
-    return {ValueOf(h), Leads(h, hop), &hop == ring_hop_ ? ring_ : 0};
+    return {ValueOf(h), Leads(h, hop), &hop == ring_hop_ ? ring_ : 0, trades_};
   }
   // Notes whether the operand that is read next goes round a ring. Keys that are kept whole do not.
   void NoteRing(OpId op, size_t input) {
@@ -114,7 +116,10 @@ class Tracer::Player {
     const bool passed = (input == 1 || input == 2) && Runs(op) &&
                         (read.hop.regathers || !read.saved) &&
                         model_.rule(op).traits.kernel == Kernel::kAttention;
-    ring_ = passed ? CostOf(op).ring : 0;
+    const bool own = passed && topology_.runtime().attends_in_blocks;
+    const bool circles = own ? PassesKeysRound(job_, sharding_, reshardings_, op) : passed;
+    ring_ = circles ? CostOf(op).ring : 0;
+    trades_ = own && BalancesQueries(model_.rule(op), sharding_.ops[op].strategy, sharding_.mesh);
     ring_hop_ = &read.hop;
   }
   // A ring holds the part that it works on, and the next.
@@ -129,7 +134,9 @@ class Tracer::Player {
   }
 
   void AllocateScratch(int h, const ReshardingPath& path) {
-    if (path.scratch_bytes > 0) AllocateCopy(h, path.scratch_bytes);
+    const bool passed =
+        ring_ != 0 && &path == ring_hop_->path && topology_.runtime().attends_in_blocks;
+    if (path.scratch_bytes > 0 && !passed) AllocateCopy(h, path.scratch_bytes);
   }
 
   Buffer Send(int h, const Hop& hop, HopState& state, const Buffer& from) {
@@ -168,7 +175,7 @@ class Tracer::Player {
   // A narrow product keeps the copy that it has cast.
   Buffer SaveInput(int h, const Buffer& buffer) {
     const HeldValue& held_value = reshardings_.held_values[h];
-    if (!held_value.saved_narrow) return Save(buffer);
+    if (!IsSavedNarrow(job_, reshardings_, h)) return Save(buffer);
     const double elements = buffer->bytes() / DTypeBytes(model_.tensor(ValueOf(h)).type.dtype);
     Buffer copy =
         Allocate(kActivations, std::ceil(elements * FactsOf(job_.execution().recipe).bytes));
@@ -453,6 +460,7 @@ class Tracer::Player {
   size_t block_ = 0;
   Phase phase_ = Phase::kForward;
   AxisSet ring_ = 0;
+  bool trades_ = false;
   const Hop* ring_hop_ = nullptr;
   double highest_ = 0;                // In this block's pass.
   std::vector<MemoryByKind> starts_;  // What was live when each block's forward pass began.

@@ -3,6 +3,7 @@
 #include "base/status.h"
 #include "costmodel/step/buckets.h"
 #include "costmodel/step/evaluator.h"
+#include "costmodel/step/fused_reads.h"
 #include "costmodel/step/resharding_graph.h"
 #include "costmodel/step/tracer.h"
 #include "formats/export/exporters.h"
@@ -17,8 +18,9 @@ namespace {
 
 class ScheduleWriter {
  public:
-  ScheduleWriter(const Model& model, const Sharding& sharding, const ReshardingGraph& reshardings)
-      : model_(model),
+  ScheduleWriter(const Job& job, const Sharding& sharding, const ReshardingGraph& reshardings)
+      : job_(job),
+        model_(job.model),
         sharding_(sharding),
         reshardings_(reshardings),
         view_of_(model_.graph.tensors.size(), kNone) {
@@ -39,6 +41,9 @@ class ScheduleWriter {
       out.mutable_fused()->Assign(model_.graph.ops[op].fused.begin(),
                                   model_.graph.ops[op].fused.end());
       out.set_block(model_.block_of[op]);
+      if (const Recipe recipe = model_.rule(op).traits.recipe; recipe != Recipe::kWide) {
+        out.set_recipe(FactsOf(recipe).name);
+      }
       if (!reshardings_.reruns[op].empty()) out.set_rerun(reshardings_.reruns[op].begin);
       for (const auto [v, u] : model_.reads[op]) *out.add_inputs() = WriteRead(v, u);
     }
@@ -46,6 +51,9 @@ class ScheduleWriter {
     const std::vector<int> cuts = sharding_.staging.Cuts();
     for (int s = 0; s + 1 < cuts.size(); ++s) *schedule.add_stages() = WriteStage(s, cuts[s]);
     schedule.set_micro_batches(model_.micro_batches);
+    const Execution& execution = job_.execution();
+    schedule.set_compile(execution.compile);
+    schedule.set_loss_keeps_scores(execution.compile || execution.linear_loss);
     return schedule;
   }
 
@@ -88,6 +96,7 @@ class ScheduleWriter {
     v1::Schedule::Value out;
     out.set_name(model_.tensor(value).name);
     out.set_layout(Text(source));
+    out.set_chunked(IsChunked(model_, sharding_, value));
     if (own.optimizer != own.stored) {
       out.set_layout(Text(own.optimizer));
       *out.mutable_to_stored() = WritePath({reshardings_.to_stored[v]});
@@ -101,7 +110,10 @@ class ScheduleWriter {
     const Value& value = model_.values[v];
     const Use& use = value.uses[u];
     const OperandRead& read = reshardings_.reads[use.op][use.index];
-    const Layout to = UseLayout(model_, sharding_, use).value_or(Layout{});
+    const bool passes = use.op < model_.op_count() && (use.index == 1 || use.index == 2) &&
+                        PassesKeysRound(job_, sharding_, reshardings_, use.op);
+    const Layout to = passes ? LayoutBeforeGather(model_, sharding_, value, read)
+                             : UseLayout(model_, sharding_, use).value_or(Layout{});
     const auto as = [&](TensorId view) {
       return Text(
           model_.TranslateLayout(to, value.tensor, view, sharding_.mesh).value_or(Layout{}));
@@ -109,6 +121,9 @@ class ScheduleWriter {
     v1::Schedule::Read out;
     out.set_value(model_.tensor(value).name);
     *out.mutable_route() = WritePath(read.hop);
+    while (passes && out.route().steps_size() > StepsBeforeGather(read)) {
+      out.mutable_route()->mutable_steps()->RemoveLast();
+    }
     for (TensorId t = use.tensor; t != value.tensor; t = model_.graph.ops[view_of_[t]].inputs[0]) {
       v1::Schedule::View& view = *out.add_views();
       view.set_operator_(model_.graph.ops[view_of_[t]].name);
@@ -118,9 +133,11 @@ class ScheduleWriter {
     out.set_layout(as(use.tensor));
     out.set_gradient(use.gradient);
     out.set_saved(read.saved);
+    out.set_saved_narrow(read.saved && IsSavedNarrow(job_, reshardings_, read.held_value));
     return out;
   }
 
+  const Job job_;
   const Model& model_;
   const Sharding& sharding_;
   const ReshardingGraph& reshardings_;
@@ -173,7 +190,7 @@ absl::StatusOr<v1::Schedule> ToSchedule(const v1::Plan& plan, const Job& job, co
   ReshardingCache paths(micro, topology, sharding.direct_routes);
   SW_ASSIGN_OR_RETURN(ReshardingGraph reshardings, ReshardingGraph::Of(micro, sharding, paths));
   KeepLastWeights(job.With(micro), sharding.staging, reshardings);
-  v1::Schedule schedule = ScheduleWriter(micro, sharding, reshardings).Run();
+  v1::Schedule schedule = ScheduleWriter(job.With(micro), sharding, reshardings).Run();
   schedule.set_overlap(job.execution().overlap.dp);
   AddPasses(sharding.staging.pipeline, micro.micro_batches, schedule);
   SW_ASSIGN_OR_RETURN(const std::vector<BlockTrace> traces,

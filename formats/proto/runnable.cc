@@ -28,8 +28,8 @@ absl::Status CheckRunnable(const Job& job, const v1::Plan& plan) {
     settings.push_back(std::move(setting));
     remedies.push_back(std::move(remedy));
   };
-  if (execution.recipe != Recipe::kWide) {
-    lacks(absl::StrCat("--dtype ", FactsOf(execution.recipe).name), "--dtype bf16");
+  if (execution.recipe >= Recipe::kMxFp8) {
+    lacks(absl::StrCat("--dtype ", FactsOf(execution.recipe).name), "--dtype fp8-rowwise or bf16");
   }
   if (const auto type = execution.gradient_type; type && !KeepsGradientsIn(*type, job, plan)) {
     lacks(*type == DType::kF32 ? "--grad-dtype fp32" : "--grad-dtype bf16", "no --grad-dtype");
@@ -47,11 +47,7 @@ absl::Status CheckRunnable(const Job& job, const v1::Plan& plan) {
                        kinds.optimizer ? "optimizer state" : "parameters"),
           "offload=none");
   }
-  for (const auto& [key, on] :
-       {std::pair("compile", execution.compile), std::pair("cuda_graphs", execution.cuda_graphs),
-        std::pair("fused_loss", execution.linear_loss)}) {
-    if (on) lacks(absl::StrCat(key, "=1"), absl::StrCat(key, "=0"));
-  }
+  if (execution.cuda_graphs) lacks("cuda_graphs=1", "cuda_graphs=0");
   const auto picked = std::ranges::find_if(plan.blocks(), [](const v1::Block& block) {
     return block.recompute() >= v1::Block::RECOMPUTE_PER_OP;
   });

@@ -150,6 +150,12 @@ Warnings WarningsOf(const Job& job) {
         absl::StrCat("--dtype ", FactsOf(recipe).name, " changes nothing: but for ",
                      "the head, no linear layer has sizes that are multiples of 16"));
   }
+  const auto is_chunked = [](const Rule& rule) { return rule.operands[0].chunked; };
+  if (job.execution().linear_loss && std::ranges::none_of(job.model.rules, is_chunked)) {
+    warnings.emplace_back(
+        "fused_loss=1 keeps the whole scores: no cross-entropy is the only reader of a linear "
+        "layer's result. The model may return its logits, or use them for more than its loss");
+  }
   const auto is_bf16 = [](const Tensor& tensor) { return tensor.type.dtype == DType::kBF16; };
   if (!job.cluster.has_bf16 && std::ranges::any_of(job.model.graph.tensors, is_bf16)) {
     warnings.push_back(device.name +

@@ -93,6 +93,7 @@ double ReshardingTable::operator()(const LinkEnds& ends, const MeshTopology& top
   }
   const bool regather = policy == GatherPolicy::kRegather;
   if (ends.whole.seconds == kInfinity || (regather && !path.copies())) return kInfinity;
+  if (stays && ends.from != ends.to) return kInfinity;
   if (parameter) return ParameterSeconds(*this, ends, topology);
   return path.seconds + ((regather ? 1 : 0) + (rerun ? 1 : 0)) * path.forward_seconds;
 }

@@ -54,6 +54,7 @@ struct ReshardingTable {
   Quantity quantity = kSeconds;
   GatherPolicy policy = GatherPolicy::kKeep;
   bool rerun = false;  // The link is recomputed together with its reader.
+  bool stays = false;  // Its layout may not change, since only a chunk of it exists at a time.
 
   // The rest is for a parameter's first link.
   bool parameter = false;

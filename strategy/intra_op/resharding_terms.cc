@@ -23,6 +23,8 @@ class LinkTerms::Writer {
         background_(is_parameter_ && first && terms.job_.execution().overlap.dp),
         apart_(model_.graph.plain_parameters || RunsAsModule(terms.job_)),
         spec_{.rerun = readers_.inner} {
+    spec_.stays =
+        value.producer != kNone && model_.rule(value.producer).output(value.result).chunked;
     if (!is_parameter_ || !first) return;
     const bool free = value.gradient && terms.space_.pins.OnParameter(value.tensor).empty();
     spec_.parameter = true;

@@ -14,7 +14,7 @@ from shardwright._runtime import carrying
 
 CONFIG = models.DECODER | {"hidden_size": 32, "intermediate_size": 48}
 INPUTS = models.token_inputs(4, 8)
-JOB = {"cluster": "2xH100", "batch": 4, "seq": 8}
+JOB = {"cluster": "2xB200", "batch": 4, "seq": 8}
 
 
 @functools.cache
@@ -30,12 +30,12 @@ def graph():
 @pytest.mark.parametrize(
     ("layout", "options", "setting"),
     [
-        ("dp=2", {"dtype": "fp8"}, "--dtype fp8"),
+        ("dp=2", {"dtype": "mxfp8"}, "--dtype mxfp8"),
         ("dp=2", {"grad_dtype": "fp32"}, "--grad-dtype fp32"),
         ("micro=1", {"grad_dtype": "bf16"}, "--grad-dtype bf16"),
         ("tp=2,overlap=tp+dp", {}, "overlap=tp+dp"),
         *((each, {}, each) for each in ("offload=optimizer", "recompute=per-op", "recompute=mlp")),
-        *((each, {}, each) for each in ("compile=1", "cuda_graphs=1", "fused_loss=1")),
+        ("cuda_graphs=1", {}, "cuda_graphs=1"),
         ("offload=activations+parameters", {}, "offload=activations+parameters"),
     ],
 )
@@ -44,7 +44,7 @@ def test_what_cannot_run_is_announced_and_refused(write, layout, options, settin
     refusal = f"Plan.apply cannot run {setting}. To apply it, plan with "
     for plan in (
         sw.evaluate(config, layout=layout, **JOB, **options),
-        sw.evaluate(graph(), cluster="2xH100", layout=layout, **options),
+        sw.evaluate(graph(), cluster="2xB200", layout=layout, **options),
     ):
         assert any(each.startswith(refusal) for each in plan.warnings)
         with pytest.raises(sw.BadInputError, match=re.escape(refusal)):
@@ -57,7 +57,7 @@ def test_what_cannot_run_is_announced_and_refused(write, layout, options, settin
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        ("dp=2", {"dtype": "fp8"}),
+        ("dp=2", {"dtype": "nvfp4"}),
         ("dp=2,runtime=nemo", {"grad_dtype": "fp32"}),
         ("offload=optimizer", {"memory": "1MiB"}),
         ("recompute=layernorm", {}),
@@ -101,9 +101,11 @@ def test_one_process_rehearses_a_rank_of_a_group(write, groups):
 
 def test_apply_refuses_before_it_changes_the_model():
     model, inputs = models.Stack(), models.stack_inputs()
-    plan = sw.plan(model, inputs, cluster="1xH100", fix={"compile": True, "offload": ["optimizer"]})
+    plan = sw.plan(
+        model, inputs, cluster="1xH100", fix={"cuda_graphs": True, "offload": ["optimizer"]}
+    )
     assert plan.host_memory_bytes > 0
-    with pytest.raises(sw.BadInputError, match="run offload=optimizer, compile=1"):
+    with pytest.raises(sw.BadInputError, match="run offload=optimizer, cuda_graphs=1"):
         plan.apply(model)
     assert {type(each) for each in model.parameters()} == {torch.nn.Parameter}
 

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils import _pytree as pytree
 
 from shardwright._capture.ir import Value
 from shardwright._runtime import late
@@ -123,12 +122,13 @@ def _replace(graph: fx.Graph, region: Sequence[fx.Node]) -> fx.GraphModule:
         return known[outer]
 
     for node in region:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operand)
-        lifted = [
-            pytree.tree_map_only(int, argument, each) if i in _SIZES.get(node.target, ()) else each
-            for i, each in enumerate(args)
+        sized = _SIZES.get(node.target, ())
+        args = [
+            argument(each) if i in sized else fx.node.map_arg(each, operand)
+            for i, each in enumerate(node.args)
         ]
-        known[node] = inner.call_function(node.target, tuple(lifted), kwargs)  # type: ignore[arg-type]
+        kwargs = fx.node.map_arg(node.kwargs, operand)
+        known[node] = inner.call_function(node.target, tuple(args), kwargs)  # type: ignore[arg-type]
     inside = set(region)
     results = [node for node in region if not inside.issuperset(node.users)]
     inner.output([known[node] for node in results])

@@ -33,7 +33,8 @@ def fused(first: Op, activation: Op) -> Op:
 
 
 def check_available(schedule: Fields) -> None:
-    for recipe in {planned.get("recipe", "") for planned in schedule["operators"]} - {""}:
+    operators = [each for own in (schedule, *schedule["groups"]) for each in own["operators"]]
+    for recipe in {planned.get("recipe", "") for planned in operators} - {""}:
         float8.check_installed(recipe)
 
 
