@@ -268,6 +268,7 @@ CASES = {
         (3, 5, 3),
         ints(3, 2, 5),
     ),
+    "index_by_row": (lambda x, i: x[torch.arange(3), i - 2], (3, 5, 2), ints(5, 3)),
     "gather": (lambda x, i: (x.gather(1, i), x.gather(1, i[:2])), (3, 5, 2), ints(5, 3, 7, 2)),
     "scatter": (
         lambda x, s, i: (x.scatter_add(1, i, s), x.scatter(1, i[:, :1], 2.0)),

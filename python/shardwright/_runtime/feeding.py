@@ -116,6 +116,7 @@ class Feeder:
         self.divided = len(self.rows.counts) > 1
         self.state(feed)
         self.evaluates_outputs = False  # Calls under no_grad keep all of theirs.
+        self.longest_evaluated = 0  # If set, those calls may be longer than the plan's.
         self.position = rank.mesh.position(rank.at, self.rows.axes)
         if self.divided:
             rank.group(self.rows.axes)
@@ -185,6 +186,18 @@ class Feeder:
             return count
         return torch.arange(-min(count, tokens.shape[1]), 0, device="cpu")
 
+    @property
+    def _may_be_longer(self) -> bool:
+        return self.longest_evaluated > 0 and not torch.is_grad_enabled()
+
+    def _long_enough(self, call: Call, tensors: Mapping[str, Tensor]) -> Call:
+        """Lengths double, so that few captures serve all."""
+        shapes = [list(x.shape) for x in call.inputs.values()]
+        for (name, x), shape in zip(call.inputs.items(), shapes, strict=True):
+            while x.batch_dim == 0 and shape[1:] and shape[1] < (needed := tensors[name].shape[1]):
+                shape[1] = min(2 * shape[1], max(self.longest_evaluated, needed))
+        return call.with_shapes([tuple(shape) for shape in shapes])
+
     def _suits(self, call: Call, tensors: Mapping[str, Tensor]) -> bool:
         """If not, the same arguments make another call."""
         for name, own in call.inputs.items():
@@ -194,7 +207,7 @@ class Feeder:
             ):
                 return False
             sizes = enumerate(zip(x.shape, own.shape, strict=True))
-            is_new = name not in self._call.inputs
+            is_new = name not in self._call.inputs or self._may_be_longer
             if is_new and any(n > most for d, (n, most) in sizes if d != own.batch_dim):
                 return False
         return True
@@ -215,7 +228,8 @@ class Feeder:
                 f"the argument {_first_difference(self.calls[-1].arguments, given)!r} keeps "
                 "changing, and each new value has the model captured again; pass it as a tensor"
             )
-        call = dataclasses.replace(call_with(self._call, given, tensors), **settings).varied()
+        call = dataclasses.replace(call_with(self._call, given, tensors), **settings)
+        call = (self._long_enough(call, tensors) if self._may_be_longer else call).varied()
         found = self._checked(len(self.calls), call, tensors)  # A call that it refuses is not kept.
         self.calls = (*self.calls, call)
         return found

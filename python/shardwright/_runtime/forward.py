@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -71,7 +72,7 @@ class ShardedForward:
     ) -> None:
         self._factory, self._unset = factory, unset
         self._model = model
-        self.last: Variant | None = None  # Of the last call, at the plan's own sizes.
+        self.last: Variant | None = None  # It ran the last call, unless that was compiled.
         rank, signature = factory.rank, Signature(model.forward)
         parts = 1 if rank.world else factory.micro_batches
         self._feeder = feeding.Feeder(factory.call, signature, rank, parts, feed)
@@ -127,8 +128,11 @@ class ShardedForward:
     def factory(self) -> VariantFactory:
         return self._factory
 
-    def feed_rows(self) -> None:
+    def feed_like_a_trainer(self, positions: int | None) -> None:
+        """Each rank feeds its rows. Under no_grad they may be longer than the plan's, if the caller
+        keeps them few. The model has so many `positions`."""
         self._feeder.state("rows")
+        self._feeder.longest_evaluated = positions or sys.maxsize
 
     def keep_outputs_without_gradients(self) -> None:
         """Calls under no_grad then return logits too, though they have a loss."""
@@ -205,13 +209,13 @@ class ShardedForward:
     def _prepare(self, given: feeding.Given, bound: Bound, compiles: bool) -> _Ready:
         """For a call of any size."""
         feeder, planned = self._feeder, bound.variant
-        self.last = planned
         graph = (planned.fingerprint, planned.draws, torch.is_grad_enabled())
         seed, batch = self._consistency.check(consistency.CallSummary(*graph, given))
         if batch.way == feeding.WHOLE and planned.gathered_bytes:
             warn_unless_counted(self._factory.plan, planned.gathered_bytes)
             planned.gathered_bytes = 0
         bound, fills = self._admit(given.call, batch, bound)
+        self.last = bound.variant
         variant, own = bound.variant, batch.shapes[feeder.position % len(batch.shapes)]
         shapes = own if fills is None else padding.longest(batch.shapes)
         if len(batch.shapes) > 1:

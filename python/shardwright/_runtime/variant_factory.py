@@ -190,7 +190,7 @@ class VariantFactory:
         batch, outputs = self.call.batch, dict(zip(captured.outputs, endings, strict=True))
         unsure = [x for x in captured.results if x and batch in x.shape and not outputs[x].splits()]
         dims: dict[Any, int | None] = {}
-        unsure = unsure if batch > 1 and self.rank.mesh.devices > 1 else []
+        unsure = unsure if batch > 1 and self._plan.world_size > 1 else []
         if unsure and (varying := resizing.plan):
             dims = {x: own.dim if (own := varying.place(x)) else None for x in unsure}
         elif unsure:

@@ -177,6 +177,7 @@ class _Feeding:
         self._ranks = DataParallel(model, widens=accelerator.native_amp)
 
     def __call__(self, model: nn.Module, run: Run, named: Arguments) -> Any:
+        forward.of(model).keep_outputs_without_gradients()
         if self._as_under_ddp is None:
             first = next(iter(data_parallel.batched(named).values()))
             rows = sum(collective.from_all(len(first)))

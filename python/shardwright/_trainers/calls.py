@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -18,8 +19,11 @@ _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _FUSED = "fused_lm_head"  # Asks TRL's head for the scores of each token.
 
 
-def _select(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _select(forward: Callable[..., Any], names: Sequence[str], /, *args: Any, **kwargs: Any) -> Any:
+    """Arguments go on by their `names`, as a trainer passes them. TRL looks for the mask there."""
     returns = kwargs.pop(_RETURNS, "all")
+    if len(args) <= len(names):
+        args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
     result = forward(*args, **kwargs)
     if returns == "all":
         return result
@@ -29,7 +33,7 @@ def _select(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if _FUSED in kwargs and returns == "loss":  # Its other results are small, and TRL logs them.
         kept = {key: x if key in kept else x.detach() for key, x in result.items()}
     kind: Any = type(result)
-    return kind(**kept) if dataclasses.is_dataclass(result) else kept or result
+    return (kind(**kept) if dataclasses.is_dataclass(result) else kept) if kept else result
 
 
 def make_selective(model: nn.Module) -> None:
@@ -38,7 +42,8 @@ def make_selective(model: nn.Module) -> None:
     signature = inspect.signature(model.forward)
     own = inspect.Parameter(_RETURNS, inspect.Parameter.KEYWORD_ONLY, default="all")
     parameters = sorted([*signature.parameters.values(), own], key=lambda each: each.kind)
-    selective: Any = functools.partial(_select, model.forward)
+    named = itertools.takewhile(lambda each: each.kind == each.POSITIONAL_OR_KEYWORD, parameters)
+    selective: Any = functools.partial(_select, model.forward, tuple(each.name for each in named))
     selective.__signature__ = signature.replace(parameters=parameters)
     vars(model)["forward"] = selective
 

@@ -20,8 +20,10 @@ from shardwright._capture.arguments import Signature
 from shardwright._errors import PlanMismatchError
 from shardwright._runtime import forward
 from shardwright._runtime.batch_rows import Place
-from shardwright._trainers import exchange
-from shardwright._trainers.padding import IGNORED_LABEL, Padding, Shapes, predicts_next_token
+from shardwright._runtime.padding import unpad
+from shardwright._runtime.variant import Variant
+from shardwright._trainers import exchange, padding
+from shardwright._trainers.padding import IGNORED_LABEL, Shapes, predicts_next_token
 from shardwright._weights import collective
 
 COUNT = "num_items_in_batch"
@@ -45,6 +47,7 @@ def wrap_forward(model: nn.Module, around: Callable[[nn.Module, Run, Arguments],
         return around(module, functools.partial(by_name, module), signature.by_name(args, kwargs))
 
     vars(model)["forward"] = types.MethodType(wrapped, model)
+    vars(model).pop("train", None)  # It captures a new mode early, which only a compiler needs.
 
 
 def batched(named: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -106,7 +109,7 @@ class DataParallel:
     def __call__(
         self, model: nn.Module, run: Run, named: Arguments, real_rows: int | None = None
     ) -> Any:
-        """Under no_grad, a batch that is larger than the plan's runs in parts.
+        """Under no_grad, a batch that is larger or longer than the plan's runs in parts.
 
         real_rows: Of all ranks' in turn, if the rest only fill a last batch. Those get zeros.
         """
@@ -117,8 +120,8 @@ class DataParallel:
         if any(each.shapes.keys() != shapes.keys() for each in every):
             names = sorted({tuple(each.shapes) for each in every})
             raise PlanMismatchError(f"the ranks' batches have different tensors: {names}")
-        padding = Padding(model, shapes, [each.shapes for each in every])
-        inputs = {name: padding.add(name, x) for name, x in inputs.items()}
+        for name, length in padding.common_lengths(model, [x.shapes for x in every]).items():
+            inputs[name] = padding.padded(model, name, inputs[name], length)
         labels = [count for each in every for count in each.labels][:real_rows]
         if not labels:
             raise PlanMismatchError("the batch has no rows")
@@ -128,62 +131,91 @@ class DataParallel:
                 f"{self.batch}; plan with batch= the samples that all ranks load for one call"
             )
         ends = [0, *itertools.accumulate(len(each.labels) for each in every)]
-        parts, done = [], 0
-        for start in range(0, len(labels), self.batch):
-            stop = min(start + self.batch, len(labels))
+        parts, done, most = [], 0, self._rows_at_once(model, inputs)
+        for start in range(0, len(labels), most):
+            stop = min(start + most, len(labels))
             counts = [max(min(stop, b) - max(start, a), 0) for a, b in itertools.pairwise(ends)]
             count = counts[dist.get_rank()]
             own = {name: x[done : done + count] for name, x in inputs.items()}
             done += count
-            part = self._run(model, run, named, own, counts, padding)
+            missing = rows - done if stop == len(labels) else 0
+            part = self._run(model, run, named | own, shapes, counts, missing)
             parts.append(part._replace(labels=sum(labels[start:stop])))
-        return self._join(parts, rows - done, is_counted=COUNT in named)
+        return self._join(parts, is_counted=COUNT in named)
+
+    def _rows_at_once(self, model: nn.Module, inputs: Mapping[str, Tensor]) -> int:
+        """An evaluation may have longer rows than the plan, and then takes fewer."""
+        planned, most = forward.of(model).factory.call.inputs, self.batch
+        for name, x in () if torch.is_grad_enabled() else inputs.items():
+            if name in planned and x.dim() == len(planned[name].shape) > 1:
+                most = min(most, self.batch * planned[name].shape[1] // max(x.shape[1], 1))
+        return max(most, 1)
 
     def _run(
         self,
         model: nn.Module,
         run: Run,
         named: Arguments,
-        own: Mapping[str, Tensor],
+        loaded: Shapes,
         counts: Sequence[int],
-        padding: Padding,
+        missing: int,
     ) -> _Part:
-        sharded = forward.of(model)
+        """`loaded` has the shapes before padding. Results get so many `missing` rows of zeros."""
         moves = exchange.between(tuple(counts), self._planned, dist.get_rank())
-        fed = {name: moves.there(x.to(sharded.factory.rank.device)) for name, x in own.items()}
-        sharded.feed_rows()
+        device, total = forward.of(model).factory.rank.device, sum(counts)
+        fed = {name: moves.there(named[name].to(device)) for name in loaded}
+        forward.of(model).feed_like_a_trainer(padding.most_positions(model))
         tensors: list[tuple[str, Tensor]] = []
         assemble = outputs.take_apart(run(**named | fed), tensors)
-        results, has_rows, variant = [], [], sharded.last
+        variant = forward.of(model).last
         assert variant is not None
-        described = zip(variant.positions, variant.places, variant.result_shapes, strict=True)
-        kept = [(place, shape) for position, place, shape in described if position is not None]
-        for (key, x), (place, shape) in zip(tensors, kept, strict=False):
-            if place is None and len(set(self._planned)) == 1 and shape[:1] == (self.batch,):
-                place = Place(0)  # A plan that divides no rows does not tell.
-            if place is None:
-                x = _Averaged.apply(x) if x.requires_grad else x
-            elif place.dim == 0 and shape[0] > self.batch:  # A row for each token.
-                x = moves.give(x.unflatten(0, (moves.fed_rows, padding.tokens(key))))
-                x = padding.remove("", x).flatten(0, 1)
-            elif place.dim == 0:
-                x = padding.remove(key, moves.give(x))
-            else:
-                raise PlanMismatchError(f"the result {key!r} must have the batch first")
+        inputs = variant.resizing.call.inputs
+        padded, own = (
+            tuple((total, *sizes[n][1:]) if n in loaded else x.shape for n, x in inputs.items())
+            for sizes in ({name: tuple(x.shape) for name, x in fed.items()}, loaded)
+        )
+        # Among the variant's results are those that it leaves out, and those that it stores.
+        kept = [i for i, position in enumerate(variant.positions) if position is not None]
+        results: list[Tensor | None] = [None] * len(variant.positions)
+        row_sizes = [self._row_size(variant, i, padded, total) for i in kept[: len(tensors)]]
+        for i, (_, x), size in zip(kept, tensors, row_sizes, strict=False):
+            if size:
+                x = moves.give(x.unflatten(0, (moves.fed_rows, size)))
+                x = torch.cat([x, x.new_zeros((missing, *x.shape[1:]))]) if missing else x
+                x = x.flatten(0, 1)
+            elif x.requires_grad:
+                x = _Averaged.apply(x)
             is_narrow = x.dtype in (torch.float16, torch.bfloat16)
-            results.append((key, x.float() if self._widens and is_narrow else x))
-            has_rows.append(place is not None)
-        return _Part(results, has_rows, assemble, 0)
+            results[i] = x.float() if self._widens and is_narrow else x
+        if own != padded:
+            results = unpad(results, variant, total, padded, own)
+        found = [x.contiguous() for x in results if x is not None]
+        keyed = [(key, x) for (key, _), x in zip(tensors, found, strict=True)]
+        return _Part(keyed, [size > 0 for size in row_sizes], assemble, 0)
 
-    def _join(self, parts: Sequence[_Part], missing: int, is_counted: bool) -> Any:
+    def _row_size(self, variant: Variant, index: int, shapes: Any, rows: int) -> int:
+        """What a result has along its first dimension for each row, or 0 if it has no batch."""
+        place, shape = variant.places[index], variant.result_shapes[index]
+        planned_rows = variant.resizing.call.batch
+        if place is None:  # A plan for one rank does not tell.
+            return int(len(self._planned) == 1 and shape[:1] == (planned_rows,))
+        if place != Place(0):
+            raise PlanMismatchError(
+                f"a result of the shape {list(shape)} must have the batch first"
+            )
+        if shape[0] == planned_rows or not variant.resizing.plan:
+            return shape[0] // planned_rows
+        return variant.resizing.result_shapes(shapes)[index][0] // rows
+
+    def _join(self, parts: Sequence[_Part], is_counted: bool) -> Any:
         """A loss that is divided by the count of all ranks' labels adds up over parts and ranks."""
         first, joined = parts[0], []
         total = sum(part.labels for part in parts)
         for i, (key, x) in enumerate(first.tensors):
             every = [part.tensors[i][1] for part in parts]
             is_sum = is_counted and x.dim() == 0 and (key == "loss" or (not key and i == 0))
-            if first.has_rows[i] and (missing or len(parts) > 1):
-                x = torch.cat([*every, x.new_zeros((missing, *x.shape[1:]))])
+            if first.has_rows[i]:
+                x = torch.cat(every) if len(parts) > 1 else x
             elif is_sum:
                 x = sum(every[1:], x) / dist.get_world_size()
             elif len(parts) > 1 and x.is_floating_point() and total:

@@ -161,7 +161,7 @@ class _Scan:
         self.first: Any = None
         self.shapes: list[Mapping[str, tuple[int, ...]]] = []
 
-    def add(self, loader: Any, size: int, needed: int | None, is_training: bool) -> None:
+    def add(self, loader: Any, size: int, needed: int | None) -> None:
         samples, is_complete = loader.dataset, True
         if isinstance(samples, IterableDataset):
             samples, is_complete = _streamed(samples, needed, few=self._length is not None)
@@ -184,8 +184,7 @@ class _Scan:
                 length += -length % (step or 1)
                 tokens = [n for n, x in batched(batch).items() if _has_tokens(n, x, batch)]
                 shapes |= {n: (rows, max(length, shapes[n][1]), *shapes[n][2:]) for n in tokens}
-            # The batches of evaluation run in parts of as many rows as training has.
-            self.shapes.append({n: x if is_training else (0, *x[1:]) for n, x in shapes.items()})
+            self.shapes.append(shapes)
 
 
 def _has_tokens(name: str, x: Tensor, batch: Mapping[str, Any]) -> bool:
@@ -213,10 +212,9 @@ def find(trainer: Any, calls: Calls, seq: int | None) -> Arguments:
         if trainer.train_dataset is not None:
             loader = trainer.get_train_dataloader()
             steps = max(args.max_steps, 0) * args.gradient_accumulation_steps
-            scan.add(loader, size, steps * size * accelerator.num_processes or None, True)
+            scan.add(loader, size, steps * size * accelerator.num_processes or None)
         for loader in _evaluation_loaders(trainer):
-            own = size if scan.first is None else args.eval_batch_size // sharing
-            scan.add(loader, own, None, is_training=scan.first is None)
+            scan.add(loader, size, None)
         if scan.first is None:
             raise BadInputError("the trainer has no samples to plan from; give it a train_dataset")
         shapes = _widest(collective.from_all(_widest(scan.shapes)))

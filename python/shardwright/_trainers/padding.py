@@ -1,4 +1,4 @@
-"""Pads the ranks' batches to one length, and cuts each rank's results to its own again."""
+"""Pads the ranks' batches to one length."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,52 +31,26 @@ def _fill(model: nn.Module, name: str, x: Tensor) -> int:
     return token if isinstance(token, int) and token >= 0 else 0
 
 
-class Padding:
-    def __init__(self, model: nn.Module, own: Shapes, every: Sequence[Shapes]) -> None:
-        """`every` rank's shapes include this one's `own`."""
-        self._model, self._own, self._lengths = model, own, {}
-        for name, shape in own.items():
-            sizes = {each[name][1:] for each in every}
-            if len(sizes) == 1:
-                continue
-            is_marked = "attention_mask" in own or "position_ids" in own
+def common_lengths(model: nn.Module, every: Sequence[Shapes]) -> dict[str, int]:
+    """Of the inputs that differ in length from rank to rank."""
+    lengths, is_marked = {}, "attention_mask" in every[0] or "position_ids" in every[0]
+    for name in every[0]:
+        sizes = {each[name][1:] for each in every}
+        if len(sizes) > 1:
             if len({x[1:] for x in sizes}) > 1 or not (is_marked or predicts_next_token(model)):
                 raise PlanMismatchError(
                     f"the ranks' samples of {name!r} have the shapes {list(min(sizes))} and "
                     f"{list(max(sizes))}; pad them to one size, or pass an attention_mask"
                 )
-            self._lengths[name] = max(sizes)[0] if len(shape) > 1 else 0
+            lengths[name] = max(sizes)[0]
+    return lengths
 
-    def add(self, name: str, x: Tensor) -> Tensor:
-        if name not in self._lengths:
-            return x
-        shape = (len(x), self._lengths[name] - x.shape[1], *x.shape[2:])
-        return torch.cat([x, x.new_full(shape, _fill(self._model, name, x))], 1)
 
-    def length(self, name: str) -> int:
-        return self._lengths.get(name, self._own[name][1])
+def padded(model: nn.Module, name: str, x: Tensor, length: int) -> Tensor:
+    more = x.new_full((len(x), length - x.shape[1], *x.shape[2:]), _fill(model, name, x))
+    return torch.cat([x, more], 1)
 
-    def _input_behind(self, key: str) -> str | None:
-        """The input that the result under `key` is as long as, if it has a length."""
-        config = getattr(_pretrained(self._model), "config", None)
-        decodes = getattr(config, "is_encoder_decoder", False) and not key.startswith("encoder")
-        first = ("decoder_input_ids", "labels") if decodes else ("input_ids", "attention_mask")
-        return next((x for x in (*first, *self._own) if len(self._own.get(x, ())) > 1), None)
 
-    def tokens(self, key: str) -> int:
-        """In each row of a result that has a row for each token."""
-        name = self._input_behind(key)
-        return 1 if name is None else self.length(name)
-
-    def remove(self, key: str, x: Tensor) -> Tensor:
-        """Scores of the next token are one shorter than their input."""
-        name = self._input_behind(key)
-        is_pooled = x.dim() < 2 or (x.dim() == 2 and key in ("logits", "pooler_output"))
-        if name not in self._lengths or is_pooled:
-            return x
-        padded, own = self._lengths[name], self._own[name][1]
-        if x.dim() == 4 and x.shape[2:] == (padded, padded):
-            return x[:, :, :own, :own].contiguous()
-        if padded - x.shape[1] in (0, 1):
-            return x[:, : x.shape[1] - padded + own].contiguous()
-        return x
+def most_positions(model: nn.Module) -> int | None:
+    config = getattr(_pretrained(model), "config", None)
+    return getattr(config, "max_position_embeddings", None)

@@ -17,7 +17,7 @@ from shardwright._client import flags
 from shardwright._errors import BadInputError
 from shardwright._plan import Plan
 from shardwright._runtime import carrying, matching
-from shardwright._trainers import accelerator, calls, data_parallel, largest_call, whole_step
+from shardwright._trainers import accelerator, calls, data_parallel, largest_call, step_plan
 from shardwright._trainers.data_parallel import Arguments, DataParallel
 
 # What the planner counts for each of the trainer's optimizers that work on shards.
@@ -112,18 +112,18 @@ def _plan(model: nn.Module, example: Arguments, options: dict[str, Any], steps: 
     if given is not None and layout is not None:
         raise BadInputError("give either layout or plan")
     if given is not None:
-        given = whole_step.for_one_call(given, options["batch"])
+        given = step_plan.for_one_call(given, options["batch"])
         return _api.evaluate(model, example, plan=given, **options)
     if layout is not None:
-        layout = whole_step.choices_for_one_call(layout, steps)
+        layout = step_plan.choices_for_one_call(layout, steps)
         return _api.evaluate(model, example, layout=layout, **options)
-    options["fix"] = whole_step.choices_for_one_call(options.get("fix"), steps)
+    options["fix"] = step_plan.choices_for_one_call(options.get("fix"), steps)
     return _api.plan(model, example, **options)
 
 
 def _plan_reference(trainer: Any, example: Arguments, options: Mapping[str, Any]) -> Plan:
     """It only runs forward, so its weights are spread over all ranks."""
-    model = trainer.accelerator.unwrap_model(trainer.ref_model, keep_fp32_wrapper=False)
+    model = trainer.ref_model
     calls.make_selective(model)
     kept = ("cluster", "batch", "keep_outputs", "memory", "reserve", "nic_gbps", "rules")
     own = {key: options[key] for key in kept if key in options}
@@ -164,8 +164,8 @@ def _shard(trainer: Any, own: calls.Calls, options: dict[str, Any]) -> Plan:
         _apply(trainer, theirs, reference, own)
     seconds = 0.0
     if not getattr(trainer, "precompute_ref_logps", True):
-        seconds = theirs.step_seconds if theirs else whole_step.forward_seconds(plan)
-    return whole_step.of_calls(plan, steps, seconds, theirs.peak_memory_bytes if theirs else 0)
+        seconds = theirs.step_seconds if theirs else step_plan.forward_seconds(plan)
+    return step_plan.of_calls(plan, steps, seconds, theirs.peak_memory_bytes if theirs else 0)
 
 
 def _job(trainer: Any, given: dict[str, Any]) -> dict[str, Any]:
@@ -191,8 +191,10 @@ def parallelize_trainer(trainer: Any, given: dict[str, Any]) -> Plan:
     options, own, model = _job(trainer, given), calls.Calls(trainer), trainer.model
     is_sft = "sft" in getattr(trainer, "_tag_names", ()) and calls.is_stock(trainer, "compute_loss")
     models = [x for x in (model, getattr(trainer, "ref_model", None)) if isinstance(x, nn.Module)]
-    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     forwards = [(x, x.forward) for x in models]
+    # This takes off Accelerate's autocast. Its unwrap_model would take TRL's head off too.
+    for each in models:
+        vars(each)["forward"] = vars(each).pop("_original_forward", each.forward)
     modes = [(module, module.training) for module in model.modules()]
     _leave_recomputation_to_the_plan(trainer)
     library = sys.modules["transformers.trainer"]

@@ -44,6 +44,17 @@ def _flat_index(b: Builder, indices: list[Value], sizes: tuple[int, ...]) -> Val
     return flat
 
 
+def _one_of_each_row(b: Builder, x: Value, index: Value) -> Value:
+    """x[arange(n), index], as a classifier takes its last token, in a form that splits by row."""
+    index = b.cast(index, torch.int64)
+    wrapped = b.aten(aten.add.Tensor, index, x.shape[1])
+    index = b.aten(aten.where.self, b.aten(aten.lt.Scalar, index, 0), wrapped, index)
+    index = b.reshape(index, [x.shape[0], *[1] * (x.rank - 1)])
+    index = b.expand(index, [x.shape[0], 1, *x.shape[2:]])
+    result: Value = b.aten(aten.gather.default, x, 1, index)
+    return result
+
+
 @lowers("index")
 def _index(b: Builder, call: AtenCall) -> Lowered:
     x = call.x
@@ -61,6 +72,9 @@ def _index(b: Builder, call: AtenCall) -> Lowered:
         before, after = x.shape[: first + 1], x.shape[first + 1 :]
         repeated = b.expand(b.reshape(x, (*before, 1, *after)), (*before, times, *after))
         return b.reshape(repeated, call.shape)
+    by_row = list(indices) == [0, 1] and all(each.rank == 1 for each in indices.values())
+    if by_row and along[0] is not None and indices[1].shape[0] == x.shape[0]:
+        return b.reshape(_one_of_each_row(b, x, indices[1]), call.shape)
     if not adjacent:
         x, first = b.permute(x, [*indices, *(d for d in range(x.rank) if d not in indices)]), 0
     sizes = x.shape[first : first + len(indices)]
