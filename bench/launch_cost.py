@@ -15,8 +15,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shardwright as sw
 
-DEPTHS, ROUNDS = (1, 5), 25
-LAYOUTS = ("dp=2", "dp=2,zero=3", "tp=2", "tp=2,sp=1")
+DEPTHS, ROUNDS = (2, 6), 25
+LAYOUTS = ("dp=2,bucket=0", "dp=2", "zero=3,bucket=0", "zero=3", "tp=2", "tp=2,sp=1")
 NARROW = {"n_embd": 16, "n_head": 2, "vocab_size": 64, "attn_pdrop": 0, "use_cache": False}
 IDS = torch.zeros(2, 8, dtype=torch.long)
 

@@ -109,7 +109,7 @@ def capture(_: argparse.Namespace) -> None:
 
 
 def fsdp(_: argparse.Namespace) -> None:
-    _with_pytorch("versus_fsdp.py", *TWO_RANKS.split())
+    _with_pytorch("versus_fsdp.py")
 
 
 def lengths(_: argparse.Namespace) -> None:

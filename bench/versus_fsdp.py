@@ -27,6 +27,7 @@ import torch.distributed as dist  # noqa: E402
 from torch.distributed.tensor import DTensor  # noqa: E402
 from torch.utils import _pytree as pytree  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 from transformers import LlamaConfig, LlamaForCausalLM  # noqa: E402
 
 THEIR_IMPORTS = time.perf_counter() - STARTED
@@ -99,10 +100,11 @@ def ours(job: Job, make_plan: Callable[..., sw.Plan]) -> tuple[Step, Any]:
     return training(model, passes)
 
 
-def theirs(job: Job, shard: Any, micro_batches: int, checkpoints: bool = False) -> tuple[Step, Any]:
+def theirs(job: Job, shard: Any, micro_batches: int, every: int = 0) -> tuple[Step, Any]:
+    """With activation checkpointing of one layer in `every`, unless that is 0."""
     model, ids = job.build()
-    if checkpoints:
-        model.gradient_checkpointing_enable()
+    for layer in model.model.layers[::every] if every else ():
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
     return training(model, functools.partial(shard(model, micro_batches), ids))
 
 
@@ -235,7 +237,7 @@ def same_layouts(name: str, job: Job, steps: int) -> None:
 
 
 def tight_memory(job: Job, steps: int, limit: int, cluster: Any) -> None:
-    """Each of PyTorch's layouts, with and without checkpoints, and in any micro-batches."""
+    """Each of PyTorch's layouts, with three amounts of checkpointing, and in any micro-batches."""
     print(f"tight: {job.batch} samples of {job.seq} tokens in {limit / 2**20:.0f} MiB a rank")
     counts = [n for n in range(1, job.batch + 1) if job.batch % n == 0]
     layouts = {
@@ -243,17 +245,18 @@ def tight_memory(job: Job, steps: int, limit: int, cluster: Any) -> None:
         "tensor parallelism": (pytorch_layouts.tensor_parallel, counts),
         "pipelining": (pytorch_layouts.pipeline, [n for n in counts if n >= RANKS]),
     }
+    checkpoints = {"no layer": 0, "every other layer": 2, "every layer": 1}
     sides: dict[str, Side] = {
-        f"{title}, {n} micro-batches{', checkpoints' * checkpoints}": functools.partial(
-            theirs, job, shard, n, checkpoints
+        f"{title}, micro_batches={n}, {which} checkpointed": functools.partial(
+            theirs, job, shard, n, every
         )
         for title, (shard, own) in layouts.items()
         for n in own
-        for checkpoints in (False, True)
+        for which, every in checkpoints.items()
     }
     model, ids = job.build()
     plan = sw.plan(model, {"input_ids": ids, "labels": ids}, cluster=cluster, memory=limit)
-    print(plan)
+    print(str(plan).partition("\n\n")[0])
     mine, *others = measure([functools.partial(ours, job, lambda *_: plan), *sides.values()], steps)
     for title, result in zip(("the searched plan", *sides), (mine, *others), strict=True):
         print(f"  {title}: {result}{'' if result.peak <= limit else '; too large'}")

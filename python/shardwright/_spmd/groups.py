@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from shardwright._spmd.sections import WorldRank
 
 _ops = torch.ops._c10d_functional
+# Callers give a collective its gradient. Autograd's own rules for them are slow Python.
+_without_autograd = torch._C._AutoDispatchBelowAutograd
 
 
 # Waits for what has been started, and returns its result.
@@ -34,6 +36,12 @@ _last_started: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDicti
 def _is_plain(x: Tensor) -> bool:
     """Not while it is traced."""
     return type(x) in (Tensor, torch.nn.Parameter)
+
+
+def _wait(x: Tensor) -> Tensor:
+    with _without_autograd():
+        result: Tensor = _ops.wait_tensor(x)
+    return result
 
 
 @dataclass
@@ -51,8 +59,9 @@ class Group:
         in_turn = _is_plain(first) and first.is_cpu
         if in_turn and (last := _last_started.get(self.name)) is not None:
             with _disable_current_modes():
-                _ops.wait_tensor(last)
-        result = collective(x, *arguments, self.name)
+                _wait(last)
+        with _without_autograd():
+            result = collective(x, *arguments, self.name)
         if in_turn:
             _last_started[self.name] = result[0] if isinstance(x, list) else result
         return result
@@ -62,18 +71,13 @@ class Group:
             pairs = self._start(collective, torch.view_as_real(x.resolve_conj()), *arguments)
             return lambda: torch.view_as_complex(pairs())
         result = self._launch(collective, x.contiguous(), *arguments)
-        return lambda: _ops.wait_tensor(result)
+        return lambda: _wait(result)
 
     def _start_coalesced(
         self, collective: Callable[..., Any], flats: Sequence[Tensor], *arguments: object
     ) -> PendingList:
         results = self._launch(collective, [x.contiguous() for x in flats], *arguments)
-
-        def wait() -> list[Tensor]:
-            with torch._C._AutoDispatchBelowAutograd():  # Whose part in it is slow Python.
-                return [_ops.wait_tensor(x) for x in results]
-
-        return wait
+        return lambda: [_wait(x) for x in results]
 
     def start_all_gathers(self, flats: Sequence[Tensor]) -> PendingList:
         """In one call, and each into storage of its own. Their types may differ."""
