@@ -148,7 +148,9 @@ class _Call:
         if found is not None and borrowed:
             found = found if factor is not None else self._corrected(tensors, given, found)
         elif found is not None and factor is not None:
-            found = {name: x if x.is_meta else x.mul_(factor) for name, x in found.items()}
+            # Looking at it would stall an accelerator.
+            if not (staged.rank_plan.rank.device.type == "cpu" and factor == 1):
+                found = {name: x if x.is_meta else x.mul_(factor) for name, x in found.items()}
         else:
             del found
             pairs = zip(parameters.items(), nodes, strict=True)
