@@ -69,7 +69,7 @@ bool PassesKeysRound(const Job& job, const Sharding& sharding, const ReshardingG
                      OpId op) {
   const Rule& rule = job.model.rule(op);
   if (!job.cluster.runtime.ring_attention || rule.traits.kernel != Kernel::kAttention ||
-      rule.traits.unfused || MaskOf(rule) == Mask::kDense) {
+      rule.traits.unfused || MaskOf(rule) == Mask::kDense || job.execution().overlap == Overlap{}) {
     return false;
   }
   const std::optional<Part> keys = RingPart(job.model, sharding, reshardings, op, 1);

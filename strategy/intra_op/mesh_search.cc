@@ -23,10 +23,11 @@ absl::Status Rejected(const absl::Status& status) {
 bool MeshSearch::IsExact(const ParallelConfig& config) const {
   const Runtime& runtime = workload_.job().cluster.runtime;
   const Execution& execution = runtime.execution;
+  const bool always_rings = runtime.ring_attention && !runtime.attends_in_blocks;
   // The surrogate knows none of these savings of time or memory.
   const bool saves = execution.overlap != Overlap{} || execution.offload != Offload{} ||
                      execution.recipe != Recipe::kWide || execution.linear_loss ||
-                     runtime.ring_attention || runtime.fsdp2 || SumTraffic(runtime) < 1;
+                     always_rings || runtime.fsdp2 || SumTraffic(runtime) < 1;
   return !saves && config.model->micro_batches == 1 && config.staging.pipeline.ranks == 1 &&
          config.staging.RecomputedBlocks() == 0;
 }
