@@ -87,6 +87,8 @@ class Update {
       cost_.copied_gradient_bytes =
           elements_ * (summed_wide ? job_.cluster.runtime.ReductionBytes() : own_);
       cost_.host_bytes = std::exchange(cost_.state_bytes, 0);
+      // With no master copy, the host needs one of the weights themselves.
+      if (own_ >= precise_ && !weights) cost_.host_bytes += elements_ * own_;
       cost_.host_seconds = std::exchange(cost_.compute_seconds, 0) /
                            device.MemorySeconds(device.host_memory_bytes_per_second);
       cost_.scratch_bytes = 0;

@@ -202,8 +202,11 @@ class PerStepWorkWriter {
     const bool gathered = reshardings_.to_stored[v]->copies() && !own.gradient_with_optimizer;
     const bool widens =
         dtype == DType::kBF16 || (dtype == DType::kF16 && job_.execution().gradient_type);
+    // Plan.apply otherwise has the room for a wide sum, since it keeps no narrow weights.
+    const bool apart =
+        gathered || (RunsAsModule(job_) && (offload.optimizer || offload.parameters));
     per_step.resident[kGradients] *=
-        std::max(widens ? kept / DTypeBytes(dtype) : 1, gathered ? SumWidening(job_, dtype) : 1);
+        std::max(widens ? kept / DTypeBytes(dtype) : 1, apart ? SumWidening(job_, dtype) : 1);
     if ((model_.graph.plain_parameters || RunsAsModule(job_)) &&
         reshardings_.to_stored[v]->copies()) {
       // The module's own parameter and gradient are apart from the copies that the step works on.

@@ -7,6 +7,7 @@
 #include "costmodel/step/block_timer.h"
 #include "costmodel/step/deferred_bytes.h"
 #include "costmodel/step/fused_reads.h"
+#include "costmodel/step/module_storage.h"
 #include "costmodel/step/picked_buffers.h"
 #include "ops_info/work.h"
 
@@ -226,8 +227,9 @@ class Tracer::Player {
   }
 
   bool PerOp() const { return sharding_.staging.recompute[block_] == Recompute::kPerOp; }
-  // Without a compiler, PyTorch keeps all that the policy saves, whether or not it is read again.
-  bool Caches() const { return PerOp() && !job_.execution().compile; }
+  // Without a compiler, PyTorch's checkpoint keeps all that the policy saves, whether or not it is
+  // read again. Plan.apply does not.
+  bool Caches() const { return PerOp() && !job_.execution().compile && !RunsAsModule(job_); }
 
   void PlanRerun(int h, const Hop& hop, const Buffer& from, const Buffer& to) {
     if (picked_.empty() || ValueOf(h).producer == kNone) return;

@@ -7,6 +7,7 @@
 #include "costmodel/step/resharding_graph.h"
 #include "costmodel/step/tracer.h"
 #include "formats/export/exporters.h"
+#include "formats/export/schedule_savers.h"
 #include "formats/proto/plan.h"
 #include "formats/proto/runnable.h"
 #include "formats/proto/version.h"
@@ -191,6 +192,7 @@ absl::StatusOr<v1::Schedule> ToSchedule(const v1::Plan& plan, const Job& job, co
   SW_ASSIGN_OR_RETURN(ReshardingGraph reshardings, ReshardingGraph::Of(micro, sharding, paths));
   KeepLastWeights(job.With(micro), sharding.staging, reshardings);
   v1::Schedule schedule = ScheduleWriter(job.With(micro), sharding, reshardings).Run();
+  AddSavers(job.With(micro), sharding, reshardings, schedule);
   schedule.set_overlap(job.execution().overlap.dp);
   AddPasses(sharding.staging.pipeline, micro.micro_batches, schedule);
   SW_ASSIGN_OR_RETURN(const std::vector<BlockTrace> traces,

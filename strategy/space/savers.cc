@@ -40,12 +40,12 @@ std::vector<Recompute> FreeLevels(const Job& job) {
   std::vector<Recompute> levels = {Recompute::kNone};
   if (!job.model.training) return levels;
   const Runtime& runtime = job.cluster.runtime;
-  const bool ideal = runtime.name == Runtime().name;
+  const bool all = runtime.name == Runtime().name || RunsAsModule(job);
   levels.push_back(Recompute::kSelective);
-  if (ideal || runtime.name == "megatron" || runtime.name == "nemo") {
+  if (all || runtime.name == "megatron" || runtime.name == "nemo") {
     AddModuleSets(job.model, levels);
   }
-  if (ideal || runtime.fsdp2) levels.push_back(Recompute::kPerOp);
+  if (all || runtime.fsdp2) levels.push_back(Recompute::kPerOp);
   levels.push_back(Recompute::kFull);
   return levels;
 }
@@ -56,10 +56,8 @@ Savers FreeSavers(const Job& job, const Choices& fixed) {
   Savers savers{fixed.recompute ? std::vector{fixed.OrDefaults().recompute} : FreeLevels(job)};
   if (fixed.offload || job.execution().FixesOffload()) return savers;
   const Model& model = job.model;
-  const bool applied =
-      RunsAsModule(job) && (model.graph.plain_parameters || model.graph.outputs_like_inputs);
   // A graph that holds its own optimizer step changes its parameters on the device.
-  const bool state = !applied && !model.graph.holds_backward;
+  const bool state = !model.graph.holds_backward;
   savers.offload = {model.training, model.training && state, state};
   return savers;
 }

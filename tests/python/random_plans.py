@@ -10,6 +10,8 @@ from pathlib import Path
 
 import shardwright as sw
 
+MODULES = ["core_attn", "layernorm", "mlp", "moe", "moe_act"]
+
 
 def states(layout):
     return [text[0] for text in re.findall(r"S\([^)]*\)|[IRP]", layout)]
@@ -29,6 +31,23 @@ def list_strategies(graph, mesh, names, *more):
         }
 
 
+def draw_staging(draw, plan):
+    """Changes the cuts, recomputation, overlap, offload and buckets in a plan's fields."""
+    blocks, stages = plan["blocks"], len(plan.get("pipeline", {"stages": [0]})["stages"])
+    cuts = draw.sample(range(1, len(blocks)), stages - 1)
+    for index, block in enumerate(blocks):
+        block["stage"] = sum(cut <= index for cut in cuts)
+        level = draw.choice(["none", "selective", "full", "per_op", "modules"])
+        block["recompute"] = f"RECOMPUTE_{level.upper()}"
+        block["recomputed_modules"] = draw.sample(MODULES, 3) if level == "modules" else []
+        block["offloaded_activations"] = draw.choice([0, 0.4, 1]) if block["layer"] else 0
+        block["offloaded_optimizer"] = draw.random() < 0.4
+        block["offloaded_parameters"] = draw.random() < 0.3
+    plan["options"]["no_overlap"] = draw.random() < 0.3
+    plan["bucket_bytes"] = draw.choice([0, 1 << 10, 1 << 14, 1 << 30])
+    plan["prefetch"] = draw.randrange(4)
+
+
 class RandomPlans:
     def __init__(self, graph, mesh, part=None, **fixed):
         """With several `micro_batches`, `part` is the graph at the size of one."""
@@ -42,18 +61,6 @@ class RandomPlans:
     def _plain(self, draw, shape, others):
         choices = [f"S({dim})" for dim, size in enumerate(shape) if int(size) > 1] + others
         return ",".join(draw.choice(choices) for _ in self.mesh)
-
-    def _stage(self, draw, plan):
-        blocks, stages = plan["blocks"], len(plan.get("pipeline", {"stages": [0]})["stages"])
-        cuts = draw.sample(range(1, len(blocks)), stages - 1)
-        for index, block in enumerate(blocks):
-            block["stage"] = sum(cut <= index for cut in cuts)
-            block["recompute"] = draw.choice(["none", "selective", "full"])
-        plan["options"]["no_overlap"] = draw.random() < 0.3
-        for block in (each for each in blocks if each["layer"]):
-            block["offloaded_activations"] = draw.choice([0, 0.4, 1])
-        plan["bucket_bytes"] = draw.choice([0, 1 << 10, 1 << 14, 1 << 30])
-        plan["prefetch"] = draw.randrange(4)
 
     def draw(self, seed, staging=False):
         """With `staging`, the cuts, recomputation, overlap, offload and buckets are drawn too."""
@@ -90,5 +97,5 @@ class RandomPlans:
                 held["layout"] = each["layout"] if draw.random() < 0.5 else held["layout"]
                 offered[each["tensor"]] = "".join(states(held["layout"]))
         if staging:
-            self._stage(draw, plan)
+            draw_staging(draw, plan)
         return sw.evaluate(self.graph, cluster=self.cluster, plan=sw.Plan.from_dict(plan))

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from models import Net, Stack, stack_inputs
-from ranks import on_ranks, whole_gradients
+from ranks import Collectives, on_ranks, planned_collectives, whole_gradients
 
 import shardwright as sw
 
@@ -26,6 +26,26 @@ def test_gradients_of_many_micro_batches_add_up_in_fp32(zero, master_weights):
     found = on_ranks(2, on_rank)[0]
     model(x).backward()
     assert error(found, whole_gradients(model)) < 0.01
+
+
+def test_gradients_are_summed_and_reduced_in_the_type_that_is_stated():
+    model, x = Net(lambda net, x: net.linear(x).float().mean()), torch.rand(200, 6) + 1
+    graph = sw.capture(model, x, dtype="bf16")
+    cases = [(f"zero={zero},overlap=none", "fp32") for zero in (0, 3)]
+    cases += [("zero=1,micro=1", "fp32"), ("zero=1,micro=1", "bf16")]
+    plans = [sw.evaluate(graph, cluster="2xH100", layout=a, grad_dtype=b) for a, b in cases]
+
+    def run(plan):
+        own = plan.apply(copy.deepcopy(model))
+        with Collectives() as seen:
+            sw.step(own, x)
+        return seen.counts, whole_gradients(own)
+
+    found = on_ranks(2, lambda: list(map(run, plans)))[0]
+    model(x).backward()
+    for plan, (_, dtype), (counts, gradients) in zip(plans, cases, found, strict=True):
+        assert counts == planned_collectives(plan)
+        assert (error(gradients, whole_gradients(model)) < 0.005) == (dtype == "fp32")
 
 
 @pytest.mark.parametrize("layout", ["zero=1,micro=1", "pp=2,micro=2"])

@@ -31,12 +31,8 @@ def graph():
     ("layout", "options", "setting"),
     [
         ("dp=2", {"dtype": "mxfp8"}, "--dtype mxfp8"),
-        ("dp=2", {"grad_dtype": "fp32"}, "--grad-dtype fp32"),
-        ("micro=1", {"grad_dtype": "bf16"}, "--grad-dtype bf16"),
         ("tp=2,overlap=tp+dp", {}, "overlap=tp+dp"),
-        *((each, {}, each) for each in ("offload=optimizer", "recompute=per-op", "recompute=mlp")),
         ("cuda_graphs=1", {}, "cuda_graphs=1"),
-        ("offload=activations+parameters", {}, "offload=activations+parameters"),
     ],
 )
 def test_what_cannot_run_is_announced_and_refused(write, layout, options, setting):
@@ -58,9 +54,7 @@ def test_what_cannot_run_is_announced_and_refused(write, layout, options, settin
     ("layout", "options"),
     [
         ("dp=2", {"dtype": "nvfp4"}),
-        ("dp=2,runtime=nemo", {"grad_dtype": "fp32"}),
-        ("offload=optimizer", {"memory": "1MiB"}),
-        ("recompute=layernorm", {}),
+        ("tp=2,runtime=nemo,overlap=tp+dp", {}),
     ],
 )
 def test_a_configs_plan_keeps_its_settings_on_the_way_to_a_module(write, layout, options):
@@ -70,11 +64,13 @@ def test_a_configs_plan_keeps_its_settings_on_the_way_to_a_module(write, layout,
 
 
 def test_a_configs_plan_keeps_its_schedule_and_offload_on_the_way_to_a_module(write):
-    layout = "pp=2,micro=1,schedule=zbv,offload=activations"
+    layout = "pp=2,micro=1,schedule=zbv,offload=activations+optimizer,recompute=layernorm"
     plan = sw.evaluate(write(CONFIG | {"model_type": "llama"}), layout=layout, **JOB)
     carried = plan.for_module(llama())
     assert carried.to_dict()["pipeline"]["schedule"] == "SCHEDULE_ZBV"
     assert carried.host_memory_bytes > 0
+    for setting in ('"offloaded_optimizer": true', "REPLAY_DROPPING_RESULTS"):
+        assert setting in carried.export("schedule")
 
 
 @pytest.mark.parametrize(("cluster", "devices"), [("3xH100", "2"), ("2xH100+1xA100-80GB", "1+1")])
@@ -105,7 +101,7 @@ def test_apply_refuses_before_it_changes_the_model():
         model, inputs, cluster="1xH100", fix={"cuda_graphs": True, "offload": ["optimizer"]}
     )
     assert plan.host_memory_bytes > 0
-    with pytest.raises(sw.BadInputError, match="run offload=optimizer, cuda_graphs=1"):
+    with pytest.raises(sw.BadInputError, match="run cuda_graphs=1"):
         plan.apply(model)
     assert {type(each) for each in model.parameters()} == {torch.nn.Parameter}
 

@@ -29,7 +29,7 @@ def test_a_job_that_fits_only_with_offload_gets_a_plan_that_replays(cli, job, tm
     moved = [block["offloaded_optimizer"] for block in plan["blocks"] if block["layer"]]
     assert any(moved)
     assert not all(moved)
-    assert any("Plan.apply cannot run the offload" in each for each in plan["warnings"])
+    assert "Plan.apply" not in str(plan["warnings"])
     again = cli.json("evaluate", job, "--cluster 1xH100 --plan", saved)
     assert (again["cost"], again["blocks"]) == (plan["cost"], plan["blocks"])
     for verb, more in (

@@ -280,9 +280,8 @@ TEST(Savers, AreThoseThatTheRuntimeHas) {
   EXPECT_EQ(under("runtime=shardwright").offload, (Offload{true, true, true}));
   EXPECT_EQ(under("offload=none").offload, Offload{});
   model.graph.plain_parameters = true;
-  EXPECT_EQ(under("runtime=shardwright").levels,
-            (std::vector{Recompute::kNone, kSelective, kFull}));
-  EXPECT_EQ(under("runtime=shardwright").offload, Offload{.activations = true});
+  EXPECT_EQ(under("runtime=shardwright").levels, under("runtime=ideal").levels);
+  EXPECT_EQ(under("runtime=shardwright").offload, (Offload{true, true, true}));
 }
 
 TEST(TuneTransfers, KeepsOnlyWhatIsFasterAndFitsAndIsFree) {

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from shardwright._runtime import offload
 from shardwright._spmd.async_resharding import AsyncResharding, ReshardingPath, cast
+from shardwright._spmd.hosted import Hosted
 from shardwright._spmd.resharding import Step
 
 if TYPE_CHECKING:
@@ -24,6 +26,10 @@ def _add(total: Tensor | None, part: Tensor) -> Tensor:
     return part.to(wide) if total is None else total.to(wide).add_(part)
 
 
+def _take(pending: Callable[[], AsyncResharding], index: int) -> Tensor:
+    return pending().take(index)
+
+
 class WorkingCopy:
     def __init__(
         self,
@@ -33,16 +39,22 @@ class WorkingCopy:
         *,
         on_gradient: Callable[[Tensor], None] | None,
         sums: bool,
+        gradient_dtype: torch.dtype | None,
     ) -> None:
         """`steps` lead from the optimizer's `shard` to the weights, whose type is `dtype`. It is
         trained if it has `on_gradient`. It `sums` the gradients of several micro-batches here."""
         self.is_last = False  # The coming backward pass is the last that it has a part in.
-        self.shard, self._on_gradient, self._sums = shard.detach(), on_gradient, sums
-        path = ReshardingPath.of(steps, shard.dtype, dtype)
+        self.shard, self._on_gradient = shard.detach(), on_gradient
+        self._widens = gradient_dtype != dtype
+        self._sums, self._reduced = sums and self._widens, gradient_dtype or dtype
+        path = ReshardingPath.of(steps, shard.dtype, dtype, gradient_dtype)
         copies = any(step.copies for step in steps)
         self.out, self.back = path.forward if copies else [], list(path.backward) if steps else []
         if steps and not copies:  # The master weights are worked on, but travel in `dtype`.
-            self.back.insert(0, functools.partial(cast, dtype=dtype))
+            self.back.insert(0, functools.partial(cast, dtype=self._reduced))
+        self.is_offloaded = copies and isinstance(shard, Hosted)
+        if self.is_offloaded:  # The fetch is no collective, which would put this out of step.
+            self.out = [lambda x: offload.fetch(x), *self.out, offload.to_host]
         self.communicates = path.collectives > 0
         # Each waits for what is on its way.
         self.coming: Callable[[], Tensor] | None = None
@@ -80,14 +92,16 @@ class WorkingCopy:
         leaf = self._leaf
         if leaf is None:
             return None
-        found = leaf.grad if self._sum is None else self._sum.to(leaf.dtype)
+        found = leaf.grad if self._sum is None else self._sum.to(self._reduced)
         self._sum = leaf.grad = None
         return found
 
     def receive(self) -> None:
         if self.leaving is not None:
             part, self.leaving = self.leaving(), None
-            self._total = part if self._total is None else _add(self._total, part)
+            if self._total is not None:
+                part = _add(self._total, part) if self._widens else self._total.add_(part)
+            self._total = part
 
     def finish(self, needed: bool) -> Tensor | None:
         """The gradient of the shard, if it is `needed`."""
@@ -149,6 +163,7 @@ class WorkingCopies:
                 value.dtype,
                 on_gradient=functools.partial(on_gradient, name) if trained else None,
                 sums=rank_plan.batching.count > 1 and not each_time,
+                gradient_dtype=rank_plan.gradient_dtype(value),
             )
             tied = rank_plan.pipelined and len(rank_plan.readers[name]) > 1
             bucket = rank_plan.bucket_of(first_blocks.get(name, 0))
@@ -160,9 +175,12 @@ class WorkingCopies:
                 self._return_of[name] = own
         self._returns = list(returns.values())[::-1]
         for members in gathers.values():
-            pending = AsyncResharding([x.shard for x in members], [x.out for x in members])
+            paths = [x.shard for x in members], [x.out for x in members]
+            pending = functools.cache(functools.partial(AsyncResharding, *paths))
             for i, working in enumerate(members):
-                working.coming = functools.partial(pending.take, i)
+                working.coming = functools.partial(_take, pending, i)
+            if not any(x.is_offloaded for x in members):  # The device has no room for all of those.
+                pending()
 
     def _arrived(self, name: str) -> None:
         working, own = self.by_name[name], self._return_of[name]

@@ -9,7 +9,16 @@ from torch import nn
 from shardwright._capture import state
 from shardwright._capture.capture import Captured
 from shardwright._plan import Plan
-from shardwright._runtime import carrying, feeding, matching, sections, sharding, world
+from shardwright._runtime import (
+    carrying,
+    feeding,
+    matching,
+    optimizer_state,
+    sections,
+    sharding,
+    working_weights,
+    world,
+)
 from shardwright._runtime.forward import ShardedForward
 from shardwright._runtime.initialization import Unset
 from shardwright._runtime.variant_factory import VariantFactory
@@ -82,7 +91,9 @@ def apply_checked(
         own = sections.schedules_of(schedule)[rank.world.section]
     texts, mesh = {each["name"]: each["layout"] for each in own["values"]}, storing.mesh
     layouts = {x.name: Layout.parse(texts[x.name], x.shape, mesh) for x in captured.parameters}
-    sharding.shard(source, layouts, dtypes, computed, holders, storing)
+    offloads = working_weights.planned(captured.parameters, own)
+    sharding.shard(source, layouts, dtypes, computed, holders, offloads, storing)
+    optimizer_state.manage(model, own.get("moment_dtype") == "bf16")
     methods.install(model)
     accelerator.teach_accelerate()
     if inference:

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from shardwright._capture.ir import Value
-from shardwright._runtime import parameters, regather
+from shardwright._runtime import offload, parameters, regather
 from shardwright._runtime.op_context import Writer
 from shardwright._runtime.operand_resharding import Copy, Fields, RankPlan, Reader
 from shardwright._spmd.async_resharding import AsyncGradients, AsyncResharding, ReshardingPath
@@ -21,6 +22,7 @@ from shardwright._spmd.layout import Layout
 from shardwright._spmd.resharding import Collective, Move, Step
 
 Paths = Sequence[Sequence[Move]]
+_FETCH = ReshardingPath([offload.fetch], [])
 
 
 def _start(tensors: Sequence[Any], *, paths: Paths) -> AsyncResharding:
@@ -54,6 +56,12 @@ def _remat_of(bucket: regather.Bucket | None, x: Any, *, moves: Sequence[Move]) 
     return bucket.add(source, moves) if bucket else regather.Remat(source, moves)
 
 
+def _remat_on_host(x: Tensor) -> regather.Remat:
+    return regather.Remat(
+        offload.to_host(x.detach()) if torch.is_grad_enabled() else x, [offload.fetch]
+    )
+
+
 def _advance(pending: Sequence[AsyncResharding]) -> None:
     for each in pending:
         each.advance()
@@ -69,7 +77,8 @@ def _named(verb: str, function: Any, paths: Paths) -> Any:
 
 @dataclass(eq=False)
 class _Leg:
-    """A part of a parameter's way: what it takes once a step, or its first in each pass."""
+    """A part of a parameter's way: what it takes once a step, or its first in each pass. If it is
+    offloaded, a fetch with no routes comes before those."""
 
     value: Value
     routes: list[Fields]
@@ -82,6 +91,7 @@ class _Leg:
     last_saver: int  # A bucket.
     is_last: bool = True
     copy: Copy | None = None
+    refetched: int | None = None  # The bucket with which the host gives its result again, if any.
 
 
 @dataclass(eq=False)
@@ -120,7 +130,12 @@ class Buckets:
         self.prefetch = schedule["prefetch"] if self._overlap else 0
         self._transfers: dict[Any, _Transfer] = {}
         self._regathers: dict[int, fx.Node] = {}
-        if self._overlap or self._joins:
+        # Else a parameter is resharded as it is read, like any other value.
+        self._reshards = self._overlap or self._joins or bool(schedule.get("gradient_dtype"))
+        self._last = len(reads) - 1
+        # By bucket: remats that fetch from the host, and start as its offloaded activations do.
+        self.fetches: dict[int, list[fx.Node]] = collections.defaultdict(list)
+        if self._reshards or rank_plan.offloads:
             self._plan(reads)
         self._ordered = sorted(self._transfers.values(), key=lambda own: own.bucket)
         legs = [leg for own in self._ordered for leg in own.legs]
@@ -157,18 +172,31 @@ class Buckets:
         before = None
         routes: list[Fields] = []
         steps: list[Step] = []
-        for route in filter(None, (stored, planned.get("to_held", first["route"]))):
+        each_pass, offloaded = (
+            planned.get("to_held", first["route"]),
+            self._rank_plan.fetches(value),
+        )
+        saved = any(read["saved"] for _, read in readers)
+        if offloaded:
+            leg = _Leg(value, [], _FETCH, layout, True, False, gradient, None, last_saver)
+            before = self._plan_fetch(leg, bucket, stored, each_pass, saved), leg
+        for route in filter(None, (stored, each_pass) if self._reshards or offloaded else ()):
             more, layout = self._rank_plan.steps(value, layout, route)
             routes, steps = [*routes, route], [*steps, *more]
-            path = ReshardingPath.of(steps, dtype, value.dtype)
+            path = ReshardingPath.of(
+                steps, dtype, value.dtype, self._rank_plan.gradient_dtype(value)
+            )
             if not path.collectives:
                 continue
             copies, casts = any(step.copies for step in steps), dtype != value.dtype
             leg = _Leg(value, routes, path, layout, copies, casts, gradient, before, last_saver)
             once = route is stored
             key = (bucket, once, None if self._joins else leg)
-            due = 0 if once and self._overlap else max(bucket - self.prefetch, 0)
+            due = 0 if once and self._overlap and not offloaded else max(bucket - self.prefetch, 0)
             transfer = self._transfers.setdefault(key, _Transfer(bucket, due))
+            transfer.due = max(transfer.due, due)
+            if once and copies and offloaded and saved:
+                leg.refetched = last_saver
             transfer.legs.append(leg)
             if gradient:
                 waits = once and not planned["gradient_with_optimizer"]
@@ -177,6 +205,23 @@ class Buckets:
             if before:
                 before[1].is_last = False
             before, steps, dtype = (transfer, leg), [], value.dtype
+
+    def _plan_fetch(
+        self, leg: _Leg, bucket: int, once: Fields | None, each_pass: Fields, saved: bool
+    ) -> _Transfer:
+        """It is a bucket ahead of any gather that follows."""
+        steps, layout = self._rank_plan.steps(leg.value, leg.layout, once)
+        stays = any(step.copies for step in steps)
+        gathers = any(x.copies for x in self._rank_plan.steps(leg.value, layout, each_pass)[0])
+        early = int((stays or gathers) and self._overlap)
+        if saved and not stays and (each_pass["regather"] or not gathers):
+            leg.refetched = min(leg.last_saver + early, self._last)
+        due = max(bucket - self._rank_plan.schedule["prefetch"] - early, 0)
+        transfer = self._transfers.setdefault((bucket, "fetch", early), _Transfer(bucket, due))
+        transfer.legs.append(leg)
+        if leg.gradient:
+            transfer.returns.setdefault(bucket, _Return(bucket)).legs.append(leg)
+        return transfer
 
     def _source(self, leg: _Leg) -> fx.Node:
         if leg.before is None:
@@ -218,6 +263,14 @@ class Buckets:
 
     def _copy(self, leg: _Leg, node: fx.Node) -> Copy:
         earlier = leg.before[1].copy if leg.before else None
+        if leg.refetched is not None or not leg.routes:
+            if leg.routes:
+                remat = self._writer.call(_remat_on_host, node)
+            else:
+                remat = self._writer.call(_remat_of, None, self._source(leg), moves=_FETCH.forward)
+            if leg.refetched is not None:
+                self.fetches[leg.refetched].append(remat)
+            return Copy(node, leg.layout, remat)
         if not (leg.routes[-1]["regather"] if leg.copies else leg.casts):
             return Copy(node, leg.layout, earlier.remat if earlier and not leg.copies else None)
         bucket = None

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from shardwright._capture.ir import Value
 from shardwright._runtime import late
 from shardwright._runtime.kernels.compiled import is_traceable
+from shardwright._runtime.replay_writer import is_replayed
 
 if TYPE_CHECKING:
     from shardwright._runtime.operand_resharding import RankPlan
@@ -38,7 +39,7 @@ def units(rank_plan: "RankPlan", given: Sequence[list["Numbered"]]) -> list[list
     made: set[str] = set()
     for unit in given:
         planned = unit[0][1]
-        is_plain = "rerun" not in planned
+        is_plain = "rerun" not in planned and not is_replayed(planned)
         routes = [
             route
             for read in planned["inputs"]
@@ -63,6 +64,8 @@ def results_of(rank_plan: "RankPlan", unit: Sequence["Numbered"]) -> list[Value]
 
 
 def _computes(node: fx.Node) -> bool:
+    if node.meta.get("replayed"):  # Compiled code need not save the same tensors each time.
+        return False
     if isinstance(node.target, torch._ops.OpOverload):
         return node.target.namespace == "aten"
     return isinstance(node.target, functools.partial) and is_traceable(node.target)

@@ -135,14 +135,20 @@ def choose_kernels(
     chunked = {value["name"] for value in schedule["values"] if value.get("chunked")}
     paths: dict[str, list[dict[str, Any]]] = {}  # From a head to each value that is chunked.
     casts: _Casts = weakref.WeakKeyDictionary()
+    remade: set[str] = set()  # By a replay, so that no narrow copy of them need be kept.
     for planned in operators:
         op = ops[planned["name"]]
         if planned.get("recipe"):
+            first, *rest = planned["inputs"]
+            if first["value"] in remade:
+                planned["inputs"] = [{**first, "saved_narrow": False}, *rest]
             op = dataclasses.replace(op, kernel=_narrowed(op, planned, casts))
         if isinstance(op.kernel, CrossEntropy) and schedule.get("loss_keeps_scores"):
             loss = dataclasses.replace(op.kernel.loss, keeps_scores=True)
             op = dataclasses.replace(op, kernel=dataclasses.replace(op.kernel, loss=loss))
         ops[op.name] = functools.reduce(fused, [ops[name] for name in planned["fused"]], op)
+        if planned.get("replay") == "REPLAY_DROPPING_RESULTS":
+            remade |= {x.name for x in ops[op.name].outputs}
         path = paths.pop(planned["inputs"][0]["value"], []) if planned["inputs"] else []
         if op.outputs[0].name in chunked:
             paths[op.outputs[0].name] = [*path, planned]

@@ -1,5 +1,7 @@
 """Keeps what a block saves in the host's memory, from its forward pass until its backward pass.
 
+Offloaded weights are fetched in the same way.
+
 A block's tensors leave while the next block runs, and return during that block's backward pass. The
 copies have a stream of their own. Device memory is only ever allocated on the computing stream, and
 freed once that has waited for the copy. A CPU's streams do nothing, but it copies all the same.
@@ -12,6 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from shardwright._spmd.groups import Pending
+from shardwright._spmd.hosted import Hosted
+from shardwright._spmd.resharding import Collective
 
 
 @functools.cache
@@ -36,6 +42,33 @@ def host_buffer(like: Tensor) -> Tensor:
     if like.is_cpu or like.is_meta:
         return torch.empty_like(like)
     return torch.empty_like(like, device="cpu", pin_memory=True)
+
+
+class _Arrival:
+    def __init__(self, weights: Hosted) -> None:
+        self._copied: Any = None
+        self._here = torch.empty(weights.shape, dtype=weights.dtype, device=weights.device)
+        self._copied = _start_copy(weights.stored, self._here, weights.device)
+
+    def wait(self) -> Tensor:
+        if self._copied is not None:
+            self._copied.wait()
+            self._copied = None
+        return self._here
+
+    __del__ = wait
+
+
+@Collective
+def fetch(weights: Tensor) -> Pending:
+    """A move that brings offloaded weights to the device."""
+    return _Arrival(weights).wait if isinstance(weights, Hosted) else lambda: weights
+
+
+def to_host(weights: Tensor) -> Tensor:
+    """Its inverse. A fetch waits for all that the device was given before it, so for this too."""
+    stored = host_buffer(weights).copy_(weights, non_blocking=True)
+    return Hosted(stored, weights.dtype, weights.device, on_host=True)
 
 
 class _Storage:

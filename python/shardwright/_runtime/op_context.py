@@ -89,6 +89,7 @@ class Site:
     output_dtypes: Sequence[torch.dtype]
     # The dimension of the first input that micro-batches divide, and how many there are.
     batch: tuple[int, int] | None = None
+    remakes_activation: bool = False  # The experts' activation function is to run again.
 
     def call(self, function: Callable[..., Any], *args: Any, **fixed: Any) -> fx.Node:
         return self.writer.call(function, *args, **fixed)

@@ -14,12 +14,13 @@ from torch.utils import _pytree as pytree
 
 from shardwright._capture.capture import Captured
 from shardwright._capture.constants import Constants
-from shardwright._capture.ir import Value
+from shardwright._capture.ir import DTYPES, Value
 from shardwright._runtime import deferral, fusion, micro_batches, parameters, regather
 from shardwright._runtime.batch_rows import BatchRows
 from shardwright._runtime.op_context import Kernel, Site, Writer
 from shardwright._spmd import async_resharding
 from shardwright._spmd.groups import Rank
+from shardwright._spmd.hosted import Offload
 from shardwright._spmd.layout import Layout, Shape
 from shardwright._spmd.resharding import Move, Step
 
@@ -36,7 +37,10 @@ class RankPlan:
         schedule: Fields,
         rank: Rank,
         stored_dtypes: Mapping[str, torch.dtype],
+        offloads: Mapping[str, Offload] | None = None,
     ) -> None:
+        """`offloads` are as the parameters have them, whatever this schedule says."""
+        self.offloads = offloads or {}
         starts = range(len(schedule["offloaded_shares"]))  # For a binary without buckets.
         schedule = {"joins": False, "prefetch": 1, "bucket_starts": starts, **schedule}
         self.ops, schedule = fusion.choose_kernels(captured.ops, schedule, rank)
@@ -106,7 +110,17 @@ class RankPlan:
         return bisect.bisect_right(self.schedule["bucket_starts"], block) - 1
 
     def stored_dtype(self, value: Value) -> torch.dtype:
+        if value.name in self.offloads:
+            return self.offloads[value.name].dtype
         return self._stored_dtypes.get(value.name, value.dtype)
+
+    def gradient_dtype(self, value: Value) -> torch.dtype | None:
+        """That of a 16-bit parameter's sums and reductions, if the plan states one."""
+        stated = self.schedule.get("gradient_dtype", "")
+        return DTYPES.get(stated) if value.dtype.itemsize == 2 else None
+
+    def fetches(self, value: Value) -> bool:
+        return value.name in self.offloads and self.offloads[value.name].weights
 
     def steps(
         self, value: Value, layout: Layout, route: Fields | None
@@ -151,6 +165,7 @@ class Reader:
         self._rank_plan, self._writer = rank_plan, writer
         self.nodes: dict[Value, fx.Node] = {}
         self.held: dict[Value, Copy] = {}
+        self.remats: dict[Value, fx.Node] = {}  # Of the results that a replay makes again.
         # Parameters that buckets have brought, each for one block, and the routes that they took.
         self.brought: dict[Value, list[tuple[Copy, list[Fields]]]] = collections.defaultdict(list)
         self.numbers = itertools.count()
@@ -207,7 +222,7 @@ class Reader:
 
     def _take(self, value: Value) -> Copy:
         layout, dtype, _ = self.start_of(value)
-        copy = Copy(self.source(value), layout)
+        copy = Copy(self.source(value), layout, self.remats.get(value))
         batching = self._rank_plan.batching
         if value.op is None and (planned := batching.where(value)):
             if value.role == "constant" and batching.parts > batching.count:

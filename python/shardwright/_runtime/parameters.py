@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright._runtime.accumulation import WorkingCopy
 from shardwright._spmd import dtensors
+from shardwright._spmd.hosted import Hosted
 
 # Gives a gradient that has come by another way than autograd's.
 Incoming = Callable[[], Tensor | None]
@@ -29,12 +30,18 @@ class _GradientBuffer:
     loop accumulates gradients."""
 
     def __init__(self, shard: Tensor) -> None:
-        self.tensor: Tensor | None = torch.empty_like(shard)
+        self.tensor: Tensor | None
+        self.tensor = torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)
 
 
 _buffers: weakref.WeakValueDictionary[int, _GradientBuffer] = (
     weakref.WeakValueDictionary()
 )  # By parameter.
+
+
+def _has_no_gradient(parameter: Tensor) -> bool:
+    """An offloaded parameter's working weights are no leaf."""
+    return not parameter.is_leaf or parameter.grad is None
 
 
 class _Shard(torch.autograd.Function):
@@ -46,7 +53,7 @@ class _Shard(torch.autograd.Function):
         ctx.parameter, ctx.number, ctx.buffer, ctx.incoming = parameter, number, None, incoming
         ctx.set_materialize_grads(incoming is None)
         shard = detached(parameter)
-        if type(shard) is Tensor and parameter.grad is None:
+        if type(shard) in (Tensor, Hosted) and _has_no_gradient(parameter):
             ctx.buffer = _buffers.get(id(parameter))
             if ctx.buffer is None or ctx.buffer.tensor is None:
                 ctx.buffer = _buffers[id(parameter)] = _GradientBuffer(shard)
@@ -61,7 +68,7 @@ class _Shard(torch.autograd.Function):
         # Two parameters can get one tensor as their gradient. Unless it is only added, copy it.
         if ctx.buffer is not None and ctx.buffer.tensor is not None:
             gradient, ctx.buffer.tensor = ctx.buffer.tensor.copy_(gradient), None
-        elif type(gradient) is not Tensor or like.grad is None:
+        elif type(gradient) is not Tensor or _has_no_gradient(like):
             gradient = _own_copy(gradient, ctx.number)
         if type(gradient) is Tensor:
             return dtensors.with_local(like, gradient), None, None
@@ -102,5 +109,5 @@ def detached(x: Tensor | WorkingCopy) -> Tensor:
     if isinstance(x, WorkingCopy):
         return x.leaf().detach()
     if isinstance(x, DTensor):  # to_local() is slow, but a compiler must see it.
-        x = x._local_tensor if type(x._local_tensor) is Tensor else x.to_local()
+        x = x._local_tensor if type(x._local_tensor) in (Tensor, Hosted) else x.to_local()
     return x.detach()

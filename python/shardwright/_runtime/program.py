@@ -1,5 +1,6 @@
 """Generates the code of one rank from a captured graph and its schedule."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from shardwright._runtime import compiling, deferral, offload, recompute, regath
 from shardwright._runtime.buckets import Buckets
 from shardwright._runtime.op_context import Site, Writer
 from shardwright._runtime.operand_resharding import Copy, Fields, RankPlan, Reader
+from shardwright._runtime.replay_writer import ReplayWriter, is_replayed
 from shardwright._spmd.layout import Layout
 
 Numbered = tuple[int, Fields]  # An operator of the schedule.
@@ -52,6 +54,10 @@ def _begin(
     hooks.begin(copies, block)
 
 
+def _offload_source(remat: regather.Remat, block: offload.Block) -> None:
+    remat.offload_source(block)
+
+
 def _end(hooks: regather.SavedTensorHooks, results: Any, *work: Any) -> list[Tensor]:
     return hooks.end(results, *work)
 
@@ -62,11 +68,13 @@ class _Graph:
         self.reader = Reader(rank_plan, writer)
         self.arrivals: set[str] = set()
         self._offload: fx.Node | None = None  # Of the block that is being written, if it has any.
+        self._replay: tuple[ReplayWriter, _Graph] | None = None  # The same, with its inside.
+        self._replays = False  # Only a stage's own blocks do.
 
-    def finish(self, results: Any) -> fx.GraphModule:
+    def finish(self, results: Any, compiles: bool = True) -> fx.GraphModule:
         if self._rank_plan.splits:
             deferral.defer_products(self.writer.graph)
-        if self._rank_plan.schedule.get("compile"):
+        if compiles and self._rank_plan.schedule.get("compile"):
             self._reruns += compiling.compile_regions(self.writer.graph)
         return self.writer.finish(results)
 
@@ -79,7 +87,7 @@ class _Graph:
             self.writer.call(offload.Block.keep, self._offload, copy.node)
         else:
             for remat in [copy.remat] if copy.remat else copy.remade:
-                self.writer.call(regather.Remat.offload_source, remat, self._offload)
+                self.writer.call(_offload_source, remat, self._offload)
         return copy
 
     def site(self, number: int, planned: Fields) -> Site:
@@ -95,6 +103,7 @@ class _Graph:
             [value.dtype for value in op.inputs],
             [value.dtype for value in op.outputs],
             (where.dim, rank_plan.batching.parts) if where else None,
+            planned.get("replay") == "REPLAY_ACTIVATION",
         )
 
     def _noting(
@@ -103,13 +112,16 @@ class _Graph:
         results: Sequence[Value],
         run: Callable[[], fx.Node | list[fx.Node]],
         later: tuple[Sequence[fx.Node], Sequence[fx.Node]],
+        replayed: bool = False,
     ) -> None:
         """`run` gives a list, or the node of one. `later` is as for SavedTensorHooks.end."""
         writer = self.writer
         dropped = [(copy.node, copy.remat) for copy in saved if copy.remat]
         needed = [r for copy in saved for r in copy.remade] + [remat for _, remat in dropped]
+        if self._replay and (needed or replayed):
+            needed.insert(0, self._replay[0].node)
         if needed or self._offload:
-            writer.call(_begin, writer.hooks, dropped, self._offload)
+            writer.call(_begin, writer.hooks, dropped, None if replayed else self._offload)
         made = run()
         if needed or self._offload or any(later):
             made = writer.call(_end, writer.hooks, made, needed, *map(list, later))
@@ -129,14 +141,16 @@ class _Graph:
             copy = self._read(read) if node is None else None
             nodes.append(copy.node if copy else node)
             saved += [copy] if copy and read["saved"] else []
-
+        replays = self._replays and is_replayed(numbered[1])
+        replay = self._join_replay(numbered, saved) if replays else None
         nodes = totals.operands(self._rank_plan, self, numbered[1], nodes)
 
         def run() -> fx.Node | list[fx.Node]:
-            result = self._rank_plan.run_kernel(op.kernel, self.site(*numbered), nodes)
+            with replay.dropping(numbered[1]) if replay else contextlib.nullcontext():
+                result = self._rank_plan.run_kernel(op.kernel, self.site(*numbered), nodes)
             return [result] if len(op.outputs) == 1 else result
 
-        self._noting(saved, op.outputs, run, later)
+        self._noting(saved, op.outputs, run, later, replays)
         totals.substitute(self._rank_plan, self, numbered[1])
         return saved
 
@@ -164,6 +178,23 @@ class _Graph:
 
         self._noting(saved, results, run, later)
         return saved
+
+    def _join_replay(self, numbered: Numbered, copies: Sequence[Copy]) -> ReplayWriter:
+        writer = self.writer
+        if self._replay is None:
+            own = Writer(writer.rank, writer.dropout, like=writer)
+            graph = _Graph(self._rank_plan, own, self._reruns)
+            ends = (writer, self.reader), (own, graph.reader)
+            self._replay = ReplayWriter(self._rank_plan, *ends), graph
+        replay, inside = self._replay
+        replay.add(numbered[1], copies, self._offload, lambda x: inside.operator(numbered, x))
+        return replay
+
+    def _finish_replay(self) -> None:
+        if self._replay:
+            (replay, inside), self._replay = self._replay, None
+            self._reruns.append(inside.finish(None, compiles=False))
+            replay.finish(self._reruns[-1])
 
     def rerun(
         self, unit: Sequence[Numbered], later: tuple[Sequence[fx.Node], Sequence[fx.Node]]
@@ -200,6 +231,7 @@ class _Graph:
         return copies
 
     def run_blocks(self, blocks: Sequence[_Block]) -> None:
+        self._replays = True
         rank_plan, reader = self._rank_plan, self.reader
         by_bucket = itertools.groupby(blocks, lambda block: rank_plan.bucket_of(block.number))
         grouped = [list(own) for _, own in by_bucket]
@@ -216,6 +248,7 @@ class _Graph:
 
         for b, bucket in enumerate(grouped):
             buckets.enter(b)
+            offloads[b] += buckets.fetches[b]
             left = count = sum(len(block.units) for block in bucket)
             for block in bucket:
                 if rank_plan.pipelined:
@@ -234,6 +267,7 @@ class _Graph:
                     else:
                         saved = self.operator(unit[0], later=later)
                     weights[b] += [copy.gathered for copy in saved if copy.gathered]
+                self._finish_replay()
                 if leaving:
                     self.writer.call(offload.Block.release, leaving)
                 if self._offload:
@@ -290,7 +324,7 @@ def generate(rank_plan: RankPlan, dropout: bool) -> Program:
     stages: dict[int, fx.GraphModule] = {}
     reruns: list[fx.GraphModule] = []
     operators: list[Numbered] = []
-    eager = rank_plan.staged
+    eager = rank_plan.staged or bool(rank_plan.offloads)
     with torch.device("cpu"):
         for index, stage in enumerate(schedule["stages"]):
             if stage["rank"] != rank.pipeline_rank:

@@ -21,6 +21,7 @@ from shardwright._runtime.operand_resharding import Fields, RankPlan
 from shardwright._runtime.resizing import Resizing, Sized
 from shardwright._runtime.results import place_of
 from shardwright._runtime.varying_plan import VaryingPlan
+from shardwright._spmd.hosted import Offload
 from shardwright._spmd.layout import Layout, Shape
 from shardwright._spmd.sections import WorldRank
 from shardwright._spmd.transfer import Placed, Window
@@ -111,11 +112,12 @@ class WorldResizing(Resizing):
         schedule: Fields,
         world: WorldRank,
         dtypes: Mapping[str, torch.dtype],
+        offloads: Mapping[str, Offload],
         dropout: bool,
     ) -> None:
         self._sections = [
-            Resizing(RankPlan(captured, own, view, dtypes), (own, view, dtypes), dropout)
-            for own, view in zip(schedules_of(schedule), world.views, strict=True)
+            Resizing(RankPlan(captured, *own, dtypes, offloads), (*own, dtypes, offloads), dropout)
+            for own in zip(schedules_of(schedule), world.views, strict=True)
         ]
         own = self._sections[world.section]
         super().__init__(own.planned, (), dropout)

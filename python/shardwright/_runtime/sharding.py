@@ -16,7 +16,7 @@ from shardwright._errors import BadInputError
 from shardwright._runtime import constructors
 from shardwright._runtime.initialization import Initializer, check_adapters, unset
 from shardwright._runtime.replacement import Replacement
-from shardwright._spmd import dtensors
+from shardwright._spmd import dtensors, hosted
 from shardwright._spmd.groups import Rank
 from shardwright._spmd.layout import Layout, Split
 from shardwright._spmd.owned import Owned, Owners
@@ -171,11 +171,14 @@ def shard(
     dtypes: Mapping[str, torch.dtype],
     computed: Mapping[str, torch.dtype],
     holders: Mapping[str, tuple[int, ...]],
+    offloads: Mapping[str, hosted.Offload],
     rank: Rank,
 ) -> None:
     """A tensor that has no layout is a buffer, and stays whole. Each is stored in its type of
     `dtypes`."""
     replacement = Replacement({id(x := source.tensors[name].get()): x for name in layouts})
+    if offloads:
+        dtensors.adopt_offload()
     for name, held in source.tensors.items():
         old, value = held.get(), source.value(held)
         types = shards.Types(old.dtype, computed[name])
@@ -189,6 +192,7 @@ def shard(
             if not local.is_meta:
                 value.fill(local, _own_box(layout, rank))
         if name in layouts:
+            local = hosted.parameter(local, offloads.get(name))
             new: Any = nn.Parameter(_distributed(local, layout, owners, rank), old.requires_grad)
             replacement.replace(old, new)
             held.set(new)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwright._runtime import feeding, regather, results, whole_step
+from shardwright._runtime import feeding, regather, results, whole_step, working_weights
 from shardwright._runtime.batch_rows import BatchRows, Place
 from shardwright._runtime.grouped import GroupedStaged
 from shardwright._runtime.micro_batches import MicroBatch
@@ -44,6 +44,7 @@ class Variant:
         """`places` says where each result has the batch."""
         captured, rank, self.rows = rank_plan.captured, resizing.rank, resizing.rows
         self.program, self.resizing = program, resizing
+        self._offloads = bool(rank_plan.offloads)
         # The owners in this variant of the untrained parameters that are stored on other stages.
         self.borrowed: Mapping[str, Owners | None] = {}
         kind = GroupedStaged if rank_plan.rank.world else Staged
@@ -144,14 +145,15 @@ class Variant:
         seed: Tensor,
         *tensors: Tensor,
     ) -> tuple[list[Tensor], list[Tensor]]:
+        working = working_weights.of(tensors) if self._offloads else tensors
         if self._staged:
             staged = self._staged.resized(sized.rank_plan, sized.program)
-            ends, buffers = whole_step.run(staged, seed, tensors)
+            ends, buffers = whole_step.run(staged, seed, working)
         else:
             micro_batch = MicroBatch(sizes=sized.rank_plan.batching.sizes(0))
             with regather.SavedTensorHooks() as hooks:
                 code = sized.program.stages[0]
-                ends, buffers = code.forward(seed, hooks, tensors, micro_batch, ())
+                ends, buffers = code.forward(seed, hooks, working, micro_batch, ())
         given = [own.give(x, way) for own, x in zip(outputs, ends, strict=False)]
         pairs = zip(self._new_buffers, buffers, strict=True)
         return given, [own.give(x, feeding.WHOLE) if own else x for own, x in pairs]

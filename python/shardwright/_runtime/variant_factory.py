@@ -17,7 +17,7 @@ from shardwright._capture.capture import Captured, capture_module
 from shardwright._capture.trace import Setting
 from shardwright._errors import BadInputError, CaptureError, NoFitError, PlanMismatchError
 from shardwright._plan import Plan
-from shardwright._runtime import carrying, matching, results
+from shardwright._runtime import carrying, matching, results, working_weights
 from shardwright._runtime.batch_rows import Place
 from shardwright._runtime.operand_resharding import RankPlan
 from shardwright._runtime.resizing import Resizing
@@ -42,7 +42,8 @@ def _stored_dtypes(model: nn.Module) -> dict[str, torch.dtype]:
 def _storage(x: Tensor) -> tuple[Any, ...]:
     if not isinstance(x, DTensor):
         return (x.dtype,)
-    return x.dtype, x.shape, x.device, x.device_mesh, x.placements, dtensors.owners_of(x)
+    places = dtensors.owners_of(x), working_weights.offload_of(x)
+    return x.dtype, x.shape, x.device, x.device_mesh, x.placements, *places
 
 
 class VariantFactory:
@@ -68,6 +69,8 @@ class VariantFactory:
         self._given_places: Sequence[Place | None] | None = None
         held = state.held_tensors(model)
         self._storage = {name: _storage(held[name].get()) for name in layouts}
+        offloads = {name: working_weights.offload_of(held[name].get()) for name in layouts}
+        self._offloads = {name: own for name, own in offloads.items() if own}
         self._aliases = {name: held[name].aliases for name in layouts}
         self._computed = {x.name: x.dtype for x in captured.parameters}
         self.has_fp32_weights = not self.call.dtype and torch.float32 in self._computed.values()
@@ -153,9 +156,11 @@ class VariantFactory:
         dtypes, rank = _stored_dtypes(model), self.rank
         resizing: Resizing
         if isinstance(rank, WorldRank):
-            resizing = WorldResizing(captured, schedule, rank, dtypes, self._dropout)
+            resizing = WorldResizing(
+                captured, schedule, rank, dtypes, self._offloads, self._dropout
+            )
         else:
-            arguments = schedule, rank, dtypes
+            arguments = schedule, rank, dtypes, self._offloads
             resizing = Resizing(RankPlan(captured, *arguments), arguments, self._dropout)
         rank_plan, own = resizing.planned, resizing.generate()
         places = self._places(model, forward, captured, own.endings, resizing)
@@ -296,6 +301,10 @@ class VariantFactory:
     def _search(self, captured: Captured, layouts: Mapping[str, str], stages: Stages) -> Plan:
         try:
             plan = carrying.search_like(self._like, captured, pin=layouts)
+            if working_weights.offloads_more(plan, self._plan):  # Their state stays where it is.
+                settings = filter(None, [plan._fields["options"]["settings"], "offload=none"])
+                job = {"pin": layouts, "settings": ",".join(settings)}
+                plan = carrying.search_like(self._like, captured, **job)
         except NoFitError as error:
             if not (self.call.forward_only and error.plan):
                 raise

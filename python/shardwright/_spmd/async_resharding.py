@@ -28,11 +28,21 @@ class ReshardingPath:
     backward: Sequence[Move]
 
     @staticmethod
-    def of(steps: Sequence[Step], stored: torch.dtype, computed: torch.dtype) -> "ReshardingPath":
+    def of(
+        steps: Sequence[Step],
+        stored: torch.dtype,
+        computed: torch.dtype,
+        reduced: torch.dtype | None = None,
+    ) -> "ReshardingPath":
+        """The gradient travels in the type `reduced`, by default the one that is `computed` in."""
         out = [step.forward for step in steps]
         back = [step.backward for step in reversed(steps)]
+        reduced = reduced if reduced and steps else computed
         if stored != computed:
             out.insert(0, functools.partial(cast, dtype=computed))
+        if reduced != computed:
+            back.insert(0, functools.partial(cast, dtype=reduced))
+        if stored != reduced:
             back.append(functools.partial(cast, dtype=stored))
         return ReshardingPath(out, back)
 

@@ -23,6 +23,7 @@ from torch.utils import _pytree as pytree
 from shardwright._errors import BadInputError
 from shardwright._spmd import elementwise, gathered, owned
 from shardwright._spmd.gathered import GatheredView
+from shardwright._spmd.hosted import Hosted
 from shardwright._spmd.owned import Owned
 
 aten = torch.ops.aten
@@ -100,6 +101,11 @@ def shard_of(x: DTensor) -> Tensor:
     return (local.shard if isinstance(local, Owned) else local).detach()
 
 
+def _is_hosted(x: DTensor) -> bool:
+    local = x._local_tensor
+    return isinstance(local.shard if isinstance(local, Owned) else local, Hosted)
+
+
 def stored_like(like: DTensor, shard: Tensor) -> DTensor:
     owners, inner = owners_of(like), in_group(like)
     shard = shard if inner is like else with_local(inner, shard)
@@ -155,6 +161,9 @@ def _set_data(x: DTensor, new: Tensor) -> None:
             f"{list(new.shape)}; resize the model before it is planned"
         )
     own = laid_out_like(x, new)
+    if isinstance(shard := shard_of(x), Hosted) and own.dtype == x.dtype:
+        shard.copy_(shard_of(own))  # It stays where it is stored.
+        return
     _PYTORCHS["data"].__set__(x, own)
     x._local_tensor, x._spec = own._local_tensor, own._spec
 
@@ -173,6 +182,8 @@ class _Everywhere(torch.autograd.Function):
 
 def _redistribute(x: DTensor, *args: Any, **kwargs: Any) -> Any:
     """What is to be on every rank of a stage is on every stage too."""
+    if not isinstance(x, GatheredView) and _is_hosted(x):
+        x = aten._to_copy.default(x)
     if owners_of(x) is None:
         return _PYTORCHS["redistribute"](x, *args, **kwargs)
     if x.device_mesh in _nesting:
@@ -325,7 +336,7 @@ def _storage(x: DTensor) -> int:
 
 
 def _view(func: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
-    traced = type(args[0]._local_tensor) not in (Tensor, Owned)
+    traced = type(args[0]._local_tensor) not in (Tensor, Owned, Hosted)
     is_nested = args[0].device_mesh in _nesting and owners_of(args[0])
     if traced or is_nested or func._opname in ("detach", "alias"):
         return usual(*args, **kwargs)
@@ -405,6 +416,10 @@ def _way_of(func: Any) -> Callable[..., Any] | None:
     ):
         return functools.partial(_or_whole, func)
     return None
+
+
+def adopt_offload() -> None:
+    DTensor.redistribute = _redistribute  # type: ignore[method-assign, assignment]
 
 
 def adopt(mesh: DeviceMesh, pipelined: bool, nests: bool = False) -> None:

@@ -4,7 +4,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardwright._spmd.sections import WorldRank
 
 _ops = torch.ops._c10d_functional
+_UNSET = (_ops.reduce_scatter_tensor, _ops.reduce_scatter_tensor_coalesced, _ops.all_to_all_single)
 # Callers give a collective its gradient. Autograd's own rules for them are slow Python.
 _without_autograd = torch._C._AutoDispatchBelowAutograd
 
@@ -44,10 +45,21 @@ def _wait(x: Tensor) -> Tensor:
     return result
 
 
+def _echo(x: Tensor, result: Tensor) -> None:
+    """Fills the result with copies of x."""
+    own, flat = x.detach().view(-1), result.detach().view(-1)
+    if not len(own):
+        flat.zero_()
+    for part in flat.split(len(own)) if len(own) else ():
+        part.copy_(own[: len(part)])
+
+
 @dataclass
 class Group:
     name: str
     size: int
+    # PyTorch's fake group leaves some results unset, which may be indices or counts.
+    echoes: bool = field(default_factory=lambda: dist.get_backend() == "fake")
 
     def all_reduce(self, x: Tensor, operation: str = "sum") -> Tensor:
         return self.start_all_reduce(x, operation)()
@@ -62,6 +74,9 @@ class Group:
                 _wait(last)
         with _without_autograd():
             result = collective(x, *arguments, self.name)
+        if self.echoes and _is_plain(first) and not first.is_meta and collective in _UNSET:
+            for pair in zip(x, result, strict=True) if isinstance(x, list) else [(x, result)]:
+                _echo(*pair)
         if in_turn:
             _last_started[self.name] = result[0] if isinstance(x, list) else result
         return result

@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from shardwright._capture import state
 from shardwright._errors import BadInputError
+from shardwright._runtime import optimizer_state
 from shardwright._weights import adapters, collective, files, saving, shards
 from shardwright._weights.pretrained import Pretrained
 from shardwright._weights.stored import Whole
@@ -173,3 +174,4 @@ def load_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, folder: F
                     for key, each in saved["state"][number[name]].items()
                 }
     optimizer.load_state_dict(own)
+    optimizer_state.place(optimizer)

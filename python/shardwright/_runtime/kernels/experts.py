@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, fx
 
+from shardwright._runtime import replay
 from shardwright._runtime.kernels.activations import ACTIVATIONS
 from shardwright._runtime.kernels.custom import traced_whole
 from shardwright._runtime.kernels.products import through_experts
@@ -40,6 +41,10 @@ class Perceptron(NamedTuple):
         if self.slope:
             return gate * torch.sigmoid(self.slope * gate) * (up + 1)
         return ACTIVATIONS[self.activation](gate) * up
+
+
+class _Remade(Perceptron):
+    """The backward pass runs its activation function again."""
 
 
 @traced_whole
@@ -81,6 +86,10 @@ def _perceptrons(
         return y + bias[0].index_select(0, choice.flatten()).view(y.shape) if bias else y
 
     gated = weights[0].shape[1:].numel() != weights[1].shape[1:].numel()
+    if isinstance(form, _Remade):
+        return replay.through(
+            lambda y: form.activate(y, gated), project(x, 0), lambda y: project(y, 1)
+        )
     return project(form.activate(project(x, 0), gated), 1)
 
 
@@ -148,6 +157,7 @@ def kernel(form: Perceptron, recipe: str = "") -> Kernel:
             routing = _Routing(site.rank.group(axes), [layout.local_shape(at)[0] for at in members])
             site.writer.eager = True
         adds = site.rank.mesh.position(site.rank.at, site.summed_axes) == 0
-        return site.call(_experts, *inputs, form=form, routing=routing, adds=adds, recipe=recipe)
+        own = _Remade(*form) if site.remakes_activation else form
+        return site.call(_experts, *inputs, form=own, routing=routing, adds=adds, recipe=recipe)
 
     return run

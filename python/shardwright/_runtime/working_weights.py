@@ -1,0 +1,72 @@
+"""Gives the generated code an offloaded parameter as if it had no master weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardwright._capture.ir import Value
+from shardwright._plan import Plan
+from shardwright._spmd import dtensors
+from shardwright._spmd.hosted import Hosted, Offload
+from shardwright._spmd.owned import Owned
+
+
+def planned(parameters: Sequence[Value], schedule: Mapping[str, Any]) -> dict[str, Offload]:
+    """By name, for those of which the host has anything."""
+    values = {each["name"]: each for each in schedule["values"]}
+    found = {
+        x.name: Offload(own.get("offloaded_optimizer"), own.get("offloaded_weights"), x.dtype)
+        for x in parameters
+        for own in [values[x.name]]
+    }
+    return {name: own for name, own in found.items() if own.optimizer or own.weights}
+
+
+def offloads_more(plan: Plan, other: Plan) -> bool:
+    """Whether the host has the state of more blocks. A job's setting holds for both alike."""
+    return "offload=" not in plan._fields["options"]["settings"] and any(
+        sum(x[key] for x in plan._fields["blocks"]) > sum(x[key] for x in other._fields["blocks"])
+        for key in ("offloaded_optimizer", "offloaded_parameters")
+    )
+
+
+def offload_of(x: Tensor) -> Offload | None:
+    shard = dtensors.in_group(x)._local_tensor if isinstance(x, DTensor) else None
+    shard = shard.shard if isinstance(shard, Owned) else shard
+    return shard.weights.offload if isinstance(shard, Hosted) and shard.weights else None
+
+
+def _make_room(parameter: DTensor) -> None:
+    """A gradient that another is to be added to waits on the host, where their sum is wide."""
+    earlier = parameter.grad
+    if isinstance(earlier, DTensor) and isinstance(shard := dtensors.shard_of(earlier), Hosted):
+        parameter.grad = dtensors.stored_like(earlier, shard.widened())
+
+
+class _Working(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor) -> DTensor:
+        ctx.parameter, ctx.shard = parameter, dtensors.shard_of(parameter)
+        ctx.set_materialize_grads(False)
+        return dtensors.stored_like(parameter, ctx.shard.working().detach())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: DTensor | None) -> DTensor | None:
+        if gradient is None:
+            return None
+        _make_room(ctx.parameter)
+        return dtensors.stored_like(ctx.parameter, ctx.shard.gradient(dtensors.shard_of(gradient)))
+
+
+def of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Any other tensor stays as it is."""
+    found: dict[int, Tensor] = {}
+    for x in tensors:
+        if id(x) not in found and isinstance(x, DTensor) and offload_of(x):
+            if torch.is_grad_enabled():
+                _make_room(x)
+            found[id(x)] = _Working.apply(x)
+    return [found.get(id(x), x) for x in tensors]
