@@ -197,6 +197,11 @@ def test_an_encoder_and_a_decoder_have_lengths_of_their_own():
             own = tokens(3, source) | {"labels": tokens(3, target)["labels"]}
             close(step(plain, own), step(model, own))
         assert counts() == (0, 0)
+        for target in (3, 6):
+            own = tokens(3, 5) | {"labels": tokens(3, target)["labels"]}
+            own["decoder_input_ids"] = tokens(3, target)["input_ids"]
+            close(step(model, own), step(plain, own))
+        assert counts()[0] == 1
 
 
 def positions(x):

@@ -25,10 +25,32 @@ _PLAN_LARGER = "plan with a larger {}=, or with an example of the largest size"
 Shapes = tuple[Shape, ...]  # Of a call's inputs, in order.
 
 
-def _first_length(inputs: Mapping[str, Input]) -> tuple[str, int] | None:
-    """The input and the dimension that have the sequence."""
-    beside = ((name, x.batch_dim) for name, x in inputs.items() if len(x.shape) > 1)
-    return next(((name, 1 - dim) for name, dim in beside if dim in (0, 1)), None)
+def _is_like(x: Tensor, planned: Input) -> bool:
+    """If not, it is taken as a new input. One row that served all may become a row for each."""
+    if x.dim() != len(planned.shape):
+        return False
+    return not (planned.batch_dim is None and planned.shape[:1] == (1,) and len(x) > 1)
+
+
+def _lengths(
+    call: Call, known: Mapping[str, Input], tensors: Mapping[str, Tensor]
+) -> list[tuple[int, int]]:
+    """Of the known inputs in turn: the length beside the batch, now and at most."""
+    found = [
+        (tensors[name].shape[1 - x.batch_dim], x.shape[1 - x.batch_dim])
+        for name, x in known.items()
+        if x.batch_dim in (0, 1) and len(x.shape) > 1
+    ]
+    now = [x.shape[1] for x in tensors.values() if x.dim() > 1]
+    most = [x.shape[1] for x in call.inputs.values() if x.batch_dim == 0 and len(x.shape) > 1]
+    return found or list(zip(now[:1], most, strict=False))
+
+
+def _new_batch_dim(name: str, x: Tensor, rows: int) -> int | None:
+    if name == "position_ids" and x.dim() == 2:
+        return 0
+    has_none = name in (_KEPT, "num_items_in_batch", "cache_position")
+    return None if has_none or x.shape[:1] != (rows,) else 0
 
 
 def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tensor]) -> Call:
@@ -37,18 +59,13 @@ def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tenso
     inputs = {
         name: x._replace(dtype=x.dtype if x.dtype.is_floating_point else tensors[name].dtype)
         for name, x in call.inputs.items()
-        if name in tensors and tensors[name].dim() == len(x.shape)
+        if name in tensors and _is_like(tensors[name], x)
     }
     counts = [tensors[n].shape[x.batch_dim] for n, x in inputs.items() if x.batch_dim is not None]
     counts += [x.shape[0] for x in tensors.values() if x.dim()]
     if not counts:
         raise PlanMismatchError(f"no argument has the batch; the plan is for {list(call.inputs)}")
-    length = longest = None
-    if found := _first_length(inputs):
-        length, longest = (each[found[0]].shape[found[1]] for each in (tensors, inputs))
-    elif (found := _first_length(call.inputs)) and found[1] == 1:
-        lengths = (x.shape[1] for x in tensors.values() if x.dim() > 1)
-        length, longest = next(lengths, None), call.inputs[found[0]].shape[1]
+    lengths = _lengths(call, inputs, tensors)
     for name, x in tensors.items():
         if name in inputs:
             continue
@@ -58,13 +75,14 @@ def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tenso
                 "module with shardwright.plan(module, inputs, ...)"
             )
         dtype = call.dtype if call.dtype and x.is_floating_point() else x.dtype
-        dim = (
-            0 if x.shape[:1] == (counts[0],) and name not in (_KEPT, "num_items_in_batch") else None
-        )
+        dim = _new_batch_dim(name, x, counts[0])
         shape = [call.batch if d == dim else n for d, n in enumerate(x.shape)]
-        is_kept = name == _KEPT and x.dim() == 1
-        for d in ([0] if is_kept else length_dims(name, x, dim, length)) if longest else ():
-            shape[d] = longest or 0
+        # The last that it is like counts: the encoder's input, unless it is one of the decoder's.
+        is_decoded = name == "labels" or name.startswith("decoder_")
+        for length, most in lengths if is_decoded else lengths[::-1]:
+            is_kept = name == _KEPT and x.dim() == 1
+            for d in [0] if is_kept else length_dims(name, x, dim, length):
+                shape[d] = most
         inputs[name] = Input(tuple(shape), dtype, dim)
     return dataclasses.replace(call, arguments=arguments, inputs=inputs)
 
@@ -202,9 +220,7 @@ class Feeder:
         """If not, the same arguments make another call."""
         for name, own in call.inputs.items():
             x = tensors[name]
-            if x.dim() != len(own.shape) or not (
-                own.dtype.is_floating_point or x.dtype == own.dtype
-            ):
+            if not (_is_like(x, own) and (own.dtype.is_floating_point or x.dtype == own.dtype)):
                 return False
             sizes = enumerate(zip(x.shape, own.shape, strict=True))
             is_new = name not in self._call.inputs or self._may_be_longer

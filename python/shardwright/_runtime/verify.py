@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import math
+import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -160,10 +161,11 @@ def _at_global_batch(model: nn.Module, inputs: Any, call: Call) -> dict[str, Ten
         if dim is not None and x.dim() == len(shape) and 0 < x.shape[dim] < shape[dim]:
             x = x.index_select(dim, torch.arange(shape[dim]) % x.shape[dim])
         x = x.to(dtype) if call.dtype and x.is_floating_point() else x
-        if (x.shape, x.dtype) != (shape, dtype):
+        fits = x.dim() == len(shape) and all(map(operator.le, x.shape, shape))
+        if not fits or x.dtype != dtype:
             raise PlanMismatchError(
                 f"the input {name!r} is {x.dtype} {list(x.shape)}, but the plan is for "
-                f"{dtype} {list(shape)}"
+                f"{dtype} {list(shape)} at most"
             )
         tensors[name] = x
     return tensors
@@ -185,6 +187,7 @@ def _unsharded_step(
 ) -> _Step:
     unsharded = _copy_to_cpu(model, call.dtype)
     own = {name: x.clone() for name, x in tensors.items()}
+    call = replace(call, arguments=huggingface.declining_cache(model, call.arguments))
     with (
         torch.device("cpu"),
         huggingface.plainly_configured(unsharded, call.inputs),
