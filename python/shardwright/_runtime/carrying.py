@@ -181,7 +181,7 @@ def call_for(plan: Plan, model: nn.Module, inputs: Any = None) -> Call:
     call = dataclasses.replace(call, inputs=own, dtype=dtype)
     if inputs is None:
         return call
-    return feeding.call_with(call, *describe_inputs(model, inputs, call.fixed))
+    return feeding.call_with(call, *describe_inputs(model, inputs, call.fixed), grows=True)
 
 
 def job_of(plan: Plan) -> dict[str, Any]:

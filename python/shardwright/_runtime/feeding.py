@@ -53,9 +53,12 @@ def _new_batch_dim(name: str, x: Tensor, rows: int) -> int | None:
     return None if has_none or x.shape[:1] != (rows,) else 0
 
 
-def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tensor]) -> Call:
+def call_with(
+    call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tensor], grows: bool = False
+) -> Call:
     """`call` with other arguments. A new tensor has the batch if it starts with as many rows as the
-    known ones have, which may be only one rank's. It is as long as those that it is like now."""
+    known ones have, which may be only one rank's. It is as long as those that it is like now,
+    or if it `grows` at least as long as it is."""
     inputs = {
         name: x._replace(dtype=x.dtype if x.dtype.is_floating_point else tensors[name].dtype)
         for name, x in call.inputs.items()
@@ -82,7 +85,7 @@ def call_with(call: Call, arguments: dict[str, Any], tensors: Mapping[str, Tenso
         for length, most in lengths if is_decoded else lengths[::-1]:
             is_kept = name == _KEPT and x.dim() == 1
             for d in [0] if is_kept else length_dims(name, x, dim, length):
-                shape[d] = most
+                shape[d] = max(most, x.shape[d]) if grows else most
         inputs[name] = Input(tuple(shape), dtype, dim)
     return dataclasses.replace(call, arguments=arguments, inputs=inputs)
 
