@@ -276,6 +276,11 @@ CASES = {
         (3, 7),
         ints(5, 3, 7),
     ),
+    "scatter_to_zeros": (
+        lambda s, i: s.new_zeros(3, 5).scatter_add(1, i, s),
+        (3, 7),
+        ints(5, 3, 7),
+    ),
     "cross_entropy": (lambda x, y: F.cross_entropy(x.view(-1, 7), y.view(-1)), (3, 5, 7), LABELS),
     "cross_entropy_options": (
         lambda x, y: [
