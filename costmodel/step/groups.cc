@@ -1,6 +1,7 @@
 #include "costmodel/step/groups.h"
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
 
 #include "base/status.h"
@@ -47,6 +48,15 @@ double GroupGradientBytes(const Job& job, const DeviceGroup& group) {
   return std::ranges::max(by_rank) * static_cast<double>(group.devices.count);
 }
 
+// Of those of a module's inputs that have the batch.
+double WholeInputBytes(const Model& model) {
+  double bytes = 0;
+  for (const Tensor& tensor : model.graph.tensors) {
+    if (model.graph.outputs_like_inputs && tensor.batched()) bytes += tensor.type.bytes();
+  }
+  return bytes * static_cast<double>(model.batch_parts);
+}
+
 // The longest that a rank takes once its gradients are whole.
 double SecondsAfterGradients(const TracedGroup& group) {
   double longest = 0;
@@ -66,12 +76,18 @@ class GroupedStep {
 
   absl::Status Trace(Optimizer optimizer) {
     std::vector<DeviceRange> ranks;
+    double devices = 0;
+    for (const DeviceGroup& group : groups_) devices += static_cast<double>(group.devices.count);
     for (const DeviceGroup& group : groups_) {
       SW_RETURN_IF_ERROR(CheckMesh(group.sharding.mesh.sizes, group.devices.count / group.ranks));
       SW_RETURN_IF_ERROR(CheckLegal(*group.model, group.sharding));
       TracedGroup& own = traced_.emplace_back(parts_[group.devices.part], optimizer, group);
       SW_ASSIGN_OR_RETURN(own.blocks,
                           Tracer(own.job, group.sharding).Play(group.sharding, &own.calls));
+      // Each rank of a module is fed rows of its own, and keeps those beside its group's.
+      const double fed =
+          WholeInputBytes(*group.model) / (group.model->gathers_results ? 1 : devices);
+      for (BlockTrace& block : own.blocks) block.common_bytes += std::ceil(fed);
       own.traces = Pointers(own.blocks);
       if (!chained_) continue;
       own.first_rank = static_cast<int>(ranks.size());

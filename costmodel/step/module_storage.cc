@@ -69,7 +69,8 @@ double FrozenRelayoutBytes(const Job& job, const Sharding& sharding) {
     if (const int own = model.block_of[value.uses[0].op]; std::exchange(block, own) != own) {
       bytes = 0;
     }
-    bytes += 2 * LocalBytes(layout, model.tensor(value).type, sharding.mesh);
+    // A copy, and the buffer that it arrives in, for this block and the next.
+    bytes += 4 * LocalBytes(layout, model.tensor(value).type, sharding.mesh);
     most = std::max(most, bytes);
   }
   return most;

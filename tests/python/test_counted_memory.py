@@ -5,8 +5,9 @@ import copy
 import models
 import pytest
 import torch
+import transformers as hf
 from checkout import slow
-from ranks import LiveBytes, close, on_ranks, whole_gradients
+from ranks import LiveBytes, as_fake_rank, close, on_ranks, whole_gradients
 from torch import nn
 
 import shardwright as sw
@@ -107,3 +108,32 @@ def test_a_plan_for_the_whole_batch_counts_its_gathered_results(layout):
     assert by_rows.peak_memory_bytes < (peak := max(on_ranks(2, on_rank))) * 0.8
     assert 0.7 < peak / plan.peak_memory_bytes < 1.03
     assert plan.step_seconds > by_rows.step_seconds
+
+
+@pytest.mark.parametrize("layout", ["devices=2+1,zero=3+0", "groups=replicas,zero=1+0"])
+def test_each_group_of_devices_holds_what_its_plan_says(layout):
+    model, x = Wide(), torch.randn(192, 128)
+    options = {"cluster": "2xH100+1xA100-80GB", "optimizer": "sgd", "feed": "batch"}
+    plan = sw.evaluate(model, x, layout=f"{layout},micro_batches=6", **options)
+    for rank, group in zip((0, 2), plan.to_dict()["allocation"]["groups"], strict=True):
+        with as_fake_rank(rank, 3):
+            own = plan.apply(copy.deepcopy(model))
+            with LiveBytes(list(own.parameters())) as live:
+                sw.step(own, x)
+        assert 0.8 < live.peak / int(group["peak_memory_bytes"]) < 1.06
+
+
+@pytest.mark.filterwarnings("ignore:on the module's own graph")
+def test_a_configs_plan_counts_the_copies_of_frozen_fused_weights(tmp_path):
+    sizes = {"n_embd": 256, "n_layer": 3, "n_head": 4, "n_positions": 4, "vocab_size": 16}
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, **models.TOKENS))
+    model.config.save_pretrained(tmp_path)
+    job = {"cluster": "2xH100", "batch": 1, "seq": 4, "dtype": "f32", "inference": True}
+    plan = sw.evaluate(tmp_path / "config.json", layout="tp=2", **job)
+    with as_fake_rank(0, 2):
+        plan.apply(model)
+        with LiveBytes(list(model.parameters())) as live:
+            weights = live.live
+            model(input_ids=torch.zeros(1, 4, dtype=torch.long))
+    copy_bytes = 4 * 256 * 3 * 256 // 2
+    assert weights + copy_bytes < live.peak < 1.05 * plan.peak_memory_bytes

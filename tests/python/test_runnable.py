@@ -1,5 +1,6 @@
 """A plan runs as it was estimated, or `apply` refuses it."""
 
+import copy
 import functools
 import re
 
@@ -90,7 +91,7 @@ def test_one_process_rehearses_a_rank_of_a_group(write, groups):
     job = JOB | {"cluster": "1xH100+1xA100-80GB"}
     plan = sw.plan(write(CONFIG | {"model_type": "llama"}), fix=f"groups={groups}", **job)
     with as_fake_rank(1, 2):
-        model = plan.apply(llama(), device="meta", feed="batch")
+        model = plan.apply(copy.deepcopy(llama()), device="meta", feed="batch")
         assert sw.step(model, INPUTS).is_meta
         assert all(x.grad.shape == x.shape for x in model.parameters())
 
