@@ -124,6 +124,33 @@ def test_other_kinds_of_adapter_merge_and_save(name, layout, options, tmp_path):
     close(found, [run(model, tmp_path / "wanted")] * 2)
 
 
+@slow
+@pytest.mark.parametrize(
+    ("cluster", "layout"),
+    [
+        ("3xH100", "devices=2+1,zero=3+0,micro_batches=2"),
+        ("2xH100+1xA100-80GB", "groups=replicas,tp=2+1,micro=2"),
+        ("3xH100", "devices=2,zero=3"),
+    ],
+)
+def test_adapters_switch_and_merge_under_groups_and_idle_ranks(cluster, layout):
+    model, inputs = peft.get_peft_model(models.build("llama")[0], lora()), models.token_inputs(12)
+    model.add_adapter("other", lora())
+    plan = sw.evaluate(model, inputs, cluster=cluster, layout=layout)
+
+    def run(model):
+        model.set_adapter("other")
+        trained, base = step(model, inputs), model.merge_and_unload()
+        return trained, base.generate(inputs["input_ids"], max_new_tokens=2), step(base, inputs)
+
+    def on_rank():
+        with pytest.raises(sw.BadInputError, match="add that one first"):
+            plan.apply(model).add_adapter("new", lora())
+        return run(model)
+
+    close(on_ranks(3, on_rank), [run(model)] * 3)
+
+
 def test_adapters_on_a_meta_model_start_as_in_peft(tmp_path):
     base, inputs = models.build("llama", torch.float32)
     base.save_pretrained(tmp_path)

@@ -85,11 +85,14 @@ def apply_checked(
         if master_weights and trained and not inference and value.dtype.itemsize < 4:
             dtypes[value.name] = torch.float32
     holders, own = plan._holders, schedule
+    # A group lays out a parameter by how it is read, and cannot take it in another layout.
+    twins = adapters.twins(inactive) if plan._has_groups else {}
     if rank.world:
-        holders = sections.place_parameters(rank.world, captured, schedule, holders)
+        holders = sections.place_parameters(rank.world, captured, schedule, holders, twins)
         storing = rank.world.views[rank.world.section]
         own = sections.schedules_of(schedule)[rank.world.section]
     texts, mesh = {each["name"]: each["layout"] for each in own["values"]}, storing.mesh
+    texts |= {name: texts[twin] for name, twin in twins.items()}
     layouts = {x.name: Layout.parse(texts[x.name], x.shape, mesh) for x in captured.parameters}
     offloads = working_weights.planned(captured.parameters, own)
     sharding.shard(source, layouts, dtypes, computed, holders, offloads, storing)

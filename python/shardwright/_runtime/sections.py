@@ -50,17 +50,23 @@ def readers_of(world: WorldRank, schedule: Fields) -> dict[str, set[int]]:
 
 
 def place_parameters(
-    world: WorldRank, captured: Captured, schedule: Fields, stages: Mapping[str, tuple[int, ...]]
+    world: WorldRank,
+    captured: Captured,
+    schedule: Fields,
+    stages: Mapping[str, tuple[int, ...]],
+    twins: Mapping[str, str],
 ) -> dict[str, tuple[int, ...]]:
-    """Notes where each is stored, and returns its units. `stages` gives its ranks in a chain."""
+    """Notes where each is stored, and returns its units. `stages` gives its ranks in a chain. One
+    that has a twin lies as that does."""
     texts = [{x["name"]: x["layout"] for x in own["values"]} for own in schedules_of(schedule)]
     firsts = [i for i, unit in enumerate(world.units) if unit.pipeline_rank == 0]
     readers, holders = readers_of(world, schedule), {}
     for x in captured.parameters:
-        own = stages[x.name] if world.chained else sorted(readers.get(x.name, firsts))
+        like = twins.get(x.name, x.name)
+        own = stages[like] if world.chained else sorted(readers.get(like, firsts))
         holders[x.name], units = tuple(own), [world.units[i] for i in own]
         world.stored[x.name] = tuple(
-            Placed(Layout.parse(texts[i][x.name], x.shape, world.views[i].mesh), ranks)
+            Placed(Layout.parse(texts[i][like], x.shape, world.views[i].mesh), ranks)
             for i, _, ranks in units
         )
     return holders

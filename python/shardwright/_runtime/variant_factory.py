@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -32,6 +33,9 @@ from shardwright._weights import shards
 Forward = Callable[..., Any]
 Stages = Mapping[str, Sequence[int]]  # By parameter.
 
+_WRAPPERS = re.compile(
+    r"base_model\.model\.|base_layer\.|original_module\.|modules_to_save\.[^.]+\."
+)
 _CHANGE_FIRST = "change the model first, and then plan it"
 
 
@@ -99,14 +103,20 @@ class VariantFactory:
         for name, x in parameters.items():
             if not (isinstance(x, DTensor) and (origin := shards.planned_name(x)) in planned):
                 raise PlanMismatchError(f"the parameter {name!r} is not sharded; {_CHANGE_FIRST}")
-            is_split = any(each.is_shard() for each in x.placements)
+            if world := self.rank.world:  # It has no new parameters there.
+                world.stored[name] = world.stored[origin]
+            is_split = world or any(each.is_shard() for each in x.placements)
             layouts[name] = self._layouts[origin] if is_split else ",".join("I" * len(x.placements))
             stages[name] = planned[origin]["stages"]
         dtypes = {name: shards.types_of(x).computed for name, x in parameters.items()}
         setting = Setting(forward, _stored_dtypes(model) | dtypes, False)
         captured = capture_module(model, self.call, setting)
         try:
-            fields = self._search(captured, layouts, stages).to_dict()
+            if self._plan._has_groups:
+                renamed = _unwrapped(self._plan, captured)
+                fields = carrying.replay_groups(renamed, captured, self.micro_batches).to_dict()
+            else:
+                fields = self._search(captured, layouts, stages).to_dict()
         except (BadInputError, NoFitError) as error:
             cause = str(error).partition("\n")[0]
             raise PlanMismatchError(
@@ -310,6 +320,16 @@ class VariantFactory:
                 raise
             plan = error.plan  # What does not fit is a backward pass, which it will not run.
         return _cut_like(plan, stages, captured) if "pipeline" in plan._fields else plan
+
+
+def _unwrapped(plan: Plan, captured: Captured) -> Plan:
+    """With the names that its groups' operators have where PEFT's wrappers are gone."""
+    fields, present = plan.to_dict(), {op.name for op in captured.ops}
+    blocks = [x for each in (fields, *fields["allocation"]["groups"]) for x in each["blocks"]]
+    for key, listed in (("name", fields["operators"]), ("first_operator", blocks)):
+        for each in (x for x in listed if x[key] not in present):
+            each[key] = _WRAPPERS.sub("", each[key])
+    return Plan._of(json.dumps(fields))
 
 
 def _cut_like(plan: Plan, known: Stages, captured: Captured) -> Plan:

@@ -6,6 +6,8 @@ with every parameter where it is.
 
 import contextlib
 import functools
+import inspect
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -53,6 +55,15 @@ def placed_beside(plan: Plan, neighbours: Mapping[str, str]) -> Plan:
     for name, neighbour in neighbours.items():
         planned[name]["stages"] = planned[neighbour]["stages"]
     return Plan._of(json.dumps(own._fields))
+
+
+def twins(neighbours: Mapping[str, str]) -> dict[str, str]:
+    """Those whose neighbour is the same tensor of another adapter."""
+
+    def differences(*names: str) -> int:
+        return sum(a != b for a, b in itertools.zip_longest(*(x.split(".") for x in names)))
+
+    return {name: other for name, other in neighbours.items() if differences(name, other) == 1}
 
 
 def _shard_beside(like: DTensor, held: state.Held, dtype: torch.dtype | None) -> None:
@@ -116,6 +127,13 @@ def as_plain(model: nn.Module) -> Iterator[None]:
 
 
 def change(model: nn.Module, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    name = inspect.signature(usual).bind(*args, **kwargs).arguments.get("adapter_name")
+    is_new = (name or "default") not in getattr(model, "peft_config", ())
+    if is_new and forward.of(shards.root_of(model)).factory.rank.world:
+        raise BadInputError(
+            "under groups of devices or with idle ranks, the model must have all of its adapters "
+            f"when it is planned, and it has none named {name!r}; add that one first"
+        )
     collective.meet(usual.__name__)
     with as_plain(model):
         return usual(*args, **kwargs)
