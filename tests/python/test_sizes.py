@@ -338,3 +338,15 @@ def test_the_number_of_logits_to_keep_may_change_at_every_call():
             inputs = {"input_ids": tokens(2, 7)["input_ids"], "logits_to_keep": count}
             close(model(**inputs).logits, plain(**inputs).logits)
         assert counts()[0] == 1
+
+
+def test_a_saved_plan_whose_graph_has_no_symbols_serves_other_lengths():
+    model, plain = Plain(1), Plain(1)
+    graph = sw.capture(model, tokens(4, 8))  # At this length, it reads all of `places`.
+    plan = sw.Plan.from_dict(sw.evaluate(graph, cluster="1xH100", layout="dp=1").to_dict())
+    with as_fake_rank(0, 1):
+        plan.apply(model)
+        close(step(model, tokens(3, 5)), step(plain, tokens(3, 5)))
+        with counting() as counts:
+            close(step(model, tokens(4, 7)), step(plain, tokens(4, 7)))
+    assert counts() == (0, 0)
