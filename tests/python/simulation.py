@@ -90,15 +90,16 @@ def _pool():
 class Rank:
     device = torch.device("cpu")
     pipeline_rank, pipeline_size = 0, 1
+    world = None  # A real rank has one only under groups of devices.
 
     def __init__(self, world, at):
-        self.world, self.mesh, self.at = world, world.mesh, at
+        self._world, self.mesh, self.at = world, world.mesh, at
 
     def group(self, axes):
         key = (axes, tuple(c for axis, c in enumerate(self.at) if axis not in axes))
-        with self.world.lock:
+        with self._world.lock:
             size = math.prod(self.mesh.sizes[axis] for axis in axes)
-            group = self.world.groups.setdefault(key, Group(size))
+            group = self._world.groups.setdefault(key, Group(size))
         return Member(group, self.mesh.position(self.at, axes))
 
 

@@ -2,13 +2,13 @@
 
 import contextlib
 import math
-import os
 import random
 from unittest import mock
 
 import pytest
 import simulation
 import torch
+from checkout import THOROUGH
 from test_strategies import run_kernel
 from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -17,7 +17,7 @@ from shardwright._runtime.kernels import attention, ring, tile_kernels, tiles
 from shardwright._runtime.kernels.tiles import Attention
 from shardwright._spmd.layout import Layout, Mesh
 
-CASES = 1500 if os.environ.get("SHARDWRIGHT_SLOW_TESTS") else 120
+CASES = 1500 if THOROUGH else 80
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -6,6 +6,7 @@ import models
 import pytest
 import torch
 import transformers as hf
+from checkout import slow
 from ranks import (
     Collectives,
     LiveBytes,
@@ -64,7 +65,11 @@ def mistral(window=None, **sizes):
 
 @pytest.mark.parametrize(
     ("kind", "window", "layout"),
-    [("padded", None, "dp=1"), ("packed", 300, "dp=1"), ("packed", None, "cp=4")],
+    [
+        ("padded", None, "dp=1"),
+        pytest.param("packed", 300, "dp=1", marks=slow),
+        ("packed", None, "cp=4"),
+    ],
 )
 def test_padding_and_documents_take_the_memory_that_was_planned(kind, window, layout):
     model, inputs = mistral(window), packed_or_padded(kind, 2, 2048)
@@ -80,7 +85,8 @@ def test_padding_and_documents_take_the_memory_that_was_planned(kind, window, la
 
 
 @pytest.mark.parametrize(
-    ("kind", "window", "length"), [("padded", None, 12), ("packed", None, 13), ("packed", 3, 12)]
+    ("kind", "window", "length"),
+    [("padded", None, 12), ("packed", None, 13), pytest.param("packed", 3, 12, marks=slow)],
 )
 def test_a_ring_gives_the_unsharded_step_by_the_plans_collectives(kind, window, length):
     model, inputs = mistral(window).double(), packed_or_padded(kind, 3, length)

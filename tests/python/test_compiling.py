@@ -48,7 +48,7 @@ def test_layers_and_lengths_share_a_compilation():
     "layout",
     [
         "pp=2,micro=2,recompute=full",
-        "zero=3,offload=activations",
+        pytest.param("zero=3,offload=activations", marks=slow),
         pytest.param("tp=2,sp=1,micro=2,fused_loss=1", marks=slow),
         pytest.param("pp=2,micro=1,schedule=zbv", marks=slow),
         pytest.param("cp=2,recompute=selective", marks=slow),

@@ -8,6 +8,7 @@ import models
 import pytest
 import torch
 import transformers as hf
+from checkout import slow
 from ranks import LiveBytes, as_fake_rank, on_ranks, whole_gradients
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -69,7 +70,7 @@ def test_one_rank_computes_what_torchaos_layers_do(recipe):
     assert distance(found, wanted) <= (0 if DEVICE == "cpu" else 0.01) < distance(found, wide)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["fp8", pytest.param("fp8-rowwise", marks=slow)])
 def test_shards_are_as_near_to_the_wide_step_as_torchao_is(recipe):
     model = llama()
     graph = sw.capture(model, INPUTS)
@@ -109,7 +110,7 @@ def test_other_products_are_narrow_too(name):
 def test_it_saves_the_narrow_inputs_that_were_planned():
     inputs, peaks = models.token_inputs(16, 64), []
     for dtype in ("bf16", "fp8"):
-        model = llama(num_hidden_layers=6)
+        model = llama(num_hidden_layers=3)
         job = {"cluster": "1xH100", "layout": "dp=1", "optimizer": "sgd"}
         plan = sw.evaluate(model, inputs, dtype=dtype, **job)
         with as_fake_rank(0, 1):

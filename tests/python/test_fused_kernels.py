@@ -1,5 +1,6 @@
 """Norms, rotary embeddings and losses as fused kernels; the head and the loss in chunks."""
 
+import contextlib
 import copy
 import functools
 from unittest import mock
@@ -8,6 +9,7 @@ import models
 import pytest
 import torch
 import transformers as hf
+from checkout import slow
 from ranks import (
     Collectives,
     LiveBytes,
@@ -36,8 +38,13 @@ def is_chunked(plan):
     return '"chunked": true' in plan.export("schedule")
 
 
-@pytest.mark.parametrize("name", ["Llama", "Gemma"])
-@pytest.mark.parametrize("layout", ["dp=1", "fused_loss=1"])
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("Llama", "dp=1"),
+        pytest.param("Gemma", "fused_loss=1", marks=slow if DEVICE == "cpu" else ()),
+    ],
+)
 def test_what_a_gpu_compiles_is_one_graph_for_all_lengths_and_rounds_no_worse(name, layout):
     model, inputs = decoder(name, head_dim=8).to(DEVICE), models.token_inputs(4, 16)
     inputs = {key: x.to(DEVICE) for key, x in inputs.items()}
@@ -118,38 +125,38 @@ def test_a_head_in_chunks_gives_the_gradients_under_any_split(model):
     close(found, [(loss.detach(), whole_gradients(model))] * 2)
 
 
-def test_a_fused_loss_trains_a_language_model_under_any_layout():
+@pytest.mark.parametrize(
+    ("layout", "more"),
+    [
+        ("tp=2,sp=1", {}),
+        ("pp=2,micro=2,schedule=zbv", {}),
+        ("micro=2,zero=3,recompute=full", {"num_items_in_batch": torch.tensor(41)}),
+        pytest.param("cp=2", {"num_items_in_batch": torch.tensor(41)}, marks=slow),
+    ],
+)
+def test_a_fused_loss_trains_a_language_model(layout, more):
     model = decoder(tie_word_embeddings=True, vocab_size=64).double()
-    inputs = models.token_inputs(8, 16)
-    layouts = ["tp=2,sp=1", "micro=2,zero=3,recompute=full", "pp=2,micro=2,schedule=zbv", "cp=2"]
-    calls = [inputs, inputs | {"num_items_in_batch": torch.tensor(41)}] * 2
-    graphs = [sw.capture(model, each) for each in calls[:2]] * 2
-    plans = [
-        sw.evaluate(graph, cluster="2xH100", layout=f"{layout},fused_loss=1")
-        for graph, layout in zip(graphs, layouts, strict=True)
-    ]
-    assert all(map(is_chunked, plans))
+    inputs = models.token_inputs(8, 16) | more
+    plan = sw.evaluate(model, inputs, cluster="2xH100", layout=f"{layout},fused_loss=1")
+    assert is_chunked(plan)
 
-    def step(own, call):
-        output = own(**call)
+    def step():
+        output = model(**inputs)
         output.loss.backward()
-        return (output.loss.detach(), whole_gradients(own)), output.logits
+        return output.loss.detach(), output.logits
 
     def on_rank():
-        applied = [plan.apply(copy.deepcopy(model), feed="batch") for plan in plans]
-        found = list(map(step, applied, calls))
-        with Collectives() as seen:
-            applied[0](**inputs).loss.backward()
-        return found, seen.counts
-
-    found, collectives = on_ranks(2, on_rank)[0]
-    for (own, logits), call in zip(found, calls, strict=True):
-        close(own, step(copy.deepcopy(model), call)[0], check_dtype=False)
+        plan.apply(model, feed="batch")
+        with Collectives() if "tp" in layout else contextlib.nullcontext() as seen:
+            loss, logits = step()
         assert logits is None
-    assert collectives == planned_collectives(plans[0])
+        assert seen is None or seen.counts == planned_collectives(plan)
+        return loss, whole_gradients(model)
+
+    close(on_ranks(2, on_rank)[0], (step()[0], whole_gradients(model)), check_dtype=False)
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("f32", marks=slow)])
 def test_a_fused_loss_never_holds_the_scores(dtype):
     model, inputs = decoder(vocab_size=4096), models.token_inputs(4, 128)
     job = {"cluster": "1xH100", "layout": "fused_loss=1", "dtype": dtype, "optimizer": "sgd"}
