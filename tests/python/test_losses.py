@@ -102,13 +102,22 @@ def test_any_function_of_sums_is_the_whole_batchs(loss, layout, sweeps, monkeypa
 def test_a_routers_balancing_loss_is_the_whole_batchs(masked, layout):
     model, inputs = models.build("mixtral")[0], models.token_inputs(8, 7)
     model.router_aux_loss_coef = 1.0
+    model.set_experts_implementation("eager")
     if masked:
         inputs["attention_mask"] = (torch.arange(7) <= torch.arange(8)[:, None]).long()
         inputs["num_items_in_batch"] = torch.tensor(33)
     plan = sw.evaluate(model, inputs, cluster="2xH100", layout=layout)
     assert plan.micro_batches > 1
-    result = sw.verify(model, inputs, plan)
-    assert result.ok, result.reason
+    short = {key: x[:3, :5] if x.dim() else x for key, x in inputs.items()}
+
+    def steps(model):
+        losses = [sw.step(model, each) for each in (inputs, short)]
+        return losses, whole_gradients(model)
+
+    found = on_ranks(2, lambda: steps(plan.apply(model)))
+    losses = [model(**each).loss for each in (inputs, short)]
+    sum(losses).backward()
+    close(found, [(losses, whole_gradients(model))] * 2)
 
 
 @pytest.mark.parametrize(
