@@ -59,7 +59,9 @@ class Collectives(TorchDispatchMode):
         if DTensor in types:
             return NotImplemented
         result = func(*args, **(kwargs or {}))
-        if "c10d" in func.namespace and func._opname not in (
+        if func.namespace == "c10d":  # Not functional, as a pipeline's sends are.
+            self.counts[func._opname, 2, sum(x.nbytes for x in pytree.tree_leaves(args[0]))] += 1
+        elif "c10d" in func.namespace and func._opname not in (
             "wait_tensor",
             "_wrap_tensor_autograd",
         ):
@@ -70,13 +72,15 @@ class Collectives(TorchDispatchMode):
         return result
 
 
-def planned_collectives(plan):
-    counts = collections.Counter()
-    for each in plan.to_dict()["collectives"]:
+def planned_collectives(plan, rank=0):
+    """Those of that rank of the pipeline."""
+    counts, fields = collections.Counter(), plan.to_dict()
+    stages = fields.get("pipeline", {"stages": [{"rank": 0}]})["stages"]
+    for each in (x for x in fields["collectives"] if stages[x["stage"]]["rank"] == rank):
         size = torch.Size(plan.mesh[axis] for axis in each["axes"]).numel()
         kind = each["kind"].removeprefix("KIND_").lower()
-        # A step of a ring is an all-to-all in which each rank has one peer.
-        kind = "all_to_all" if kind == "send_recv" and "pp" not in each["axes"] else kind
+        if kind == "send_recv":  # A step of a ring is an all-to-all with one peer for each rank.
+            kind, size = ("send", 2) if "pp" in each["axes"] else ("all_to_all", size)
         counts[kind, size, int(each["bytes"])] += each["count"]
     return counts
 
@@ -95,19 +99,22 @@ class LiveBytes(TorchDispatchMode):
             # What other stages own is on the meta device.
             if not isinstance(tensor, torch.Tensor) or (tensor.is_meta and not self.on_meta):
                 continue
-            storage = getattr(tensor, "_local_tensor", tensor).untyped_storage()
+            local = getattr(tensor, "_local_tensor", tensor)
+            on_host = getattr(getattr(local, "shard", local), "on_host", False)
+            storage = local.untyped_storage()
             if storage._cdata not in self.seen:
                 self.seen.add(storage._cdata)
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
+                size = 0 if on_host else storage.nbytes()
+                self.live += size
+                weakref.finalize(storage, self._free, storage._cdata, size)
         self.peak = max(self.peak, self.live)
 
     def uncounted(self, allocate):
         """For what would be in the host's memory, if this were an accelerator."""
 
-        def elsewhere(*args):
+        def elsewhere(*args, **kwargs):
             with _disable_current_modes():
-                storage = (made := allocate(*args)).untyped_storage()
+                storage = (made := allocate(*args, **kwargs)).untyped_storage()
             self.seen.add(storage._cdata)
             weakref.finalize(storage, self._free, storage._cdata, 0)
             return made
