@@ -36,6 +36,7 @@ class PathFinder {
   bool IsProduct(OpId op) const {
     return op != kNone && op < model_.op_count() && model_.rule(op).contracts();
   }
+  bool InOneBlock(OpId a, OpId b) const { return model_.block_of[a] == model_.block_of[b]; }
   double Seconds(OpId op) const { return seconds_[model_.rule_of[op]]; }
   double Bytes(const Value& value) const { return model_.tensor(value).type.bytes(); }
   // A ring hides all that it moves, in either direction.
@@ -74,8 +75,11 @@ class PathFinder {
         continue;
       }
       if (returns) path.bytes *= 1 + options_.gather_share;
-      if (passes) path.cap = Seconds(use->op);
-      if (passes) traffic_[use->op].refunds.push_back({use->index, path.bytes, path.cap});
+      path.crosses = !InOneBlock(start, use->op);
+      if (passes) {
+        path.cap = Seconds(use->op);
+        traffic_[use->op].refunds.push_back({use->index, path.bytes, path.cap, 1, path.crosses});
+      }
       traffic_[start].forced.push_back(path);
       return;
     }
@@ -106,11 +110,13 @@ class PathFinder {
     const Rule& last = model_.rule(end->producer);
     const double bytes = Bytes(shared) * (1 + options_.gather_share);
     const double cap = Seconds(end->producer) / last.output_count();
-    traffic_[end->producer].refunds.push_back({last.input_count + end->result, bytes, cap});
+    const bool crosses = !InOneBlock(end->producer, shared.uses.back().op);
+    traffic_[end->producer].refunds.push_back(
+        {last.input_count + end->result, bytes, cap, 1, crosses});
     const double all = ReadersSeconds(shared);
     for (const Use& use : shared.uses) {
       if (!ForcesReduction(use)) continue;
-      traffic_[use.op].forced.push_back({use.index, bytes, cap, Seconds(use.op) / all});
+      traffic_[use.op].forced.push_back({use.index, bytes, cap, Seconds(use.op) / all, crosses});
     }
   }
 

@@ -20,6 +20,7 @@ struct ForcedTraffic {
   double bytes;            // The smallest value's on the path, once for each direction.
   double cap = kInfinity;  // Seconds of the whole operator that could take the reduction's place.
   double share = 1;        // Products that read one value share its gradient's reduction.
+  bool crosses = false;    // It may run in another block.
 
   auto operator<=>(const ForcedTraffic&) const = default;
 };

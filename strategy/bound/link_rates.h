@@ -7,6 +7,13 @@
 
 namespace shardwright {
 
+// Seconds for each byte that a device sends.
+struct ByteSeconds {
+  double any = 0;      // On the fastest link.
+  double network = 0;  // Through its network card.
+  double both = 0;     // Shared between the links inside a node and those between nodes.
+};
+
 // Not thread-safe. The cluster must outlive it.
 class LinkRates {
  public:
@@ -14,19 +21,21 @@ class LinkRates {
 
   int64_t devices() const { return devices_; }
   int64_t node() const { return node_; }  // How many of them share the innermost link.
-  // Seconds for each byte that a device sends in an all-gather or a reduce-scatter, of which an
-  // all-reduce counts as two: on any link, and through its network card.
-  double any() const { return any_; }
-  double network() const { return network_; }
+  // In an all-gather or a reduce-scatter, or in an all-reduce that does the work of only one.
+  const ByteSeconds& ring() const { return ring_; }
+  // The same, or in an all-reduce that counts as two.
+  const ByteSeconds& summing() const { return summing_; }
 
-  // Of a collective among so many devices, wherever they lie. Its axes are ignored.
-  double Seconds(Collective collective, int64_t ways);
+  // Of a collective among so many devices, wherever they lie, if no more than `in_node` of them
+  // share a node. Its axes are ignored.
+  double Seconds(Collective collective, int64_t ways, int64_t in_node);
 
  private:
   const Cluster& cluster_;
   int64_t devices_, node_;
-  double any_ = kInfinity, network_ = 0;
-  std::map<int64_t, std::vector<MeshTopology>> placements_;  // By ways.
+  ByteSeconds ring_, summing_;
+  // By ways and in_node. The collective is over their last axis, and the third from the end.
+  std::map<std::pair<int64_t, int64_t>, std::vector<MeshTopology>> placements_;
 };
 
 }  // namespace shardwright

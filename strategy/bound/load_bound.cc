@@ -3,135 +3,190 @@
 #include <glog/logging.h>
 
 #include <algorithm>
-#include <memory>
-#include <numeric>
+#include <optional>
 
+#include "strategy/bound/paced_bound.h"
 #include "strategy/bound/relaxation.h"
-#include "strategy/solver/master_problem.h"
+#include "strategy/bound/step_sums.h"
 
 namespace shardwright {
 namespace {
 
-constexpr double kBoundBudget = 3e9;  // In the solver's units.
+// In the solver's units.
+constexpr double kBoundBudget = 5e9, kTreeBudget = 1.2e9, kMostTreeWork = 3e8, kWorkPerColumn = 1e5;
 constexpr int kMostColumns = 40;
 constexpr double kNearEnough = 5e-4;
+// The next weights keep this share of the best, which damps their swings.
+constexpr double kSmoothing = 0.5;
 // A bound may be above its exact value by the rounding of its sums.
 constexpr double kSafely = 1 - 1e-9;
 
-// Each is a sum of loads that no step is shorter than.
-std::vector<Loads> StepSums(double slowdown) {
-  std::vector<Loads> sums(2);
-  sums[0][Load::kKernels] = sums[0][Load::kBlocking] = sums[1][Load::kPaced] = 1;
-  for (const Load link : {Load::kNetwork, Load::kBusierLinks, Load::kHostLink}) {
-    sums.emplace_back()[link] = 1;
-    // What a link moves while the device waits slows no kernel.
-    Loads& beside = sums.emplace_back();
-    beside[Load::kKernels] = 1;
-    beside[Load::kBlocking] = 1 - slowdown;
-    beside[link] = slowdown;
-  }
-  return sums;
-}
-
-struct Multipliers {
-  Loads loads;
-  double weight = 1;  // Of the sums in them.
-};
-
-// Raises the bound of one configuration.
-class DualAscent {
+class BoundSearch {
  public:
-  DualAscent(const Workload& workload, const Choices& fixed, const ConfigBound& config,
-             double ceiling, LinkRates& rates, const MeshTopology& alone, const Multipliers& first)
-      : relaxation_(workload, fixed, config.micro_batches, ceiling, rates, alone),
-        sums_(StepSums(alone.device().overlap_slowdown)),
-        limit_(workload.job().memory_limit_bytes),
+  BoundSearch(const Workload& workload, const Choices& fixed, double ceiling,
+              const std::vector<ConfigBound>& configs)
+      : workload_(workload),
+        fixed_(fixed),
+        cluster_(workload.job().cluster),
         ceiling_(ceiling),
-        seconds_(config.seconds),
-        next_(first),
-        rows_(sums_.size() + 1) {
-    std::iota(rows_.begin(), rows_.end(), 0);
-  }
-
-  double seconds() const { return seconds_; }
-  bool done() const { return done_; }
-  double work() const { return relaxation_.work(); }
-
-  // If that raises the bound, `best` becomes the multipliers that did.
-  void Step(Multipliers& best) {
-    const Loads loads = relaxation_.Least(next_.loads);
-    // With no weight on time, any excess shows that nothing fits.
-    const double value = (loads.Dot(next_.loads) - next_.loads[Load::kMemory] * limit_) * kSafely;
-    if (value > seconds_ * next_.weight) {
-      seconds_ = value >= ceiling_ * next_.weight ? ceiling_ : value / next_.weight;
-      if (seconds_ < ceiling_) best = next_;
-    }
-    columns_.push_back(loads);
-
-    // The multipliers under which the columns so far exceed a step of this length by most.
-    std::vector<solver::Solution> rows(columns_.size());
-    std::vector<const solver::Solution*> known;
-    for (size_t i = 0; i < rows.size(); ++i) {
-      rows[i].cost = 1;
-      for (const Loads& sum : sums_) rows[i].loads.push_back(columns_[i].Dot(sum) / seconds_);
-      rows[i].loads.push_back(columns_[i][Load::kMemory] / limit_);
-      known.push_back(&rows[i]);
-    }
-    const solver::MasterSolution master = solver::SolveMasterProblem(known, 1, 1, rows_);
-    next_ = {.weight = 0};
-    for (const auto [row, multiplier] : master.multipliers) {
-      if (row == sums_.size()) {
-        next_.loads[Load::kMemory] = multiplier * seconds_ / limit_;
-      } else {
-        next_.loads.Add(sums_[row], multiplier);
-        next_.weight += multiplier;
+        alone_(cluster_, Mesh::Of({1})),
+        configs_(configs.size()) {
+    const Model& model = workload.job().model;
+    const LayoutSpec spec = fixed.OrDefaults();
+    for (size_t i = 0; i < configs.size(); ++i) {
+      const auto [ranks, micro_batches, seconds] = configs[i];
+      const bool several = ranks > 1 && 2 * ranks <= std::ssize(model.blocks) && fixed.vpp != 1;
+      const bool one = !several || (spec.vpp == 1 && !IsV(spec.schedule));
+      for (const bool own : {false, true}) {
+        if (!(own ? several : one)) continue;
+        branches_.push_back(
+            {i, ScheduleFacts(static_cast<int>(ranks), micro_batches, own, model.training),
+             seconds});
       }
     }
-    done_ = master.value - 1 <= kNearEnough * next_.weight || columns_.size() == kMostColumns;
+  }
+
+  void Run(StepBound& bound, const StopCheck& should_stop) && {
+    Branch* least = nullptr;
+    do {
+      least = &*std::ranges::min_element(branches_, {}, &Branch::seconds);
+    } while (least->seconds < ceiling_ && work_ < kBoundBudget && !should_stop() && Raise(*least));
+    VLOG(1) << "bound " << least->seconds << " s, at pp " << least->facts.ranks << ", vpp "
+            << least->facts.chunks << ", " << least->facts.micro_batches << " micro-batches, work "
+            << work_;
+    bound.seconds = least->seconds;
+    for (ConfigBound& config : bound.configs) config.seconds = kInfinity;
+    for (const Branch& branch : branches_) {
+      double& seconds = bound.configs[branch.config].seconds;
+      seconds = std::min(seconds, branch.seconds);
+    }
   }
 
  private:
-  Relaxation relaxation_;
-  std::vector<Loads> sums_, columns_;
-  double limit_, ceiling_, seconds_;
-  Multipliers next_;
-  std::vector<int> rows_;
-  bool done_ = false;
+  // What the branches with the same ranks and micro-batches share.
+  struct Config {
+    std::optional<Relaxation> relaxation;
+    std::optional<PacedBound> paced;
+    double work() const {
+      return (relaxation ? relaxation->work() : 0) + (paced ? paced->work() : 0);
+    }
+  };
+  struct Branch {
+    size_t config;
+    ScheduleFacts facts;
+    double seconds;
+    std::optional<StepSums> sums;
+    std::vector<Loads> columns;
+    StepSums::Weights best, next;
+    double average = 0;  // Under the best weights.
+    bool converged = false;
+    bool packed = false;  // Under those too.
+  };
+
+  Relaxation& RelaxationOf(const Branch& branch) {
+    std::optional<Relaxation>& relaxation = configs_[branch.config].relaxation;
+    if (relaxation) return *relaxation;
+    const int64_t devices = cluster_.devices() / branch.facts.ranks;
+    return relaxation.emplace(workload_, fixed_, static_cast<int64_t>(branch.facts.micro_batches),
+                              ceiling_,
+                              rates_.try_emplace(devices, cluster_, devices).first->second, alone_);
+  }
+
+  void Offer(Branch& branch, double seconds) const {
+    branch.seconds = std::max(branch.seconds, std::min(seconds * kSafely, ceiling_));
+  }
+
+  // Takes one step, if any is left.
+  bool Raise(Branch& branch) {
+    const Config& config = configs_[branch.config];
+    work_ -= config.work();
+    Relaxation& relaxation = RelaxationOf(branch);
+    bool stepped = true;
+    if (branch.sums && !branch.packed && (branch.converged || branch.columns.size() == 1)) {
+      const StepSums::Combination sum = branch.sums->Combine(branch.best, true);
+      if (branch.facts.ranks > 1 && sum.share > 0) {
+        Offer(branch, sum.Seconds(relaxation.CostOfBusiestRank(sum.multipliers, branch.facts)));
+      }
+      branch.packed = true;
+    } else if (!branch.converged) {
+      AddColumn(branch, relaxation);
+    } else {
+      stepped = branch.sums && !branch.sums->WeighsMemory(branch.best) && Pace(branch, relaxation);
+    }
+    work_ += config.work();
+    return stepped;
+  }
+
+  void AddColumn(Branch& branch, Relaxation& relaxation) {
+    if (!branch.sums) {
+      branch.sums = StepSums(
+          branch.facts, {cluster_.device.overlap_slowdown, fixed_.schedule != 0,
+                         relaxation.Travelling(branch.facts), workload_.job().memory_limit_bytes,
+                         cluster_.device.host_memory_bytes, ceiling_});
+      branch.best = branch.next = latest_;
+    }
+    const StepSums::Combination sum = branch.sums->Combine(branch.next);
+    const Loads& loads =
+        branch.columns.emplace_back(relaxation.OfAverageRank(sum.multipliers, branch.facts));
+    if (const double seconds = sum.Seconds(loads.Dot(sum.multipliers)); seconds > branch.average) {
+      branch.average = seconds;
+      branch.best = branch.next;
+      branch.packed = false;
+      Offer(branch, seconds);
+    }
+    double most = 0;
+    std::tie(branch.next, most) = branch.sums->BestFor(branch.columns);
+    for (size_t i = 0; branch.columns.size() > 2 && i < branch.best.size(); ++i) {
+      branch.next[i] += kSmoothing * (branch.best[i] - branch.next[i]);
+    }
+    work_ += kWorkPerColumn * static_cast<double>(branch.columns.size());
+    branch.converged =
+        most <= branch.average * (1 + kNearEnough) || branch.columns.size() == kMostColumns;
+    if (branch.converged || branch.columns.size() > 2) latest_ = branch.best;
+  }
+
+  bool Pace(Branch& branch, const Relaxation& relaxation) {
+    std::optional<PacedBound>& paced = configs_[branch.config].paced;
+    const double before = paced ? paced->work() : 0;
+    if (!paced) {
+      if (tree_work_ >= kTreeBudget) return false;
+      const BoundSetting& folded = relaxation.setting();
+      if (DegreeTree::Work({workload_.job(), folded.rates, alone_}) > kMostTreeWork) return false;
+      paced.emplace(folded, workload_.MicroModel(folded.job.model.micro_batches));
+    }
+    const auto rises = [&] {
+      const double known = branch.seconds;
+      Offer(branch, paced->Seconds(branch.facts, relaxation.Overhead(branch.facts),
+                                   relaxation.Travelling(branch.facts)));
+      return branch.seconds > known;
+    };
+    if (rises()) return true;  // By the work of the other branch.
+    if (paced->done() || tree_work_ >= kTreeBudget) return false;
+    paced->Raise();
+    tree_work_ += paced->work() - before;
+    rises();
+    return true;
+  }
+
+  const Workload& workload_;
+  const Choices& fixed_;
+  const Cluster& cluster_;
+  double ceiling_;
+  MeshTopology alone_;
+  std::map<int64_t, LinkRates> rates_;  // By a stage's devices.
+  std::vector<Config> configs_;
+  std::vector<Branch> branches_;
+  StepSums::Weights latest_;         // Where a new branch starts.
+  double work_ = 0, tree_work_ = 0;  // The first includes the second.
 };
 
 }  // namespace
 
 StepBound RaiseBound(StepBound start, const Workload& workload, const Choices& fixed,
                      double known_seconds, const StopCheck& should_stop) {
-  if (known_seconds == kInfinity || !(start.seconds > 0)) return start;
-  const Cluster& cluster = workload.job().cluster;
-  const MeshTopology alone(cluster, Mesh::Of({1}));
-  std::map<int64_t, LinkRates> rates;
-  std::vector<std::unique_ptr<DualAscent>> ascents(start.configs.size());
-  Multipliers latest{StepSums(0)[0]};
-  double work = 0;
-  while (true) {
-    const auto least = std::ranges::min_element(start.configs, {}, &ConfigBound::seconds);
-    start.seconds = least->seconds;
-    std::unique_ptr<DualAscent>& ascent = ascents[least - start.configs.begin()];
-    if (start.seconds >= known_seconds || (ascent != nullptr && ascent->done()) ||
-        work >= kBoundBudget || should_stop()) {
-      VLOG(1) << "bound " << start.seconds << " s, at pp " << least->ranks << " with "
-              << least->micro_batches << " micro-batches, work " << work;
-      return start;
-    }
-    if (ascent == nullptr) {
-      const int64_t devices = cluster.devices() / least->ranks;
-      LinkRates& own = rates.try_emplace(devices, cluster, devices).first->second;
-      ascent =
-          std::make_unique<DualAscent>(workload, fixed, *least, known_seconds, own, alone, latest);
-    } else {
-      work -= ascent->work();
-    }
-    ascent->Step(latest);
-    work += ascent->work();
-    least->seconds = ascent->seconds();
-  }
+  if (known_seconds == kInfinity || !(start.seconds > 0) || start.configs.empty()) return start;
+  BoundSearch(workload, fixed, known_seconds, start.configs).Run(start, should_stop);
+  return start;
 }
 
 }  // namespace shardwright

@@ -1,13 +1,14 @@
 // A lower bound on the evaluator's step time, for every mesh, strategy, cut and schedule.
 //
-// A step is no shorter than any of several sums of its average rank's loads (loads.h): its kernels
-// with all that they wait for; those, and what a link beside them slows them by; each link's own
-// transfers; and its host's launches. So it is no shorter than any convex combination of them, plus
-// any multiple of the memory beyond the limit, and that is least where each operator takes what is
-// cheapest for it (relaxation.h). Column generation finds the best multipliers.
+// It branches on the pipeline's ranks, the micro-batches, and whether a rank has several stages.
+// Each branch starts from step_bound.h, and the least is raised until it can rise no further:
 //
-// That gives a bound for each count of pipeline ranks and of micro-batches. They start from
-// step_bound.h, and the least of them is raised until it can rise no further.
+// 1. A step is no shorter than weighted sums of its average rank's loads (step_sums.h). Those are
+//    least where each operator takes what is cheapest for it (relaxation.h). Column generation
+//    finds the best weights.
+// 2. The same weights give each block a cost, and blocks cannot be cut (busiest_rank.h).
+// 3. On few devices, where memory is no concern, neighbouring operators have to agree or pay for a
+//    resharding (paced_bound.h).
 #pragma once
 
 #include <vector>

@@ -9,17 +9,19 @@
 namespace shardwright {
 namespace {
 
-constexpr double kWorkPerBranch = 600, kWorkPerParameter = 2500, kWorkPerEstimate = 2e4;
+constexpr double kWorkPerBranch = 400, kWorkPerParameter = 8000, kWorkPerEstimate = 2e4;
 
 bool IsReduced(State state) { return state == State::kPartial || state == State::kReplicated; }
 
 }  // namespace
 
-ProductLoads::ProductLoads(const BoundSetting& setting, const Rule& rule, const Kernels& whole,
-                           OpTraffic traffic, Parameters parameters, bool host_bound)
+ProductLoads::ProductLoads(const BoundSetting& setting, const Rule& rule, const RuleKernels& whole,
+                           unsigned weights, OpTraffic traffic, Parameters parameters,
+                           bool host_bound)
     : setting_(setting),
       rule_(rule),
       whole_(whole),
+      weights_(weights),
       traffic_(std::move(traffic)),
       parameters_(std::move(parameters)),
       host_bound_(host_bound),
@@ -38,6 +40,11 @@ ProductLoads::ProductLoads(const BoundSetting& setting, const Rule& rule, const 
         .choices.push_back(choice);
   }
   std::ranges::stable_sort(groups_, std::greater(), &Group::forced);
+  apart_ = std::ranges::none_of(groups_, [&](const Group& group) {
+    return group.forced > 0 && std::ranges::any_of(parameters_, [&](const auto& parameter) {
+             return group.states[parameter.first] != State::kSplit;
+           });
+  });
 }
 
 // Over the groups that have their degree so far.
@@ -50,171 +57,165 @@ int64_t ProductLoads::Ways(int operand, Predicate counts) const {
   return ways;
 }
 
+// How many devices need the same part of a parameter.
+int64_t ProductLoads::SharingWays(int operand) const {
+  const bool trained = rule_.operands[operand].gradient;
+  return Ways(operand, [&](State state) {
+    return trained ? state == State::kReplicated : state != State::kSplit;
+  });
+}
+
 // For each further device that takes part.
 double ProductLoads::Rate(const ForcedTraffic& path, double seconds_per_byte) const {
   const double moving = setting_.UnhiddenOfActivations() * path.bytes * seconds_per_byte;
   return setting_.micro_batches() * path.share * std::min(moving, path.cap) / setting_.devices();
 }
 
-// At most `in_node` of the devices that reduce a value together share a node.
-void ProductLoads::AddForced(int64_t in_node, Loads& loads) const {
-  const LinkRates& rates = setting_.rates;
+// With `in_node` as in Best. A plan chooses in which direction a reduction's gather runs.
+void ProductLoads::AddForced(int64_t in_node, LoadSum& sum) const {
+  const ByteSeconds& rate = setting_.rates.summing();
+  const int64_t together = setting_.rates.node() / (apart_ ? in_node : 1);
+  const Load blocking = Going(
+      multipliers_[Going(true, Load::kBlocking)] < multipliers_[Load::kBlocking], Load::kBlocking);
   for (const ForcedTraffic& path : traffic_.forced) {
     const int64_t ways = Ways(path.operand, IsReduced);
-    if (ways == 1) continue;
-    const int64_t nodes = ways / std::gcd(ways, in_node);
-    loads[Load::kBlocking] +=
-        std::max(static_cast<double>(ways - 1) * Rate(path, rates.any()),
-                 static_cast<double>(nodes - 1) * Rate(path, rates.network()));
+    if (ways == 1 || (own_block_ && path.crosses)) continue;
+    const int64_t nodes = ways / std::gcd(ways, together);
+    sum.Add(blocking, std::max(static_cast<double>(ways - 1) * Rate(path, rate.any),
+                               static_cast<double>(nodes - 1) * Rate(path, rate.network)));
     if (host_bound_ && path.cap == kInfinity) {
-      loads[Load::kPaced] += setting_.micro_batches() * setting_.alone.host_seconds() *
-                             setting_.runtime().collective_launches;
+      sum.Add(Load::kPaced, setting_.micro_batches() * setting_.alone.host_seconds() *
+                                setting_.runtime().collective_launches);
     }
   }
-}
-
-Loads ProductLoads::Running(const Estimate& estimate) const {
-  const double count = setting_.micro_batches();
-  Loads loads;
-  loads[Load::kKernels] = count * estimate.kernels;
-  loads[Load::kBlocking] = count * estimate.exchanges;
-  loads[Load::kPaced] = count * (host_bound_ ? estimate.launches * setting_.alone.host_seconds()
-                                             : estimate.kernels + estimate.exchanges);
+  if (degrees_[0] == 1) return;
   // A device repeats the work for one of the paths, not for all.
   double refund = 0;
   for (const ForcedTraffic& path : traffic_.refunds) {
-    refund = std::max(refund, Rate(path, std::max(setting_.rates.any(), setting_.rates.network())));
+    if (own_block_ && path.crosses) continue;
+    refund = std::max(refund, Rate(path, std::max(rate.any, rate.network)));
   }
-  loads[Load::kBlocking] -= static_cast<double>(degrees_[0] - 1) * refund * rule_.output_count();
-  return loads;
+  sum.Add(blocking, -static_cast<double>(degrees_[0] - 1) * refund * rule_.output_count());
 }
 
-ProductLoads::Estimate ProductLoads::Shared() const {
-  return {whole_.seconds * static_cast<double>(degrees_[0]) / setting_.devices() +
-              whole_.count * setting_.alone.device().launch_seconds,
-          0, whole_.count};
+double ProductLoads::ParameterCost(size_t index, int64_t ways, int64_t in_node) {
+  const auto [entry, added] = parameter_costs_.try_emplace({index, ways, in_node});
+  if (added) {
+    LoadSum sum{multipliers_};
+    parameters_[index].second.AddLeast(ways, in_node, sum);
+    entry->second = sum.cost;
+    work_ += kWorkPerParameter;
+  }
+  return entry->second;
 }
 
 // Tries each way to share what is left of a group's degree among its choices.
 void ProductLoads::EstimateSplits(size_t group, size_t choice, int64_t rest, Mesh& mesh,
-                                  Strategy& strategy, Estimate& least) {
+                                  Strategy& strategy, std::vector<OperatorTimes>& estimates) {
   if (group < groups_.size() && rest == 1) {
     const int64_t next = group + 2 < degrees_.size() ? degrees_[group + 2] : 1;
-    EstimateSplits(group + 1, 0, next, mesh, strategy, least);
+    EstimateSplits(group + 1, 0, next, mesh, strategy, estimates);
     return;
   }
   if (group < groups_.size()) {
     const std::vector<Choice>& choices = groups_[group].choices;
-    if (choice + 1 < choices.size()) EstimateSplits(group, choice + 1, rest, mesh, strategy, least);
+    if (choice + 1 < choices.size()) {
+      EstimateSplits(group, choice + 1, rest, mesh, strategy, estimates);
+    }
     if (mesh.rank() == kMaxMeshAxes) return;  // No plan has more.
     for (const int64_t ways : divisors_) {
       if (ways == 1 || rest % ways != 0 || (choice + 1 == choices.size() && ways < rest)) continue;
       strategy[mesh.rank()] = choices[choice];
       mesh.sizes.push_back(ways);
-      EstimateSplits(group, choice + 1, rest / ways, mesh, strategy, least);
+      EstimateSplits(group, choice + 1, rest / ways, mesh, strategy, estimates);
       mesh.sizes.pop_back();
       strategy[mesh.rank()] = {};
     }
     return;
   }
   work_ += kWorkPerEstimate;
-  const Runtime& runtime = setting_.runtime();
-  const Work work = LocalWork(rule_, NestInMeshOrder(strategy), mesh, KernelOptionsOf(runtime));
-  Estimate own{0, 0, 0};
-  for (const bool backward : {false, true}) {
-    for (const KernelWork& kernel : backward ? work.backward : work.forward) {
-      own.kernels += KernelSeconds(setting_.alone.device(), runtime, rule_, kernel, backward);
-      ++own.launches;
-    }
-  }
+  const Work work =
+      LocalWork(rule_, NestInMeshOrder(strategy), mesh, KernelOptionsOf(setting_.runtime()));
+  OperatorTimes& times = estimates.emplace_back(setting_, rule_, weights_, work);
   for (const Exchange& exchange : work.exchanges) {
-    // The size of any other may depend on how the axes nest.
-    if (exchange.routing.choices == 0) continue;
-    const double paired = setting_.job.execution().overlap.ep ? runtime.ep_overlap : 0;
-    own.exchanges +=
-        setting_.Unhidden(paired) *
-        setting_.rates.Seconds({CollectiveKind::kAllToAll, 0, exchange.bytes, exchange.routing},
-                               mesh.GroupSize(exchange.axes));
-    own.launches += runtime.collective_launches;
+    times.AddExchange(setting_, exchange, mesh.GroupSize(exchange.axes), setting_.rates.node());
   }
-  // Both count alike in the step's length, but for what overlaps.
-  const double both = std::min(least.kernels + least.exchanges, own.kernels + own.exchanges);
-  least.kernels = std::min(least.kernels, own.kernels);
-  least.exchanges = both - least.kernels;
-  least.launches = std::min(least.launches, own.launches);
 }
 
-void ProductLoads::Try() {
+// `shared` is what its kernels cost at least.
+void ProductLoads::Try(double shared) {
   const int64_t node = setting_.rates.node();
   int64_t most = 1;
   absl::InlinedVector<int64_t, 2> ways;
   for (const auto& [operand, parameter] : parameters_) {
-    const bool trained = rule_.operands[operand].gradient;
-    ways.push_back(Ways(operand, [&](State state) {
-      return trained ? state == State::kReplicated : state != State::kSplit;
-    }));
-    most = std::lcm(most, ways.back());
+    most = std::lcm(most, ways.emplace_back(SharingWays(operand)));
   }
-  // The devices of a node share either parameters or activations, unless a factor is in neither.
-  const bool apart = std::ranges::none_of(groups_, [&](const Group& group) {
-    return group.forced > 0 && std::ranges::any_of(parameters_, [&](const auto& parameter) {
-             return group.states[parameter.first] != State::kSplit;
-           });
-  });
-  Loads others;
-  double least = kInfinity;
+  std::pair<double, int64_t> least = {kInfinity, 1};
   for (const int64_t in_node : divisors_) {
     if (in_node > node) break;
     if (most % in_node != 0 || node % in_node != 0) continue;
-    Loads own;
-    AddForced(apart ? node / in_node : node, own);
+    LoadSum sum{multipliers_};
+    AddForced(in_node, sum);
     for (size_t i = 0; i < parameters_.size(); ++i) {
-      own.Add(parameters_[i].second.Least(ways[i], std::gcd(ways[i], in_node), multipliers_));
-      work_ += kWorkPerParameter;
+      sum.cost += ParameterCost(i, ways[i], std::gcd(ways[i], in_node));
     }
-    if (own.Dot(multipliers_) < least) {
-      std::tie(least, others) = std::pair(own.Dot(multipliers_), own);
-    }
+    least = std::min(least, std::pair(sum.cost, in_node));
+    work_ += kWorkPerBranch;
   }
-  if (least + Running(Shared()).Dot(multipliers_) >= least_) return;
+  if (least.first + shared >= best_.cost) return;
   const auto [entry, added] = estimates_.try_emplace(degrees_);
   if (added) {
     Mesh mesh;
     Strategy strategy;
     EstimateSplits(0, 0, degrees_.size() > 1 ? degrees_[1] : 1, mesh, strategy, entry->second);
   }
-  if (entry->second.kernels == kInfinity) return;
-  others.Add(Running(entry->second));
-  if (others.Dot(multipliers_) < least_) {
-    std::tie(least_, best_) = std::pair(others.Dot(multipliers_), others);
+  for (size_t i = 0; i < entry->second.size(); ++i) {
+    LoadSum sum{.multipliers = multipliers_, .cost = least.first};
+    entry->second[i].AddTo(setting_, host_bound_, sum);
+    if (sum.cost < best_.cost) best_ = {sum.cost, degrees_, least.second, i};
   }
 }
 
-void ProductLoads::Descend(int64_t rest) {
+void ProductLoads::Descend(int64_t rest, double shared) {
   if (degrees_.size() > groups_.size()) {
-    Try();
+    Try(shared);
     return;
   }
   for (const int64_t ways : divisors_) {
     if (rest % ways != 0 || (degrees_.size() == groups_.size() && ways < rest)) continue;
     work_ += kWorkPerBranch;
+    LoadSum floor{multipliers_};
+    if (degrees_.empty()) {
+      OperatorTimes(setting_, whole_, weights_, static_cast<double>(ways))
+          .AddTo(setting_, host_bound_, floor);
+      shared = std::exchange(floor.cost, 0);
+    }
     degrees_.push_back(ways);
-    Loads floor = Running(Shared());
-    AddForced(setting_.rates.node(), floor);
-    if (floor.Dot(multipliers_) + unavoidable_ < least_) Descend(rest / ways);
+    AddForced(1, floor);
+    if (shared + floor.cost + unavoidable_ < best_.cost) Descend(rest / ways, shared);
     degrees_.pop_back();
   }
 }
 
-Loads ProductLoads::Least(const Loads& multipliers) {
-  multipliers_ = multipliers;
-  least_ = kInfinity;
+void ProductLoads::AddLeast(bool own_block, LoadSum& sum) {
+  multipliers_ = sum.multipliers;
+  own_block_ = own_block;
+  parameter_costs_.clear();
   unavoidable_ = 0;
+  for (size_t i = 0; i < parameters_.size(); ++i) unavoidable_ += ParameterCost(i, 1, 1);
+  // What was best under other multipliers rules out most branches.
+  degrees_ = best_.degrees;
+  best_.cost = kInfinity;
+  if (!degrees_.empty()) Try(0);
+  degrees_.clear();
+  Descend(setting_.rates.devices(), 0);
+  degrees_ = best_.degrees;
+  estimates_[degrees_][best_.estimate].AddTo(setting_, host_bound_, sum);
+  AddForced(best_.in_node, sum);
   for (const auto& [operand, parameter] : parameters_) {
-    unavoidable_ += parameter.Least(1, 1, multipliers).Dot(multipliers);
+    const int64_t ways = SharingWays(operand);
+    parameter.AddLeast(ways, std::gcd(ways, best_.in_node), sum);
   }
-  Descend(setting_.rates.devices());
-  return best_;
 }
 
 }  // namespace shardwright

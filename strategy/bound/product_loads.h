@@ -9,8 +9,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "strategy/bound/forced_traffic.h"
+#include "strategy/bound/operator_times.h"
 #include "strategy/bound/parameter_loads.h"
-#include "strategy/search/rule_kernels.h"
 
 namespace shardwright {
 
@@ -18,11 +18,12 @@ class ProductLoads {
  public:
   using Parameters = std::vector<std::pair<int, ParameterLoads>>;  // By the operand that each is.
 
-  // The setting and the rule must outlive this.
-  ProductLoads(const BoundSetting& setting, const Rule& rule, const Kernels& whole,
-               OpTraffic traffic, Parameters parameters, bool host_bound);
+  // The setting, the rule and its kernels must outlive this. `weights` is as in OperatorTimes.
+  ProductLoads(const BoundSetting& setting, const Rule& rule, const RuleKernels& whole,
+               unsigned weights, OpTraffic traffic, Parameters parameters, bool host_bound);
 
-  Loads Least(const Loads& multipliers);
+  // If `own_block`, without the traffic that may run in another block.
+  void AddLeast(bool own_block, LoadSum& sum);
   double work() const { return work_; }  // In the solver's units.
 
  private:
@@ -33,37 +34,43 @@ class ProductLoads {
     int forced = 0;             // How much of the forced traffic it adds to.
   };
   using Degrees = absl::InlinedVector<int64_t, 8>;  // The repeats, and then by group.
-  // For one micro-batch.
-  struct Estimate {
-    double kernels = kInfinity, exchanges = kInfinity, launches = kInfinity;
+  struct Best {
+    double cost = kInfinity;
+    Degrees degrees;
+    int64_t in_node = 1;  // Of the devices that share its parameters.
+    size_t estimate = 0;
   };
 
   template <typename Predicate>
   int64_t Ways(int operand, Predicate counts) const;
+  int64_t SharingWays(int operand) const;
   double Rate(const ForcedTraffic& path, double seconds_per_byte) const;
-  void AddForced(int64_t in_node, Loads& loads) const;
-  Loads Running(const Estimate& estimate) const;
-  Estimate Shared() const;
+  void AddForced(int64_t in_node, LoadSum& sum) const;
+  double ParameterCost(size_t index, int64_t ways, int64_t in_node);
   void EstimateSplits(size_t group, size_t choice, int64_t rest, Mesh& mesh, Strategy& strategy,
-                      Estimate& least);
-  void Try();
-  void Descend(int64_t rest);
+                      std::vector<OperatorTimes>& estimates);
+  void Try(double shared);
+  void Descend(int64_t rest, double shared);
 
   const BoundSetting& setting_;
   const Rule& rule_;
-  Kernels whole_;
+  const RuleKernels& whole_;
+  unsigned weights_;
   OpTraffic traffic_;
   Parameters parameters_;
   bool host_bound_;
+  bool apart_;                 // The devices of a node share either parameters or activations.
   std::vector<Group> groups_;  // Those that force most traffic first.
   std::vector<int64_t> divisors_;
-  absl::flat_hash_map<Degrees, Estimate> estimates_;
+  absl::flat_hash_map<Degrees, std::vector<OperatorTimes>> estimates_;
   double work_ = 0;
 
   // Of the current search.
-  Loads multipliers_, best_;
-  double least_ = kInfinity;
+  Loads multipliers_;
+  bool own_block_ = false;
+  Best best_;
   double unavoidable_ = 0;  // What the parameters cost with no other device that needs them.
+  absl::flat_hash_map<std::tuple<size_t, int64_t, int64_t>, double> parameter_costs_;
   Degrees degrees_;
 };
 

@@ -26,8 +26,8 @@ bool MeshSearch::IsExact(const ParallelConfig& config) const {
   const bool always_rings = runtime.ring_attention && !runtime.attends_in_blocks;
   // The surrogate knows none of these savings of time or memory.
   const bool saves = execution.overlap != Overlap{} || execution.offload != Offload{} ||
-                     execution.recipe != Recipe::kWide || execution.linear_loss ||
-                     always_rings || runtime.fsdp2 || SumTraffic(runtime) < 1;
+                     execution.recipe != Recipe::kWide || execution.linear_loss || always_rings ||
+                     runtime.fsdp2 || SumTraffic(runtime) < 1;
   return !saves && config.model->micro_batches == 1 && config.staging.pipeline.ranks == 1 &&
          config.staging.RecomputedBlocks() == 0;
 }
