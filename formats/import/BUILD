@@ -5,6 +5,7 @@ cc_part(
     name = "import",
     deps = [
         "//base",
+        "//costmodel/profiles",
         "//formats/import/hub",
         "//formats/import/huggingface",
         "//formats/import/mindspore",

@@ -11,6 +11,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "formats/import/huggingface/import.h"
+#include "formats/import/local_cluster.h"
 #include "formats/import/mindspore/import.h"
 #include "formats/import/onnx/import.h"
 #include "formats/import/paddle/import.h"
@@ -97,7 +98,7 @@ absl::StatusOr<v1::Cluster> PartFromShortForm(std::string_view text) {
   }
   if (sizes.empty() || sizes.size() > 2 || rest.empty()) {
     return BadInput("there is no such file, and it is not a short form such as 32x8xH100 ",
-                    "(NODESxPER_NODExDEVICE), 8xA100-40GB or 2x8xH100+4x8xA100-80GB");
+                    "(NODESxPER_NODExDEVICE), 8xA100-40GB or 2x8xH100+4x8xA100-80GB, nor 'local'");
   }
   v1::Cluster cluster;
   cluster.mutable_device()->set_name(Printable(rest));
@@ -177,6 +178,9 @@ absl::StatusOr<v1::Graph> ReadModel(const std::string& path) {
 }
 
 absl::StatusOr<v1::Cluster> ReadCluster(const std::string& path_or_short_form) {
+  if (path_or_short_form == kLocalCluster && !IsClusterFile(path_or_short_form)) {
+    return At(path_or_short_form, DescribeLocalCluster());
+  }
   return At(Printable(path_or_short_form), IsClusterFile(path_or_short_form)
                                                ? ClusterFromFile(path_or_short_form)
                                                : ClusterFromShortForm(path_or_short_form));

@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "base/status.h"
+#include "formats/import/local_cluster.h"
 #include "formats/import/readers.h"
 #include "formats/io/byte_stream.h"
 #include "formats/io/digest.h"
@@ -22,9 +23,14 @@ absl::StatusOr<std::string> Fingerprints::Of(const JobLine& job) {
   SW_ASSIGN_OR_RETURN(const std::string model, OfModel(job));
   const fs::path cluster_file = folder_ / job.cluster;
   const bool is_file = IsClusterFile(cluster_file);
+  std::string described = job.cluster;
+  if (!is_file && job.cluster == kLocalCluster) {
+    SW_ASSIGN_OR_RETURN(const auto local, At(job.cluster, DescribeLocalCluster()));
+    described = local.SerializeAsString();
+  }
   SW_ASSIGN_OR_RETURN(
       const std::string cluster,
-      is_file ? At(Printable(cluster_file.string()), OfFile(cluster_file)) : Digest(job.cluster));
+      is_file ? At(Printable(cluster_file.string()), OfFile(cluster_file)) : Digest(described));
   std::string all = absl::StrCat(program, model, cluster);
   for (const JobLine::Flag& flag : job.flags) {
     absl::StrAppend(&all, flag.name, "=", flag.value.value_or(""));
