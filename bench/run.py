@@ -128,6 +128,11 @@ def closed_loop(_: argparse.Namespace) -> None:
     _with_pytorch("closed_loop.py", *TWO_RANKS.split())
 
 
+def fine_tuning(options: argparse.Namespace) -> None:
+    script = ROOT / "bench/fine_tuning.py"
+    subprocess.run([ROOT / "dev", "python", script, options.model], check=True)
+
+
 def coverage(_: argparse.Namespace) -> None:
     _with_pytorch("model_coverage.py")
 
@@ -154,7 +159,7 @@ def main() -> None:
         report,
     )
     serving = (service, overload)
-    running = (capture, coverage, fsdp, guards, lengths, launches, closed_loop)
+    running = (capture, coverage, fsdp, guards, lengths, launches, closed_loop, fine_tuning)
     need_data = (steps, kernels, families, wide, paddle, gaps, contest, contest_highs, chain, fit)
     benchmarks: dict[str, Callable[[argparse.Namespace], None]] = {
         each.__name__: each for each in (*planning, kernel, *running, *serving, *need_data)
@@ -167,6 +172,9 @@ def main() -> None:
         "--only",
         default="",
         help="the jobs of suite, speed, gaps, training or sweep with this text",
+    )
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="of fine_tuning, on the hub"
     )
     parser.add_argument("--old", type=Path, help="an earlier release's binary, for speed")
     parser.add_argument("--repeats", type=int, default=REPEATS, help="of each command in speed")
