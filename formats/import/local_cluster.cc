@@ -88,8 +88,8 @@ struct LocalSize {
 
 absl::StatusOr<LocalSize> SizeOfAllocation(int64_t gpus) {
   const std::optional<int64_t> nodes = CountInEnvironment({"SLURM_JOB_NUM_NODES", "SLURM_NNODES"});
-  const std::optional<int64_t> ranks = CountInEnvironment(
-      {"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"});
+  const std::optional<int64_t> ranks =
+      CountInEnvironment({"WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE"});
   if (ranks) {
     // Unless the launcher says, ranks are spread over Slurm's nodes, or else fill nodes like this.
     const bool fills = gpus > 0 && *ranks % gpus == 0;
