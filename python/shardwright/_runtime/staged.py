@@ -281,7 +281,8 @@ class Run:
         for name in sorted(reached):
             own = worked.pop(name, self._onto.pop(name, None))
             if own is None:
-                own = torch.zeros_like(dtensors.shard_of(self._parameters[name]))  # type: ignore[arg-type]
+                own = dtensors.shard_of(self._parameters[name])  # type: ignore[arg-type]
+                own = own if own.is_meta else torch.zeros_like(own)  # Slow on the meta device.
             found[name] = self._staged.add_copies(name, own, name in self._has_earlier)
         return found
 

@@ -4,6 +4,7 @@ An optimizer's step is made of those, and autograd detaches every gradient. The 
 DTensor's dispatcher, takes the host several times as long as a small kernel does.
 """
 
+import operator
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from shardwright._spmd.owned import Owned
 
 # Takes an operator's arguments. Returns NotImplemented if they need the general way.
 Shortcut = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+_is_partial = operator.methodcaller("is_partial")
 _ALSO = ("detach", "_fused_adam_", "_fused_adamw_", "_fused_adagrad_", "_fused_sgd_")
 
 
@@ -30,22 +32,24 @@ def _is_elementwise(func: Any) -> bool:
 
 def _form(x: DTensor) -> tuple[Any, ...]:
     spec, local = x._spec, x._local_tensor
-    return spec.mesh, spec.placements, spec.shape, spec.stride, getattr(local, "owners", None)
+    owners = local.owners if type(local) is Owned else None
+    return spec.mesh, spec.placements, (spec.tensor_meta or ())[:2], owners
 
 
 def _shards(
     operands: Sequence[Any], meshes: Container[DeviceMesh]
 ) -> tuple[DTensor | None, list[Any]] | None:
-    """One of the DTensors with a dimension, if all are alike; and the operands' local parts."""
+    """The first DTensor with a dimension, if all are alike; and the operands' local parts."""
     like, found = None, []
     for x in operands:
         if type(x) is DTensor:
             spec, local = x._spec, x._local_tensor
-            if spec.mesh not in meshes or any(each.is_partial() for each in spec.placements):
-                return None
-            if spec.shape or type(local) is Owned:
-                if like is not None and _form(like) != _form(x):
+            if like is not None and (spec.shape or type(local) is Owned):
+                if _form(like) != _form(x):
                     return None
+            elif spec.mesh not in meshes or any(map(_is_partial, spec.placements)):
+                return None
+            elif spec.shape or type(local) is Owned:
                 like = x
             x = local.shard if type(local) is Owned else local
             if type(x) is not Tensor:
@@ -77,7 +81,7 @@ def shortcut(
         like, own = _shards(args, meshes) or (None, [])
         if like is None or any(isinstance(x, Tensor) for x in kwargs.values()):
             return NotImplemented
-        if in_place and (type(args[0]) is not DTensor or _form(args[0]) != _form(like)):
+        if in_place and args[0] is not like:
             return NotImplemented
         if not _is_elsewhere(like):
             result = func(*own, **kwargs)
@@ -94,7 +98,7 @@ def shortcut(
         likes, rows = [], []
         for row in zip(*(args[i] for i in lists), strict=True):
             like, own = _shards(row, meshes) or (None, [])
-            if like is None or type(row[0]) is not DTensor or _form(row[0]) != _form(like):
+            if like is None or row[0] is not like:
                 return NotImplemented
             if _is_elsewhere(like):
                 if not in_place:
