@@ -41,8 +41,6 @@ class RankPlan:
     ) -> None:
         """`offloads` are as the parameters have them, whatever this schedule says."""
         self.offloads = offloads or {}
-        starts = range(len(schedule["offloaded_shares"]))  # For a binary without buckets.
-        schedule = {"joins": False, "prefetch": 1, "bucket_starts": starts, **schedule}
         self.ops, schedule = fusion.choose_kernels(captured.ops, schedule, rank)
         self.captured, self.schedule, self.rank = captured, schedule, rank
         self.batching = micro_batches.Batching(schedule)
