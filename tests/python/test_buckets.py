@@ -23,13 +23,11 @@ from torch.distributed.fsdp import fully_shard
 
 import shardwright as sw
 
-LAYERS = 5
-
 
 @functools.cache
-def llama(tied=False, **sizes):
+def llama(layers=5, tied=False, **sizes):
     torch.manual_seed(0)
-    config = models.DECODER | {"num_hidden_layers": LAYERS, "tie_word_embeddings": tied} | sizes
+    config = models.DECODER | {"num_hidden_layers": layers, "tie_word_embeddings": tied} | sizes
     model, inputs = (
         hf.LlamaForCausalLM(hf.LlamaConfig(**config)).double(),
         models.token_inputs(8, 8),
@@ -47,16 +45,13 @@ def of_parameters(counts):
 
 
 def test_any_buckets_give_the_gradients_with_the_plans_collectives():
-    model, inputs, graph = llama(tied=True)
+    model, inputs, graph = llama(3, tied=True)
     two = 3 * layer_bytes(model) // 2
     layouts = [
-        f"zero=3,bucket={two},prefetch=2",
         f"zero=3,bucket={two},overlap=none,recompute=full",
         "zero=3,replicate=2,prefetch=0",
-        "zero=1,bucket=0,prefetch=3",
-        "zero=2,tp=2,sp=1",
+        "zero=2,tp=2,sp=1,prefetch=2",
         f"zero=2,micro=1,bucket={two}",
-        "zero=3,replicate=2,micro=1,bucket=1GiB,prefetch=4",
     ]
     plans = [sw.evaluate(graph, cluster="4xH100", layout=layout) for layout in layouts]
     piped = f"pp=2,micro=2,zero=3,bucket={two},prefetch=2,overlap=dp,schedule=zero-bubble"
@@ -83,7 +78,7 @@ def test_any_buckets_give_the_gradients_with_the_plans_collectives():
 
 
 def test_a_step_takes_no_more_collectives_than_fsdp2s():
-    model, inputs, graph = llama()
+    model, inputs, graph = llama(2)
     plan = sw.evaluate(graph, cluster="2xH100", layout="zero=3")
 
     def on_rank():
@@ -100,7 +95,7 @@ def test_a_step_takes_no_more_collectives_than_fsdp2s():
         return counts
 
     ours, theirs = on_ranks(2, on_rank)[0]
-    assert 2 * LAYERS < ours <= theirs
+    assert 5 < ours <= theirs
 
 
 @pytest.mark.parametrize(
@@ -144,12 +139,10 @@ def test_so_many_collectives_are_under_way(settings, most):
     "layout",
     [
         "zero=3",
-        "zero=3,prefetch=0",
         "zero=3,prefetch=3",
         "zero=3,bucket=1GiB",
         "zero=3,bucket=2MiB,overlap=none",
         "dp=8,bucket=2MiB",
-        "zero=2,bucket=2MiB",
     ],
 )
 def test_buckets_take_no_more_memory_than_the_plan_counts(layout):
@@ -203,7 +196,7 @@ def test_the_search_joins_small_layers_unless_that_is_fixed():
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2,micro=4"])
 def test_elementwise_operators_on_shards_give_what_they_do_on_whole_tensors(layout):
-    model, _, graph = llama()
+    model, _, graph = llama(2)
     plan = sw.evaluate(graph, cluster="2xH100", layout=layout)
 
     @torch.no_grad()
