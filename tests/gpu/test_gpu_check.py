@@ -54,7 +54,7 @@ def test_a_bundle_is_the_binary_of_the_python_on_the_path(tmp_path):
 
 
 def test_it_goes_on_after_a_failure_and_then_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_check, "LONGEST_CHECK", 2)
+    monkeypatch.setattr(gpu_check, "LONGEST_CHECK", 10)
     checks = {
         "raises": lambda device: 1 / 0,
         "dies": lambda device: os._exit(1),

@@ -42,7 +42,10 @@ class Counting(TorchDispatchMode):
 # For each layout and level: how many more of these operators the backward pass runs in a layer.
 CASES = {
     "llama": {
-        "dp=2": {"per-op": {"mm": 3, "attention": 0}, "core_attn": {"mm": 0, "attention": 1}},
+        "dp=2": {
+            "per-op": {"mm": 3, "attention_forward": 0},
+            "core_attn": {"mm": 0, "attention_forward": 1},
+        },
         "tp=2,sp=1": {"layernorm+mlp": {"mm": 3, "reduce_scatter_tensor": 0}},
         "pp=2,micro=2,schedule=zbv,offload=activations": {"per-op": {}},
     },
