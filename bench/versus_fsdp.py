@@ -255,7 +255,9 @@ def tight_memory(job: Job, steps: int, limit: int, cluster: Any) -> None:
         for which, every in checkpoints.items()
     }
     model, ids = job.build()
-    plan = sw.plan(model, {"input_ids": ids, "labels": ids}, cluster=cluster, memory=limit)
+    inputs = {"input_ids": ids, "labels": ids}
+    # A CPU's memory is its host's, so offload would free none.
+    plan = sw.plan(model, inputs, cluster=cluster, memory=limit, fix="offload=none")
     print(str(plan).partition("\n\n")[0])
     mine, *others = measure([functools.partial(ours, job, lambda *_: plan), *sides.values()], steps)
     for title, result in zip(("the searched plan", *sides), (mine, *others), strict=True):

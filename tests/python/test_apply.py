@@ -310,7 +310,6 @@ def test_torch_compile_gives_the_same_step_and_the_same_collectives(
     name, backend, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    monkeypatch.setitem(models.DECODER, "num_hidden_layers", 1)
     model, inputs = models.build(name, torch.float64 if name == "resnet" else torch.float32)
     model.train(name != "t5")
     plan = sw.evaluate(model, inputs, cluster="2xH100", layout="zero=3")
