@@ -66,3 +66,29 @@ def test_compiled_stages_give_the_unsharded_step(layout):
     for found, compilations in on_ranks(2, on_rank):
         close(found, step(model, inputs))
         assert compilations > 0
+
+
+class WithHidden(models.Stack):
+    def forward(self, ids, labels):
+        hidden = [self.embed(ids)]
+        for layer in self.layers:
+            hidden.append(layer(hidden[-1]))
+        loss = torch.nn.functional.cross_entropy(self.head(hidden[-1]).mT, labels)
+        return {"loss": loss, "hidden": hidden}
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_what_a_graph_returns_is_compiled_too(recompute):
+    model, inputs = WithHidden().double(), models.stack_inputs()
+    layout = f"compile=1,recompute={recompute}"
+    plan = sw.evaluate(model, inputs, cluster="1xH100", layout=layout, keep_outputs=True)
+    shapes = []
+
+    def backend(graph, examples):
+        shapes.extend(x.shape for x in examples if isinstance(x, torch.Tensor))
+        return graph
+
+    with as_fake_rank(0, 1), torch.compiler.set_stance(force_backend=backend):
+        own = plan.apply(copy.deepcopy(model))
+        close(own(**inputs), model(**inputs))
+    assert model.layers[0].down.weight.shape in shapes

@@ -150,6 +150,7 @@ def _replace(graph: fx.Graph, region: Sequence[fx.Node]) -> fx.GraphModule:
 
 
 def compile_regions(graph: fx.Graph) -> list[fx.GraphModule]:
-    """Puts one call in the place of each region of several kernels. Returns their code."""
+    """Puts one call in the place of each region of several kernels. Returns their code. The graph
+    must have its output, which reads their results and ends the last of them."""
     found = [own for own in _regions(graph) if sum(map(_is_kernel, own)) > 1]
     return [_replace(graph, own) for own in found]

@@ -74,9 +74,11 @@ class _Graph:
     def finish(self, results: Any, compiles: bool = True) -> fx.GraphModule:
         if self._rank_plan.splits:
             deferral.defer_products(self.writer.graph)
+        code = self.writer.finish(results)
         if compiles and self._rank_plan.schedule.get("compile"):
-            self._reruns += compiling.compile_regions(self.writer.graph)
-        return self.writer.finish(results)
+            self._reruns += compiling.compile_regions(code.graph)
+            code.recompile()
+        return code
 
     def _read(self, read: Fields) -> Copy:
         copy, name = self.reader.read(read), read["value"]
