@@ -269,8 +269,8 @@ EAGER = {
     "bf16": Case(kernels=FUSED_ATTENTION),
     "fp16": Case("micro=2", "f16", kernels=FUSED_ATTENTION, waits=True),
     "window": Case(family="mistral", kernels=ANY_FUSED_ATTENTION),
-    "padding": Case(inputs="padded"),
-    "packing": Case(inputs="packed"),
+    "padding": Case(inputs="padded", waits=True),  # The host reads the mask.
+    "packing": Case(inputs="packed", waits=True),
     "soft-cap": Case(family="gemma2", dtype="f32"),
     "experts": _experts("recompute=moe_act", "f32"),  # In bf16, some tokens would change experts.
     "dropout": dropout,
