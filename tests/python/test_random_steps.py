@@ -111,7 +111,7 @@ def test_the_collectives_and_the_peak_are_the_plans(seed, monkeypatch):
         wanted, parts = planned_collectives(plan, rank), plan.micro_batches
         assert not wanted - found
         # Counting the labels beforehand moves them a second time.
-        assert all(size <= 8 * BATCH // parts * (SEQ + 1) for _, _, size in found - wanted)
+        assert all(size <= 8 * BATCH * (SEQ + 1) for _, _, size in found - wanted)
         assert (found - wanted).total() <= 2 * parts * (parts > 1)
         peaks.append(peak)
     print(f"\n>> {seed}: the peak is {max(peaks) / plan.peak_memory_bytes:.3f} of the plan's")

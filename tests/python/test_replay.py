@@ -35,7 +35,8 @@ class Counting(TorchDispatchMode):
         self.counts = collections.Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[func._opname] += 1
+        attends = "attention" in func._opname and "backward" not in func._opname
+        self.counts["attention" if attends else func._opname] += 1
         return func(*args, **(kwargs or {}))
 
 
@@ -43,8 +44,8 @@ class Counting(TorchDispatchMode):
 CASES = {
     "llama": {
         "dp=2": {
-            "per-op": {"mm": 3, "attention_forward": 0},
-            "core_attn": {"mm": 0, "attention_forward": 1},
+            "per-op": {"mm": 3, "attention": 0},
+            "core_attn": {"mm": 0, "attention": 1},
         },
         "tp=2,sp=1": {"layernorm+mlp": {"mm": 3, "reduce_scatter_tensor": 0}},
         "pp=2,micro=2,schedule=zbv,offload=activations": {"per-op": {}},
