@@ -43,16 +43,14 @@ class Counting(TorchDispatchMode):
 # For each layout and level: how many more of these operators the backward pass runs in a layer.
 CASES = {
     "llama": {
-        "dp=2": {
-            "per-op": {"mm": 3, "attention": 0},
-            "core_attn": {"mm": 0, "attention": 1},
-        },
+        "dp=2": {"per-op": {"mm": 3}, "core_attn": {"mm": 0}},
         "tp=2,sp=1": {"layernorm+mlp": {"mm": 3, "reduce_scatter_tensor": 0}},
         "pp=2,micro=2,schedule=zbv,offload=activations": {"per-op": {}},
     },
     "mixtral": {
         "ep=2,zero=3": {
-            "per-op": {"all_to_all_single": 0},
+            "per-op": {"all_to_all_single": 0, "attention": 0},
+            "core_attn": {"attention": 1},
             "moe": {"all_to_all_single": 3},
             "moe_act": {"all_to_all_single": 0, "silu": 1},
         },
