@@ -28,7 +28,9 @@ constexpr double kSmallestBudget = 3e10;   // For finding the plan that needs le
 constexpr double kBranchingBudget = 1e10;  // For all meshes together.
 constexpr double kFewestBranches = 10;  // A mesh too costly for so many is not worth branching on.
 
-constexpr double kHopedGain = 1.08;  // Of the solver's plan over its seed.
+constexpr double kHopedGain = 1.08;             // Of the solver's plan over its seed.
+constexpr double kFullRecomputation = 4.0 / 3;  // Times a step with none.
+constexpr double kTuningGain = 1.15;  // That a small job's buckets and prefetch may bring.
 constexpr int kMostRefinements = 4;
 
 class Planner {
@@ -72,11 +74,7 @@ class Planner {
       return waves_.first_refusal().ok() ? Unsatisfiable("the pins and fixed choices", " together")
                                          : waves_.first_refusal();
     }
-    if (options_.framework == TargetFramework::kAny) {
-      SW_ASSIGN_OR_RETURN(found_.best,
-                          TuneTransfers(workload_, options_.fixed, *std::move(found_.best),
-                                        [this] { return options_.OutOfTime(); }));
-    }
+    if (options_.framework == TargetFramework::kAny) SW_RETURN_IF_ERROR(Tune());
     if (!options_.quick && !options_.point_budget) {
       // It may rise past the plan, so that MakeResult can tell if that refutes it.
       found_.bound = RaiseBound(std::move(found_.bound), workload_, options_.fixed,
@@ -236,8 +234,10 @@ class Planner {
     }
     for (const Seed& seed : found_.seeds) Open(seed.ConfigIn(workload_), seed.partition.seconds);
     // The solver may make a batch fit whole where no conventional layout does.
-    if (plan.model->micro_batches > 1)
-      Open(LeanSimplestConfig(workload_, options_.fixed), BestSeconds());
+    if (plan.model->micro_batches == 1) return;
+    if (ConfigSearch* lean = Open(LeanSimplestConfig(workload_, options_.fixed), BestSeconds())) {
+      lean->slack = kFullRecomputation;
+    }
   }
 
   // The best plan's own sharding in other pipelines. The sweep has tried a conventional one's.
@@ -281,6 +281,27 @@ class Planner {
       meshes.push_back(WithSamples(own[0], plan.model->Batch(), other.model->Batch()));
       Want(other, seconds, meshes, seconds);
     }
+  }
+
+  // Other buckets may put a small job's baseline ahead of its best plan.
+  absl::Status Tune() {
+    std::vector<EvaluatedSharding> plans;
+    if (found_.best) plans.push_back(*found_.best);
+    for (const Baseline& baseline : found_.baselines) {
+      const EvaluatedSharding& own = *baseline.evaluated;
+      if (small_ && own.evaluation.step_seconds() <= BestSeconds() * kTuningGain &&
+          pins_.HoldIn(*own.model, own.sharding) &&
+          std::ranges::count(plans, own.layout, &EvaluatedSharding::layout) == 0) {
+        plans.push_back(own);
+      }
+    }
+    for (EvaluatedSharding& plan : plans) {
+      SW_ASSIGN_OR_RETURN(const EvaluatedSharding tuned,
+                          TuneTransfers(workload_, options_.fixed, std::move(plan),
+                                        [this] { return options_.OutOfTime(); }));
+      found_.Offer(tuned);
+    }
+    return absl::OkStatus();
   }
 
   // What this offers does not depend on the limit, so a limit of the least found is then met.

@@ -59,7 +59,8 @@ solver::SolveOptions WaveRunner::OptionsFor(const ConfigSearch& config_search, s
   const double slack = plain && search_.IsExact(config) ? 1 : kSurrogateSlack;
   options.cutoff = config_search.objective;
   if (config.bias.hiding > 0) {
-    options.cutoff = std::min(options.cutoff, ToBeat() * slack * (1 + config.bias.host_weight));
+    options.cutoff = std::min(
+        options.cutoff, ToBeat() * slack * config_search.slack * (1 + config.bias.host_weight));
   }
   return options;
 }

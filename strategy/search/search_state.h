@@ -32,6 +32,7 @@ struct ConfigSearch {
   solver::Multipliers multipliers;
   double objective = kInfinity;
   double seconds = kInfinity;  // Of its best plan, or of the one that suggested it.
+  double slack = 1;            // Its surrogate may overstate a plan's step by this factor.
 
   // Gives those of its meshes that promise, if it is better than theirs.
   void Want(const std::vector<MeshSizes>& meshes, double promise);
