@@ -52,7 +52,8 @@ TEST(Overlap, AStepsGathersRunWhileThePipelineFills) {
 
 // Where the host sets the pace, a block takes as long either way. Only the share of that which its
 // forward pass takes then changes, and with it what transfers hide behind. Likewise, tp may take
-// from ep the kernels that it hides in.
+// from ep the kernels that it hides in. And with no overlap at all, Plan.apply gathers keys in
+// place of a ring.
 TEST(Overlap, NoKindEverMakesAStepSlower) {
   constexpr std::array kKinds = {&Overlap::tp, &Overlap::dp, &Overlap::ep, &Overlap::pp};
   std::array<int, kKinds.size()> faster = {};
@@ -70,11 +71,14 @@ TEST(Overlap, NoKindEverMakesAStepSlower) {
     const double given = seconds();
     for (size_t i = 0; i < kKinds.size(); ++i) {
       bool& overlaps = runtime.execution.overlap.*kKinds[i];
+      bool none = runtime.execution.overlap == Overlap{};
       overlaps = !overlaps;
+      none |= runtime.execution.overlap == Overlap{};
       const double ratio = overlaps ? seconds() / given : given / seconds();
       overlaps = !overlaps;
+      const bool starts_ring = none && spec.cp > 1 && runtime.attends_in_blocks;
       const bool competes = kKinds[i] == &Overlap::tp && runtime.execution.overlap.ep;
-      EXPECT_LE(ratio, hosted || competes ? 1.01 : 1 + 1e-9)
+      EXPECT_LE(ratio, hosted || competes || starts_ring ? 1.01 : 1 + 1e-9)
           << seed << ": " << spec.ToString() << ", kind " << i;
       faster[i] += ratio < 0.999 ? 1 : 0;
     }

@@ -257,7 +257,7 @@ TEST(Strategies, AreRecoveredFromTheirLayouts) {
   }
 }
 
-TEST(Work, CausalAttentionSplitBySequenceIsBalancedWhereItsHalvesAreEqual) {
+TEST(Work, CausalAttentionSplitBySequenceIsBalanced) {
   const Shape shape = {1, 1, 8192, 128};
   const Rule rule = Must(RuleOf({"attention", {shape, shape, shape}, {{"causal", Numbers({1})}}}));
   const Mesh mesh = Mesh::Of({8});
@@ -265,11 +265,11 @@ TEST(Work, CausalAttentionSplitBySequenceIsBalancedWhereItsHalvesAreEqual) {
   EXPECT_EQ(LocalWork(rule, {}, mesh).forward[0].flops, MatmulFlops(rule));
   EXPECT_DOUBLE_EQ(LocalWork(rule, {LegalChoices(rule)[0]}, mesh).forward[0].flops,
                    MatmulFlops(rule) / 8);
-  // Otherwise all wait for the last rank.
+  // Also where a rank's two halves differ in length.
   const Shape odd = {1, 1, 8200, 128};
   const Rule uneven = Must(RuleOf({"attention", {odd, odd, odd}, {{"causal", Numbers({1})}}}));
   EXPECT_DOUBLE_EQ(LocalWork(uneven, {LegalChoices(uneven)[0]}, mesh).forward[0].flops,
-                   MatmulFlops(uneven) / 8 * 1.875);
+                   MatmulFlops(uneven) / 8);
 }
 
 TEST(Work, ASlidingWindowSavesWork) {
