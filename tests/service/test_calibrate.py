@@ -72,7 +72,7 @@ def test_a_log_gives_the_device_the_shape_and_the_network(cli, write, tmp_path):
     (fit,) = (each for each in cluster["calibration"]["fits"] if "over" in each["subject"])
     assert fit["error"] < 0.05 < 0.3 < fit["error_before"]
     assert f"{100 * fit['error']:.1f}%" in summary
-    plan = cli.json("evaluate", GPT2, "--layout dp=16 --cluster", saved)
+    plan = cli.json("evaluate", GPT2, "--layout dp=16,bucket=0 --cluster", saved)
     largest = max(plan["collectives"], key=lambda each: int(each["bytes"]))
     real = 1e-4 + int(largest["bytes"]) * 2 * 15 / 16 / 80e9
     assert largest["seconds"] == pytest.approx(real, rel=0.06)
