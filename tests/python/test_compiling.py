@@ -47,7 +47,8 @@ def test_layers_and_lengths_share_a_compilation():
 @pytest.mark.parametrize(
     "layout",
     [
-        "pp=2,micro=2,recompute=full",
+        "pp=2,micro=2",
+        pytest.param("pp=2,micro=2,recompute=full", marks=slow),
         pytest.param("zero=3,offload=activations", marks=slow),
         pytest.param("tp=2,sp=1,micro=2,fused_loss=1", marks=slow),
         pytest.param("pp=2,micro=1,schedule=zbv", marks=slow),
@@ -56,6 +57,8 @@ def test_layers_and_lengths_share_a_compilation():
 )
 def test_compiled_stages_give_the_unsharded_step(layout):
     model, inputs = llama(2).double(), models.token_inputs(4, 8)
+    if "pp" in layout:  # A layer makes the mask, reads it and passes it on.
+        inputs["attention_mask"] = (torch.arange(8) < torch.tensor([[8], [3], [8], [6]])).long()
     plan = sw.evaluate(model, inputs, cluster="2xH100", layout=f"{layout},compile=1")
 
     def on_rank():

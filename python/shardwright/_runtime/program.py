@@ -174,11 +174,11 @@ class _Graph:
                     numbered, [None if x["value"] in own else next(nodes) for x in inputs]
                 )
             self._offload = block
-            for value in results:
-                self.reader.held.pop(value, None)
             return [self.reader.nodes[value] for value in results]
 
         self._noting(saved, results, run, later)
+        for value in self.reader.held.keys() & results:  # A unit reshards none of its own.
+            self.reader.held[value].node = self.reader.nodes[value]
         return saved
 
     def _join_replay(self, numbered: Numbered, copies: Sequence[Copy]) -> ReplayWriter:
