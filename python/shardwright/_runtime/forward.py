@@ -81,7 +81,7 @@ class ShardedForward:
         self.own_forward = vars(model).get("forward")
         self.outdated = False  # PEFT has added, removed or renamed parameters.
         _install(model, self)
-        self._variants[0].start(captured, schedule)
+        self.planned = self._variants[0].start(captured, schedule)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":
         """A copy of the module shares the code."""
@@ -203,7 +203,8 @@ class ShardedForward:
             batch.rows, batch.shapes
         ):
             return bound, None
-        return bound, padding.fills_for(self._model, self._feeder.calls[index], batch.shapes)
+        call, reads_end = self._feeder.calls[index], bound.variant.resizing.reads_end
+        return bound, padding.fills_for(self._model, call, batch.shapes, reads_end)
 
     @torch.compiler.disable
     def _prepare(self, given: feeding.Given, bound: Bound, compiles: bool) -> _Ready:

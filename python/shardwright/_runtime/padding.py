@@ -31,11 +31,13 @@ def _only_looks_back(model: Any, call: Call) -> bool:
     return is_decoder and getattr(model.config, "is_causal", True) and not balances
 
 
-def fills_for(model: nn.Module, call: Call, shapes: Sequence[Shapes]) -> dict[str, int]:
+def fills_for(
+    model: nn.Module, call: Call, shapes: Sequence[Shapes], reads_end: bool
+) -> dict[str, int]:
     """What pads each input whose shape is not the same in all of `shapes`."""
     inner: Any = next((each for each in model.modules() if is_pretrained_model(each)), None)
     known: dict[str, int] = {}
-    if inner is not None and "logits_to_keep" not in call.arguments:
+    if inner is not None and not reads_end and "logits_to_keep" not in call.arguments:
         whole = inner is model or getattr(model, "get_base_model", lambda: None)() is inner
         if "attention_mask" in call.inputs or (whole and _only_looks_back(inner, call)):
             token = getattr(inner.config, "pad_token_id", None)
@@ -77,7 +79,12 @@ def pad(
 
 @torch.compiler.disable
 def unpad(
-    results: Sequence[Tensor | None], variant: Variant, rows: int, padded: Shapes, own: Shapes
+    results: Sequence[Tensor | None],
+    variant: Variant,
+    rows: int,
+    padded: Shapes,
+    own: Shapes,
+    left: bool = False,
 ) -> list[Tensor | None]:
     """Cuts this rank's results back to its `own` lengths. The whole batch has these `rows`."""
     resizing = variant.resizing
@@ -88,13 +95,17 @@ def unpad(
         before = variant.result_shapes
         after = [(*x[:1], *(lengths.get(n, n) for n in x[1:2]), *x[2:]) for x in before]
     cut: list[Tensor | None] = []
+
+    def kept(x: Tensor, dim: int, count: int) -> Tensor:
+        return x.narrow(dim, x.shape[dim] - count if left else 0, count)
+
     for x, place, long, short in zip(results, variant.places, before, after, strict=True):
         for dim in range(len(long)) if x is not None and long != short else ():
             assert x is not None
             if place is None or dim != place.dim:
-                x = x.narrow(dim, 0, short[dim])
+                x = kept(x, dim, short[dim])
             else:  # It may have a row for each token.
                 x = x.unflatten(dim, (x.shape[dim] * rows // long[dim], long[dim] // rows))
-                x = x.narrow(dim + 1, 0, short[dim] // rows).flatten(dim, dim + 1)
+                x = kept(x, dim + 1, short[dim] // rows).flatten(dim, dim + 1)
         cut.append(x)
     return cut

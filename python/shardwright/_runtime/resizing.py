@@ -94,6 +94,25 @@ class Resizing:
         self.symbols.closed = True
         return plan
 
+    @functools.cached_property
+    def reads_end(self) -> bool:
+        """Whether it takes a fixed number of last positions, as `hidden[:, -1]` does. Padding on
+        the right would be what it gets."""
+
+        def is_length(x: Value, dim: int) -> bool:
+            if self.plan is None:
+                return dim == 1 and x.shape[dim] > 1
+            own = sizes_in([self.plan.twin(x).shape[dim]])
+            return any(size.names - self.plan.batch_symbols for size in own)
+
+        for op in self.planned.captured.ops:
+            if op.type == "slice" and (x := op.inputs[0]).dtype.is_floating_point:
+                dim = op.attrs["axes"]
+                is_tail = op.attrs["starts"] > 0 and op.attrs["ends"] == x.shape[dim]
+                if is_tail and is_length(x, dim) and not is_length(op.outputs[0], dim):
+                    return True
+        return False
+
     def values_at(self, shapes: Shapes) -> Values:
         return self.symbols.values_at(dict(zip(self.call.inputs, shapes, strict=True)))
 

@@ -81,10 +81,11 @@ class Variants:
     def _forward(self) -> Callable[..., Any]:
         return self._own_forward or types.MethodType(type(self._model).forward, self._model)
 
-    def start(self, captured: Captured, schedule: Mapping[str, Any]) -> None:
+    def start(self, captured: Captured, schedule: Mapping[str, Any]) -> Variant:
         variant = self._factory.generate(self._model, self._forward, captured, schedule)
         variant.connect()
         self._add(variant, captured, gradients=True)
+        return variant
 
     def _add(self, variant: Variant, captured: Captured, gradients: bool) -> None:
         name = variant.name

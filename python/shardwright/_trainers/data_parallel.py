@@ -89,6 +89,19 @@ def _labels_by_row(model: nn.Module, named: Arguments, rows: int) -> list[int]:
     return [int(n) for n in (labels != IGNORED_LABEL).unsqueeze(-1).flatten(1).sum(1).tolist()]
 
 
+def _pads_left(model: nn.Module, named: Arguments) -> bool:
+    """A call that reads the last positions must find its samples' own there."""
+    kept = named.get("logits_to_keep")
+    if not ((isinstance(kept, int) and kept > 0) or forward.of(model).planned.resizing.reads_end):
+        return False
+    if "attention_mask" not in named:
+        raise PlanMismatchError(
+            "the ranks' samples differ in length, and the model reads their last positions; pad "
+            "them to one length, or pass an attention_mask"
+        )
+    return True
+
+
 class _Part(NamedTuple):
     """The results of some rows of a batch."""
 
@@ -120,8 +133,10 @@ class DataParallel:
         if any(each.shapes.keys() != shapes.keys() for each in every):
             names = sorted({tuple(each.shapes) for each in every})
             raise PlanMismatchError(f"the ranks' batches have different tensors: {names}")
-        for name, length in padding.common_lengths(model, [x.shapes for x in every]).items():
-            inputs[name] = padding.padded(model, name, inputs[name], length)
+        common = padding.common_shapes(model, [x.shapes for x in every])
+        left = bool(common) and _pads_left(model, named)
+        for name, sample in common.items():
+            inputs[name] = padding.padded(model, name, inputs[name], sample, left)
         labels = [count for each in every for count in each.labels][:real_rows]
         if not labels:
             raise PlanMismatchError("the batch has no rows")
@@ -139,7 +154,7 @@ class DataParallel:
             own = {name: x[done : done + count] for name, x in inputs.items()}
             done += count
             missing = rows - done if stop == len(labels) else 0
-            part = self._run(model, run, named | own, shapes, counts, missing)
+            part = self._run(model, run, named | own, shapes, left, counts, missing)
             parts.append(part._replace(labels=sum(labels[start:stop])))
         return self._join(parts, is_counted=COUNT in named)
 
@@ -157,10 +172,12 @@ class DataParallel:
         run: Run,
         named: Arguments,
         loaded: Shapes,
+        left: bool,
         counts: Sequence[int],
         missing: int,
     ) -> _Part:
-        """`loaded` has the shapes before padding. Results get so many `missing` rows of zeros."""
+        """`loaded` has the shapes before padding, which may be on the `left`. Results get so many
+        `missing` rows of zeros."""
         moves = exchange.between(tuple(counts), self._planned, dist.get_rank())
         device, total = forward.of(model).factory.rank.device, sum(counts)
         fed = {name: moves.there(named[name].to(device)) for name in loaded}
@@ -188,7 +205,7 @@ class DataParallel:
             is_narrow = x.dtype in (torch.float16, torch.bfloat16)
             results[i] = x.float() if self._widens and is_narrow else x
         if own != padded:
-            results = unpad(results, variant, total, padded, own)
+            results = unpad(results, variant, total, padded, own, left)
         found = [x.contiguous() for x in results if x is not None]
         keyed = [(key, x) for (key, _), x in zip(tensors, found, strict=True)]
         return _Part(keyed, [size > 0 for size in row_sizes], assemble, 0)

@@ -11,6 +11,7 @@ from unittest import mock
 import numpy
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from torch.utils.data import IterableDataset
 
 from shardwright._capture.arguments import Signature
@@ -47,18 +48,30 @@ def _spare(original: Any) -> Any:
         return original
 
 
+def _length(field: Any) -> int:
+    """Several sequences, such as a question's choices, count as if padded to their longest."""
+    if not isinstance(field, Sized) or getattr(field, "ndim", None) == 0:
+        return 0
+    if isinstance(field, list | tuple) and field and isinstance(field[0], list | Tensor):
+        return max(map(_length, field)) * len(field) or len(field)
+    return int(numpy.prod(field.shape)) if hasattr(field, "shape") else len(field)
+
+
 def _sizes(sample: Any) -> list[int]:
-    """The length of each of its fields."""
+    """The size of each of its fields."""
     is_record = isinstance(sample, Mapping | tuple)
     fields = (sample.values() if isinstance(sample, Mapping) else sample) if is_record else [sample]
-    return [len(x) if isinstance(x, Sized) and getattr(x, "ndim", None) != 0 else 0 for x in fields]
+    return [_length(x) for x in fields]
 
 
 def _has_text(sample: Any) -> bool:
-    """Whether the collator tokenizes, so that a sample's size says little."""
-    fields = sample.values() if isinstance(sample, Mapping) else [sample]
-    is_numbers = [isinstance(x, list | Tensor | numpy.ndarray) for x in fields]
-    return not any(is_numbers) and any(isinstance(x, str) for x in fields)
+    """Whether the collator tokenizes, so that a sample's size says little. The text may be in
+    lists, as a chat's messages are."""
+    if isinstance(sample, Mapping) and any(str(key).endswith("_ids") for key in sample):
+        return False
+    leaves = pytree.tree_leaves(dict(sample) if isinstance(sample, Mapping) else sample)
+    has_arrays = any(isinstance(x, Tensor | numpy.ndarray) for x in leaves)
+    return not has_arrays and any(isinstance(x, str) for x in leaves)
 
 
 def _sizes_in_table(dataset: Any) -> Any:
@@ -66,11 +79,19 @@ def _sizes_in_table(dataset: Any) -> Any:
     import pyarrow
     import pyarrow.compute
 
+    kinds = pyarrow.ListType | pyarrow.LargeListType
+
+    def lengths_in(column: Any) -> Any:
+        own = pyarrow.compute.list_value_length(column).fill_null(0).to_numpy()
+        if not isinstance(column.type.value_type, kinds):
+            return own
+        longest = numpy.zeros(len(own), int)
+        inner = lengths_in(pyarrow.compute.list_flatten(column))
+        numpy.maximum.at(longest, numpy.arange(len(own)).repeat(own), inner)
+        return own * longest
+
     def lengths(table: Any) -> Any:
-        lists = [
-            x for x in table.columns if isinstance(x.type, pyarrow.ListType | pyarrow.LargeListType)
-        ]
-        own = [pyarrow.compute.list_value_length(x).fill_null(0).to_numpy() for x in lists]
+        own = [lengths_in(x) for x in table.columns if isinstance(x.type, kinds)]
         return numpy.stack([numpy.zeros(len(table), int), *own], 1)
 
     return numpy.concatenate([lengths(x) for x in dataset.with_format("arrow").iter(100_000)])
@@ -212,6 +233,7 @@ def find(trainer: Any, calls: Calls, seq: int | None) -> Arguments:
         if trainer.train_dataset is not None:
             loader = trainer.get_train_dataloader()
             steps = max(args.max_steps, 0) * args.gradient_accumulation_steps
+            steps *= args.dataloader_num_workers < 2  # Several read a stream in another order.
             scan.add(loader, size, steps * size * accelerator.num_processes or None)
         for loader in _evaluation_loaders(trainer):
             scan.add(loader, size, None)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shardwright._errors import PlanMismatchError
@@ -31,24 +30,32 @@ def _fill(model: nn.Module, name: str, x: Tensor) -> int:
     return token if isinstance(token, int) and token >= 0 else 0
 
 
-def common_lengths(model: nn.Module, every: Sequence[Shapes]) -> dict[str, int]:
-    """Of the inputs that differ in length from rank to rank."""
-    lengths, is_marked = {}, "attention_mask" in every[0] or "position_ids" in every[0]
+def common_shapes(model: nn.Module, every: Sequence[Shapes]) -> dict[str, tuple[int, ...]]:
+    """Of a sample, for the inputs in which it differs from rank to rank. Tokens may come in several
+    rows for a sample, as a question's choices do."""
+    found, mask = {}, every[0].get("attention_mask")
+    is_marked = mask is not None or "position_ids" in every[0] or predicts_next_token(model)
+    dim = 1 if mask and len(mask) == 3 and mask == every[0].get("input_ids") else 0
     for name in every[0]:
         sizes = {each[name][1:] for each in every}
         if len(sizes) > 1:
-            if len({x[1:] for x in sizes}) > 1 or not (is_marked or predicts_next_token(model)):
+            if len({x[:dim] + x[dim + 1 :] for x in sizes}) > 1 or not is_marked:
                 raise PlanMismatchError(
                     f"the ranks' samples of {name!r} have the shapes {list(min(sizes))} and "
                     f"{list(max(sizes))}; pad them to one size, or pass an attention_mask"
                 )
-            lengths[name] = max(sizes)[0]
-    return lengths
+            found[name] = max(sizes)
+    return found
 
 
-def padded(model: nn.Module, name: str, x: Tensor, length: int) -> Tensor:
-    more = x.new_full((len(x), length - x.shape[1], *x.shape[2:]), _fill(model, name, x))
-    return torch.cat([x, more], 1)
+def padded(model: nn.Module, name: str, x: Tensor, sample: tuple[int, ...], left: bool) -> Tensor:
+    if left and name == "labels" and x.shape[1:] != sample and predicts_next_token(model):
+        x = x.clone()
+        x[:, 0] = IGNORED_LABEL  # Nothing came before it, so it was no target.
+    whole = x.new_full((len(x), *sample), _fill(model, name, x))
+    own = (slice(-n, None) if left and n else slice(n) for n in x.shape)
+    whole[tuple(own)] = x
+    return whole
 
 
 def most_positions(model: nn.Module) -> int | None:

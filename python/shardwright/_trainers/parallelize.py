@@ -68,6 +68,12 @@ def _check(trainer: Any) -> None:
     for name, reason in _REFUSED.items():
         if getattr(trainer.args, name, None):
             raise BadInputError(f"remove {name} from the trainer's arguments: {reason}")
+    sampling = getattr(trainer.args, "train_sampling_strategy", None)
+    if sampling == "batch_rebalance" and trainer.args.gradient_accumulation_steps > 1:
+        raise BadInputError(
+            "batch_rebalance moves samples between accumulation steps, so that one may outgrow the "
+            "plan; use train_sampling_strategy='group_by_length', or a batch without accumulation"
+        )
     if trainer.model_init is not None:
         raise BadInputError("model_init would replace the sharded model; pass the model itself")
     if trainer.args.n_gpu > 1 or trainer.is_model_parallel:
