@@ -1,6 +1,7 @@
 """Has Accelerate take a sharded model. That library is not imported."""
 
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
 
 from shardwright._errors import BadInputError, PlanMismatchError
 from shardwright._runtime import forward, training
@@ -150,9 +152,21 @@ def _save_model(
     usual: Callable[..., Any], model: Any, save_directory: Any, *args: Any, **kwargs: Any
 ) -> None:
     if _is_sharded(model):
+        collective.meet("save_model")
         checkpoints.save_model(model, save_directory)
     else:
         usual(model, save_directory, *args, **kwargs)
+
+
+def _save(usual: Callable[..., Any], obj: Any, f: Any, safe_serialization: bool = False) -> None:
+    """Accelerate would write only the first rank's shards."""
+    if not any(isinstance(x, DTensor) for x in pytree.tree_leaves(obj)):
+        usual(obj, f, safe_serialization=safe_serialization)
+        return
+    if not isinstance(f, str | os.PathLike):
+        raise BadInputError("a sharded model's tensors are saved to a path, not to an open file")
+    collective.meet("Accelerator.save")
+    checkpoints.save_tensors(obj, Path(f), safe_serialization)
 
 
 def adopt(accelerator: Any, model: nn.Module) -> None:
@@ -165,6 +179,7 @@ def adopt(accelerator: Any, model: nn.Module) -> None:
                 _clip_grad_norm, accelerator, accelerator.clip_grad_norm_
             ),
             save_model=functools.partial(_save_model, accelerator.save_model),
+            save=functools.partial(_save, accelerator.save),
         )
 
 

@@ -55,6 +55,8 @@ class ShardedTrainer(_library.Trainer):  # type: ignore[misc]
         ):
             super()._save(output_dir, state_dict)
             return
+        if not self.is_in_train:  # Scripts often save on the first rank alone.
+            collective.meet("save_model")
         checkpoints.save_model(self.model, folder)
         with collective.failing_together():
             if self.args.should_save:

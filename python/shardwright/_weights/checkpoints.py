@@ -95,18 +95,27 @@ def save_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, folder: F
             if x.itemsize > shards.types_of(x).given.itemsize
         },
     }
-    leaves = [x for x in pytree.tree_leaves(saved) if isinstance(x, Tensor)]
-    tensors = {str(i): x for i, x in enumerate(leaves)}
-    slots: list[files.Slot] = []
+    save_tensors(saved, Path(folder, _OPTIMIZER))
+
+
+def save_tensors(tree: Any, path: Path, as_safetensors: bool = False) -> None:
+    """As `torch.save` or safetensors would if its tensors were whole."""
+    leaves = [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
+    tensors = dict(tree) if as_safetensors else {str(i): x for i, x in enumerate(leaves)}
+    slots: dict[str, files.Slot] = {}
 
     def write(group: Mapping[str, Tensor]) -> None:
         for key, x in group.items():
-            slots[int(key)].write(x)
+            slots[key].write(x)
 
-    with files.staged(folder) as staging:
+    with files.staged(path.parent) as staging:
         with collective.failing_together():
-            if collective.is_first():
-                slots = files.start_pickle(staging / _OPTIMIZER, saved)
+            if collective.is_first() and as_safetensors:
+                slots = files.start_safetensors(staging / path.name, tensors)
+            elif collective.is_first():
+                slots = dict(
+                    zip(tensors, files.start_pickle(staging / path.name, tree), strict=True)
+                )
         shards.stream_to_first(tensors, {key: x.dtype for key, x in tensors.items()}, write)
 
 

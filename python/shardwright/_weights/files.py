@@ -59,8 +59,8 @@ def start_pickle(path: Path, tree: Any) -> list[Slot]:
         empty = pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), tree)
     with torch.serialization.skip_data(materialize_fake_tensors=True):
         torch.save(empty, path)
-    with FakeTensorMode():
-        found = pytree.tree_leaves(torch.load(path, weights_only=True))
+    with FakeTensorMode():  # It may hold any object, such as a learning rate that NumPy has made.
+        found = pytree.tree_leaves(torch.load(path, weights_only=False))
     storages: list[Any] = [x.untyped_storage() for x in found if isinstance(x, Tensor)]
     return [Slot(path, each._checkpoint_offset) for each in storages]
 
