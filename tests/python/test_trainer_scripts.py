@@ -15,6 +15,7 @@ from trainer_cases import arguments, assert_same_logs, launched, llama, tokenize
 from transformers import DataCollatorWithPadding, Trainer
 
 import shardwright as sw
+from shardwright._runtime import variant_factory
 from shardwright._runtime.resizing import Resizing
 from shardwright._trainers import largest_call
 from shardwright._weights import collective
@@ -95,6 +96,30 @@ def test_questions_with_several_choices_vary_in_length(tmp_path):
 def test_the_longest_chat_is_found_if_the_collator_tokenizes():
     chats = [{"messages": [{"role": "user", "content": "w1 " * n}]} for n in (1, 2, 9, 3)]
     assert any(chats[2] in batch for batch in largest_call._largest_batches(chats, 1))
+
+
+def test_neftunes_noise_is_planned_and_serves_every_length(tmp_path):
+    class Echo(Chooser):
+        def get_input_embeddings(self):
+            return self.embedding
+
+        def forward(self, input_ids, attention_mask):
+            noise = self.embedding(input_ids) - self.embedding.weight[input_ids]
+            return {"loss": noise.square().mean() * noise[0].numel()}
+
+    def run():
+        data = [{"input_ids": [2] * length} for length in (100, 200, 300, 400)]
+        given = arguments(tmp_path, rows=1, max_steps=4, neftune_noise_alpha=3.0)
+        trainer = Trainer(Echo(), given, DataCollatorWithPadding(tokenizer()), data)
+        sw.parallelize(trainer, cluster="1xH100", layout="dp=1")
+        capture = variant_factory.capture_module
+        with mock.patch.object(variant_factory, "capture_module", wraps=capture) as captures:
+            losses = [each["loss"] for each in trained(trainer)[:-1]]
+        assert losses == pytest.approx([3.0**2 / 3] * 4, 0.2)
+        assert captures.call_count <= 1
+        assert not trainer.model.embedding._forward_hooks
+
+    launched(1, run)
 
 
 def test_saving_writes_whole_tensors_or_is_refused(tmp_path):

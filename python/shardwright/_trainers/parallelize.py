@@ -17,7 +17,14 @@ from shardwright._client import flags
 from shardwright._errors import BadInputError
 from shardwright._plan import Plan
 from shardwright._runtime import carrying, matching
-from shardwright._trainers import accelerator, calls, data_parallel, largest_call, step_plan
+from shardwright._trainers import (
+    accelerator,
+    calls,
+    data_parallel,
+    largest_call,
+    neftune,
+    step_plan,
+)
 from shardwright._trainers.data_parallel import Arguments, DataParallel
 
 # What the planner counts for each of the trainer's optimizers that work on shards.
@@ -208,7 +215,12 @@ def parallelize_trainer(trainer: Any, given: dict[str, Any]) -> Plan:
     if isinstance(trainer.processing_class, tokenizers) and hasattr(model, "config"):
         library.align_special_tokens(model, trainer.processing_class)  # As `train` will.
     try:
-        with adopted(trainer, own), _with_world_size(), torch.enable_grad():
+        with (
+            adopted(trainer, own),
+            _with_world_size(),
+            torch.enable_grad(),
+            neftune.applied(trainer),
+        ):
             plan = _shard(trainer, own, options)
     except BaseException:
         for each, forward in forwards:

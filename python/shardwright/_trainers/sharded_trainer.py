@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright._runtime import whole_step
+from shardwright._trainers import neftune
 from shardwright._trainers.accelerator import plain_optimizer
 from shardwright._trainers.calls import Calls
 from shardwright._weights import checkpoints, collective
@@ -23,6 +24,10 @@ class ShardedTrainer(_library.Trainer):  # type: ignore[misc]
     """It goes just above Trainer in a trainer's classes, so that their own methods still run."""
 
     _shardwright_calls: Calls
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with neftune.applied(self):
+            return super().train(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         with (
