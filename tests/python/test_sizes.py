@@ -204,6 +204,19 @@ def test_an_encoder_and_a_decoder_have_lengths_of_their_own():
         assert counts()[0] == 1
 
 
+def test_a_masked_encoder_is_not_captured_for_each_length():
+    model, _ = build("t5")
+
+    def masked(source):
+        mask = torch.arange(source).expand(3, -1) < torch.tensor([[source], [3], [2]])
+        return tokens(3, source) | {"attention_mask": mask.long(), "labels": tokens(3, 5)["labels"]}
+
+    with alone(model.eval(), masked(9)) as (plain, counts):
+        for source in (7, 4):
+            close(step(plain, masked(source)), step(model, masked(source)))
+        assert counts() == (0, 0)
+
+
 def positions(x):
     return torch.arange(x.shape[1])
 

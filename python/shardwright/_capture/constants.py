@@ -115,6 +115,11 @@ class Constants:
         done[value] = own
         return own
 
+    def uniform(self, value: Value) -> float | None:
+        """The number that all its elements are, if there is one."""
+        own = self.smallest(value).flatten()
+        return float(own[0]) if len(own) and bool((own == own[0]).all()) else None
+
     def band(self, mask: Value, queries: int, keys: int) -> Band | None:
         """None if the mask does anything else."""
         if mask not in self._bands:

@@ -131,6 +131,10 @@ class GuardedConstants:
             self._check(question, value, again)
         return found
 
+    def uniform(self, value: Value) -> float | None:
+        number: float | None = self._ask("uniform", value)
+        return number
+
     def band(self, mask: Value, queries: Any, keys: Any) -> Band | None:
         found: Band | None = self._ask("band", mask, queries, keys)
         return found if found is None or not found.causal or queries == keys else None

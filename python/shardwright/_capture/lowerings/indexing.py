@@ -184,7 +184,7 @@ def _scatter(b: Builder, call: AtenCall) -> Lowered:
         (dim,), x, updates = call.dims(), call.x, call["index"].shape
         alike = updates == call["src"].shape == (*x.shape[:dim], updates[dim], *x.shape[dim + 1 :])
         sums = call.name == "scatter_add" and alike and x.known
-        attrs = {"adds_to_zeros": 1} if sums and not b.constants.smallest(x).any() else {}
+        attrs = {"adds_to_zeros": 1} if sums and b.constants.uniform(x) == 0 else {}
         return b.as_is("scatter_elements", call, "self", "index", "src", axis=dim, **attrs)
     source = b.expand(b.scalar(call["value"], call.dtype), call["index"].shape)
     result: Value = b.aten(aten.scatter.src, call.x, call["dim"], call["index"], source)

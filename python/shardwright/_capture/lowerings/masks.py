@@ -75,8 +75,9 @@ def _shown(b: Builder, bias: Value) -> Value | None:
     op = bias.made_by("where")
     if not op or not all(x.known and x.numel() == 1 for x in op.inputs[1:]):
         return None
-    shown, hidden = (float(b.constants.smallest(x)) for x in op.inputs[1:])
-    return op.inputs[0] if shown == 0 and hidden <= torch.finfo(bias.dtype).min / 2 else None
+    shown, hidden = map(b.constants.uniform, op.inputs[1:])
+    hides = hidden is not None and hidden <= torch.finfo(bias.dtype).min / 2
+    return op.inputs[0] if shown == 0 and hides else None
 
 
 def _marked(documents: Tensor, *valid: Tensor) -> Tensor:
