@@ -50,6 +50,8 @@ class Series {
     if (std::ranges::count(warnings_, warning) == 0) warnings_.push_back(warning);
   }
 
+  bool host_fits() const { return host_fits_; }  // For the last search's plan.
+
   bool Stopped() {
     const bool stopped = limits_.OutOfTime();
     if (stopped) Warn(kShortSeriesWarning);
@@ -72,7 +74,11 @@ class Series {
     for (const std::string& warning : WarningsOf(result->caveats)) Warn(warning);
     seeds = result->seeds;
     const EvaluatedSharding& plan = result->plan;
-    if (plan.evaluation.fits) WarnOfUnshown(*job, *result);
+    // A frontier's smallest plan is shown too, if its host can hold it.
+    host_fits_ = plan.evaluation.host_bytes <= job->cluster.device.host_memory_bytes;
+    if (plan.evaluation.fits || (options_.memory_limit_bytes() == 1 && host_fits_)) {
+      WarnOfUnshown(*job, *result);
+    }
     const Staging& staging = plan.sharding.staging;
     v1::PlanPoint point;
     point.set_devices(job->cluster.devices());
@@ -106,6 +112,7 @@ class Series {
   v1::JobOptions options_;
   PreparedJob own_;
   Warnings warnings_;
+  bool host_fits_ = false;
 };
 
 int64_t Peak(const v1::PlanPoint& point) { return point.cost().peak_memory_bytes(); }
@@ -195,6 +202,8 @@ absl::StatusOr<v1::FrontierResponse> LocalApi::Frontier(const v1::FrontierReques
   if (fastest && fastest->fits() && !series.Stopped()) {
     series.LimitMemory(1);
     SW_ASSIGN_OR_RETURN(const std::optional<v1::PlanPoint> smallest, series.Search(cluster, none));
+    const double slowest =
+        smallest && series.host_fits() ? smallest->cost().step_seconds() : kInfinity;
     // The limits left share the way down to the least memory in equal ratios.
     for (int left = count - 1; left > 0 && smallest && !series.Stopped(); --left) {
       if (Peak(points.back()) <= Peak(*smallest)) break;
@@ -203,10 +212,9 @@ absl::StatusOr<v1::FrontierResponse> LocalApi::Frontier(const v1::FrontierReques
       const int64_t limit =
           std::max(Peak(*smallest), SaturatingCast(last * std::pow(ratio, 1.0 / left)));
       series.LimitMemory(limit);
-      const double slowest = smallest->cost().step_seconds();
       SW_ASSIGN_OR_RETURN(std::optional<v1::PlanPoint> point,
                           series.Search(cluster, seeds, left == 1 ? slowest : kInfinity));
-      if (!point) break;
+      if (!point || (!point->fits() && slowest == kInfinity)) break;
       if (!point->fits() || point->cost().step_seconds() > slowest) {
         point = smallest;
         point->set_fits(true);

@@ -14,7 +14,7 @@ namespace shardwright {
 
 // For a sharding of the job's model; or, with a `folded` model, of that. Its pipeline and transfers
 // stay, and its cuts are a start. What `fixed` says of recomputation holds for every layer of
-// `whole`. Under the runtime of Plan.apply, what that cannot run must gain more than `gap`.
+// `whole`. Under the runtime of Plan.apply, state on the host must gain more than `gap`.
 absl::StatusOr<StagePartition> PartitionSharding(const Job& job, const Model& whole,
                                                  const FoldedModel* folded, Sharding sharding,
                                                  const Choices& fixed,

@@ -246,23 +246,6 @@ def test_dropout_agrees_across_replicas_and_differs_across_shards_and_steps(comp
         assert not torch.equal(now[0], now[2])
 
 
-def test_attention_with_dropout_has_the_gradient_of_its_own_masks():
-    q, k, v, mask = (
-        torch.randn(1, 2, 3, 3, dtype=torch.float64, requires_grad=True) for _ in "qkvm"
-    )
-
-    def attend(*tensors):
-        return torch.ops.shardwright.attention(
-            list(tensors), torch.tensor(5), 1, False, 0.4, 0.5, 0
-        )
-
-    sw.capture(Gated(), torch.zeros(2, 6))  # Registers the operator.
-    assert not torch.allclose(
-        attend(q, k, v, mask), F.scaled_dot_product_attention(q, k, v, mask, scale=0.5)
-    )
-    assert torch.autograd.gradcheck(attend, (q, k, v, mask))
-
-
 @pytest.mark.parametrize("name", ["resnet", "gpt2"])
 def test_one_plan_serves_train_and_eval(name):
     model, inputs = models.build(name)

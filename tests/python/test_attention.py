@@ -144,6 +144,17 @@ def test_dropout_drops_the_same_weights_going_backward(device):
     torch.testing.assert_close((found, *gradients), (wanted, *expected), rtol=1e-3, atol=1e-3)
 
 
+def test_a_trained_bias_has_the_gradient_of_its_own_dropout():
+    inputs = [torch.randn(1, 2, 3, 3, dtype=torch.float64, requires_grad=True) for _ in "qkvb"]
+
+    def attend(q, k, v, bias, dropout=0.4):
+        spec = Attention(False, 0, dropout, 0.5)
+        return ring.attend(torch.tensor(5), q, k, v, None, bias, spec=spec, shards=None, stream=1)
+
+    assert not torch.allclose(attend(*inputs), attend(*inputs, dropout=0.0))
+    assert torch.autograd.gradcheck(attend, inputs)
+
+
 def test_a_finite_bias_that_hides_every_key_weighs_them_alike():
     inputs = [torch.randn(1, 2, 5, 4, requires_grad=True) for _ in "qkv"]
     bias = torch.zeros(1, 1, 5, 5).index_fill_(2, torch.tensor(1), torch.finfo().min)

@@ -35,7 +35,7 @@ def test_a_rank_makes_only_its_own_groups_and_only_those_in_use():
     model, inputs = Stack(), stack_inputs(batch=64)
     plan = sw.evaluate(model, inputs, cluster="64xH100", layout="pp=2,dp=16,tp=2,micro=2,zero=3")
     with as_fake_rank(5, 64):
-        world.join(plan, model, "meta")
+        world.join(plan, model, "meta", {})
         for_the_mesh = dist.get_pg_count() - 1
         plan.apply(model, device="meta")
         assert dist.get_pg_count() - 1 - 2 * for_the_mesh <= 1

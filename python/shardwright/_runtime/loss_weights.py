@@ -31,7 +31,7 @@ def _common_factor(guessed: Weights, found: Weights, exact: bool) -> Tensor | fl
 class LossWeights:
     def __init__(self, loss: int | None, has_fp16: bool) -> None:
         """`loss` is the position of the module's own. In fp16, gradients that are scaled afterwards
-        may have underflowed, so there the passes run near the real scale."""
+        may have underflowed, so there the passes run at the real scale."""
         self._has_fp16 = has_fp16
         self._last: Weights | None = None if loss is None else {loss: 1.0}
         self._before: Weights | None = self._last
@@ -48,16 +48,14 @@ class LossWeights:
         before, last = self._before, self._last
         if exact and self._is_first:
             return None
+        exact |= self._has_fp16
         if not before or not last or _common_factor(before, last, exact) is None:
             return None
-        if len(last) == 1 and not (exact or self._has_fp16):
+        if len(last) == 1 and not exact:
             return dict.fromkeys(last, 1.0)
         numbers = {i: _number(x) for i, x in last.items()}
         return numbers if all(x and math.isfinite(x) for x in numbers.values()) else None
 
     def factor(self, guessed: Weights, found: Weights | None, exact: bool) -> Tensor | float | None:
         """What makes the gradients for the guess right, if anything does."""
-        factor = _common_factor(guessed, found, exact) if found else None
-        if factor is not None and self._has_fp16 and not 0.5 < abs(_number(factor)) < 2:
-            return None
-        return factor
+        return _common_factor(guessed, found, exact or self._has_fp16) if found else None
