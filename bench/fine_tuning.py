@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
@@ -28,21 +29,21 @@ SECONDS = 3600
 
 
 class Interruption(transformers.TrainerCallback):
-    def __init__(self, first, last):
+    def __init__(self, first: int, last: int | None) -> None:
         """The run must start after step `first`, and is killed once it has taken step `last`."""
         self._first, self._last = first, last
 
-    def on_train_begin(self, args, state, control, **kwargs):
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step != self._first:
             raise RuntimeError(f"it starts after step {state.global_step}, not {self._first}")
 
-    def on_step_end(self, args, state, control, **kwargs):
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step == self._last:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _rank(words, rank, size, store, interruption):
+def _rank(words: list[str], rank: int, size: int, store: str, interruption: Any) -> None:
     """As torchrun would start it, but forked, so that the libraries are imported only once."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     torch.set_num_threads(1)
@@ -56,14 +57,14 @@ def _rank(words, rank, size, store, interruption):
     EXAMPLE["main"]()
 
 
-def launch(size, words, first=0, last=None):
+def launch(size: int, words: list[str], first: int = 0, last: int | None = None) -> None:
     context, deadline = multiprocessing.get_context("fork"), time.monotonic() + SECONDS
     with tempfile.TemporaryDirectory() as folder:
         shared = size, f"{folder}/store", Interruption(first, last)
         ranks = [context.Process(target=_rank, args=(words, i, *shared)) for i in range(size)]
         for each in ranks:
             each.start()
-        ends = [None]
+        ends: list[int | None] = [None]
         while None in ends and not any(ends) and time.monotonic() < deadline:
             time.sleep(0.05)
             ends = [each.exitcode for each in ranks]
@@ -74,18 +75,25 @@ def launch(size, words, first=0, last=None):
         raise RuntimeError(f"the ranks of fine_tune.py {' '.join(words)} ended with {ends}")
 
 
-def logs_in(folder):
+def logs_in(folder: Path) -> list[dict[str, float]]:
     history = json.loads((folder / "trainer_state.json").read_text())["log_history"]
     return [each for each in history if "loss" in each]
 
 
-def generate_from(folder, lora):
-    kind = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
+def generate_from(folder: Path, lora: int) -> str:
+    kind: Any = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
     model = kind.from_pretrained(folder, dtype=torch.float32)
-    return EXAMPLE["generate"](model, transformers.AutoTokenizer.from_pretrained(folder))
+    return str(EXAMPLE["generate"](model, transformers.AutoTokenizer.from_pretrained(folder)))
 
 
-def compare(model, lora, folder, steps=5, length=32, second_layout="pp=2,micro=2"):
+def compare(
+    model: str | Path,
+    lora: int,
+    folder: Path,
+    steps: int = 5,
+    length: int = 32,
+    second_layout: str = "pp=2,micro=2",
+) -> dict[str, Any]:
     alone, sharded = folder / "alone", folder / "sharded"
     job = f"--lora {lora} --steps {steps} --batch 4 --length {length}".split()
     job += ["--model", str(model), "--save-steps"]
@@ -102,7 +110,7 @@ def compare(model, lora, folder, steps=5, length=32, second_layout="pp=2,micro=2
     }
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a name on the hub, or a folder")
     model, failed = parser.parse_args().model, False

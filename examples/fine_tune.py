@@ -9,6 +9,7 @@ import argparse
 import json
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -28,7 +29,7 @@ import shardwright as sw
 PROMPT = "An assignment statement evaluates"
 
 
-def parse_options():
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the checkpoints and the tuned model")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -42,18 +43,19 @@ def parse_options():
     return parser.parse_args()
 
 
-def generate(model, tokenizer):
+def generate(model: Any, tokenizer: Any) -> str:
     prompt = tokenizer(PROMPT, return_tensors="pt").to(model.device)
-    return tokenizer.decode(model.eval().generate(**prompt, max_new_tokens=12, do_sample=False)[0])
+    ids = model.eval().generate(**prompt, max_new_tokens=12, do_sample=False)[0]
+    return str(tokenizer.decode(ids))
 
 
-def main():
+def main() -> None:
     options = parse_options()
     on_cpu = not torch.accelerator.is_available()
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+    model: Any = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     if options.lora:
         adapters = LoraConfig(r=options.lora, target_modules="all-linear", task_type="CAUSAL_LM")
         model = get_peft_model(model, adapters)
