@@ -113,8 +113,9 @@ class SumFollower {
         return needed[v] || (parts_.summed[v] && !parts_.late[v]);
       });
       for (size_t i = 0; i < op.inputs.size(); ++i) {
-        if (parts_.runs_ahead[id] || (counts && i > 0))
+        if (parts_.runs_ahead[id] || (counts && i > 0)) {
           needed[model_.value_of[op.inputs[i]]] = true;
+        }
       }
     }
   }

@@ -183,7 +183,7 @@ void AddPasses(const Pipeline& pipeline, int64_t micro_batches, v1::Schedule& sc
 
 absl::StatusOr<v1::Schedule> ToSchedule(const v1::Plan& plan, const Job& job, const Model& micro,
                                         const Sharding& sharding) {
-  SW_RETURN_IF_ERROR(CheckRunnable(job, plan));
+  SW_RETURN_IF_ERROR(CheckRunnable(job));
   if (plan.allocation().groups().empty()) {
     SW_RETURN_IF_ERROR(Evaluate(job.With(micro), sharding).status());
   }

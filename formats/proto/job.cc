@@ -231,7 +231,7 @@ void AddJob(const PreparedJob& job, const v1::Graph& graph, const v1::JobOptions
   }
   if (plan.allocation().idle_devices() > 0) plan.add_warnings(DescribeIdleDevices(plan));
   AddWarnings(more, plan);
-  if (const absl::Status runnable = CheckRunnable(job.job(), plan);
+  if (const absl::Status runnable = CheckRunnable(job.job());
       !runnable.ok() && job.cluster.runtime.name == kDefaultRuntime) {
     plan.add_warnings(runnable.message());
   }

@@ -6,7 +6,7 @@
 
 namespace shardwright {
 
-absl::Status CheckRunnable(const Job& job, const v1::Plan& plan) {
+absl::Status CheckRunnable(const Job& job) {
   const Execution& execution = job.execution();
   std::vector<std::string> settings;
   std::vector<std::string> remedies;

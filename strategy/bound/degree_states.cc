@@ -97,8 +97,9 @@ std::optional<DegreeStates::Step> DegreeStates::StepBetween(int from, int to) co
     const State state = kStateOfKind[kind];
     const Ways lost = Beyond(before, after);
     if (lost.all() > 1 && std::exchange(left, state).value_or(state) != state) return {};
-    if (!Divides(after, before) && std::exchange(entered, state).value_or(state) != state)
+    if (!Divides(after, before) && std::exchange(entered, state).value_or(state) != state) {
       return {};
+    }
     moved *= lost;
   }
   if (!left || !entered || entered == State::kPartial ||

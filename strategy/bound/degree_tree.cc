@@ -231,8 +231,9 @@ void DegreeTree::Join(End from, End to, const Value& value, bool gradient, int b
     steps->second = states_.StepTimes(setting_, bytes, gradient);
     work_ += kWorkPerStep * static_cast<double>(steps->second.size());
   }
-  for (const End& end : {from, to})
+  for (const End& end : {from, to}) {
     nodes_[end.node].edges.push_back(static_cast<int>(edges_.size()));
+  }
   edges_.push_back({from, to, block, &steps->second});
 }
 
@@ -328,13 +329,15 @@ DegreeTree::Solution DegreeTree::Least(const std::vector<double>& paces) {
     for (const DeviceAndHost& times : *node.options) costs.push_back(times.Mean(paces[node.block]));
     for (const auto [port, parameter] : node.parameters) {
       const Times& by_state = CostsOf(*parameter, paces[node.block]);
-      for (size_t i = 0; i < costs.size(); ++i)
+      for (size_t i = 0; i < costs.size(); ++i) {
         costs[i] += by_state[(*port)[i]].Mean(paces[node.block]);
+      }
     }
     for (const int e : node.edges) {
       const Port& port = *end_at(edges_[e], *id, true).port;
-      for (size_t i = 0; e != node.up && i < costs.size(); ++i)
+      for (size_t i = 0; e != node.up && i < costs.size(); ++i) {
         costs[i] += messages[e][port[i]].cost;
+      }
     }
     work_ += kWorkPerOption * static_cast<double>(costs.size() * (node.edges.size() + 1));
     if (node.up == kNone) {

@@ -67,7 +67,8 @@ void OperatorTimes::AddTo(const BoundSetting& setting, bool host_bound, LoadSum&
 unsigned WeightInputs(const Model& model, OpId op) {
   const std::vector<TensorId>& inputs = model.graph.ops[op].inputs;
   unsigned weights = 0;
-  for (int i = 0; model.rule(op).contracts() && i < std::min<int>(inputs.size(), kInputBits); ++i) {
+  for (int i = 0;
+       model.rule(op).contracts() && i < std::min<int64_t>(std::ssize(inputs), kInputBits); ++i) {
     if (!model.value(inputs[i]).from_input) weights |= 1U << i;
   }
   return weights;

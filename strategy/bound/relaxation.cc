@@ -250,6 +250,7 @@ Loads Relaxation::OfAverageRank(const Loads& multipliers, const ScheduleFacts& f
 double Relaxation::CostOfBusiestRank(const Loads& multipliers, const ScheduleFacts& facts) {
   const LoadSum sum{multipliers};
   std::vector<double> products;
+  products.reserve(products_.size());
   for (auto& each : products_) {
     products.push_back(sum.CostOf([&](LoadSum& own) { each.first.AddLeast(true, own); }));
   }

@@ -78,8 +78,9 @@ StepSums::Combination StepSums::Combine(const Weights& weights, bool any_rank) c
   Combination all;
   std::array<double, kParts> used = {};
   for (size_t i = 0; i < weights.size(); ++i) {
-    for (int part = 0; part < kParts; ++part)
+    for (int part = 0; part < kParts; ++part) {
       used[part] += weights[i] * (sums_[i].parts >> part & 1);
+    }
     if (any_rank && i == round_trips_) {
       all.share -= weights[i];
       continue;

@@ -82,7 +82,7 @@ TEST(MicroBatches, OfAModuleMayEndInAnyFunctionOfSums) {
   net.source.outputs_like_inputs = true;
   net.Input("x", {8, 4}).Parameter("w", {4, 4}).Op("h", "matmul", {"x", "w"});
   net.Op("count", "reduce_sum", {"x"}).Op("sum", "reduce_sum", {"h"});
-  const auto runs_twice = [](Net own) {
+  const auto runs_twice = [](const Net& own) {
     const Model whole = Must(own.Build());
     return RunsForwardTwice(MicroBatchOf(whole, Must(SeparateSamples(whole)), 2), {});
   };
