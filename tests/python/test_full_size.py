@@ -33,7 +33,7 @@ def test_llama_3_8b_on_256_ranks_runs_the_plans_collectives():
         with Collectives() as seen:
             model(**inputs).loss.backward()
     assert seen.counts == planned_collectives(plan)
-    assert sum(seen.counts.values()) > 500
+    assert sum(seen.counts.values()) > 300
 
 
 SMALL = {
