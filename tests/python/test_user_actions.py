@@ -6,7 +6,6 @@ import warnings
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from checkout import DRAWS
 from models import Stack, stack_inputs
@@ -94,10 +93,9 @@ class Run:
         return self.accumulate(draw)
 
     def short_batch(self, draw):
-        inputs = stack_inputs(batch=draw.randrange(1, 4))
-        if dist.is_initialized():
-            with pytest.raises(sw.PlanMismatchError, match="drop"):
-                self.model(**inputs)
+        loss = self.model(**stack_inputs(batch=draw.randrange(1, 4)))["loss"]
+        loss.backward()
+        return loss.detach()
 
     def play(self, seed):
         draw = random.Random(seed)
