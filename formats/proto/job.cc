@@ -222,6 +222,7 @@ void AddJob(const PreparedJob& job, const v1::Graph& graph, const v1::JobOptions
   } else {
     plan.add_warnings(At(kNoGraphWarning, packed.status()).message());
   }
+  if (graph.has_source()) *plan.mutable_source() = graph.source();
   AddAccuracy(job, plan);
   AddWarnings(WarningsOf(job.job()), plan);
   for (const ClusterPart& part : job.mixed_parts) {

@@ -22,6 +22,7 @@ std::string Summarize(const v1::Difference& difference);
 
 std::string Summarize(const v1::FrontierResponse& front);
 std::string Summarize(const v1::ScalingResponse& scaling);
+std::string Summarize(const v1::CompareResponse& comparison);
 
 // What a cluster was calibrated on, the fit's errors, and the constants that moved.
 std::string SummarizeCalibration(const v1::Cluster& cluster);
@@ -30,6 +31,7 @@ std::string Summarize(const v1::OperatorDescription& op);
 
 std::string Summarize(const v1::InspectResponse& model);
 std::string Summarize(const v1::ListOpsResponse& ops);
+std::string Summarize(const v1::ListDevicesResponse& devices);
 std::string Summarize(const v1::ListStrategiesResponse& op);
 
 // Its last line is the assignment, as the IOPDDL contest's evaluator reads it.

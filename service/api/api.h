@@ -23,6 +23,7 @@ class Api {
   virtual absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) = 0;
   virtual absl::StatusOr<v1::FrontierResponse> Frontier(const v1::FrontierRequest& request) = 0;
   virtual absl::StatusOr<v1::ScalingResponse> Scaling(const v1::ScalingRequest& request) = 0;
+  virtual absl::StatusOr<v1::CompareResponse> Compare(const v1::CompareRequest& request) = 0;
   virtual absl::StatusOr<v1::CalibrateResponse> Calibrate(const v1::CalibrateRequest& request) = 0;
   virtual absl::StatusOr<v1::ExportResponse> Export(const v1::ExportRequest& request) = 0;
   virtual absl::StatusOr<v1::ReportResponse> Report(const v1::ReportRequest& request) = 0;
@@ -30,6 +31,8 @@ class Api {
   virtual absl::StatusOr<v1::DiffResponse> Diff(const v1::DiffRequest& request) = 0;
   virtual absl::StatusOr<v1::InspectResponse> Inspect(const v1::InspectRequest& request) = 0;
   virtual absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) = 0;
+  virtual absl::StatusOr<v1::ListDevicesResponse> ListDevices(
+      const v1::ListDevicesRequest& request) = 0;
   virtual absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(
       const v1::ListStrategiesRequest& request) = 0;
   virtual absl::StatusOr<v1::DescribeOperatorResponse> DescribeOperator(

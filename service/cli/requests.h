@@ -10,6 +10,7 @@ namespace shardwright {
 absl::StatusOr<v1::PlanRequest> MakePlanRequest(const Arguments& arguments);
 absl::StatusOr<v1::FrontierRequest> MakeFrontierRequest(const Arguments& arguments);
 absl::StatusOr<v1::ScalingRequest> MakeScalingRequest(const Arguments& arguments);
+absl::StatusOr<v1::CompareRequest> MakeCompareRequest(const Arguments& arguments);
 absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& arguments);
 absl::StatusOr<v1::CalibrateRequest> MakeCalibrateRequest(const Arguments& arguments);
 absl::StatusOr<v1::ExportRequest> MakeExportRequest(const Arguments& arguments);

@@ -64,6 +64,10 @@ class RemoteApi : public Api {
   absl::StatusOr<v1::ScalingResponse> Scaling(const v1::ScalingRequest& request) override {
     return Call(&Stub::Scaling, request, kMostSearches * TimeLimit(request.request().search()));
   }
+  absl::StatusOr<v1::CompareResponse> Compare(const v1::CompareRequest& request) override {
+    const int searches = std::max(request.offers_size(), 1);
+    return Call(&Stub::Compare, request, searches * TimeLimit(request.request().search()));
+  }
   absl::StatusOr<v1::ReportResponse> Report(const v1::ReportRequest& request) override {
     return Call(&Stub::Report, request);
   }
@@ -78,6 +82,10 @@ class RemoteApi : public Api {
   }
   absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) override {
     return Call(&Stub::ListOps, request);
+  }
+  absl::StatusOr<v1::ListDevicesResponse> ListDevices(
+      const v1::ListDevicesRequest& request) override {
+    return Call(&Stub::ListDevices, request);
   }
   absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(
       const v1::ListStrategiesRequest& request) override {

@@ -29,10 +29,10 @@ struct Arguments {
   // values.
   std::map<std::string, std::vector<std::string>> options;
   std::string verb, model, cluster, op, problem, format;
-  std::vector<std::string> files, inputs, attrs;
+  std::vector<std::string> files, inputs, attrs, clusters;
   Text cost_graph, points, strategy, outputs;
-  Text plan, layout, second, frontier, scaling;
-  Text output, request;
+  Text plan, layout, from, second, frontier, scaling, comparison;
+  Text output, request, plot;
   Text server, timeout, retries;
   Text tls_ca, tls_cert, tls_key, tls_server_name, token_file;
   bool tls = false, allow_plaintext_token = false;

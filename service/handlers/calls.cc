@@ -70,6 +70,7 @@ absl::StatusOr<std::string> Answer(std::string_view method, std::string request,
   if (method == "Evaluate") return Call(&LocalApi::Evaluate, request, limits);
   if (method == "Frontier") return Call(&LocalApi::Frontier, request, limits);
   if (method == "Scaling") return Call(&LocalApi::Scaling, request, limits);
+  if (method == "Compare") return Call(&LocalApi::Compare, request, limits);
   if (method == "Calibrate") return Call(&LocalApi::Calibrate, request, limits);
   if (method == "Export") return Call(&LocalApi::Export, request, limits);
   if (method == "Report") return Call(&LocalApi::Report, request, limits);
@@ -77,6 +78,7 @@ absl::StatusOr<std::string> Answer(std::string_view method, std::string request,
   if (method == "Diff") return Call(&LocalApi::Diff, request, limits);
   if (method == "Inspect") return Call(&LocalApi::Inspect, request, limits);
   if (method == "ListOps") return Call(&LocalApi::ListOps, request, limits);
+  if (method == "ListDevices") return Call(&LocalApi::ListDevices, request, limits);
   if (method == "ListStrategies") return Call(&LocalApi::ListStrategies, request, limits);
   if (method == "DescribeOperator") return Call(&LocalApi::DescribeOperator, request, limits);
   return absl::UnimplementedError("there is no call " + Quote(method));

@@ -21,11 +21,14 @@ class LocalApi : public Api {
   absl::StatusOr<v1::EvaluateResponse> Evaluate(const v1::EvaluateRequest& request) override;
   absl::StatusOr<v1::FrontierResponse> Frontier(const v1::FrontierRequest& request) override;
   absl::StatusOr<v1::ScalingResponse> Scaling(const v1::ScalingRequest& request) override;
+  absl::StatusOr<v1::CompareResponse> Compare(const v1::CompareRequest& request) override;
   absl::StatusOr<v1::ReportResponse> Report(const v1::ReportRequest& request) override;
   absl::StatusOr<v1::ExplainResponse> Explain(const v1::ExplainRequest& request) override;
   absl::StatusOr<v1::DiffResponse> Diff(const v1::DiffRequest& request) override;
   absl::StatusOr<v1::InspectResponse> Inspect(const v1::InspectRequest& request) override;
   absl::StatusOr<v1::ListOpsResponse> ListOps(const v1::ListOpsRequest& request) override;
+  absl::StatusOr<v1::ListDevicesResponse> ListDevices(
+      const v1::ListDevicesRequest& request) override;
   absl::StatusOr<v1::ListStrategiesResponse> ListStrategies(
       const v1::ListStrategiesRequest& request) override;
   absl::StatusOr<v1::DescribeOperatorResponse> DescribeOperator(
