@@ -53,8 +53,11 @@ env_prefix() {
   installed "$cache/envs/$1-$(sed -n 's/^  - //p' "$file" | sha256sum | cut -c1-10)" install_env "$file"
 }
 
+# The interpreter of NAME.txt is that of NAME_python.yml if there is one, and else of python.yml.
 install_venv() {
-  "$(env_prefix python)/bin/python" -m venv "$2" && "$2/bin/pip" install --quiet --no-compile -r "$1"
+  local interpreter=python
+  if [[ -e ${1%.txt}_python.yml ]]; then interpreter=$(basename "$1" .txt)_python; fi
+  "$(env_prefix "$interpreter")/bin/python" -m venv "$2" && "$2/bin/pip" install --quiet --no-compile -r "$1"
 }
 
 # The same, for packages from PyPI.
