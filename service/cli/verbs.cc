@@ -10,7 +10,6 @@
 #include "absl/base/no_destructor.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
 #include "base/interrupt.h"
 #include "base/limits.h"
 #include "base/status.h"
@@ -21,13 +20,11 @@
 #include "formats/text/summaries.h"
 #include "service/api/protoset.h"
 #include "service/batch/batch.h"
+#include "service/cli/call.h"
 #include "service/cli/progress.h"
 #include "service/cli/requests.h"
 #include "service/cli/time_limit.h"
-#include "service/client/remote_api.h"
-#include "service/flags/flag_values.h"
 #include "service/flags/options.h"
-#include "service/handlers/local_api.h"
 
 namespace shardwright {
 namespace {
@@ -45,58 +42,6 @@ void ShowPlanProgress(const Arguments& arguments, const v1::PlanProgress& progre
       "searched ", progress.meshes_done(), " of ", progress.mesh_count(), " meshes; ",
       progress.has_best_step_seconds() ? "best step " + FormatSeconds(progress.best_step_seconds())
                                        : "nothing fits yet"));
-}
-
-absl::StatusOr<std::unique_ptr<Api>> OpenApi(const Arguments& arguments) {
-  if (arguments.server) {
-    SW_ASSIGN_OR_RETURN(Connection connection, Connection::From(arguments));
-    return RemoteApiOver(std::move(connection));
-  }
-  CallLimits limits{.deadline = CommandDeadline(arguments),
-                    .cancelled = Interrupted,
-                    .on_answer = CatchInterrupts,
-                    .writes_json = arguments.json || arguments.output};
-  SW_ASSIGN_OR_RETURN(limits.threads, ThreadCount(arguments));
-  return std::make_unique<LocalApi>(std::move(limits));
-}
-
-// The service calls the parts of a request "graph", "cluster", "plan" and "problem"; the user
-// knows their files.
-absl::Status NameFiles(const Arguments& arguments, const absl::Status& status) {
-  for (const auto& [part, file] :
-       {std::pair("graph: ", arguments.model),
-        std::pair("cluster: ", arguments.cluster.empty() ? "the cluster" : arguments.cluster),
-        std::pair("plan: ", arguments.plan.value_or("the layout")),
-        std::pair("before: ", arguments.plan.value_or("")),
-        std::pair("after: ", arguments.second.value_or("")),
-        std::pair("problem: ", arguments.problem)}) {
-    if (std::string_view rest = status.message(); absl::ConsumePrefix(&rest, part)) {
-      return At(Printable(file), absl::Status(status.code(), rest));
-    }
-  }
-  return status;
-}
-
-template <typename Request, typename Response, typename... Rest>
-absl::StatusOr<Response> Call(const Arguments& arguments,
-                              absl::StatusOr<Response> (Api::*method)(const Request&,
-                                                                      const Rest&...),
-                              const absl::StatusOr<Request>& request, const Rest&... rest) {
-  SW_RETURN_IF_ERROR(request.status());
-  SW_ASSIGN_OR_RETURN(const std::unique_ptr<Api> api, OpenApi(arguments));
-  ShowProgress(arguments.server ? "waiting for " + Printable(*arguments.server) : "working");
-  absl::StatusOr<Response> response = (api.get()->*method)(*request, rest...);
-  ShowProgress("");
-  if (!response.ok()) return NameFiles(arguments, response.status());
-  return response;
-}
-
-template <typename Request>
-absl::StatusOr<ExitCode> SaveRequest(const std::string& path,
-                                     const absl::StatusOr<Request>& request) {
-  SW_RETURN_IF_ERROR(request.status());
-  SW_RETURN_IF_ERROR(At(Printable(path), WriteFileAtomically(path, request->SerializeAsString())));
-  return kExitDone;
 }
 
 absl::Status CheckOutputs(const Arguments& arguments) {
@@ -127,35 +72,6 @@ absl::Status CheckOutputs(const Arguments& arguments) {
     if (output) SW_RETURN_IF_ERROR(At(flag + Quote(*output), CheckWritable(*output)));
   }
   return absl::OkStatus();
-}
-
-template <typename Message>
-void Warn(const Message& result) {
-  if constexpr (requires { result.warnings(); }) {
-    for (const std::string& warning : result.warnings()) {
-      std::cerr << "warning: " << Printable(warning) << "\n";
-    }
-  }
-}
-
-// Each is written even if the other cannot be, so that the work is not lost.
-absl::StatusOr<ExitCode> Print(const std::string& shown, const Arguments::Text& path,
-                               const std::string& saved) {
-  const absl::Status printed = WriteStandardOutput(shown);
-  if (path) SW_RETURN_IF_ERROR(At(Printable(*path), WriteFileAtomically(*path, saved)));
-  SW_RETURN_IF_ERROR(printed);
-  return kExitDone;
-}
-
-template <typename Message>
-absl::StatusOr<ExitCode> Emit(const Arguments& arguments, const Message& result,
-                              const std::string& summary, bool save = true) {
-  Warn(result);
-  std::string json;
-  if (arguments.json || arguments.output) {
-    SW_ASSIGN_OR_RETURN(json, ToJson(result));
-  }
-  return Print(arguments.json ? json : summary, save ? arguments.output : std::nullopt, json);
 }
 
 absl::Status SaveCostGraph(const Arguments& arguments, const std::string& path,
