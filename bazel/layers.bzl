@@ -2,6 +2,7 @@
 
 _LAYERS = [
     "base",
+    "base/quantities",
     "graph",
     "ops_info",
     "passes",

@@ -6,6 +6,7 @@ cc_part(
     alone = ["arguments.cc"],
     deps = [
         "//base",
+        "//base/quantities",
         "//formats/proto",
         "//graph",
         "//protos:messages",

@@ -5,15 +5,14 @@
 
 #include "absl/strings/numbers.h"
 #include "base/machine.h"
+#include "base/quantities/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 
 namespace shardwright {
 
 absl::StatusOr<int64_t> Whole(std::string_view flag, const Arguments::Text& text, int64_t least) {
-  int64_t value = 0;
-  if (!text || (absl::SimpleAtoi(*text, &value) && value >= least)) return value;
-  return BadInput(flag, " is ", Quote(*text), "; give a whole number from ", least, " to 2^63");
+  return text ? ParseCount(flag, *text, least) : 0;
 }
 
 absl::StatusOr<double> Number(std::string_view flag, const std::string& text) {

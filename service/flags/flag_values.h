@@ -8,7 +8,7 @@
 
 namespace shardwright {
 
-// 0 if the flag is absent.
+// A count, such as 4096 or 128k. 0 if the flag is absent.
 absl::StatusOr<int64_t> Whole(std::string_view flag, const Arguments::Text& text, int64_t least);
 
 // Finite, and not negative.

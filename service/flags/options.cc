@@ -14,6 +14,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/quantities/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/proto/flags.h"
@@ -37,7 +38,25 @@ absl::StatusOr<std::string> EnumValue(const std::string& flag, const std::string
     if (Keyword(names.back()) == Keyword(text)) return value;
   }
   return BadInput(flag, " is ", Quote(text), "; use ",
-                  absl::StrJoin(names.begin(), names.end() - 1, ", "), " or ", names.back());
+                  absl::StrJoin(names.begin(), names.end() - 1, ", "), " or ", names.back(),
+                  Suggestion(text, names));
+}
+
+absl::StatusOr<double> RealValue(const std::string& flag, const std::string& text,
+                                 const v1::Flag& rules) {
+  if (rules.syntax() == v1::Flag::SYNTAX_DURATION) return ParseDuration(flag, text);
+  if (rules.syntax() == v1::Flag::SYNTAX_DOLLARS) return ParseDollars(flag, text);
+  if (rules.syntax() == v1::Flag::SYNTAX_TOKENS) return ParseTokens(flag, text);
+  SW_ASSIGN_OR_RETURN(const double number, Number(flag, text));
+  if (number == 0 && rules.positive()) return BadInput(flag, " is 0; give a positive number");
+  return number;
+}
+
+absl::StatusOr<int64_t> WholeValue(const std::string& flag, const std::string& text,
+                                   const v1::Flag& rules) {
+  if (rules.syntax() == v1::Flag::SYNTAX_TOKENS) return ParseTokens(flag, text);
+  if (rules.syntax() != v1::Flag::SYNTAX_SIZE) return Whole(flag, text, rules.positive() ? 1 : 0);
+  return rules.positive() ? Size(flag, text) : SizeOrZero(flag, text, 1 << 20);
 }
 
 // One value, checked, in protobuf's text format.
@@ -52,16 +71,11 @@ absl::StatusOr<std::string> Literal(const std::string& flag, const std::string& 
       return EnumValue(flag, text, *field.enum_type());
     case FieldDescriptor::CPPTYPE_FLOAT:
     case FieldDescriptor::CPPTYPE_DOUBLE: {
-      SW_ASSIGN_OR_RETURN(const double number, Number(flag, text));
-      if (number == 0 && rules.positive()) return BadInput(flag, " is 0; give a positive number");
+      SW_ASSIGN_OR_RETURN(const double number, RealValue(flag, text, rules));
       return absl::StrFormat("%.17g", number);
     }
     default: {
-      SW_ASSIGN_OR_RETURN(const int64_t whole, rules.syntax() != v1::Flag::SYNTAX_SIZE
-                                                   ? Whole(flag, text, rules.positive() ? 1 : 0)
-                                               : rules.positive()
-                                                   ? Size(flag, text)
-                                                   : SizeOrZero(flag, text, 1 << 20));
+      SW_ASSIGN_OR_RETURN(const int64_t whole, WholeValue(flag, text, rules));
       const bool narrow = field.cpp_type() == FieldDescriptor::CPPTYPE_INT32;
       return absl::StrCat(narrow ? std::min<int64_t>(whole, std::numeric_limits<int32_t>::max())
                                  : whole);
@@ -76,8 +90,10 @@ absl::StatusOr<std::vector<std::string>> Literals(const std::string& flag, const
     SW_ASSIGN_OR_RETURN(const std::vector<int64_t> sizes, At(flag, ParseMeshSizes(texts[0])));
     return std::vector{absl::StrJoin(sizes, ",")};
   }
-  if (option.field.is_repeated() && !option.repeatable) {
-    texts = absl::StrSplit(std::string(texts[0]), ',', absl::SkipWhitespace());
+  if (option.flag.syntax() == v1::Flag::SYNTAX_LIST) {
+    const std::string list = absl::StrJoin(texts, ",");
+    texts = {list};
+    if (option.field.is_repeated()) texts = absl::StrSplit(list, ',', absl::SkipWhitespace());
   }
   for (std::string& text : texts) {
     SW_ASSIGN_OR_RETURN(text, Literal(flag, text, option.flag, option.field));
@@ -107,12 +123,32 @@ absl::StatusOr<std::vector<std::string>> MapEntries(const std::string& flag,
   return entries;
 }
 
+using GivenOptions = decltype(Arguments::options);
+
+// `--batch 4Mtok` is `--batch-tokens 4M`, and a length may name its unit too.
+absl::StatusOr<GivenOptions> WithoutTokensUnits(const Arguments& arguments) {
+  GivenOptions options = arguments.options;
+  for (const std::string name : {"batch", "batch-tokens", "seq"}) {
+    const std::string text = arguments.Option(name).value_or("");
+    const std::optional<std::string_view> count = WithoutTokensUnit(text);
+    if (!count) continue;
+    if (name == "batch" && arguments.Option("batch-tokens")) {
+      return BadInput("--batch and --batch-tokens both give the batch; leave one out");
+    }
+    SW_RETURN_IF_ERROR(ParseCount("--" + name, *count, 1).status());
+    options.erase(name);
+    options[name == "batch" ? "batch-tokens" : name] = {std::string(*count)};
+  }
+  return options;
+}
+
 }  // namespace
 
 absl::Status ReadOptions(const Arguments& arguments, Message& message) {
+  SW_ASSIGN_OR_RETURN(const GivenOptions options, WithoutTokensUnits(arguments));
   for (const FlagField& option : FlagFields(*message.GetDescriptor())) {
-    const auto given = arguments.options.find(option.name);
-    if (given == arguments.options.end() || given->second.empty()) continue;
+    const auto given = options.find(option.name);
+    if (given == options.end() || given->second.empty()) continue;
     const std::string flag = "--" + option.name;
     SW_ASSIGN_OR_RETURN(const std::vector<std::string> values,
                         option.field.is_map() ? MapEntries(flag, option, given->second)

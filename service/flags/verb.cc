@@ -48,7 +48,10 @@ void Verb::AddFlag(std::string names, bool& target, std::string help) {
 void Verb::AddOption(const FlagField& option) {
   VerbFlag& flag = AddMany("--" + option.name, arguments_.options[option.name],
                            option.flag.metavar(), option.flag.help());
-  if (!option.repeatable) flag.kind = option.is_switch ? VerbFlag::kSwitch : VerbFlag::kValue;
+  // The values of a list are joined.
+  if (!option.repeatable && option.flag.syntax() != v1::Flag::SYNTAX_LIST) {
+    flag.kind = option.is_switch ? VerbFlag::kSwitch : VerbFlag::kValue;
+  }
   if (!option.flag.group().empty()) flag.group = option.flag.group();
 }
 

@@ -6,6 +6,7 @@ cc_part(
     hot = True,
     deps = [
         "//base",
+        "//base/quantities",
         "//costmodel/collectives",
         "//costmodel/hardware",
         "//costmodel/profiles",

@@ -2,15 +2,18 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/limits.h"
+#include "base/quantities/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "costmodel/hardware/runtime.h"
 #include "costmodel/profiles/runtimes.h"
+#include "strategy/space/layout_keys.h"
 
 namespace shardwright {
 namespace {
@@ -83,7 +86,7 @@ absl::StatusOr<int64_t> ParseJoined(const Key& key, std::string_view text) {
       alone.insert(alone.begin(), "none");
       return BadInput(key.name, " is ", Quote(text), "; use ", absl::StrJoin(alone, " or "),
                       ", or any of ", absl::StrJoin(words.subspan(key.lone_words), ", "),
-                      " joined by '+'");
+                      " joined by '+'", index < key.lone_words ? "" : Suggestion(part, key.words));
     }
     bits |= int64_t{1} << index;
   }
@@ -153,10 +156,11 @@ absl::StatusOr<int64_t> ParseValue(const Key& key, std::string_view text) {
   if (!key.words.empty()) {
     const auto found = std::ranges::find(key.words, Keyword(bare), Keyword);
     if (found != key.words.end()) return found - key.words.begin();
-    return BadInput(key.name, " is ", Quote(text), "; use ", absl::StrJoin(key.words, " or "));
+    return BadInput(key.name, " is ", Quote(text), "; use ", absl::StrJoin(key.words, " or "),
+                    Suggestion(bare, key.words));
   }
-  int64_t value = 0;
-  if (absl::SimpleAtoi(bare, &value) && value >= key.least && value <= key.most) return value;
+  const int64_t value = ParseCount(key.name, bare).value_or(-1);
+  if (value >= key.least && value <= key.most) return value;
   return BadInput(key.name, " is ", Quote(text), "; use a whole number from ", key.least, " to ",
                   key.most);
 }
@@ -168,8 +172,8 @@ absl::Status ParseDevices(std::string_view text, Choices& choices) {
     return absl::OkStatus();
   }
   for (const std::string_view part : absl::StrSplit(text, '+')) {
-    int64_t& count = choices.devices.emplace_back();
-    if (absl::SimpleAtoi(part, &count) && count >= 0 && count <= kMaxDevices) continue;
+    const int64_t count = choices.devices.emplace_back(ParseCount("devices", part).value_or(-1));
+    if (count >= 0 && count <= kMaxDevices) continue;
     return BadInput("devices is ", Quote(text),
                     "; use all, a whole number, or one for each group or part joined by '+'");
   }
@@ -217,6 +221,23 @@ Choices AllOf(const LayoutSpec& spec) {
 
 }  // namespace
 
+std::vector<LayoutKey> LayoutKeys() {
+  constexpr int64_t kMostListed = 4;
+  std::vector<LayoutKey> keys;
+  for (const Key& key : Keys()) {
+    Choices only;
+    only.*key.field = 0;
+    LayoutKey& listed =
+        keys.emplace_back(key.name, key.words, key.joins, (only.Settings().*key.field).has_value());
+    if (key.joins) listed.values.emplace_back("none");
+    if (key.most == 0 || key.most > kMostListed) continue;
+    for (int64_t i = key.least; i <= key.most; ++i) listed.values.push_back(absl::StrCat(i));
+  }
+  keys.push_back({std::string(kStageLayers)});
+  keys.push_back({"devices"});
+  return keys;
+}
+
 std::string LayoutSpec::ToString() const {
   Choices shown = AllOf(*this);
   const Choices defaults = AllOf({});
@@ -237,7 +258,9 @@ std::string LayoutSpec::ToString() const {
 
 absl::StatusOr<Choices> Choices::Parse(std::string_view text, const std::string& place) {
   Choices choices;
+  absl::flat_hash_set<std::string_view> seen;
   for (const std::string_view item : absl::StrSplit(text, ',', absl::SkipWhitespace())) {
+    if (!seen.insert(absl::StripAsciiWhitespace(item)).second) continue;
     const std::pair<std::string, std::string> pair = absl::StrSplit(item, absl::MaxSplits('=', 1));
     if (Keyword(pair.first) == Keyword(kStageLayers)) {
       if (!choices.stage_layers.empty()) {
@@ -253,11 +276,10 @@ absl::StatusOr<Choices> Choices::Parse(std::string_view text, const std::string&
     const auto key = std::ranges::find(Keys(), Keyword(pair.first),
                                        [](const Key& each) { return Keyword(each.name); });
     if (key == Keys().end()) {
-      return BadInput(
-          place, ": unknown key ", Quote(pair.first), "; the keys are ",
-          absl::StrJoin(Keys(), ", ",
-                        [](std::string* out, const Key& each) { out->append(each.name); }),
-          ", ", kStageLayers, ", devices");
+      std::vector<std::string> names;
+      for (const LayoutKey& each : LayoutKeys()) names.push_back(each.name);
+      return BadInput(place, ": unknown key ", Quote(pair.first), "; the keys are ",
+                      absl::StrJoin(names, ", "), Suggestion(pair.first, names));
     }
     const bool by_group = DiffersByGroup(*key, pair.second);
     if ((by_group && choices.*key->field) ||
@@ -269,10 +291,9 @@ absl::StatusOr<Choices> Choices::Parse(std::string_view text, const std::string&
       continue;
     }
     SW_ASSIGN_OR_RETURN(const int64_t value, At(place, ParseValue(*key, pair.second)));
-    // A script may add the runtime to a plan's layout, which may name it already.
-    const bool repeats_runtime = key->field == &Choices::runtime && choices.runtime == value;
-    if (choices.*key->field && !repeats_runtime) {
-      return BadInput(place, ": ", key->name, " is given twice");
+    if (const int64_t earlier = (choices.*key->field).value_or(value); earlier != value) {
+      return BadInput(place, ": ", key->name, " is given twice, as ", FormatValue(*key, earlier),
+                      " and as ", FormatValue(*key, value));
     }
     choices.*key->field = value;
   }
