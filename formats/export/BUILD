@@ -6,7 +6,9 @@ cc_part(
     deps = [
         "//base",
         "//costmodel/step",
+        "//formats/import/huggingface",
         "//formats/import/onnx",
+        "//formats/io",
         "//formats/proto",
         "//formats/text",
         "//graph",
@@ -14,5 +16,7 @@ cc_part(
         "//protos:messages",
         "//strategy/baselines",
         "//strategy/space",
+        "@conda//:boost",
+        "@conda//:protobuf",
     ],
 )

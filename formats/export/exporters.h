@@ -23,10 +23,12 @@ absl::StatusOr<v1::MindSporeAnnotations> ToMindSpore(const v1::Plan& plan);
 // Errors about either start with "plan: " or "graph: ".
 absl::StatusOr<v1::ExportResponse> AnnotateOnnx(const v1::Plan& plan, std::string_view model);
 
-// The best conventional layout that a training framework can run, as that framework's settings.
-// The layout is the plan's baseline of that name; or, in a plan without baselines, its own.
-absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan);
-absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan);
+// The best layout that a trainer can run, as its settings; with a launcher, as a whole launch.
+// trainer_job.h says which layout that is.
+absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan,
+                                                 const v1::LaunchOptions& options);
+absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan,
+                                                   const v1::LaunchOptions& options);
 
 // The inputs that the model reads, and the type that it computes in, as a call of its module would
 // have them. It has the whole batch.

@@ -31,6 +31,10 @@ absl::Status CheckMegatron(const TrainerJob& job) {
       (spec.recompute_layers > 0 && spec.recompute != Recompute::kFull)) {
     return BadInput("Megatron recomputes some layers only as recompute=full with recompute_layers");
   }
+  if (execution.linear_loss) {
+    return BadInput("Megatron has no setting for fused linear cross-entropy, so it would need ",
+                    "more memory than is predicted; plan with fused_loss=0");
+  }
   if (execution.recipe == Recipe::kFp8Rowwise) {
     return BadInput("Megatron has no fp8-rowwise; plan with --dtype fp8 or mxfp8");
   }
@@ -281,11 +285,12 @@ class MegatronWriter {
 
 }  // namespace
 
-absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan) {
-  SW_ASSIGN_OR_RETURN(TrainerJob job, TrainerJob::From(plan, "megatron"));
+absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan,
+                                                 const v1::LaunchOptions& options) {
+  SW_ASSIGN_OR_RETURN(TrainerJob job, TrainerJob::From(plan, options, "megatron"));
   SW_RETURN_IF_ERROR(CheckMegatron(job));
   const std::string body = MegatronWriter(job).Run();
-  return std::move(job).Finish("Megatron Core 0.21", body);
+  return std::move(job).Finish("Megatron Core 0.21", job.Comments("Megatron Core 0.21") + body, {});
 }
 
 }  // namespace shardwright

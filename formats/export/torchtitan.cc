@@ -195,8 +195,9 @@ std::string QuantizeTables(const TrainerJob& job) {
 
 }  // namespace
 
-absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan) {
-  SW_ASSIGN_OR_RETURN(TrainerJob job, TrainerJob::From(plan, "torchtitan"));
+absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan,
+                                                   const v1::LaunchOptions& options) {
+  SW_ASSIGN_OR_RETURN(TrainerJob job, TrainerJob::From(plan, options, "torchtitan"));
   SW_RETURN_IF_ERROR(CheckTorchtitanLayout(job.spec));
   SW_RETURN_IF_ERROR(CheckTorchtitanSettings(job));
   std::string text = TrainingTable(job);
@@ -208,7 +209,7 @@ absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan) {
     job.Warn("bucket is left out: torchtitan gathers and reduces one layer at a time");
   }
   text += QuantizeTables(job);
-  return std::move(job).Finish("torchtitan 0.2", text);
+  return std::move(job).Finish("torchtitan 0.2", job.Comments("torchtitan 0.2") + text, {});
 }
 
 }  // namespace shardwright

@@ -1,12 +1,16 @@
 #include "formats/export/trainer_job.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/io/json.h"
+#include "formats/proto/cluster.h"
 #include "formats/proto/graph.h"
 #include "formats/proto/version.h"
 #include "formats/text/plan_settings.h"
@@ -16,23 +20,36 @@ namespace shardwright {
 namespace {
 
 constexpr std::string_view kLayers = "layers.";
+constexpr int64_t kTrialSteps = 100;
 
-absl::StatusOr<v1::Baseline> LayoutFor(const v1::Plan& plan, const std::string& framework) {
-  const auto found = std::ranges::find(plan.baselines(), framework, &v1::Baseline::name);
-  if (found != plan.baselines().end() && (plan.has_search() || plan.layout().empty())) {
-    return *found;
+absl::StatusOr<v1::Baseline> LayoutFor(const v1::Plan& plan, const std::string& framework,
+                                       const std::vector<std::string>& families) {
+  const bool is_own = !plan.has_search() || plan.trainer() == framework;
+  if (is_own && !plan.layout().empty()) {
+    v1::Baseline own;
+    own.set_layout(plan.layout());
+    own.set_fits(Fits(plan.cost()));
+    own.set_step_seconds(plan.cost().step_seconds());
+    own.set_peak_memory_bytes(plan.cost().peak_memory_bytes());
+    return own;
   }
-  if (plan.has_search() || plan.layout().empty()) {
-    return BadInput("it has no baseline that ", framework, " can run: the batch must divide among ",
-                    "the data-parallel ranks, and --fix and --mesh must allow such a layout",
-                    framework == "megatron" ? ". Megatron has only schedule=1f1b" : "");
+  for (const v1::Baseline& entry : plan.trainers()) {
+    if (entry.name() == framework && !entry.layout().empty()) return entry;
   }
-  v1::Baseline own;
-  own.set_layout(plan.layout());
-  own.set_fits(Fits(plan.cost()));
-  own.set_step_seconds(plan.cost().step_seconds());
-  own.set_peak_memory_bytes(plan.cost().peak_memory_bytes());
-  return own;
+  const auto rank = [](const v1::Baseline& x) {
+    return std::pair(!x.fits(),
+                     x.fits() ? x.step_seconds() : static_cast<double>(x.peak_memory_bytes()));
+  };
+  const v1::Baseline* best = nullptr;
+  for (const v1::Baseline& each : plan.baselines()) {
+    const bool wanted =
+        families.empty() ? each.name() == framework : std::ranges::count(families, each.name()) > 0;
+    if (wanted && (best == nullptr || rank(each) < rank(*best))) best = &each;
+  }
+  if (best != nullptr) return *best;
+  return BadInput("it has no baseline that ", framework, " can run: the batch must divide among ",
+                  "the data-parallel ranks, and --fix and --mesh must allow such a layout",
+                  framework == "megatron" ? ". Megatron has only schedule=1f1b" : "");
 }
 
 // Both frameworks split heads and the sequence only evenly.
@@ -65,11 +82,18 @@ int NamedLayers(const v1::Plan& plan) {
   return static_cast<int>(layers.size());
 }
 
-Execution ExecutionInForce(const v1::Plan& plan) {
+// A layout that names a runtime has all its settings, and takes none from the plan.
+Execution ExecutionInForce(const v1::Plan& plan, const Choices& choices,
+                           const v1::Runtime& runtime) {
   const v1::JobOptions& options = plan.options();
   Execution execution = SettingsInForce(plan);
+  if (runtime.name() != plan.runtime().name()) {
+    execution = {};
+    execution.overlap = {runtime.overlaps_tp(), runtime.overlaps(), false, runtime.overlaps()};
+  }
+  choices.Apply(execution);
   execution.recipe = RecipeOf(options.dtype());
-  const bool wide = plan.runtime().reduction_bytes_per_element() >= sizeof(float);
+  const bool wide = runtime.reduction_bytes_per_element() >= sizeof(float);
   execution.gradient_type =
       ParseDType(options.grad_dtype()).value_or(wide ? DType::kF32 : DType::kBF16);
   if (options.optimizer() != v1::OPTIMIZER_SGD) {
@@ -78,15 +102,89 @@ Execution ExecutionInForce(const v1::Plan& plan) {
   return execution;
 }
 
+int64_t SequenceLength(const v1::Plan& plan) {
+  if (plan.options().seq() > 0) return plan.options().seq();
+  for (const v1::Operator& op : plan.operators()) {
+    if (op.type() == "embedding" && op.outputs_size() == 1 && op.outputs(0).shape_size() == 3) {
+      return op.outputs(0).shape(1);
+    }
+  }
+  return 0;
+}
+
+// Launchers start as many ranks on each node.
+LaunchSite SiteOf(const TrainerJob& job) {
+  const v1::Plan& plan = job.plan;
+  const v1::Cluster& cluster = ClusterInUse(plan);
+  const int64_t ranks = SaturatingProduct(job.spec.dp * job.spec.tp, job.spec.pp * job.spec.cp);
+  const v1::Cluster& whole = plan.cluster().levels().empty() ? cluster : plan.cluster();
+  const int64_t node = whole.levels().empty() ? 1 : std::max<int64_t>(whole.levels(0).size(), 1);
+  const int64_t each = ranks <= node ? ranks : std::gcd(ranks, node);
+  const std::string& hub = plan.source().hub_name();
+  const std::string model = hub.empty() ? plan.model_name() : hub.substr(hub.find('/') + 1);
+  return {job.options.job_name().empty() ? model : job.options.job_name(), ranks / each, each,
+          cluster.device().name()};
+}
+
+absl::Status AddLaunchFacts(TrainerJob& job) {
+  const v1::Plan& plan = job.plan;
+  if (const std::string& config = plan.source().config(); !config.empty()) {
+    SW_ASSIGN_OR_RETURN(const JsonDocument json, At("source", JsonDocument::Parse(config)));
+    SW_RETURN_IF_ERROR(At("source", json.ReadInto(job.config)));
+  }
+  job.seq = SequenceLength(plan);
+  job.steps = job.options.steps() > 0 ? job.options.steps() : kTrialSteps;
+  if (job.options.steps() <= 0 && plan.options().tokens() > 0 && job.seq > 0) {
+    const auto each = static_cast<double>(SaturatingProduct(plan.batch(), job.seq));
+    job.steps = SaturatingCast(std::ceil(plan.options().tokens() / each));
+  }
+  job.tokenizer =
+      job.options.tokenizer().empty() ? plan.source().hub_name() : job.options.tokenizer();
+  job.site = SiteOf(job);
+  return absl::OkStatus();
+}
+
+template <typename Parameters, typename Size>
+double CountElements(const Parameters& parameters, const Size& size_of) {
+  double count = 0;
+  for (const auto& parameter : parameters) {
+    double elements = 1;
+    for (const auto& size : parameter.shape()) elements *= size_of(size);
+    count += elements;
+  }
+  return count;
+}
+
 }  // namespace
 
-absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const std::string& framework) {
+absl::Status CheckHasParametersOf(const v1::Graph& graph, const v1::Plan& plan) {
+  const auto number = [](int64_t size) { return static_cast<double>(size); };
+  const double given =
+      CountElements(graph.parameters(), [](const auto& size) { return size.number_value(); });
+  const double trained = plan.options().lora() > 0 ? 0 : CountElements(plan.parameters(), number);
+  const double all = trained + CountElements(plan.buffers(), number);
+  if (given == trained || given == all) return absl::OkStatus();
+  return BadInput("it has ", FormatCount(HasFrozenWeights(plan) ? all : trained),
+                  " parameters, but the config has ", FormatCount(given),
+                  ", so that is another model");
+}
+
+absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const v1::LaunchOptions& options,
+                                            const std::string& framework,
+                                            const std::vector<std::string>& families) {
   if (plan.options().inference()) {
     return BadInput("it is for inference, and ", framework, " trains");
   }
-  SW_ASSIGN_OR_RETURN(const v1::Baseline baseline, LayoutFor(plan, framework));
+  SW_ASSIGN_OR_RETURN(const v1::Baseline baseline, LayoutFor(plan, framework, families));
+  return From(plan, options, framework, baseline);
+}
+
+absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const v1::LaunchOptions& options,
+                                            const std::string& framework,
+                                            const v1::Baseline& baseline) {
   const v1::Optimizer optimizer = plan.options().optimizer();
-  if (HasFrozenWeights(plan) || optimizer > v1::OPTIMIZER_SGD) {
+  const bool pretrains = framework == "megatron" || framework == "torchtitan";
+  if (pretrains && (HasFrozenWeights(plan) || optimizer > v1::OPTIMIZER_SGD)) {
     return BadInput(
         "it has ", HasFrozenWeights(plan) ? "frozen weights" : OptimizerName(optimizer),
         ", which the settings for ", framework, " cannot state, so they would train ",
@@ -94,14 +192,17 @@ absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const std::str
   }
   const std::string place = "layout " + Quote(baseline.layout());
   SW_ASSIGN_OR_RETURN(const Choices choices, Choices::Parse(baseline.layout(), place));
-  TrainerJob job{.plan = plan, .spec = choices.OrDefaults(), .execution = ExecutionInForce(plan)};
+  TrainerJob job{.plan = plan, .options = options, .spec = choices.OrDefaults()};
+  job.runtime = plan.runtime();
+  if (choices.runtime && KnownRuntimes()[*choices.runtime].name != job.runtime.name()) {
+    job.runtime = RuntimeToProto(KnownRuntimes()[*choices.runtime]);
+  }
+  job.execution = ExecutionInForce(plan, choices, job.runtime);
   LayoutSpec& spec = job.spec;
-  Choices{.offload = choices.offload}.Apply(job.execution);  // A baseline may have its own.
-  if (plan.options().mtp() > 0 && (framework != "megatron" || spec.pp > 1)) {
+  if (plan.options().mtp() > 0 && framework != "megatron") {
     return BadInput("it has multi-token prediction, which the settings for ", framework,
-                    " cannot state", framework == "megatron" ? " under a pipeline" : "",
-                    ", so they would train another job. Set its best layout there yourself: ",
-                    Printable(baseline.layout()));
+                    " cannot state, so they would train another job. Set its best layout there ",
+                    "yourself: ", Printable(baseline.layout()));
   }
   job.layers = static_cast<int>(std::ranges::count_if(plan.blocks(), &v1::Block::layer));
   const int64_t samples = plan.batch() / spec.dp;
@@ -126,23 +227,20 @@ absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const std::str
   if (!plan.parameters().empty()) job.dtype = plan.parameters(0).dtype();
   job.experts = std::ranges::count(plan.operators(), "experts", &v1::Operator::type) > 0;
   job.sgd = optimizer == v1::OPTIMIZER_SGD;
-  job.states_overlap = GivenSettings(plan).overlap.has_value();
-  if (job.execution.linear_loss) {
-    return BadInput(framework, " has no setting for fused linear cross-entropy, so it would need ",
-                    "more memory than is predicted; plan with fused_loss=0");
-  }
-  Choices{.bucket = choices.bucket, .prefetch = choices.prefetch}.Apply(job.execution);
+  job.states_overlap = choices.overlap || GivenSettings(plan).overlap;
+  SW_RETURN_IF_ERROR(AddLaunchFacts(job));
   if (const int depth = job.execution.transfers.prefetch.value_or(1); depth != 1) {
     job.Warn("prefetch=", depth, " is left out: ", framework, " has no setting for it, so its ",
              "time and memory will be those of prefetch=1");
   }
-  if (const std::string offload = DescribeOffload(plan); !offload.empty()) {
+  if (const std::string offload = DescribeOffload(plan);
+      !offload.empty() && baseline.layout() != plan.layout()) {
     job.Warn("the full plan offloads ", offload, "; this layout ",
              job.execution.offload == Offload{}
                  ? std::string("offloads nothing, unless you plan with the key offload")
                  : "has " + Choices{.offload = choices.offload}.ToString() + " for all blocks");
   }
-  if (!choices.devices.empty()) {
+  if (!choices.devices.empty() && !job.launches()) {
     job.Warn("launch ", spec.dp * spec.tp * spec.pp * spec.cp, " ranks: this layout is for ",
              Choices{.devices = choices.devices}.ToString(), ", whatever the cluster has");
   }
@@ -175,26 +273,66 @@ void TrainerJob::LeaveOut(std::string_view setting, std::string_view reason) {
   Warn(setting, " is left out, so the step will take longer than is predicted: ", reason);
 }
 
-v1::FrameworkSettings TrainerJob::Finish(std::string_view version, const std::string& body) && {
-  const double more = settings.plan_step_seconds() > 0
-                          ? settings.step_seconds() / settings.plan_step_seconds() - 1
-                          : 0;
-  std::string text = absl::StrFormat(
-      "# For %s: %s on %s, as %s\n"
-      "# Predicted step: %s, which is %+.1f%% against the full plan's %s. Peak memory: %s.\n",
-      version, Printable(plan.model_name()), Printable(plan.cluster().name()), settings.layout(),
-      FormatSeconds(settings.step_seconds()), 100 * more,
-      FormatSeconds(settings.plan_step_seconds()), Bytes(settings.peak_memory_bytes()));
-  const std::string& runtime = plan.runtime().name();
-  if ((runtime == "nemo" ? "megatron" : runtime) != settings.framework()) {
-    absl::StrAppend(&text, "# Both are evaluated under the runtime ", Printable(runtime),
-                    "; plan with --runtime ", settings.framework(),
-                    " for that framework's own costs.\n");
+absl::Status TrainerJob::NeedModel() const {
+  if (!has_model()) {
+    return BadInput("it does not hold its model's config, which ", settings.framework(),
+                    " needs to build the model; give --model with the config.json or the name on ",
+                    "the hub");
   }
-  for (const std::string& warning : settings.warnings()) {
-    absl::StrAppend(&text, "# Warning: ", warning, "\n");
+  if (seq == 0) return BadInput("it has no sequence length; plan with --seq");
+  return absl::OkStatus();
+}
+
+std::string TrainerJob::Comments(std::string_view version) const {
+  const std::string& hub = plan.source().hub_name();
+  std::string text = CommentLine(absl::StrFormat("For %s: %s on %s, as %s", version,
+                                                 hub.empty() ? plan.model_name() : hub,
+                                                 plan.cluster().name(), settings.layout()));
+  absl::StrAppend(&text, "# Predicted step: ", FormatSeconds(settings.step_seconds()));
+  if (const double own = settings.plan_step_seconds(); own > 0 && own != settings.step_seconds()) {
+    absl::StrAppendFormat(&text, ", which is %+.1f%% against the full plan's %s",
+                          100 * (settings.step_seconds() / own - 1), FormatSeconds(own));
   }
-  settings.set_text(text + body);
+  absl::StrAppend(&text, ". Peak memory: ", Bytes(settings.peak_memory_bytes()), ".\n");
+  const std::string& framework = settings.framework();
+  if ((framework == "megatron" || framework == "torchtitan") &&
+      (runtime.name() == "nemo" ? "megatron" : runtime.name()) != framework) {
+    text += CommentLine(absl::StrCat("It is evaluated under the runtime ", runtime.name(),
+                                     "; plan with --framework ", framework,
+                                     " for that trainer's own costs."));
+  }
+  for (const std::string& warning : settings.warnings()) text += CommentLine("Warning: " + warning);
+  return text;
+}
+
+absl::StatusOr<v1::FrameworkSettings> TrainerJob::Finish(std::string_view version,
+                                                         const std::string& text,
+                                                         Launch launch) && {
+  if (!launches()) {
+    settings.set_text(text);
+    return std::move(settings);
+  }
+  if (const std::string& script = options.script(); !script.empty()) {
+    launch.program = {script.starts_with('-') ? "./" + script : script};
+  }
+  if (!options.image().empty()) launch.image = options.image();
+  const std::string name = JobName(options.launcher(), site.name);
+  if (!options.job_name().empty() && name != options.job_name() &&
+      Keyword(options.launcher()) != "torchrun") {
+    Warn("the job is named ", Quote(name), ", since its scheduler does not take ",
+         Quote(site.name));
+  }
+  if (!plan.cluster().parts().empty()) {
+    Warn("the cluster has several kinds of node; have the scheduler give it those of the plan");
+  }
+  std::string comments = Comments(version);
+  if (options.steps() <= 0 && plan.options().tokens() <= 0) {
+    launch.notes.push_back(absl::StrCat("It runs ", steps, " steps, as a trial. For more, export ",
+                                        "with --steps, or plan with --tokens."));
+  }
+  for (const std::string& note : launch.notes) comments += CommentLine(note);
+  SW_ASSIGN_OR_RETURN(*settings.mutable_text(),
+                      ToLaunchText(options.launcher(), launch, site, comments));
   return std::move(settings);
 }
 

@@ -80,6 +80,10 @@ absl::StatusOr<LoadedModel> BuildModel(const absl::StatusOr<ModelBytes>& model,
     return BadInput("--mtp is ", given.mtp(), ", but the graph has ", graph->mtp(),
                     " such layers; only a config.json of a built-in type can be given them");
   }
+  if (graph->has_source() && !model->commit.empty()) {
+    graph->mutable_source()->set_hub_name(model->origin);
+    graph->mutable_source()->set_revision(model->commit);
+  }
   return LoadedModel{*std::move(graph), !built_in.ok()};
 }
 

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -62,13 +62,20 @@ class Plan:
         """A copy of that JSON, in which 64-bit integers are strings."""
         return dict(json.loads(self._text))
 
-    def export(self, format: str) -> str:
-        """What `shardwright export --format` prints. Its warnings are raised as Python's."""
-        return self._export(format, warn=True)
+    def export(self, format: str, **options: Any) -> str:
+        """What `shardwright export --format` prints. Its warnings are raised as Python's.
 
-    def _export(self, format: str, warn: bool = False) -> str:
+        options: The flags of `export`, such as `launcher="slurm"`; and `server`.
+        """
+        flags.check_keywords("export", "export", options, without=["format"])
+        server = connection.take_flags("export", options)
+        return self._export(format, [*server, *flags.to_flags("export", options)], warn=True)
+
+    def _export(
+        self, format: str, given: Sequence[binary.Argument] = (), warn: bool = False
+    ) -> str:
         source = binary.Content("the plan", self._text)
-        return binary.run(["export", source, f"--format={format}"], warn=warn).decode()
+        return binary.run(["export", source, f"--format={format}", *given], warn=warn).decode()
 
     def export_onnx(self, model: str | os.PathLike[str], path: str | os.PathLike[str]) -> list[str]:
         """Writes the ONNX `model` to `path` with this plan as its device configuration.

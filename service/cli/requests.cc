@@ -161,6 +161,7 @@ absl::StatusOr<v1::ExportRequest> MakeExportRequest(const Arguments& arguments) 
   v1::ExportRequest request;
   request.set_format(Printable(arguments.format));
   request.set_json(arguments.json);
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, *request.mutable_launch()));
   SW_ASSIGN_OR_RETURN(*request.mutable_plan(), ReadPlan(arguments.plan.value_or("")));
   if (arguments.model.empty()) return request;
   if (Keyword(arguments.format) == "onnx") {

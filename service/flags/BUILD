@@ -10,6 +10,7 @@ cc_part(
         "//formats/proto",
         "//graph",
         "//protos:messages",
+        "@conda//:boost",
         "@conda//:cli11",
         "@conda//:protobuf",
     ],

@@ -99,14 +99,17 @@ void AddExport(Grammar& grammar, Arguments& a) {
   verb.Add("--format", a.format, "F",
            "jax, torch: a mesh and each parameter's sharding. paddle, mindspore: those and each "
            "operator's. mindspore-strategy: its strategy file. onnx: the model with device "
-           "configurations. megatron, torchtitan: that framework's settings for the best "
-           "conventional layout. schedule: every step that a runtime takes. inputs: their names, "
-           "shapes and types. trace: the step, for "
+           "configurations. megatron, torchtitan, deepspeed, accelerate: that trainer's settings, "
+           "or with --launcher its whole launch. schedule: every step that a runtime takes. "
+           "inputs: their names, shapes and types. trace: the step, for "
            "Perfetto or chrome://tracing. dot: the graph, for Graphviz. json: the plan in its "
            "canonical form. summary: for people")
       .Required();
-  verb.Add("--model", a.model, "MODEL", "What the plan was made for; onnx needs it");
+  verb.Add("--model", a.model, "MODEL",
+           "What the plan was made for. onnx needs it, and so does the launch of a plan that holds "
+           "no config");
   verb.AddNamedOptions<v1::JobOptions>({"trust-remote-code"});
+  verb.Group("Launch").AddOptions<v1::LaunchOptions>();
   verb.AddOutput("Also write the export to FILE, atomically");
 }
 

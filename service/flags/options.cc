@@ -4,6 +4,7 @@
 #include <google/protobuf/text_format.h>
 
 #include <algorithm>
+#include <boost/locale/encoding_utf.hpp>
 #include <limits>
 #include <set>
 
@@ -65,8 +66,12 @@ absl::StatusOr<std::string> Literal(const std::string& flag, const std::string& 
   switch (field.cpp_type()) {
     case FieldDescriptor::CPPTYPE_BOOL:
       return "true";
-    case FieldDescriptor::CPPTYPE_STRING:
-      return absl::StrCat("\"", absl::CEscape(Printable(text)), "\"");
+    case FieldDescriptor::CPPTYPE_STRING: {
+      // A launch quotes its paths, which must arrive as they are.
+      const bool verbatim = field.containing_type()->name() == "LaunchOptions" &&
+                            boost::locale::conv::utf_to_utf<char>(text) == text;
+      return absl::StrCat("\"", absl::CEscape(verbatim ? text : Printable(text)), "\"");
+    }
     case FieldDescriptor::CPPTYPE_ENUM:
       return EnumValue(flag, text, *field.enum_type());
     case FieldDescriptor::CPPTYPE_FLOAT:

@@ -2,7 +2,8 @@
 
 namespace shardwright {
 
-absl::StatusOr<v1::ListDevicesResponse> LocalApi::ListDevices(const v1::ListDevicesRequest& /*request*/) {
+absl::StatusOr<v1::ListDevicesResponse> LocalApi::ListDevices(
+    const v1::ListDevicesRequest& /*request*/) {
   return absl::UnimplementedError("there is no call ListDevices");
 }
 

@@ -52,7 +52,8 @@ absl::StatusOr<v1::DiffResponse> LocalApi::Diff(const v1::DiffRequest& request) 
     warnings.emplace_back(kOtherGraphWarning);
   }
   v1::DiffResponse response;
-  v1::Difference& difference = *response.mutable_difference() = shardwright::Compare(plans[0], plans[1]);
+  v1::Difference& difference = *response.mutable_difference() =
+      shardwright::Compare(plans[0], plans[1]);
   AddWarnings(warnings, difference);
   response.set_summary(Summarize(difference));
   return response;

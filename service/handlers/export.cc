@@ -1,5 +1,6 @@
 #include "base/status.h"
 #include "formats/export/exporters.h"
+#include "formats/export/trainer_job.h"
 #include "formats/io/json.h"
 #include "formats/proto/saved_plan.h"
 #include "formats/report/report.h"
@@ -72,6 +73,48 @@ absl::StatusOr<v1::Schedule> ScheduleOf(const SavedPlan& saved) {
   return all;
 }
 
+using TrainerExport = absl::StatusOr<v1::FrameworkSettings>(const v1::Plan&,
+                                                            const v1::LaunchOptions&);
+
+// Null unless the format is a trainer's.
+TrainerExport* FindTrainer(std::string_view format) {
+  constexpr std::pair<std::string_view, TrainerExport*> kTrainers[] = {
+      {"megatron", ToMegatron},
+      {"torchtitan", ToTorchtitan},
+  };
+  for (const auto& [name, write] : kTrainers) {
+    if (name == format) return write;
+  }
+  return nullptr;
+}
+
+absl::Status CheckLaunch(const v1::LaunchOptions& launch, std::string_view format) {
+  if (FindTrainer(format) == nullptr && launch.ByteSizeLong() > 0) {
+    return BadInput("--launcher and its flags are for --format megatron, torchtitan, deepspeed or ",
+                    "accelerate");
+  }
+  if (!launch.launcher().empty()) SW_RETURN_IF_ERROR(CheckLauncher(launch.launcher()));
+  if (!launch.image().empty() && Keyword(launch.launcher()) != "kubeflow") {
+    return BadInput("--image needs --launcher kubeflow");
+  }
+  if (launch.launcher().empty() && !(launch.script().empty() && launch.job_name().empty())) {
+    return BadInput(launch.script().empty() ? "--job-name" : "--script", " needs --launcher");
+  }
+  return absl::OkStatus();
+}
+
+// A model that is given beside the plan lends it its config.
+absl::StatusOr<v1::ExportResponse> ExportForTrainer(const v1::ExportRequest& request,
+                                                    TrainerExport* write) {
+  if (!request.graph().has_source()) {
+    return Respond(write(request.plan(), request.launch()), request.json());
+  }
+  SW_RETURN_IF_ERROR(At("plan", CheckHasParametersOf(request.graph(), request.plan())));
+  v1::Plan plan = request.plan();
+  *plan.mutable_source() = request.graph().source();
+  return Respond(write(plan, request.launch()), request.json());
+}
+
 // The formats that repeat what the plan itself says.
 absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& request,
                                                  std::string_view format) {
@@ -94,11 +137,11 @@ absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& reques
   if (format == "mindspore") return Respond(ToMindSpore(plan));
   if (format == "mindsporestrategy") return ExportStrategyFile(plan);
   if (format == "onnx") return AnnotateOnnx(plan, request.onnx_model());
-  if (format == "megatron") return Respond(ToMegatron(plan), request.json());
-  if (format == "torchtitan") return Respond(ToTorchtitan(plan), request.json());
-  return BadInput("--format is ", Quote(request.format()),
-                  "; use jax, torch, paddle, mindspore, mindspore-strategy, onnx, megatron, "
-                  "torchtitan, schedule, inputs, trace, dot, json or summary");
+  if (TrainerExport* write = FindTrainer(format)) return ExportForTrainer(request, write);
+  return BadInput(
+      "--format is ", Quote(request.format()),
+      "; use jax, torch, paddle, mindspore, mindspore-strategy, onnx, megatron, "
+      "torchtitan, deepspeed, accelerate, schedule, inputs, trace, dot, json or summary");
 }
 
 absl::StatusOr<v1::ExportResponse> ExportOpened(const v1::ExportRequest& request,
@@ -116,6 +159,7 @@ absl::StatusOr<v1::ExportResponse> LocalApi::Export(const v1::ExportRequest& req
   const v1::Plan& plan = request.plan();
   SW_RETURN_IF_ERROR(At("plan", CheckIsPlan(plan)));
   const std::string format = Keyword(request.format());
+  SW_RETURN_IF_ERROR(CheckLaunch(request.launch(), format));
   // These two show the file as it is, so that a plan can be looked at while it is being edited.
   if (format == "json") {
     SW_ASSIGN_OR_RETURN(std::string json, ToJson(plan));
@@ -125,14 +169,16 @@ absl::StatusOr<v1::ExportResponse> LocalApi::Export(const v1::ExportRequest& req
     return Plainly(plan.has_search() && !Fits(plan.cost()) ? ExplainNoFit(plan)
                                                            : SummarizePlan(plan));
   }
-  const v1::Graph* graph = request.has_graph() ? &request.graph() : nullptr;
+  const bool trains = FindTrainer(format) != nullptr;
+  const bool lends_config = trains && request.graph().has_source();
+  const v1::Graph* graph = request.has_graph() && !lends_config ? &request.graph() : nullptr;
   const bool needs_graph =
       format == "trace" || format == "dot" || format == "schedule" || format == "inputs";
   if (plan.graph_gzip().empty() && !needs_graph) return ExportAsSaved(request, format);
   SW_ASSIGN_OR_RETURN(const auto saved, At("plan", SavedPlan::Open(plan, graph)));
   SW_ASSIGN_OR_RETURN(v1::ExportResponse response, ExportOpened(request, format, *saved));
   AddWarnings(saved->warnings, response);
-  if (!saved->warnings.empty() && (format == "megatron" || format == "torchtitan")) {
+  if (!saved->warnings.empty() && trains) {
     response.add_warnings(kOldSettingsWarning);
   }
   return response;

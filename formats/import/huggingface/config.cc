@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/status.h"
 #include "base/text.h"
 
@@ -88,6 +89,7 @@ void Config::Ignore(std::string_view keys) {
 const Json* Config::Read(std::string_view key, std::string fallback) {
   const Json* value = Find(key);
   read_.keywords.insert(Keyword(key));
+  names_read_.emplace(key);
   if (value == nullptr) read_.fallbacks.emplace(key, std::move(fallback));
   return value;
 }
@@ -218,6 +220,29 @@ absl::Status Config::Finish() {
   }
   SW_RETURN_IF_ERROR(CheckKeys());
   return failure_;
+}
+
+google::protobuf::Struct Config::Resolved() const {
+  google::protobuf::Struct resolved = fields_;
+  auto& fields = *resolved.mutable_fields();
+  for (const std::string& key : names_read_) {
+    if (const std::string* given = Spelling(key)) {
+      fields.erase(*given);
+      fields[key] = fields_.fields().at(*given);
+    }
+  }
+  for (const auto& [key, fallback] : read_.fallbacks) {
+    // A window or a latent size of 0 stands for none, which transformers spells otherwise.
+    if (fallback == "0" && (key.ends_with("_window") || key.ends_with("_size"))) {
+      fields[key].set_null_value({});
+    } else if (fallback != "empty") {
+      fields[key].set_string_value(absl::StripSuffix(absl::StripPrefix(fallback, "'"), "'"));
+    }
+  }
+  for (const Config& section : sections_) {
+    *fields[section.name_].mutable_struct_value() = section.Resolved();
+  }
+  return resolved;
 }
 
 absl::Status Config::CheckNoneOutside(const Config& section) const {

@@ -5,6 +5,7 @@
 #include <array>
 #include <list>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -68,6 +69,11 @@ class Config {
   absl::Status Finish();
   // Complete after Finish().
   const std::vector<std::string>& warnings() const { return warnings_; }
+  // Whether each value that was read is of the right kind. Unknown keys do not count.
+  const absl::Status& status() const { return status_; }
+  // The fields, with those that were read in their usual spelling, and with the defaults taken.
+  // Those are text, as any number or truth value may be.
+  google::protobuf::Struct Resolved() const;
 
  private:
   // As Find(), and notes an absent key with what it is taken to be.
@@ -80,6 +86,7 @@ class Config {
   const google::protobuf::Struct& fields_;
   absl::Status status_, failure_;
   KeysRead read_;
+  std::set<std::string> names_read_;
   std::vector<std::string> warnings_;
   std::string name_;  // Of a section.
   std::list<Config> sections_;

@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/import/huggingface/families.h"
+#include "formats/import/huggingface/source.h"
 
 namespace shardwright::huggingface {
 namespace {
@@ -95,6 +96,9 @@ absl::StatusOr<v1::Graph> Import(Config& config, int mtp, const NamedSizes& dims
     return BadInput("--mtp needs a causal language model without an encoder, which this is not");
   }
   graph.set_name(family->type);
+  google::protobuf::Struct resolved = config.Resolved();
+  (*resolved.mutable_fields())["model_type"].set_string_value(family->type);
+  graph.mutable_source()->set_config(PublicJson(resolved));
   v1::Dimension& batch = *graph.add_dims();
   batch.set_name("batch");
   batch.set_example(1);

@@ -23,6 +23,7 @@ from shardwright._capture.interpreter import Interpreter, Tensor
 from shardwright._capture.ir import Op, Unsupported, Value, declared_dtype, dtype_name
 from shardwright._capture.objects import Reads, is_library
 from shardwright._capture.outputs import Assemble, is_loss
+from shardwright._capture.source import source_of
 from shardwright._capture.trace import Exported, Outcome, Setting, describe_module, trace
 from shardwright._errors import BadInputError, CaptureError
 
@@ -65,6 +66,7 @@ class Captured:
     warnings: list[str]
     exported: Exported
     picks: Picks
+    source: dict[str, str] | None
 
     def behind(self, values: Iterable[Value]) -> set[Value]:
         """What a gradient can come back to from these."""
@@ -101,7 +103,7 @@ class Captured:
             "outputs_like_inputs": True,
             "capture": self.call.to_dict(),
             "warnings": self.warnings,
-        }
+        } | ({"source": self.source} if self.source else {})
 
 
 def capture_module(model: nn.Module, call: Call, setting: Setting | None = None) -> Captured:
@@ -292,6 +294,7 @@ def _assemble(model: nn.Module, call: Call, first: _Call, later: _Call) -> Captu
         warnings=builder.warnings,
         exported=interpreted.traced,
         picks=picks,
+        source=source_of(model),
     )
 
 
