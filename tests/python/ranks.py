@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import inspect
 import re
 import weakref
 
@@ -13,7 +14,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from shardwright._runtime import processes
+import shardwright as sw
+import shardwright._runtime.apply  # noqa: F401  Or each rank would import it.
+from shardwright._capture import reuse
+from shardwright._runtime import matching, processes
 
 close = functools.partial(torch.testing.assert_close, rtol=1e-5, atol=1e-6)
 
@@ -29,8 +33,24 @@ def whole_gradients(model):
     return whole((n, p.grad) for n, p in model.named_parameters() if p.grad is not None)
 
 
+_last_capture = collections.deque(maxlen=1)
+
+
+def capture_before_forking(function):
+    """If it applies one plan to one module, its ranks then share a capture, as after sw.plan."""
+    if not inspect.isfunction(function):
+        return
+    with contextlib.suppress(ValueError, sw.Error):  # The ranks meet any error for themselves.
+        held = inspect.getclosurevars(function).nonlocals.values()
+        (plan,) = (x for x in held if isinstance(x, sw.Plan))
+        (model,) = (x for x in held if isinstance(x, torch.nn.Module))
+        if "capture" in plan._fields and plan._kept is None:
+            _last_capture.append(reuse.capture(model, matching.call_of(plan).varied()))
+
+
 def on_ranks(size, function):
     """Each rank's result, from gloo processes on loopback."""
+    capture_before_forking(function)
     return processes.run(function, size, timeout=600)
 
 
