@@ -13,6 +13,7 @@ _LAYERS = [
     "costmodel/step",
     "strategy/solver",
     "strategy/space",
+    "strategy/trainers",
     "strategy/baselines",
     "strategy/pipeline",
     "strategy/intra_op",

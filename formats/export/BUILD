@@ -16,6 +16,7 @@ cc_part(
         "//protos:messages",
         "//strategy/baselines",
         "//strategy/space",
+        "//strategy/trainers",
         "@conda//:boost",
         "@conda//:protobuf",
     ],
