@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the wheel, and then the last commit by its git URL, each in a clean virtual environment
-# outside the checkout. Both must plan the README's example, as a command and from Python.
+# outside the checkout. Both must plan Llama 3 8B, as a command and from Python, and train a model.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -11,7 +11,9 @@ python=$("$root/dev" python -c 'import sys; print(sys.executable)')
 version=$("$root/dev" python -c 'import shardwright; print(shardwright.__version__)')
 "$root/dev" package
 wheel=$(ls "$root/dist/shardwright-$version"-*.whl)
-cp "$root/examples/llama-3-8b.json" "$work"
+libraries=$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+bytecode=$("$root/dev" python -c 'import sys; print(sys.pycache_prefix)')
+cp "$root"/examples/{llama-3-8b.json,train_llama.py} "$work"
 cd "$work"
 
 check() {
@@ -33,7 +35,11 @@ PYTHON
   kill "$server"
   wait "$server"
   server=
-  echo "installed and planned: $*"
+  # Planning needed no PyTorch. Training borrows that of ./dev python, which lacks our package.
+  PYTHONPATH=$libraries PYTHONPYCACHEPREFIX=$bytecode venv/bin/python -m torch.distributed.run \
+    --standalone --local-addr 127.0.0.1 --nproc-per-node 2 train_llama.py --compare >losses.txt
+  awk '/unsharded/ { ++steps; wrong += ($4 - $6) ^ 2 > 1e-6 } END { exit wrong || steps != 20 }' losses.txt
+  echo "installed, planned and trained: $*"
 }
 
 check "$wheel"

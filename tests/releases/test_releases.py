@@ -4,8 +4,12 @@ edited. ./dev lint checks the protos against its protos.binpb."""
 import json
 from pathlib import Path
 
+import checkpoints
 import pytest
+import torch.distributed.checkpoint as dcp
 from public_names import public_names
+from ranks import close, on_ranks
+from torch.distributed.checkpoint.state_dict import set_state_dict
 
 import shardwright as sw
 
@@ -42,3 +46,23 @@ def test_its_graph_and_cluster_still_take_its_plans_decisions(cli, release):
     cluster = json.loads((release / "cluster.json").read_text())
     for key in ("device", "levels"):
         assert not leaves(cluster[key]) - leaves(again["cluster"][key]), key
+
+
+@pytest.mark.parametrize("saved", checkpoints.LAYOUTS)
+@pytest.mark.parametrize("resumed", checkpoints.LAYOUTS)
+def test_its_checkpoints_resume_under_its_plans(release, saved, resumed):
+    plan, later = sw.Plan.load(release / resumed / "plan.json"), range(checkpoints.SAVED_STEPS, 5)
+
+    def on_rank():
+        model = plan.apply(checkpoints.Regression())
+        optimizer = checkpoints.optimizer_of(model)
+        state = checkpoints.state_of(model, optimizer)
+        dcp.load(state, checkpoint_id=release / saved)
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+        return checkpoints.train(model, optimizer, later)
+
+    found, plain = on_ranks(2, on_rank), checkpoints.Regression()
+    wanted = checkpoints.train(plain, checkpoints.optimizer_of(plain), range(later.stop))
+    close(found, [wanted[later.start :]] * 2)
