@@ -38,7 +38,7 @@ NAMED = {
         "num_key_value_heads": 8,
     }
 }
-SEARCHES = ("plan", "frontier", "scaling", "explain")
+SEARCHES = ("plan", "frontier", "scaling", "compare", "explain")
 
 
 def for_each(pages):

@@ -1,24 +1,35 @@
 #include "costmodel/step/job.h"
 
 #include <algorithm>
-#include <map>
 
 #include "ops_info/work.h"
 
 namespace shardwright {
 namespace {
 
-// A product counts once more for each of its two sides that needs a gradient. Recomputation does
-// not count.
+// The products of an operator's backward pass, for each of its forward pass. One with weights has
+// one for the gradient of its activations, and one for that of its weights.
+int BackwardProducts(const Model& model, OpId op) {
+  const Rule& rule = model.rule(op);
+  int activations = 0;
+  int weights = 0;
+  for (int i = 0; i < rule.input_count; ++i) {
+    if (!rule.operands[i].gradient || i == rule.traits.addend) continue;
+    ++(model.value(model.graph.ops[op].inputs[i]).from_input ? activations : weights);
+  }
+  if (rule.experts() != nullptr) return std::min(activations, 1) + std::min(weights, 1);
+  return std::min(activations + weights, 2);
+}
+
+// Full training counts three times the forward pass, as published figures do. With frozen weights,
+// only the gradients that are needed count. Recomputation never does.
 double ModelFlops(const Model& model) {
-  double flops = 0;
+  double flops = model.ForwardMatmulFlops();
+  if (!model.training) return flops;
+  if (model.TrainedParameterCount() == model.ParameterCount()) return 3 * flops;
   for (OpId op = 0; op < model.op_count(); ++op) {
-    const Rule& rule = model.rule(op);
-    int sides = 0;
-    for (int i = 0; i < rule.input_count; ++i) {
-      if (rule.operands[i].gradient && i != rule.traits.addend) ++sides;
-    }
-    flops += MatmulFlops(rule) * (1 + std::min(sides, 2));
+    if (model.rule(op).contracts())
+      flops += MatmulFlops(model.rule(op)) * BackwardProducts(model, op);
   }
   return flops;
 }
@@ -34,29 +45,10 @@ double SumWidening(const Job& job, DType dtype) {
 }
 
 double FlopsUtilisation(const Job& job, double step_seconds) {
-  const Model& model = job.model;
-  std::map<DType, double> elements;
-  for (const Tensor& tensor : model.graph.tensors) {
-    if (tensor.role != Role::kParameter && tensor.role != Role::kInput) continue;
-    if (IsFloat(tensor.type.dtype)) {
-      elements[tensor.type.dtype] += static_cast<double>(Elements(tensor.type.shape));
-    }
-  }
-  for (const Value& value : model.values) {
-    const TensorType& type = model.tensor(value).type;
-    if (!IsQuantized(type.dtype) || value.uses.empty() || value.uses[0].op == model.op_count()) {
-      continue;
-    }
-    elements[model.rule(value.uses[0].op).output(0).type.dtype] +=
-        static_cast<double>(Elements(type.shape));
-  }
-  const auto commonest =
-      std::ranges::max_element(elements, {}, [](const auto& e) { return e.second; });
   const Cluster& cluster = job.cluster;
   const double possible =
-      cluster.device.PeakFlops(elements.empty() ? DType::kF32 : commonest->first) *
-      static_cast<double>(cluster.devices()) * step_seconds;
-  return possible > 0 ? ModelFlops(model) / possible : 0;
+      cluster.device.f16_flops * static_cast<double>(cluster.devices()) * step_seconds;
+  return possible > 0 ? ModelFlops(job.model) / possible : 0;
 }
 
 }  // namespace shardwright

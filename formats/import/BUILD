@@ -5,6 +5,7 @@ cc_part(
     name = "import",
     deps = [
         "//base",
+        "//base/quantities",
         "//costmodel/profiles",
         "//formats/import/hub",
         "//formats/import/huggingface",

@@ -14,6 +14,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "base/limits.h"
 #include "base/machine.h"
 #include "base/status.h"
 #include "base/text.h"
@@ -30,6 +31,14 @@ constexpr double kReportedShare = 0.97;
 constexpr double kCpuTeraflops = 0.1, kCpuMemoryGbps = 10, kCpuLinkGbps = 1.25, kCpuLeastGiB = 4;
 // The device that an unknown GPU is taken for, but for its memory.
 constexpr std::string_view kPlainGpu = "L4";
+
+// Parts that have the rates of a known device, but for their memory and perhaps their NVLink.
+struct RelatedGpu {
+  std::string_view product, device;
+  double link_gbps;  // 0 if it is the device's own.
+};
+constexpr std::array<RelatedGpu, 3> kRelatedGpus = {
+    {{"H800", "H100", 200}, {"A800", "A100-80GB", 200}, {"GH200", "H100", 0}}};
 
 struct LocalGpu {
   std::string product;
@@ -82,8 +91,39 @@ std::vector<LocalGpu> VisibleGpus() {
   return visible;
 }
 
+// The "h100" of "h100:8" or "gpu:h100:8", if the allocation names a known device.
+const KnownDevice* AllocatedDevice() {
+  static const LazyRE2 kType = {R"((?:.*:)?([^:]+):\d+)"};
+  for (const char* name : {"SLURM_GPUS_PER_NODE", "SLURM_GPUS", "SLURM_GPUS_PER_TASK"}) {
+    const char* text = std::getenv(name);
+    if (std::string type; text != nullptr && RE2::FullMatch(text, *kType, &type))
+      return FindProduct(type);
+  }
+  return nullptr;
+}
+
+// On each of Slurm's `nodes`. A task may see only its own GPU, and a login node none.
+absl::StatusOr<std::optional<int64_t>> AllocatedGpus(int64_t nodes) {
+  std::optional<int64_t> all = CountInEnvironment({"SLURM_GPUS"});
+  const std::optional<int64_t> here =
+      CountInEnvironment({"SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"});
+  if (!all && !here) {
+    const std::optional<int64_t> each = CountInEnvironment({"SLURM_GPUS_PER_TASK"});
+    if (!each) return std::nullopt;
+    all = SaturatingProduct(*each, CountInEnvironment({"SLURM_NTASKS"}).value_or(nodes));
+  }
+  if (!all) return here;
+  const int64_t share = *all / nodes;
+  const bool in_step = std::getenv("SLURM_STEP_ID") != nullptr;  // Which may have fewer.
+  const int64_t seen = here.value_or(share);
+  if (*all % nodes == 0 && (seen == share || (in_step && seen < share))) return share;
+  return BadInput("Slurm has spread ", *all, " GPUs unevenly over ", nodes,
+                  " nodes; describe them, as in 1x8xH100+1x4xH100, or ask for --gpus-per-node");
+}
+
 struct LocalSize {
   int64_t per_node = 1, nodes = 1;
+  bool allocated = false;  // It counts the GPUs that Slurm gave.
 };
 
 absl::StatusOr<LocalSize> SizeOfAllocation(int64_t gpus) {
@@ -105,13 +145,19 @@ absl::StatusOr<LocalSize> SizeOfAllocation(int64_t gpus) {
     return LocalSize{here, *ranks / here};
   }
   if (!nodes) return LocalSize{std::max<int64_t>(gpus, 1), 1};
+  SW_ASSIGN_OR_RETURN(const std::optional<int64_t> allocated, AllocatedGpus(*nodes));
+  if (allocated) return LocalSize{*allocated, *nodes, true};
   if (gpus == 0) {
     const int64_t tasks = CountInEnvironment({"SLURM_NTASKS"}).value_or(1);
     return LocalSize{std::max<int64_t>(tasks / *nodes, 1), *nodes};
   }
-  // A task may see only its own GPU.
-  return LocalSize{CountInEnvironment({"SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"}).value_or(gpus),
-                   *nodes};
+  return LocalSize{gpus, *nodes};
+}
+
+// Whatever their memory, which Slurm's names seldom give.
+bool IsOfFamily(const LocalGpu& gpu, const KnownDevice& known) {
+  const std::string& name = known.device.name;
+  return absl::StrContains(Keyword(gpu.product), Keyword(name.substr(0, name.find('-'))));
 }
 
 void DescribeCpus(v1::Cluster& cluster) {
@@ -124,9 +170,12 @@ void DescribeCpus(v1::Cluster& cluster) {
   device.set_f32_teraflops(kCpuTeraflops);
   device.set_synchronous(true);
   for (v1::Level& level : *cluster.mutable_levels()) level.set_gigabytes_per_second(kCpuLinkGbps);
-  cluster.add_warnings(
-      "nvidia-smi shows no GPU, so the device is assumed to be a CPU of typical speed; name your "
-      "devices instead of 'local', as in 8xH100, or calibrate a cluster file");
+  cluster.add_warnings(absl::StrCat(
+      "nvidia-smi shows no GPU, so the device is assumed to be a CPU of typical speed; ",
+      CountInEnvironment({"SLURM_JOB_NUM_NODES", "SLURM_NNODES"})
+          ? "run this under srun if the nodes have GPUs, "
+          : "",
+      "name your devices instead of 'local', as in 8xH100, or calibrate a cluster file"));
 }
 
 absl::Status DescribeGpus(const std::vector<LocalGpu>& gpus, v1::Cluster& cluster) {
@@ -137,6 +186,19 @@ absl::Status DescribeGpus(const std::vector<LocalGpu>& gpus, v1::Cluster& cluste
   }
   v1::Device& device = *cluster.mutable_device();
   const KnownDevice* known = FindProduct(gpu.product);
+  for (const auto& [product, like, link_gbps] : kRelatedGpus) {
+    if (known != nullptr || !absl::StrContains(gpu.product, product)) continue;
+    known = FindProduct(like);
+    if (link_gbps > 0) cluster.mutable_levels(0)->set_gigabytes_per_second(link_gbps);
+    cluster.add_warnings(absl::StrCat(
+        Quote(gpu.product), " is no known device; assumed the rates of an ", like,
+        link_gbps > 0 ? absl::StrCat(", with an NVLink of ", link_gbps, " GB/s") : ""));
+  }
+  if (const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");
+      listed != nullptr && absl::StartsWith(listed, "MIG-")) {
+    cluster.add_warnings(
+        "assumed that each MIG instance is a whole GPU; give its memory with --memory");
+  }
   if (known == nullptr) {
     SW_ASSIGN_OR_RETURN(const KnownDevice plain, FindDevice(kPlainGpu));
     device.set_name(plain.device.name);
@@ -153,7 +215,8 @@ absl::Status DescribeGpus(const std::vector<LocalGpu>& gpus, v1::Cluster& cluste
     node.set_gigabytes_per_second(known->pcie_bytes_per_second / 1e9);
     node.set_switch_reduction_efficiency(0);
     cluster.add_warnings(absl::StrCat("assumed that each ", Quote(gpu.product),
-                                      " reaches the others only over PCIe"));
+                                      " reaches the others only over PCIe, and computes like an ",
+                                      known->device.name));
   }
   return absl::OkStatus();
 }
@@ -166,7 +229,21 @@ absl::StatusOr<v1::Cluster> DescribeLocalCluster() {
   v1::Cluster cluster;
   cluster.add_levels()->set_size(size.per_node);
   if (size.nodes > 1) cluster.add_levels()->set_size(size.nodes);
-  if (gpus.empty()) {
+  // After salloc this may be a login node, whose own GPUs are not those of the job.
+  const bool elsewhere = gpus.empty() || std::getenv("SLURM_GPUS_ON_NODE") == nullptr;
+  const KnownDevice* named = size.allocated && elsewhere ? AllocatedDevice() : nullptr;
+  if (named != nullptr && (gpus.empty() || !IsOfFamily(gpus[0], *named))) {
+    cluster.mutable_device()->set_name(named->device.name);
+    cluster.add_warnings(
+        absl::StrCat("the allocation's GPUs are not on this machine; assumed from Slurm's name for "
+                     "them that each is an ",
+                     named->device.name, "; under srun, nvidia-smi says"));
+  } else if (gpus.empty() && size.allocated) {
+    return BadInput(
+        "Slurm has allocated ", size.per_node, " GPUs on each of ", size.nodes,
+        " nodes, but nvidia-smi shows none here; run this under srun, or name them, as in ",
+        size.nodes, "x", size.per_node, "xH100");
+  } else if (gpus.empty()) {
     DescribeCpus(cluster);
   } else {
     SW_RETURN_IF_ERROR(DescribeGpus(gpus, cluster));

@@ -9,6 +9,7 @@
 #include "formats/io/file.h"
 #include "formats/proto/graph.h"
 #include "formats/proto/job.h"
+#include "formats/proto/units.h"
 
 namespace shardwright {
 namespace {
@@ -42,7 +43,8 @@ v1::JobOptions OptionsInForce(const v1::JobOptions& given, const v1::Plan* plan)
 absl::StatusOr<v1::Graph> CaptureModel(const ModelBytes& model, const v1::JobOptions& options,
                                        const ModelContext& context) {
   if (options.mtp() != 0) return absl::UnimplementedError("--mtp is only for a built-in type");
-  if (options.batch() == 0 && !context.assume_sizes) {
+  SW_ASSIGN_OR_RETURN(const int64_t batch, BatchOf(options));
+  if (batch == 0 && !context.assume_sizes) {
     return absl::UnimplementedError(
         "To capture it with transformers (`pip install torch transformers`), give --batch N, and "
         "--seq N if it takes a sequence");
@@ -50,6 +52,7 @@ absl::StatusOr<v1::Graph> CaptureModel(const ModelBytes& model, const v1::JobOpt
   CaptureRequest request{DecodeText(model.bytes), model.origin, model.commit, options,
                          context.assume_sizes};
   SW_ASSIGN_OR_RETURN(const ModelOptions checked, ModelOptionsFromProto(options));
+  request.options.set_batch(batch);
   if (checked.float_type) request.options.set_dtype(DTypeName(*checked.float_type));
   if (const v1::Plan* plan = context.plan; plan != nullptr && plan->has_capture()) {
     if (!checked.float_type) request.options.set_dtype(plan->capture().dtype());

@@ -9,6 +9,7 @@
 #include "base/limits.h"
 #include "base/text.h"
 #include "formats/io/json_fields.h"
+#include "formats/proto/units.h"
 #include "formats/proto/version.h"
 #include "ops_info/operator_info.h"
 
@@ -140,13 +141,12 @@ absl::StatusOr<GraphSource> GraphFromProto(const v1::Graph& graph) {
 }
 
 absl::StatusOr<ModelOptions> ModelOptionsFromProto(const v1::JobOptions& options) {
-  if (options.batch() < 0 || options.seq() < 0) return BadInput("batch and seq must be positive");
-  ModelOptions result{.dimensions = {options.batch(),
-                                     options.seq(),
-                                     {options.dims().begin(), options.dims().end()}},
-                      .inference = options.inference(),
-                      .fusion = !options.no_fusion(),
-                      .mtp = options.mtp()};
+  SW_ASSIGN_OR_RETURN(const int64_t batch, BatchOf(options));
+  ModelOptions result{
+      .dimensions = {batch, options.seq(), {options.dims().begin(), options.dims().end()}},
+      .inference = options.inference(),
+      .fusion = !options.no_fusion(),
+      .mtp = options.mtp()};
   SW_ASSIGN_OR_RETURN(result.fine_tuning, FineTuningOf(options));
   result.stated_routing = options.expert_imbalance() > 0;
   result.gathers_results = options.feed() == "batch";

@@ -9,6 +9,7 @@
 #include "formats/proto/cluster.h"
 #include "formats/proto/graph.h"
 #include "formats/proto/runnable.h"
+#include "formats/proto/units.h"
 #include "formats/text/plan_settings.h"
 #include "formats/text/warnings.h"
 #include "passes/micro_batch.h"
@@ -144,6 +145,9 @@ v1::JobOptions WithDefaultsOf(const v1::Plan& plan, const v1::JobOptions& given)
   options.clear_memory_limit_bytes();
   options.clear_reserve_bytes();
   options.clear_nic_gbps();
+  options.clear_tokens();
+  options.clear_price();
+  if (given.batch_tokens() != 0) options.clear_batch();
   if (!given.lora_targets().empty()) options.clear_lora_targets();
   if (!given.freeze().empty()) options.clear_freeze();
   if (HasOwnMoments(given.optimizer())) options.clear_optimizer_state();
@@ -168,6 +172,7 @@ absl::StatusOr<Cluster> ClusterOfJob(const v1::Cluster& cluster, const v1::JobOp
 absl::StatusOr<PreparedJob> JobFromProto(const v1::Graph& graph, const v1::Cluster& cluster,
                                          const v1::JobOptions& options, const PreparedJob* like) {
   if (options.memory_limit_bytes() < 0) return BadInput("memory_limit_bytes must be positive");
+  SW_RETURN_IF_ERROR(CheckBudget(options));
   if (!v1::Optimizer_IsValid(options.optimizer())) {
     return BadInput("the optimizer must be adamw, sgd, muon, adafactor or adamw-8bit");
   }
@@ -189,6 +194,7 @@ absl::StatusOr<PreparedJob> JobFromProto(const v1::Graph& graph, const v1::Clust
 
   SW_ASSIGN_OR_RETURN(const GraphSource source, At("graph", GraphFromProto(graph)));
   SW_ASSIGN_OR_RETURN(PreparedJob job, PreparedJob::From(source, std::move(own_cluster), own));
+  SW_RETURN_IF_ERROR(CheckHasSequence(job.model, options));
   job.calibration = CalibrationFromProto(cluster.calibration());
   if (!parts.empty()) SW_RETURN_IF_ERROR(job.Mix(std::move(parts), own));
   return job;
@@ -209,6 +215,10 @@ v1::Accuracy AccuracyToProto(const PreparedJob& job, Cluster cluster, const v1::
 void AddJob(const PreparedJob& job, const v1::Graph& graph, const v1::JobOptions& options,
             std::string_view list, const Warnings& more, v1::Plan& plan) {
   *plan.mutable_options() = options;
+  plan.mutable_options()->set_batch(BatchOf(options).value_or(0));
+  plan.mutable_options()->clear_batch_tokens();
+  AddUnits(job, options, *plan.mutable_cost());
+  RestateParallelism(plan);
   Choices keys = Choices::Parse(options.settings(), "").value_or(Choices{});
   keys.runtime = Choices::Parse(list, "").value_or(Choices{}).runtime;
   if (const std::string settings = keys.ToString(); !settings.empty()) {

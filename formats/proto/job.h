@@ -11,7 +11,8 @@ namespace shardwright {
 absl::StatusOr<v1::JobOptions> WithSettingsOf(std::string_view list, const std::string& place,
                                               v1::JobOptions options);
 
-// A plan's own job fills in what is not given, but for what belongs to its old cluster.
+// A plan's own job fills in what is not given, but for its budget and what belongs to its old
+// cluster.
 v1::JobOptions WithDefaultsOf(const v1::Plan& plan, const v1::JobOptions& given);
 
 // Under the network and the runtime that the options give.
@@ -23,9 +24,9 @@ absl::StatusOr<PreparedJob> JobFromProto(const v1::Graph& graph, const v1::Clust
                                          const v1::JobOptions& options,
                                          const PreparedJob* like = nullptr);
 
-// Adds what a plan says of its job: the graph, the options, the accuracy, the capture, and the
-// job's warnings, followed by `more`. Its layouts get the job's settings, and any runtime that
-// `list` names, so that each can take that list's place.
+// Adds what a plan says of its job: the graph, the options, the units, the accuracy, the capture,
+// and the job's warnings, followed by `more`. Its layouts get the job's settings, and any runtime
+// that `list` names, so that each can take that list's place.
 void AddJob(const PreparedJob& job, const v1::Graph& graph, const v1::JobOptions& options,
             std::string_view list, const Warnings& more, v1::Plan& plan);
 

@@ -4,6 +4,7 @@
 
 #include "formats/proto/cluster.h"
 #include "formats/proto/sharding.h"
+#include "formats/proto/units.h"
 #include "formats/proto/version.h"
 #include "graph/layout_text.h"
 #include "passes/passes.h"
@@ -273,6 +274,7 @@ v1::Plan PlanToProto(const Job& job, const EvaluatedSharding& evaluated,
   plan.set_batch(job.model.Batch());
   plan.set_micro_batches(model.micro_batches);
   plan.set_layout(evaluated.layout);
+  *plan.mutable_parallelism() = ParallelismOf(evaluated);
   plan.set_direct_routes(evaluated.sharding.direct_routes);
   plan.set_plain_attention(
       std::ranges::any_of(model.rules, [](const Rule& rule) { return rule.traits.unfused; }));

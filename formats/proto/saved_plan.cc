@@ -5,6 +5,7 @@
 #include "base/status.h"
 #include "formats/proto/graph.h"
 #include "formats/proto/plan.h"
+#include "formats/proto/units.h"
 #include "formats/proto/version.h"
 #include "formats/text/warnings.h"
 
@@ -54,18 +55,14 @@ absl::StatusOr<StepEvents> SavedPlan::Events(int64_t most) const {
                          allocation.Groups(), allocation.fullest, most);
 }
 
-double SavedPlan::FlopsUtilisation() const {
-  const std::vector<ClusterPart> parts = prepared.Parts();
-  double possible = 0;  // Times what the model needs.
-  for (size_t i = 0; i < parts.size(); ++i) {
-    if (allocation.devices[i] == 0) continue;
-    const Cluster used = SubCluster(parts[i].cluster, 0, allocation.devices[i]);
-    const double alone =
-        shardwright::FlopsUtilisation(prepared.job().On(used), plan.cost().step_seconds());
-    if (alone == 0) return 0;
-    possible += 1 / alone;
-  }
-  return 1 / possible;
+v1::Plan WithUnits(v1::Plan plan) {
+  if (plan.has_parallelism()) return plan;
+  const auto saved = SavedPlan::Open(plan);
+  if (!saved.ok()) return plan;
+  plan.set_devices((*saved)->plan.devices());
+  *plan.mutable_parallelism() = (*saved)->plan.parallelism();
+  AddUnits((*saved)->prepared, plan.options(), *plan.mutable_cost());
+  return plan;
 }
 
 absl::StatusOr<std::unique_ptr<const SavedPlan>> SavedPlan::Open(const v1::Plan& saved,
@@ -86,7 +83,12 @@ absl::StatusOr<std::unique_ptr<const SavedPlan>> SavedPlan::Open(const v1::Plan&
   v1::Plan& plan = own->plan =
       AllocatedPlanToProto(job, parts, own->allocation, own->evaluated, {});
   plan.set_layout(saved.layout());
+  plan.set_trainer(saved.trainer());
+  if (saved.has_source()) *plan.mutable_source() = saved.source();
   *plan.mutable_options() = options;
+  AddUnits(own->prepared, options, *plan.mutable_cost());
+  KeepExactParallelism(saved, plan);
+  RestateParallelism(plan);
   *plan.mutable_accuracy() =
       saved.has_accuracy() ? saved.accuracy() : AccuracyToProto(own->prepared, job.cluster, plan);
   *plan.mutable_warnings() = saved.warnings();
@@ -99,6 +101,7 @@ absl::StatusOr<std::unique_ptr<const SavedPlan>> SavedPlan::Open(const v1::Plan&
       saved.cost().memory_limit_bytes() == plan.cost().memory_limit_bytes()) {
     plan.set_status(saved.status());
     *plan.mutable_baselines() = saved.baselines();
+    *plan.mutable_trainers() = saved.trainers();
     if (saved.has_search()) *plan.mutable_search() = saved.search();
     return own;
   }

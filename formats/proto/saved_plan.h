@@ -13,6 +13,10 @@ namespace shardwright {
 // That it is a plan, of a version that this release reads.
 absl::Status CheckIsPlan(const v1::Plan& plan);
 
+// A plan of release 0.1.0 gains its parallelism, and the rates of the step time that it states. Any
+// other stays as it is, and so does one that cannot be opened.
+v1::Plan WithUnits(v1::Plan plan);
+
 struct SavedPlan {
   // `graph`, if given, replaces the plan's own. What is the plan's fault does not yet say so.
   static absl::StatusOr<std::unique_ptr<const SavedPlan>> Open(const v1::Plan& saved,
@@ -21,7 +25,6 @@ struct SavedPlan {
   // Of one micro-batch, on the devices of the plan's mesh.
   Job job() const { return allocation.Narrow(prepared.job()).With(*evaluated.model); }
   absl::StatusOr<StepEvents> Events(int64_t most) const;  // As ListStepEvents.
-  double FlopsUtilisation() const;                        // Of the devices that it uses.
 
   v1::PlanRequest request;  // That searches for it again.
   PreparedJob prepared;

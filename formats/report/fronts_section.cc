@@ -6,11 +6,19 @@
 #include "formats/report/chart.h"
 #include "formats/report/sections.h"
 #include "formats/text/plan_terms.h"
+#include "formats/text/units.h"
 
 namespace shardwright {
 namespace {
 
 using Points = google::protobuf::RepeatedPtrField<v1::PlanPoint>;
+
+// A front that release 0.1.0 saved has none.
+std::string LayoutOfPoint(const v1::PlanPoint& point) {
+  if (!point.has_parallelism()) return "";
+  return (point.parallelism().approximate() ? "about " : "") +
+         DescribeParallelism(point.parallelism());
+}
 
 // `across` places a point, from 0 to 1.
 Markup Front(const char* title, const Points& points, std::vector<Tick> ticks,
@@ -27,7 +35,8 @@ Markup Front(const char* title, const Points& points, std::vector<Tick> ticks,
     const v1::Cost& cost = point.cost();
     rows.push_back({absl::StrCat(point.nodes()), Bytes(cost.peak_memory_bytes()),
                     point.fits() ? FormatSeconds(cost.step_seconds()) : "does not fit",
-                    FormatMesh(point.mesh())});
+                    point.fits() && point.has_parallelism() ? Percent(cost.mfu()) : "",
+                    Markup(FormatMesh(point.mesh())) + Tag("small", LayoutOfPoint(point))});
     if (!point.fits() || top <= 0) continue;
     const double up = cost.step_seconds() / top;
     absl::StrAppendFormat(&line, "%s%.0f %.0f", line.empty() ? "M" : "L",
@@ -38,7 +47,7 @@ Markup Front(const char* title, const Points& points, std::vector<Tick> ticks,
   }
   chart.marks = Path("line", line);
   return Tag("div", Tag("h3", title) + chart.Draw() +
-                        Table({"Nodes", "Peak memory", "Step time", "Mesh"}, rows, "rrr"));
+                        Table({"Nodes", "Peak memory", "Step time", "MFU", "Mesh"}, rows, "rrrr"));
 }
 
 Markup AgainstMemory(const Points& points) {

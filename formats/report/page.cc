@@ -12,8 +12,9 @@ std::string ToHtml(const Report& report) {
   Markup links;
   Markup sections;
   for (const auto& [id, title, draw] :
-       {Part{"summary", "Summary", StatusSection}, Part{"mesh", "Mesh", MeshSection},
-        Part{"step", "Step", StepSection}, Part{"collectives", "Collectives", CollectivesSection},
+       {Part{"summary", "Summary", StatusSection}, Part{"clusters", "Clusters", ClustersSection},
+        Part{"mesh", "Mesh", MeshSection}, Part{"step", "Step", StepSection},
+        Part{"collectives", "Collectives", CollectivesSection},
         Part{"fronts", "Fronts", FrontsSection}, Part{"model", "Model", ModelSection}}) {
     const Markup content = draw(report);
     if (content.html().empty()) continue;

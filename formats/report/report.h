@@ -14,9 +14,9 @@ namespace shardwright {
 struct Report {
   const v1::Plan& plan;  // As this release estimates it, so it is whole and consistent.
   const StepEvents& step_events;
-  double utilisation;  // The model's matrix products, as a share of the devices' peak.
   const v1::FrontierResponse& frontier;
   const v1::ScalingResponse& scaling;
+  const v1::CompareResponse& comparison;
 };
 
 std::string ToHtml(const Report& report);

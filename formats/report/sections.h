@@ -7,6 +7,7 @@
 namespace shardwright {
 
 Markup StatusSection(const Report& report);
+Markup ClustersSection(const Report& report);
 Markup MeshSection(const Report& report);
 Markup ModelSection(const Report& report);
 Markup StepSection(const Report& report);

@@ -13,6 +13,7 @@
 #include "formats/text/plan_terms.h"
 #include "formats/text/summaries.h"
 #include "formats/text/table.h"
+#include "formats/text/units.h"
 
 namespace shardwright {
 namespace {
@@ -74,7 +75,8 @@ std::string SummarizeWhole(const v1::Explanation& explanation, const v1::Plan& p
        absl::StrCat(Bytes(cost.peak_memory_bytes()), " of ", Bytes(cost.memory_limit_bytes()),
                     cache > 0 ? ", with " + Bytes(cache) + " of the allocator's cache" : "")}};
   for (const auto& [name, text] : FactsOfStep(plan)) facts.push_back({name, text});
-  return absl::StrCat("This job is limited by ", Limit(explanation), ".\n", FormatTable(facts),
+  return absl::StrCat("This job is limited by ", Limit(explanation), ".\n",
+                      FormatTable(AfterUnits(plan, facts)),
                       Section("What would help most, as predicted", rows, "lrr"));
 }
 
@@ -123,8 +125,10 @@ std::string CommonestChanges(const v1::Difference::Part& part) {
 }  // namespace
 
 std::string Summarize(const v1::Explanation& explanation, const v1::Plan& plan) {
-  return explanation.subject().empty() ? SummarizeWhole(explanation, plan)
-                                       : SummarizeAlternatives(explanation);
+  return explanation.subject().empty()
+             ? SummarizeWhole(explanation, plan)
+             : absl::StrCat(Printable(Title(plan)), "\n", FormatTable(AfterUnits(plan, {})), "\n",
+                            SummarizeAlternatives(explanation));
 }
 
 std::string Summarize(const v1::Difference& difference) {

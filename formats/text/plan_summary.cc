@@ -11,6 +11,7 @@
 #include "formats/text/plan_terms.h"
 #include "formats/text/summaries.h"
 #include "formats/text/table.h"
+#include "formats/text/units.h"
 
 namespace shardwright {
 namespace {
@@ -122,7 +123,7 @@ std::string Headline(const v1::Plan& plan) {
                                      search.fixed().empty() ? "" : ", with " + search.fixed())});
   }
   rows.push_back({"status", DescribeStatus(plan)});
-  return FormatTable(rows);
+  return FormatTable(AfterUnits(plan, rows));
 }
 
 std::string BaselineSection(const v1::Plan& plan) {

@@ -18,6 +18,7 @@ from shardwright._api import (
     step,
     verify,
 )
+from shardwright._compare import compare
 from shardwright._errors import (
     BadInputError,
     CaptureError,
@@ -62,6 +63,7 @@ __all__ = [
     "calibrate",
     "capture",
     "clip_grad_norm_",
+    "compare",
     "describe_operator",
     "evaluate",
     "frontier",

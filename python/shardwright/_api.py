@@ -73,6 +73,27 @@ def _call(
     )
 
 
+def _batch_of_tokens(call: "Call", given: Any, batch: Any) -> int:
+    """A module's batch is part of its capture, so this cannot be left to the planner."""
+    tokens = flags.whole_number("batch_tokens", given) or 0
+    if batch is not None:
+        raise BadInputError("give batch or batch_tokens, not both")
+    sequences = (x for x in call.inputs.values() if x.batch_dim in (0, 1) and len(x.shape) > 1)
+    # As in the planner: token ids, or else embeddings.
+    lengths = {
+        len(x.shape): x.shape[1 - (x.batch_dim or 0)]
+        for x in reversed(list(sequences))
+        if len(x.shape) == 3 or not x.dtype.is_floating_point
+    }
+    if not (length := lengths.get(2) or lengths.get(3)):
+        raise BadInputError("batch_tokens needs inputs that have a sequence; give batch")
+    if tokens % length:
+        raise BadInputError(
+            f"batch_tokens is {tokens}, which is no multiple of the sequence length {length}"
+        )
+    return tokens // length
+
+
 def _model_arguments(
     verb: str, model: Model, inputs: Inputs | None, options: dict[str, Any]
 ) -> tuple[list[binary.Argument], object]:
@@ -91,6 +112,8 @@ def _model_arguments(
         from shardwright._capture import reuse
 
         call = _call(model, inputs, inference=options.get("inference"), **own)
+        if (tokens := options.pop("batch_tokens", None)) is not None:
+            call = call.with_batch(_batch_of_tokens(call, tokens, own["batch"]))
         trains = verb in ("plan", "evaluate") and reuse.may_be_applied(model)
         kept = reuse.capture(model, call.varied() if trains else call)
         model = Graph._of(kept.captured.to_dict())
@@ -161,7 +184,8 @@ def evaluate(
     saved = None if plan is None else _as_plan(plan)
     if saved and inputs is not None and "capture" in saved._fields:
         call = saved._fields["capture"]
-        options.setdefault("batch", int(saved._fields["options"]["batch"]) or None)
+        if options.get("batch_tokens") is None:
+            options.setdefault("batch", int(saved._fields["options"]["batch"]) or None)
         if options.get("dtype") and flags.is_recipe(saved._fields["options"]["dtype"]):
             own = saved._fields["options"] | {"dtype": ""}  # The capture takes the new one.
             saved = Plan._of(json.dumps(saved._fields | {"options": own}))

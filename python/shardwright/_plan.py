@@ -93,11 +93,12 @@ class Plan:
         *,
         frontier: Front | None = None,
         scaling: Front | None = None,
+        compare: Front | None = None,
         **options: Any,
     ) -> str:
         """The page that `shardwright report` writes, which is also saved at `path`, if given.
 
-        frontier, scaling: What the functions of those names returned, or their verbs saved.
+        frontier, scaling, compare: What the functions of those names returned, or their verbs saved.
         options: `server`, and how to call it.
         """
         flags.check_keywords("report", "report", options)
@@ -105,7 +106,7 @@ class Plan:
             binary.Content("the plan", self._text),
             *connection.take_flags("report", options),
         ]
-        for name, front in (("frontier", frontier), ("scaling", scaling)):
+        for name, front in (("frontier", frontier), ("scaling", scaling), ("compare", compare)):
             if isinstance(front, Mapping):
                 arguments += [f"--{name}", binary.Content(f"the {name}", json.dumps(dict(front)))]
             elif front is not None:
@@ -189,6 +190,40 @@ class Plan:
     def step_seconds(self) -> float:
         """Predicted."""
         return float(self._fields["cost"]["step_seconds"])
+
+    @property
+    def parallelism(self) -> dict[str, int]:
+        """`dp`, `tp`, `pp`, `vpp`, `cp`, `ep`, `zero` and `sp`; and `approximate`, if the plan is
+        no conventional layout, and these are the degrees of most of its operators."""
+        own = self._fields.get("parallelism", {})
+        return {key: int(x) if isinstance(x, str) else x for key, x in own.items()}
+
+    @property
+    def tokens_per_second_per_device(self) -> float | None:
+        """Predicted, over all the cluster's devices. None if the inputs have no sequence."""
+        return float(self._fields["cost"]["tokens_per_second_per_device"]) or None
+
+    @property
+    def samples_per_second(self) -> float:
+        """Predicted, for the whole cluster."""
+        return float(self._fields["cost"]["samples_per_second"])
+
+    @property
+    def mfu(self) -> float:
+        """Model FLOPs utilisation, predicted, as a share of the cluster's dense bf16 peak."""
+        return float(self._fields["cost"]["mfu"])
+
+    @property
+    def training_days(self) -> float | None:
+        """Predicted, if it was made with `tokens`."""
+        days: float | None = self._fields["cost"].get("training_days")
+        return days
+
+    @property
+    def training_dollars(self) -> float | None:
+        """Predicted, if it was made with `tokens` and `price`."""
+        dollars: float | None = self._fields["cost"].get("training_dollars")
+        return dollars
 
     @property
     def expected_error(self) -> float:

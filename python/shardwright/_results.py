@@ -38,7 +38,7 @@ class Verification:
 
 
 class Findings(dict[str, Any]):
-    """What `explain --json` or `diff --json` says. It prints as their summary."""
+    """What `explain`, `diff` or `compare` says with `--json`. It prints as their summary."""
 
     def __init__(self, fields: Mapping[str, Any], summary: str) -> None:
         super().__init__(fields)

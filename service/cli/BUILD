@@ -10,6 +10,7 @@ cc_part(
         "//formats/import/measurements",
         "//formats/io",
         "//formats/proto",
+        "//formats/report",
         "//formats/text",
         "//protos:messages",
         "//service/api",

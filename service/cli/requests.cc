@@ -13,6 +13,8 @@
 #include "formats/io/file.h"
 #include "formats/io/json.h"
 #include "formats/proto/graph.h"
+#include "formats/proto/units.h"
+#include "service/cli/compare.h"
 #include "service/cli/progress.h"
 #include "service/cli/time_limit.h"
 #include "service/flags/flag_values.h"
@@ -31,11 +33,12 @@ absl::Status FollowCapture(const v1::Graph& graph, v1::JobOptions& options) {
   options.set_inference(graph.capture().inference());
   for (const v1::Dimension& dim : graph.dims()) {
     if (dim.name() != "batch") continue;
-    if (options.batch() > 0 && options.batch() != dim.example()) {
-      return BadInput("--batch is ", options.batch(), ", but the graph was captured at ",
-                      dim.example(), "; capture the module again with that batch");
+    SW_ASSIGN_OR_RETURN(const int64_t batch, BatchOf(options));
+    if (batch > 0 && batch != dim.example()) {
+      return BadInput("--batch is ", batch, ", but the graph was captured at ", dim.example(),
+                      "; capture the module again with that batch");
     }
-    options.set_batch(dim.example());
+    if (options.batch_tokens() == 0) options.set_batch(dim.example());
   }
   return absl::OkStatus();
 }
@@ -68,7 +71,9 @@ absl::Status AddModel(const Arguments& arguments, Request& request,
                       const v1::Plan* plan = nullptr) {
   SW_RETURN_IF_ERROR(ReadOptions(arguments, *request.mutable_options()));
   if constexpr (requires { request.cluster(); }) {
-    SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
+    if (arguments.clusters.empty()) {
+      SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
+    }
   }
   SW_ASSIGN_OR_RETURN(LoadedModel model, LoadNamedModel(arguments, request.options(), plan));
   *request.mutable_graph() = std::move(model.graph);
@@ -184,6 +189,9 @@ absl::StatusOr<v1::ReportRequest> MakeReportRequest(const Arguments& arguments) 
   }
   if (const Text& path = arguments.scaling) {
     SW_RETURN_IF_ERROR(At(Printable(*path), ReadFront(*path, *request.mutable_scaling())));
+  }
+  if (const Text& path = arguments.comparison) {
+    SW_ASSIGN_OR_RETURN(*request.mutable_comparison(), At(Printable(*path), ReadComparison(*path)));
   }
   return request;
 }

@@ -73,8 +73,8 @@ ByteStream FailingIfLate(const Arguments& arguments, ByteStream stream) {
 
 void EndIfLateWithoutAnswer(const Arguments& arguments) {
   const std::string& verb = arguments.verb;
-  const bool searches =
-      verb == "plan" || verb == "solve" || verb == "frontier" || verb == "scaling";
+  const bool searches = verb == "plan" || verb == "solve" || verb == "frontier" ||
+                        verb == "scaling" || verb == "compare";
   const std::optional<double> limit = LimitSeconds(arguments);
   if (!searches || !limit || arguments.server || arguments.request) return;
   std::string message =

@@ -14,13 +14,16 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/import/offers.h"
 #include "formats/import/readers.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
 #include "formats/text/summaries.h"
+#include "formats/text/units.h"
 #include "service/api/protoset.h"
 #include "service/batch/batch.h"
 #include "service/cli/call.h"
+#include "service/cli/compare.h"
 #include "service/cli/progress.h"
 #include "service/cli/requests.h"
 #include "service/cli/time_limit.h"
@@ -45,13 +48,15 @@ void ShowPlanProgress(const Arguments& arguments, const v1::PlanProgress& progre
 }
 
 absl::Status CheckOutputs(const Arguments& arguments) {
-  if (arguments.output && arguments.cost_graph) {
+  if (const auto& other = arguments.plot ? arguments.plot : arguments.cost_graph;
+      arguments.output && other) {
     std::error_code error;
     const auto resolve = [&](const std::string& path) {
       return std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
     };
-    if (resolve(*arguments.output) == resolve(*arguments.cost_graph) && !error) {
-      return BadInput("-o and --cost-graph name the same file; give two");
+    if (resolve(*arguments.output) == resolve(*other) && !error) {
+      return BadInput("-o and ", arguments.plot ? "--plot" : "--cost-graph",
+                      " name the same file; give two");
     }
   }
   // `evaluate` may write a plan over the one that it read.
@@ -61,9 +66,11 @@ absl::Status CheckOutputs(const Arguments& arguments) {
   inputs.insert(inputs.end(), {arguments.model, ModelFile(arguments.model), arguments.cluster,
                                arguments.problem, plan, arguments.second.value_or(""),
                                arguments.frontier.value_or(""), arguments.scaling.value_or("")});
+  inputs.push_back(arguments.comparison.value_or(""));
+  for (const std::string& offer : arguments.clusters) inputs.push_back(ClusterOfOffer(offer));
   for (const auto& [flag, output] :
        {std::pair("-o ", arguments.output), std::pair("--cost-graph ", arguments.cost_graph),
-        std::pair("--request ", arguments.request)}) {
+        std::pair("--plot ", arguments.plot), std::pair("--request ", arguments.request)}) {
     for (const std::string& input : inputs) {
       if (std::error_code error; output && std::filesystem::equivalent(*output, input, error)) {
         return BadInput(flag, Quote(*output), " would overwrite an input; name another file");
@@ -208,7 +215,9 @@ absl::StatusOr<ExitCode> Series(const Arguments& arguments,
   if (arguments.request) return SaveRequest(*arguments.request, request);
   SW_ASSIGN_OR_RETURN(const Response response, Call(arguments, method, request));
   const bool fits = std::ranges::any_of(response.points(), &v1::PlanPoint::fits);
-  SW_RETURN_IF_ERROR(Emit(arguments, response, Summarize(response), /*save=*/fits).status());
+  const std::string summary =
+      DescribeUnits(response, request->request().options()) + Summarize(response);
+  SW_RETURN_IF_ERROR(Emit(arguments, response, summary, /*save=*/fits).status());
   if (fits) return kExitDone;
   std::cerr << "error: found no plan that fits; `shardwright plan` says what would help\n";
   return kExitNoFit;
@@ -231,6 +240,7 @@ absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
   if (arguments.verb == "batch") return RunBatch(arguments);
   if (arguments.verb == "plan") return Plan(arguments);
   if (arguments.verb == "evaluate") return Evaluate(arguments);
+  if (arguments.verb == "compare") return RunCompare(arguments);
   if (arguments.verb == "calibrate") return Calibrate(arguments);
   if (arguments.verb == "export") return Export(arguments);
   if (arguments.verb == "report") return Report(arguments);

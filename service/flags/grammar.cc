@@ -23,6 +23,25 @@ void AddSeries(Grammar& grammar, Arguments& a) {
   scaling.AddOptions<v1::ScalingRequest>();
   scaling.AddOutput();
   scaling.AddRequest();
+
+  Verb& compare = grammar.emplace_back(
+      a, "compare", "Set clusters side by side for one job: time against cost",
+      "examples/llama-3-8b.json --cluster 8x8xH100 --cluster 16x8xA100-80GB@1.4 --batch 512 --seq "
+      "8192 --tokens 1T --price 2.5 --deadline 30d");
+  compare.AddModel();
+  compare.Group("Cluster");
+  compare
+      .AddMany(
+          "--cluster", a.clusters, "C",
+          "Once for each cluster, as for `plan`. C@3.2 gives its own dollars a device-hour, in "
+          "place of --price. NAME=C gives it a name")
+      .Required();
+  compare.AddOptions<v1::JobOptions>();
+  compare.AddOptions<v1::CompareRequest>();
+  compare.Group("Search").AddOptions<v1::SearchOptions>();
+  compare.AddOutput();
+  compare.Add("--plot", a.plot, "FILE", "Also draw cost against time, as SVG");
+  compare.AddRequest();
 }
 
 void AddPlan(Grammar& grammar, Arguments& a) {
@@ -119,6 +138,7 @@ void AddInsights(Grammar& grammar, Arguments& a) {
   report.Add("PLAN", a.plan, "", "A saved plan").Required();
   report.Add("--frontier", a.frontier, "FILE", "What `frontier -o` saved, to draw too");
   report.Add("--scaling", a.scaling, "FILE", "What `scaling -o` saved, to draw too");
+  report.Add("--compare", a.comparison, "FILE", "What `compare -o` saved, to draw too");
   report.AddOutput("Write the page to FILE, atomically, and not to standard output");
   report.AddRequest();
 

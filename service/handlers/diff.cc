@@ -2,6 +2,7 @@
 #include "formats/proto/saved_plan.h"
 #include "formats/report/report.h"
 #include "formats/text/summaries.h"
+#include "formats/text/units.h"
 #include "formats/text/warnings.h"
 #include "service/handlers/local_api.h"
 #include "strategy/space/layout_spec.h"
@@ -55,7 +56,7 @@ absl::StatusOr<v1::DiffResponse> LocalApi::Diff(const v1::DiffRequest& request) 
   v1::Difference& difference = *response.mutable_difference() =
       shardwright::Compare(plans[0], plans[1]);
   AddWarnings(warnings, difference);
-  response.set_summary(Summarize(difference));
+  response.set_summary(DescribeUnits(plans[0], plans[1]) + Summarize(difference));
   return response;
 }
 

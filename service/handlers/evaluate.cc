@@ -3,6 +3,7 @@
 #include "formats/proto/plan.h"
 #include "formats/proto/saved_plan.h"
 #include "formats/proto/sharding.h"
+#include "formats/proto/units.h"
 #include "formats/text/warnings.h"
 #include "service/handlers/local_api.h"
 #include "strategy/allocation/allocate.h"
@@ -125,6 +126,7 @@ absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateReques
   }
   SW_ASSIGN_OR_RETURN(const PreparedJob prepared,
                       JobFromProto(request.graph(), request.cluster(), options));
+  SW_RETURN_IF_ERROR(InheritBudget(request.plan(), prepared, options));
   const Job job = prepared.job();
   const std::vector<ClusterPart> parts = prepared.Parts();
   SW_ASSIGN_OR_RETURN(
@@ -149,6 +151,7 @@ absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateReques
   }
   v1::EvaluateResponse response;
   *response.mutable_plan() = AllocatedPlanToProto(job, parts, allocation, found.plan, baselines);
+  KeepExactParallelism(request.plan(), *response.mutable_plan());
   AddJob(prepared, request.graph(), options, request.layout(), warnings, *response.mutable_plan());
   return response;
 }

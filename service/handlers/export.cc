@@ -162,12 +162,12 @@ absl::StatusOr<v1::ExportResponse> LocalApi::Export(const v1::ExportRequest& req
   SW_RETURN_IF_ERROR(CheckLaunch(request.launch(), format));
   // These two show the file as it is, so that a plan can be looked at while it is being edited.
   if (format == "json") {
-    SW_ASSIGN_OR_RETURN(std::string json, ToJson(plan));
+    SW_ASSIGN_OR_RETURN(std::string json, ToJson(WithUnits(plan)));
     return Plainly(std::move(json));
   }
   if (format == "summary") {
     return Plainly(plan.has_search() && !Fits(plan.cost()) ? ExplainNoFit(plan)
-                                                           : SummarizePlan(plan));
+                                                           : SummarizePlan(WithUnits(plan)));
   }
   const bool trains = FindTrainer(format) != nullptr;
   const bool lends_config = trains && request.graph().has_source();

@@ -14,9 +14,13 @@ absl::StatusOr<v1::ReportResponse> LocalApi::Report(const v1::ReportRequest& req
   if (std::max(request.frontier().points_size(), request.scaling().points_size()) > kMostPoints) {
     return BadInput("a front has more than ", kMostPoints, " points");
   }
+  if (request.comparison().clusters_size() > kMaxSeriesPoints) {
+    return BadInput("a comparison has more than ", kMaxSeriesPoints, " clusters");
+  }
   SW_ASSIGN_OR_RETURN(const auto saved, At("plan", SavedPlan::Open(request.plan())));
   for (const auto& [verb, name] : {std::pair("frontier", request.frontier().model_name()),
-                                   std::pair("scaling", request.scaling().model_name())}) {
+                                   std::pair("scaling", request.scaling().model_name()),
+                                   std::pair("compare", request.comparison().model_name())}) {
     if (name.empty() || name == saved->plan.model_name()) continue;
     return BadInput("--", verb, " is for the model ", Quote(name), ", and the plan for ",
                     Quote(saved->plan.model_name()), "; give what `", verb,
@@ -36,9 +40,8 @@ absl::StatusOr<v1::ReportResponse> LocalApi::Report(const v1::ReportRequest& req
   }
   SW_ASSIGN_OR_RETURN(const StepEvents step_events, saved->Events(kMostPassesDrawn));
   v1::ReportResponse response;
-  const double utilisation = saved->FlopsUtilisation();
-  response.set_html(
-      ToHtml({saved->plan, step_events, utilisation, request.frontier(), request.scaling()}));
+  response.set_html(ToHtml(
+      {saved->plan, step_events, request.frontier(), request.scaling(), request.comparison()}));
   AddWarnings(saved->warnings, response);
   return response;
 }

@@ -6,6 +6,7 @@
 #include "formats/proto/cluster.h"
 #include "formats/proto/job.h"
 #include "formats/proto/plan.h"
+#include "formats/proto/units.h"
 #include "formats/text/warnings.h"
 #include "service/handlers/local_api.h"
 #include "service/handlers/search.h"
@@ -85,6 +86,9 @@ class Series {
     point.set_nodes(job->cluster.devices() / job->cluster.levels[0].size);
     point.set_fits(plan.evaluation.fits);
     *point.mutable_cost() = CostToProto(job->job(), plan);
+    AddUnits(*job, options_, *point.mutable_cost());
+    *point.mutable_parallelism() = ParallelismOf(plan);
+    if (!result->allocation->groups.empty()) point.mutable_parallelism()->set_approximate(true);
     *point.mutable_mesh() = WholeMeshToProto(plan.sharding);
     point.set_pp(staging.pipeline.ranks);
     point.set_vpp(staging.pipeline.chunks);

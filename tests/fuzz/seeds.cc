@@ -159,6 +159,11 @@ absl::Status AddLayout(const std::string& line) {
   v1::ReportRequest report;
   *report.mutable_plan() = plan;
   report.mutable_scaling()->add_points()->set_fits(true);
+  v1::CompareResponse::Row& row = *report.mutable_comparison()->add_clusters();
+  *row.mutable_cost() = plan.cost();
+  row.set_devices(plan.devices());
+  row.set_price(2);
+  row.set_fits(true);
   SW_RETURN_IF_ERROR(AddCall("Report", report));
   v1::DiffRequest diff;
   *diff.mutable_before()->mutable_plan() = plan;
@@ -187,6 +192,11 @@ absl::Status AddSearches() {
   *scaling.mutable_request() = plan;
   scaling.add_nodes(2);
   SW_RETURN_IF_ERROR(AddCall("Scaling", scaling));
+  v1::CompareRequest comparison;
+  *comparison.mutable_request()->mutable_graph() = plan.graph();
+  *comparison.add_offers()->mutable_cluster() = plan.cluster();
+  comparison.mutable_offers(0)->set_price(2);
+  SW_RETURN_IF_ERROR(AddCall("Compare", comparison));
   v1::ListStrategiesRequest strategies;
   *strategies.mutable_graph() = plan.graph();
   *strategies.mutable_cluster() = plan.cluster();

@@ -4,6 +4,7 @@
 #include "absl/strings/match.h"
 #include "base/text.h"
 #include "formats/import/jobs.h"
+#include "formats/import/offers.h"
 #include "formats/import/readers.h"
 #include "formats/proto/graph.h"
 #include "formats/proto/job.h"
@@ -73,8 +74,8 @@ bool AsNumbers(const std::string& text) {
 
 bool AsCluster(const std::string& text) {
   if (absl::StrContains(text, '/')) return false;  // It would be a path.
-  const absl::StatusOr<v1::Cluster> cluster = ReadCluster(text);
-  return Accepted(cluster) && Accepted(JobFromProto(KnownGraph("mlp"), *cluster, {}));
+  const absl::StatusOr<v1::CompareRequest::Offer> offer = ReadOffer(text);
+  return Accepted(offer) && Accepted(JobFromProto(KnownGraph("mlp"), offer->cluster(), {}));
 }
 
 // Arithmetic on symbolic dimensions.

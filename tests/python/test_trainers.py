@@ -242,7 +242,7 @@ def test_the_plan_is_of_the_whole_step(tmp_path):
 
     def run():
         once = plan_of(1, cluster="1xH100", layout="micro=2")
-        thrice = plan_of(3, cluster="1xH100", layout="micro_batches=6")
+        thrice = plan_of(3, cluster="1xH100", layout="micro_batches=6", tokens="1B", price=2)
         thrice.save(tmp_path / "plan.json")
         return once, thrice, plan_of(3, plan=tmp_path / "plan.json")
 
@@ -251,8 +251,12 @@ def test_the_plan_is_of_the_whole_step(tmp_path):
     assert thrice.batch_rows(0) == range(12)
     assert 2.5 * once.step_seconds < thrice.step_seconds < 3 * once.step_seconds
     assert again.step_seconds == pytest.approx(thrice.step_seconds)
+    assert thrice.samples_per_second == pytest.approx(12 / thrice.step_seconds)
+    assert thrice.mfu * thrice.step_seconds == pytest.approx(3 * once.mfu * once.step_seconds)
+    hours = 1e9 / thrice.tokens_per_second_per_device / 3600
+    assert (24 * thrice.training_days, thrice.training_dollars) == pytest.approx((hours, 2 * hours))
     assert "batch 12" in str(thrice)
-    assert thrice.explain() == once.explain()
+    assert thrice.explain()["remedies"] == once.explain()["remedies"]
     assert "<html" in sw.Plan.load(tmp_path / "plan.json").report()
 
 

@@ -1,5 +1,6 @@
 """The report in headless Chromium: ./dev check-report."""
 
+import json
 import shutil
 
 import pytest
@@ -21,9 +22,9 @@ def show(browser, cli, tmp_path):
     """Opens a plan's report. It must ask for nothing more, and raise no error or dialog."""
     events, pages = [], []
 
-    def show(plan, **options):
+    def show(plan, *flags, **options):
         path = tmp_path / "plan.html"
-        cli.run("report", plan, "-o", path)
+        cli.run("report", plan, *flags, "-o", path)
         page = browser.new_page(offline=True, **options)
         pages.append(page)
         for kind in ("pageerror", "dialog", "console"):
@@ -100,3 +101,34 @@ def test_names_stay_text(show, hostile_plan):
     page.fill("#search", HOSTILE)
     assert page.locator(".op:visible code").first.text_content() == HOSTILE
     assert page.locator("img").count() == 0
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1200, "light"), (380, "dark")])
+def test_a_comparison_has_its_marks_where_its_numbers_say(
+    show, evaluated, comparison, width, scheme
+):
+    plan = evaluated(flags="--tokens 1T --price 2.5")
+    viewport = {"width": width, "height": 800}
+    page = show(plan, "--compare", comparison, viewport=viewport, color_scheme=scheme)
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert page.locator("img").count() == 0
+    assert page.locator("#clusters td", has_text=HOSTILE).count() == 2
+    frame = page.locator(".costs").bounding_box()
+    for each in page.locator(".costs text:visible").all():
+        box = each.bounding_box()
+        assert frame["x"] <= box["x"] <= frame["x"] + frame["width"] - box["width"]
+
+    def centre(locator):
+        box = locator.bounding_box()
+        return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+    left, bottom = (centre(page.locator(".costs .rule").nth(1 - i))[i] for i in (0, 1))
+    deadline = centre(page.locator(".costs line.late"))[0] - left
+    rows = json.loads(comparison.read_text())["clusters"]
+    scales = []
+    for number, row in enumerate(rows[:3], 1):
+        mark = page.locator(".costs g", has=page.locator(f"text:text-is('{number}')"))
+        x, y = centre(mark.locator("circle"))
+        assert x - left == pytest.approx(deadline * row["cost"]["training_days"] / 45, abs=2)
+        scales.append((bottom - y) / row["cost"]["training_dollars"])
+    assert max(scales) == pytest.approx(min(scales), rel=0.02)

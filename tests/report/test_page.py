@@ -35,20 +35,45 @@ def test_the_summary_comes_first_and_has_the_plans_numbers(cli, config, tmp_path
     assert sections == ["summary", "mesh", "step", "collectives", "model"]
     step = plan["cost"]["step_seconds"]
     assert page.after("Step time") == f"{step * 1e3:.2f} ms"
-    assert page.after("Tokens a second") == f"{round(16 * 2048 / step):,}"
+    assert page.after("Tokens a second a device") == f"{round(16 * 2048 / 8 / step):,}"
+    assert page.after("Layout").startswith(f"dp={plan['parallelism']['dp']}, tp=")
     flops = cli.json("inspect", config, "--batch 16 --seq 2048")["forward_matmul_flops"]
     peak = 8 * plan["cluster"]["device"]["f16_teraflops"] * 1e12
-    assert page.after("Utilisation") == f"{3 * flops / peak / step:.1%}"
+    assert page.after("Model FLOPs utilisation") == f"{3 * flops / peak / step:.1%}"
     assert plan["baselines"]
     assert {each["name"] for each in plan["baselines"]} <= set(page.texts)
     assert set(plan["warnings"]) <= set(page.texts)
 
 
-def test_a_gradient_that_is_not_needed_does_not_count_as_utilisation(cli, hostile_plan):
-    plan = json.loads(hostile_plan.read_text())
-    possible = 2 * plan["cluster"]["device"]["f32_teraflops"] * 1e12 * plan["cost"]["step_seconds"]
-    shown = Page(cli.run("report", hostile_plan).stdout).after("Utilisation")
-    assert shown == f"{2 * (2 * 64 * 1024 * 4096) / possible:.1%}"
+def test_a_budget_is_shown_with_its_range(cli, evaluated):
+    path = evaluated(flags="--tokens 2T --price 3")
+    plan, page = json.loads(path.read_text()), Page(cli.run("report", path).stdout)
+    days, error = plan["cost"]["training_days"], plan["accuracy"]["expected_error"]
+    assert page.after("Time for 2T tokens") == f"{days:.1f} days"
+    assert page.after(f"{days:.1f} days").startswith(
+        f"{days / (1 + error):.1f} days to {days / (1 - error):.1f} days"
+    )
+    assert page.after("Cost of 2T tokens") == f"${days * 24 * 8 * 3:,.0f}"
+
+
+def test_a_comparison_is_drawn_if_given(cli, evaluated, comparison, hostile_plan):
+    path = evaluated()
+    page = Page(cli.run("report", path, "--compare", comparison).stdout)
+    tags = [tag for tag, _ in page.tags]
+    assert "img" not in tags
+    assert tags.count("script") == 1
+    assert tags.count("circle") == 3
+    assert HOSTILE in page.texts
+    assert {"* cheapest in time", "misses the deadline", "does not fit"} <= set(page.texts)
+    saved = json.loads(comparison.read_text())
+    assert Page(sw.Plan.load(path).report(compare=saved)).texts == page.texts
+    assert "it has no clusters" in cli.error("report", path, "--compare", path)
+    assert "is for the model 'llama'" in cli.error("report", hostile_plan, "--compare", comparison)
+    saved["clusters"][0] |= {"price": 1e308, "expected_error": 1e308}
+    saved["clusters"][1] |= {"devices": -1}
+    assert [tag for tag, _ in Page(sw.Plan.load(path).report(compare=saved)).tags].count(
+        "circle"
+    ) == 1
 
 
 def test_layers_are_folded_and_redistributions_evaluated(cli, evaluated):

@@ -41,6 +41,8 @@ def machine(tmp_path, monkeypatch):
         ([H100] * 8, "OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=2", "2xH100"),
         ([H100] * 4, "SLURM_JOB_NUM_NODES=2 SLURM_NTASKS=2", "2x4xH100"),
         ([H100], "SLURM_NNODES=4 SLURM_GPUS_PER_NODE=h100:8", "4x8xH100"),
+        ([H100], "SLURM_NNODES=2 SLURM_GPUS=16 SLURM_GPUS_ON_NODE=1 SLURM_STEP_ID=0", "2x8xH100"),
+        ([H100], "SLURM_NNODES=2 SLURM_NTASKS=8 SLURM_GPUS_PER_TASK=1", "2x4xH100"),
         ([H100] * 8, "SLURM_NNODES=4 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2", "2xH100"),
     ],
 )
@@ -60,6 +62,11 @@ def test_it_is_the_short_form_of_what_is_there(cli, machine, gpus, variables, ex
         ([], "SLURM_NNODES=2 SLURM_NTASKS=4", "2x2xCPU", None, "assumed to be a CPU"),
         (["Tesla T4, 15360"] * 2, "", "2xL4", 15, "'Tesla T4' is no known device"),
         (["NVIDIA H100 NVL, 96256"] * 2, "", "2xH100", 94, "only over PCIe"),
+        (["NVIDIA H800, 81559"] * 2, "", "2xH100", 80, "an NVLink of 200 GB/s"),
+        (["NVIDIA GH200 480GB, 98304"], "", "1xH100", 96, "the rates of an H100"),
+        ([H100], "CUDA_VISIBLE_DEVICES=MIG-4b", "1xH100", None, "give its memory with --memory"),
+        ([], "SLURM_NNODES=2 SLURM_GPUS_PER_NODE=h200:2", "2x2xH200", None, "Slurm's name"),
+        (["Tesla T4, 15360"], "SLURM_NNODES=1 SLURM_GPUS=a100_80gb:2", "2xA100-80GB", 80, "srun"),
         ([H100, "NVIDIA L40S, 46080"], "", "2xL40S", 45, "GPUs differ"),
     ],
 )
@@ -74,6 +81,25 @@ def test_what_is_assumed_is_a_warning(cli, machine, gpus, variables, name, gib, 
 def test_nodes_that_differ_are_refused(cli, machine):
     machine([H100] * 8, "WORLD_SIZE=12 LOCAL_WORLD_SIZE=8")
     assert "8 of its 12 ranks" in cli.error(f"plan {JOB}")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables", "words"),
+    [
+        ([H100] * 8, "SLURM_NNODES=2 SLURM_GPUS=12 SLURM_GPUS_ON_NODE=8", "12 GPUs unevenly"),
+        ([H100] * 4, "SLURM_NNODES=2 SLURM_GPUS=12 SLURM_GPUS_ON_NODE=4", "12 GPUs unevenly"),
+        ([], "SLURM_NNODES=2 SLURM_GPUS_PER_NODE=8", "run this under srun"),
+    ],
+)
+def test_an_allocation_that_cannot_be_told_is_refused(cli, machine, gpus, variables, words):
+    machine(gpus, variables)
+    assert words in cli.error(f"plan {JOB}")
+
+
+def test_it_can_be_compared_at_a_price(cli, machine):
+    machine([H100] * 2)
+    (row,) = cli.json("compare", JOB.replace("local", "local@2"))["clusters"]
+    assert (row["cluster"], row["devices"], row["price"]) == ("local", "2", 2)
 
 
 def test_a_batch_plans_again_on_another_machine(cli, machine, write, tmp_path):

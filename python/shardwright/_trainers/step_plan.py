@@ -55,6 +55,11 @@ def of_calls(plan: Plan, calls: int, other_seconds: float, other_bytes: int) -> 
     for name in _TIMES:
         own = cost.get(f"{name}_seconds", 0) * calls
         cost[f"{name}_seconds"] = own + added if name in ("step", "compute") else own
+    slowing = cost["step_seconds"] / (calls * plan.step_seconds)  # For each sample.
+    for name in ("tokens_per_second_per_device", "samples_per_second", "mfu"):
+        cost[name] /= slowing
+    for name in cost.keys() & {"training_days", "training_dollars"}:
+        cost[name] *= slowing
     cost["host_seconds"] = min(cost["host_seconds"], cost["compute_seconds"])
     for holder, key in (
         (cost, "peak_memory_bytes"),
