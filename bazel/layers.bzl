@@ -21,6 +21,7 @@ _LAYERS = [
     "strategy/bound",
     "strategy",
     "strategy/allocation",
+    "strategy/trainer_search",
     "calibration",
     "formats/io",
     "formats/text",

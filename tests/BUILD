@@ -16,6 +16,7 @@ cc_library(
         "//service/server/core",
         "//strategy",
         "//strategy/allocation",
+        "//strategy/trainer_search",
         "@conda//:gtest_main",
     ],
 )
@@ -42,5 +43,6 @@ cc_library(
         "service/server",
         "strategy",
         "strategy/solver",
+        "strategy/trainers",
     ]
 ]

@@ -101,7 +101,11 @@ std::string Headline(const v1::Plan& plan) {
   }
   for (const auto& [name, text] : FactsOfStep(plan)) rows.push_back({name, text});
   const v1::Search& search = plan.search();
-  if (!search.framework().empty()) {
+  const bool for_trainer = plan.has_search() && !plan.trainer().empty();
+  if (for_trainer) {
+    rows.push_back(
+        {"framework", absl::StrCat("only what ", plan.trainer(), " can run: ", plan.layout())});
+  } else if (!search.framework().empty()) {
     rows.push_back({"framework", "only plans that " + search.framework() + " can express"});
   }
   if (search.has_objective_seconds()) {
@@ -114,31 +118,45 @@ std::string Headline(const v1::Plan& plan) {
                                FormatSeconds(search.lower_bound_seconds()),
                                100 * search.proved_gap(), free ? "" : " within your constraints")
              : "none on the step time; plan again to get one"});
+    const std::string meshes = absl::StrFormat("%d mesh%s and ", search.meshes_size(),
+                                               search.meshes_size() == 1 ? "" : "es");
     rows.push_back(
-        {"searched", absl::StrFormat("%d mesh%s and %s conventional layouts in %.1f s%s",
-                                     search.meshes_size(), search.meshes_size() == 1 ? "" : "es",
-                                     FormatCount(static_cast<double>(search.layouts_priced()) +
-                                                 static_cast<double>(search.layouts_pruned())),
-                                     search.wall_seconds(),
-                                     search.fixed().empty() ? "" : ", with " + search.fixed())});
+        {"searched",
+         absl::StrFormat("%s%s conventional layouts in %.1f s%s", for_trainer ? "" : meshes,
+                         FormatCount(static_cast<double>(search.layouts_priced()) +
+                                     static_cast<double>(search.layouts_pruned())),
+                         search.wall_seconds(),
+                         search.fixed().empty() ? "" : ", with " + search.fixed())});
   }
   rows.push_back({"status", DescribeStatus(plan)});
   return FormatTable(AfterUnits(plan, rows));
 }
 
-std::string BaselineSection(const v1::Plan& plan) {
+std::vector<TextRow> LayoutRows(const v1::Plan& plan,
+                                const google::protobuf::RepeatedPtrField<v1::Baseline>& entries,
+                                std::string& layouts) {
   std::vector<TextRow> rows;
-  std::string layouts;
-  for (const v1::Baseline& baseline : plan.baselines()) {
-    layouts += "," + baseline.layout();
+  for (const v1::Baseline& entry : entries) {
+    layouts += "," + entry.layout();
     const double ratio =
-        plan.cost().step_seconds() > 0 ? baseline.step_seconds() / plan.cost().step_seconds() : 1;
+        plan.cost().step_seconds() > 0 ? entry.step_seconds() / plan.cost().step_seconds() : 1;
     rows.push_back(
-        {baseline.name(), baseline.layout(), FormatSeconds(baseline.step_seconds()),
-         Bytes(baseline.peak_memory_bytes()),
-         baseline.fits() ? absl::StrFormat("%.3f x this plan's time", ratio) : "does not fit"});
+        {entry.name(), entry.layout(), FormatSeconds(entry.step_seconds()),
+         Bytes(entry.peak_memory_bytes()),
+         entry.fits() ? absl::StrFormat("%.3f x this plan's time", ratio) : "does not fit"});
   }
-  return Section("Baselines, under the same cost model", rows, "llrr") +
+  return rows;
+}
+
+std::string BaselineSection(const v1::Plan& plan) {
+  std::string layouts;
+  const std::vector<TextRow> trainers = LayoutRows(plan, plan.trainers(), layouts);
+  std::vector<TextRow> rows = LayoutRows(plan, plan.baselines(), layouts);
+  // A trainer's one baseline is the plan itself.
+  if (plan.has_search() && !plan.trainer().empty()) rows.clear();
+  return Section("The best of each trainer, under its own costs (plan --framework NAME)", trainers,
+                 "llrr") +
+         Section("Baselines, under the same cost model", rows, "llrr") +
          Legend(layouts, {{",dp=", "dp, tp: data- and tensor-parallel degrees"},
                           {",sp=", "sp=1: sequence parallelism"},
                           {",zero=", "zero: the ZeRO stage"},

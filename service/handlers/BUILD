@@ -26,5 +26,7 @@ cc_part(
         "//strategy/baselines",
         "//strategy/solver",
         "//strategy/space",
+        "//strategy/trainer_search",
+        "//strategy/trainers",
     ],
 )

@@ -2,7 +2,7 @@
 #include "base/status.h"
 #include "base/text.h"
 #include "service/handlers/local_api.h"
-#include "service/handlers/search.h"
+#include "service/handlers/trainers.h"
 
 namespace shardwright {
 namespace {
@@ -38,7 +38,7 @@ absl::StatusOr<std::string> Plan(std::string& bytes, const CallLimits& limits, U
   SW_ASSIGN_OR_RETURN(const v1::PlanRequest request, Parse<v1::PlanRequest>(bytes));
   SW_ASSIGN_OR_RETURN(
       const v1::PlanResponse response,
-      SearchPlan(
+      SearchPlanAndTrainers(
           request, limits,
           [&](const v1::PlanProgress& now) { update(Frame::kProgress, now.SerializeAsString()); },
           [&](const v1::Plan& best) { update(Frame::kBestPlan, best.SerializeAsString()); }));

@@ -7,7 +7,7 @@
 #include "formats/text/summaries.h"
 #include "formats/text/warnings.h"
 #include "service/handlers/local_api.h"
-#include "service/handlers/search.h"
+#include "service/handlers/trainers.h"
 #include "strategy/what_if.h"
 
 namespace shardwright {
@@ -119,6 +119,12 @@ absl::StatusOr<v1::ExplainResponse> LocalApi::Explain(const v1::ExplainRequest& 
   again.mutable_search()->set_threads(request.search().threads());
   if (request.search().has_time_limit_seconds()) {
     again.mutable_search()->set_time_limit_seconds(request.search().time_limit_seconds());
+  }
+  if (request.op().empty()) {
+    ReopenChosenSettings(again);
+  } else if (ParseTrainer(again.search().framework())) {
+    // A trainer has no layouts for single operators, so the alternatives have only its costs.
+    again.mutable_search()->clear_framework();
   }
   v1::ExplainResponse response;
   Explanation& out = *response.mutable_explanation();

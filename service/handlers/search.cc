@@ -9,6 +9,7 @@
 #include "formats/text/warnings.h"
 #include "service/handlers/local_api.h"
 #include "service/handlers/search_thread.h"
+#include "service/handlers/trainers.h"
 #include "strategy/solver/lowering.h"
 
 namespace shardwright {
@@ -38,7 +39,9 @@ absl::StatusOr<PlannerOptions> PlannerOptionsFor(const v1::SearchOptions& given,
                          .cancelled = limits.cancelled,
                          .hurried = limits.hurried};
   options.full_sweep = given.full_sweep();
-  SW_ASSIGN_OR_RETURN(options.framework, ParseFramework(given.framework()));
+  if (!ParseTrainer(given.framework())) {
+    SW_ASSIGN_OR_RETURN(options.framework, ParseFramework(given.framework()));
+  }
   SW_ASSIGN_OR_RETURN(options.fixed,
                       Choices::Parse(given.fixed(), "--fix " + Quote(given.fixed())));
   if (given.has_gap()) options.gap = given.gap();
@@ -84,28 +87,33 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
                                             const Api::ProgressObserver& observer,
                                             const PlanObserver& on_best) {
   const Clock::time_point start = Clock::now();
-  const std::string& fixed = request.search().fixed();
-  SW_ASSIGN_OR_RETURN(const v1::JobOptions job_options,
-                      WithSettingsOf(fixed, "--fix " + Quote(fixed), request.options()));
+  SW_ASSIGN_OR_RETURN(const SearchSettings settings,
+                      SearchSettings::Of(request.search(), request.options()));
+  const std::optional<Trainer> trainer = ParseTrainer(settings.search.framework());
   const auto shared = std::make_shared<PreparedJob>();
-  SW_ASSIGN_OR_RETURN(*shared, JobFromProto(request.graph(), request.cluster(), job_options));
+  SW_ASSIGN_OR_RETURN(*shared, JobFromProto(request.graph(), request.cluster(), settings.job));
   const PreparedJob& prepared = *shared;
   const Clock::duration preparing = Clock::now() - start;
   SW_ASSIGN_OR_RETURN(CallLimits own, limits.Within(request.search(), start));
   const int writing = kWritingPerPreparing + (limits.writes_json ? kJsonPerPreparing : 0);
   own.deadline -= std::max<Clock::duration>(preparing * writing - kLateWriting, {});
   SW_ASSIGN_OR_RETURN(PlannerOptions options,
-                      PlannerOptionsFor(request.search(), prepared.cluster.devices(), own));
+                      PlannerOptionsFor(settings.search, prepared.cluster.devices(), own));
   options.keep_cost_graph = request.include_cost_graph();
   const auto write = [&](const PlannerResult& result) {
-    v1::Plan plan = AllocatedPlanToProto(prepared.job(), prepared.Parts(), *result.allocation,
-                                         result.plan, result.baselines);
+    v1::Plan plan;
+    if (trainer) {
+      plan = TrainerPlanToProto(prepared, request.graph(), settings, result);
+    } else {
+      plan = AllocatedPlanToProto(prepared.job(), prepared.Parts(), *result.allocation, result.plan,
+                                  result.baselines);
+      AddJob(prepared, request.graph(), settings.job, settings.search.fixed(), {}, plan);
+    }
     AddSearch(result, plan);
-    AddJob(prepared, request.graph(), job_options, fixed, {}, plan);
     AddWarnings(WarningsOf(result.caveats), plan);
     v1::Search& search = *plan.mutable_search();
     search.set_fixed(options.fixed.ToString());
-    search.set_framework(Keyword(FrameworkName(options.framework)));
+    search.set_framework(Keyword(settings.search.framework()));
     *search.mutable_pins() = request.search().pins();
     if (const std::vector<int64_t>& sizes = result.plan.sharding.mesh.sizes; options.mesh) {
       search.mutable_mesh_sizes()->Assign(sizes.begin(), sizes.end());
@@ -133,7 +141,7 @@ absl::StatusOr<v1::PlanResponse> SearchPlan(const v1::PlanRequest& request,
     if (reached.best_seconds < kInfinity) progress.set_best_step_seconds(reached.best_seconds);
     observer(progress);
   };
-  SW_ASSIGN_OR_RETURN(PlannerResult result, FindPlanOnTime(shared, options));
+  SW_ASSIGN_OR_RETURN(PlannerResult result, FindPlanOnTime(shared, options, trainer));
 
   v1::PlanResponse response;
   v1::Plan& plan = *response.mutable_plan() = write(result);
@@ -157,13 +165,14 @@ absl::StatusOr<PlannerResult> SearchPrepared(std::shared_ptr<const PreparedJob> 
   planner.point_budget = point.budget;
   planner.start = std::move(point.start);
   planner.known_seconds = point.known_seconds;
+  planner.quick = point.quick;
   planner.on_progress = [&](const Progress&) { limits.on_answer(); };
-  return FindPlanOnTime(std::move(job), planner);
+  return FindPlanOnTime(std::move(job), planner, ParseTrainer(options.framework()));
 }
 
 absl::StatusOr<v1::PlanResponse> LocalApi::Plan(const v1::PlanRequest& request,
                                                 const ProgressObserver& observer) {
-  return SearchPlan(request, limits_, observer);
+  return SearchPlanAndTrainers(request, limits_, observer);
 }
 
 }  // namespace shardwright

@@ -23,6 +23,7 @@ struct SeriesPoint {
   double budget;
   std::vector<LayoutSpec> start;
   double known_seconds = kInfinity;
+  bool quick = false;
 };
 
 // The search alone, with the time limit of `options` from now on. The result points into `job`.

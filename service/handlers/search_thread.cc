@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "strategy/allocation/allocate.h"
+#include "strategy/trainer_search/trainer_search.h"
 
 namespace shardwright {
 namespace {
@@ -40,7 +41,7 @@ struct Channel {
 };
 
 absl::StatusOr<PlannerResult> Search(const PreparedJob& job, PlannerOptions options,
-                                     Channel& channel) try {
+                                     std::optional<Trainer> trainer, Channel& channel) try {
   for (std::function<bool()>* asks : {&options.cancelled, &options.hurried}) {
     *asks = [&channel, given = std::move(*asks)] {
       std::unique_lock lock(channel.mutex);
@@ -61,6 +62,7 @@ absl::StatusOr<PlannerResult> Search(const PreparedJob& job, PlannerOptions opti
     channel.reports.push_back(last);
     channel.changed.notify_one();
   };
+  if (trainer) return FindTrainerPlan(*trainer, job.job(), job.Parts(), options);
   return FindAllocatedPlan(job.job(), job.Parts(), options);
 } catch (const std::exception& error) {
   return absl::InternalError(error.what());
@@ -69,13 +71,14 @@ absl::StatusOr<PlannerResult> Search(const PreparedJob& job, PlannerOptions opti
 }  // namespace
 
 absl::StatusOr<PlannerResult> FindPlanOnTime(std::shared_ptr<const PreparedJob> job,
-                                             const PlannerOptions& options) {
+                                             const PlannerOptions& options,
+                                             std::optional<Trainer> trainer) {
   const auto channel = std::make_shared<Channel>();
   const Clock::duration patience =
       job->model.op_count() > kMostOpsToWaitFor ? Clock::duration() : kTimeToStop;
   ++running_searches;
-  std::thread thread([job = std::move(job), options, channel] {
-    absl::StatusOr<PlannerResult> result = Search(*job, options, *channel);
+  std::thread thread([job = std::move(job), options, trainer, channel] {
+    absl::StatusOr<PlannerResult> result = Search(*job, options, trainer, *channel);
     const std::scoped_lock lock(channel->mutex);
     channel->result = std::move(result);
     channel->changed.notify_one();

@@ -9,13 +9,16 @@
 
 #include "strategy/planner.h"
 #include "strategy/prepared_job.h"
+#include "strategy/trainers/constraints.h"
 
 namespace shardwright {
 
-// As FindAllocatedPlan, but `on_progress` is called on the calling thread, and none of the options'
-// functions is called once this has returned. The result points into the job's model.
+// As FindAllocatedPlan, or for a trainer as FindTrainerPlan. But `on_progress` is called on the
+// calling thread, and none of the options' functions is called once this has returned. The result
+// points into the job's model.
 absl::StatusOr<PlannerResult> FindPlanOnTime(std::shared_ptr<const PreparedJob> job,
-                                             const PlannerOptions& options);
+                                             const PlannerOptions& options,
+                                             std::optional<Trainer> trainer);
 
 // The same for work that has nothing to show until it ends: nothing, if it is left. It must own all
 // that it reads.

@@ -9,7 +9,7 @@
 #include "formats/proto/units.h"
 #include "formats/text/warnings.h"
 #include "service/handlers/local_api.h"
-#include "service/handlers/search.h"
+#include "service/handlers/trainers.h"
 #include "strategy/allocation/allocation.h"
 #include "strategy/space/workload.h"
 
@@ -30,9 +30,10 @@ class Series {
   // The request's own job.
   absl::StatusOr<const PreparedJob*> Prepare() {
     SW_RETURN_IF_ERROR(CheckUniform(request_.cluster(), "a series of searches"));
-    const std::string& fixed = request_.search().fixed();
-    SW_ASSIGN_OR_RETURN(options_,
-                        WithSettingsOf(fixed, "--fix " + Quote(fixed), request_.options()));
+    SW_ASSIGN_OR_RETURN(SearchSettings settings,
+                        SearchSettings::Of(request_.search(), request_.options()));
+    search_ = std::move(settings.search);
+    options_ = std::move(settings.job);
     SW_ASSIGN_OR_RETURN(own_, JobFromProto(request_.graph(), request_.cluster(), options_));
     return &own_;
   }
@@ -67,7 +68,7 @@ class Series {
     const auto job = std::make_shared<PreparedJob>();
     SW_ASSIGN_OR_RETURN(*job, JobFromProto(request_.graph(), cluster, options_, &own_));
     const absl::StatusOr<PlannerResult> result = SearchPrepared(
-        job, request_.search(), limits_,
+        job, search_, limits_,
         {seeds.empty() ? kPointBudget : kFollowingPointBudget, seeds, known_seconds});
     if (Stopped() && absl::IsCancelled(result.status())) return std::nullopt;
     SW_RETURN_IF_ERROR(result.status());
@@ -113,6 +114,7 @@ class Series {
 
   const v1::PlanRequest& request_;
   const CallLimits& limits_;
+  v1::SearchOptions search_;
   v1::JobOptions options_;
   PreparedJob own_;
   Warnings warnings_;

@@ -8,5 +8,6 @@ cc_part(
         "//base",
         "//costmodel/step",
         "//strategy/space",
+        "//strategy/trainers",
     ],
 )

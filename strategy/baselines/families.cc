@@ -1,5 +1,7 @@
 #include "strategy/baselines/families.h"
 
+#include "strategy/trainers/constraints.h"
+
 namespace shardwright {
 namespace {
 
@@ -16,15 +18,11 @@ bool IsFlat(const LayoutSpec& spec) {
 }  // namespace
 
 Families FamiliesOfSplit(const LayoutSpec& spec, const Workload& workload) {
-  const Extents& extents = workload.extents();
+  const JobFacts facts{workload.extents()};
   const bool flat = IsFlat(spec);
-  const bool regular = (extents.sequence == 1 || extents.sequence % spec.sequence_parts() == 0) &&
-                       (extents.query_heads == 1 || extents.heads % spec.head_ways() == 0);
-  const bool sp = spec.sp || spec.tp == 1;
-  const bool titan_experts = spec.expert_tp() == spec.tp || (spec.expert_tp() == 1 && spec.ep > 1);
-  return Members({flat && spec.tp == 1, flat && spec.tp == 1,
-                  regular && (sp || extents.experts == 1), flat && spec.tp > 1 && spec.dp > 1,
-                  regular && sp && spec.cp_mode == ContextMode::kRing && titan_experts, true});
+  return Members({flat && spec.tp == 1, flat && spec.tp == 1, !MegatronRules().ToSplit(facts, spec),
+                  flat && spec.tp > 1 && spec.dp > 1, !TorchtitanRules().ToSplit(facts, spec),
+                  true});
 }
 
 Families FamiliesOfBatch(const LayoutSpec& spec) {
@@ -38,11 +36,8 @@ Families FamiliesOfZero(const LayoutSpec& spec, int zero) {
 }
 
 Families FamiliesOfPipeline(const Pipeline& pipeline, int64_t micro_batches) {
-  const bool rounds =
-      pipeline.chunks == 1 || IsV(pipeline.schedule) || micro_batches % pipeline.ranks == 0;
-  const bool titan = pipeline.schedule != Schedule::kZeroBubble || pipeline.chunks > 1;
-  return Members(
-      {true, true, rounds && pipeline.schedule == Schedule::k1F1B, true, rounds && titan, true});
+  return Members({true, true, !MegatronRules().ToPipeline(pipeline, micro_batches), true,
+                  !TorchtitanRules().ToPipeline(pipeline, micro_batches), true});
 }
 
 }  // namespace shardwright

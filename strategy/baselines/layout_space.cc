@@ -49,6 +49,23 @@ StageLayout StageLayoutOf(const Model& model, const Pipeline& pipeline, std::vec
   return layout;
 }
 
+// Adds those that are new, and not even.
+void AddWeightedSplits(const Model& model, int stages, std::vector<std::vector<int>>& splits) {
+  constexpr int kMostWeight = 2;
+  const std::vector<int> even = EvenLayers(model.LayerCount(), stages);
+  for (int front = 0; front <= (model.blocks.front().layer ? 0 : kMostWeight); ++front) {
+    for (int back = 0; back <= (model.blocks.back().layer ? 0 : kMostWeight); ++back) {
+      std::vector<int> layers = EvenLayers(model.LayerCount() + front + back, stages);
+      if (layers.front() < std::max(front, 1) || layers.back() < std::max(back, 1)) continue;
+      layers.front() -= front;
+      layers.back() -= back;
+      if (layers != even && std::ranges::count(splits, layers) == 0) {
+        splits.push_back(std::move(layers));
+      }
+    }
+  }
+}
+
 }  // namespace
 
 bool MayUseSchedule(const Model& model, const Choices& fixed, Schedule schedule) {
@@ -57,7 +74,7 @@ bool MayUseSchedule(const Model& model, const Choices& fixed, Schedule schedule)
 }
 
 LayoutSpace::LayoutSpace(const Workload& workload, const Choices& fixed,
-                         const std::optional<Mesh>& mesh)
+                         const std::optional<Mesh>& mesh, StageSplits splits)
     : workload_(workload),
       model_(workload.job().model),
       fixed_(fixed),
@@ -73,7 +90,7 @@ LayoutSpace::LayoutSpace(const Workload& workload, const Choices& fixed,
   LayoutSpec spec{.plain_attention = fixed.attention == 1,
                   .fsdp2 = workload.job().cluster.runtime.fsdp2};
   for (const int64_t pp : Degrees(devices, fixed.pp, [&](int64_t d) { return d <= layers; })) {
-    ListStages(pp, balancer);
+    ListStages(pp, balancer, splits);
     for (const int64_t cp :
          Degrees(devices / pp, fixed.cp, [&](int64_t d) { return sequence % d == 0; })) {
       for (const int64_t tp : Degrees(devices / pp / cp, fixed.tp,
@@ -86,7 +103,7 @@ LayoutSpace::LayoutSpace(const Workload& workload, const Choices& fixed,
   }
 }
 
-void LayoutSpace::ListStages(int64_t pp, const StageBalancer& balancer) {
+void LayoutSpace::ListStages(int64_t pp, const StageBalancer& balancer, StageSplits splits) {
   const bool deep = model_.LayerCount() > kMostLayersForEveryVpp;
   const int64_t most = pp > 1 ? MostEvenStages(model_) / pp : 1;
   std::vector<StageLayout>& layouts = stage_layouts_[pp];
@@ -99,8 +116,15 @@ void LayoutSpace::ListStages(int64_t pp, const StageBalancer& balancer) {
       if (!MayUseSchedule(model_, fixed_, pipeline.schedule)) continue;
       if (IsV(pipeline.schedule) && vpp != 2) continue;
       layouts.push_back(StageLayoutOf(model_, pipeline, {}));
+      std::vector<std::vector<int>> uneven;
       if (std::optional<std::vector<int>> layers = balancer.Balance(pipeline)) {
-        layouts.push_back(StageLayoutOf(model_, pipeline, *std::move(layers)));
+        uneven.push_back(*std::move(layers));
+      }
+      if (splits == StageSplits::kWeighted && pp > 1) {
+        AddWeightedSplits(model_, pipeline.stages(), uneven);
+      }
+      for (std::vector<int>& layers : uneven) {
+        layouts.push_back(StageLayoutOf(model_, pipeline, std::move(layers)));
       }
     }
   }

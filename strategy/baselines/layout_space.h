@@ -37,11 +37,18 @@ struct RunnableStages {
   absl::InlinedVector<int, 4> in_flight;
 };
 
+// How a pipeline's stages may share the layers. Evenly and by their time are always tried.
+enum class StageSplits : uint8_t {
+  kUsual,
+  kWeighted  // Also evenly, but with the embedding and the loss each counted as up to two layers.
+};
+
 // Thread-safe.
 class LayoutSpace {
  public:
   // With a `mesh`, only degrees that are runs of its axes count.
-  LayoutSpace(const Workload& workload, const Choices& fixed, const std::optional<Mesh>& mesh);
+  LayoutSpace(const Workload& workload, const Choices& fixed, const std::optional<Mesh>& mesh,
+              StageSplits splits = StageSplits::kUsual);
 
   // The splits, in groups that differ only in dp, pp and the experts' own mesh. A split has the
   // defaults of LayoutSpec for all else.
@@ -63,7 +70,7 @@ class LayoutSpace {
     std::once_flag filled;  // `in_flight`.
   };
 
-  void ListStages(int64_t pp, const StageBalancer& balancer);
+  void ListStages(int64_t pp, const StageBalancer& balancer, StageSplits splits);
   void ListExperts(LayoutSpec spec);
   void ListModes(LayoutSpec spec);
 

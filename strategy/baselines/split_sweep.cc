@@ -5,49 +5,13 @@
 #include "base/status.h"
 #include "costmodel/step/peak_memory.h"
 #include "costmodel/step/timeline.h"
-#include "costmodel/step/tracer.h"
-#include "strategy/baselines/conventional.h"
+#include "strategy/baselines/split_tracer.h"
 
 namespace shardwright {
 namespace {
 
 constexpr double kWorkPerBlock = 1e3;
 constexpr double kWorkPerStage = 1e2;
-
-// The traces of a split and a count, with one value of `replicate`.
-class SplitTracer {
- public:
-  SplitTracer(const Job& job, const FoldedModel& folded, const LayoutSpec& spec)
-      : folded_(folded),
-        spec_(spec),
-        sharding_(ConventionalSharding(folded.model, spec)),
-        tracer_(job, sharding_) {}
-
-  absl::StatusOr<std::vector<BlockTrace>> Trace(int zero, Recompute level) {
-    const Model& model = folded_.model;
-    const bool stored = std::exchange(spec_.zero, zero) == zero;
-    const bool rerun = std::exchange(spec_.recompute, level) == level;
-    if (!stored) {
-      ChangeStorage(model, spec_, sharding_);
-    } else if (!rerun) {
-      sharding_.staging.recompute = RecomputeLayers(model, level);
-      ChooseConventionalRegathers(model, spec_, sharding_);
-    }
-    const ShardingChange change =
-        stored ? ShardingChange::kRecomputation : ShardingChange::kStorage;
-    absl::StatusOr<std::vector<BlockTrace>> traces =
-        tracer_.Play(sharding_, std::exchange(played_, true) ? change : ShardingChange::kAnything);
-    if (traces.ok()) return traces;
-    return absl::InternalError(absl::StrCat(spec_.ToString(), ": ", traces.status().message()));
-  }
-
- private:
-  const FoldedModel& folded_;
-  LayoutSpec spec_;
-  Sharding sharding_;
-  Tracer tracer_;
-  bool played_ = false;
-};
 
 class SplitSweep {
  public:
@@ -108,14 +72,6 @@ class SplitSweep {
     const RunnableStages* stages;
     RankLoad load;
   };
-  // One level with the current ZeroChoice.
-  struct Traced {
-    std::vector<BlockTrace> blocks;
-    std::vector<const BlockTrace*> traces;
-    std::vector<BlockCost> loads;
-    LoadSums sums;
-    double link_seconds;  // For which parameters keep the average rank's busier network busy.
-  };
 
   // The most promising first.
   void ListOptions(const LoadSums* sums) {
@@ -170,8 +126,8 @@ class SplitSweep {
                                                      outlook_.seed_seconds));
   }
 
-  absl::StatusOr<const Traced*> TracedAt(size_t level) {
-    std::optional<Traced>& traced = traced_[level];
+  absl::StatusOr<const TracedLevel*> TracedAt(size_t level) {
+    std::optional<TracedLevel>& traced = traced_[level];
     if (traced) return &*traced;
     if (!tracer_) {
       LayoutSpec spec = split_;
@@ -179,25 +135,11 @@ class SplitSweep {
       spec.zero = choice_.zero;
       spec.recompute = levels_[level];
       tracer_.emplace(job_, folded_, spec);
-      results_.work += kWorkPerTracer;
     }
-    results_.work += kWorkPerTracedOp * folded_.model.op_count();
-    SW_ASSIGN_OR_RETURN(std::vector<BlockTrace> blocks,
-                        tracer_->Trace(choice_.zero, levels_[level]));
-    std::vector<const BlockTrace*> traces = Repeat(folded_.representative, blocks);
-    std::vector<BlockCost> loads(blocks.size());
-    std::ranges::transform(blocks, loads.begin(), BlockCost::Of);
-    NetworkLoad each, once;
-    for (const BlockTrace* trace : traces) {
-      each = each + trace->forward.gathers + trace->backward.gathers + trace->backward.reductions;
-      once = once + trace->per_step.gathers + trace->per_step.reductions;
-    }
-    const NetworkLoad all = each * static_cast<double>(split_.micro_batches) + once;
-    if (waits_.empty() && split_.pp > 1) FindWaits(blocks);
-    LoadSums sums(whole_, folded_.representative, {loads});
-    return &traced.emplace(
-        std::move(blocks), std::move(traces), std::move(loads), std::move(sums),
-        std::max(all.in_node, all.between_nodes) / static_cast<double>(split_.pp));
+    SW_ASSIGN_OR_RETURN(TracedLevel own,
+                        tracer_->Trace(whole_, choice_.zero, levels_[level], results_.work));
+    if (waits_.empty() && split_.pp > 1) FindWaits(own.blocks);
+    return &traced.emplace(std::move(own));
   }
 
   void FindWaits(const std::vector<BlockTrace>& blocks) {
@@ -256,7 +198,7 @@ class SplitSweep {
     spec_.schedule = layout_->pipeline.schedule;
     spec_.stage_layers = layout_->stage_layers;
     if (option.load.seconds[0] > 0) {
-      SW_ASSIGN_OR_RETURN(const Traced* traced, TracedAt(0));
+      SW_ASSIGN_OR_RETURN(const TracedLevel* traced, TracedAt(0));
       RankLoad load = option.load;
       const RankLoad own =
           bounds_.FirstRank(traced->sums, *option.stages, spec_.micro_batches, waits_);
@@ -283,7 +225,7 @@ class SplitSweep {
 
   // Raises `least`. Returns whether it is known to fit.
   absl::StatusOr<bool> EvaluateLevel(const Option& option, size_t level, double& least) {
-    SW_ASSIGN_OR_RETURN(const Traced* traced, TracedAt(level));
+    SW_ASSIGN_OR_RETURN(const TracedLevel* traced, TracedAt(level));
     spec_.recompute = levels_[level];
     const double limit = job_.memory_limit_bytes;
     const auto wanted = [&] {
@@ -328,20 +270,15 @@ class SplitSweep {
   }
 
   // Of the current layout, in which the named layers recompute in full.
-  std::vector<const BlockTrace*> Mix(const Traced& none, const Traced& full) const {
-    const std::vector<bool> named = NamedToRecompute(whole_, spec_, layout_->cuts);
-    std::vector<const BlockTrace*> traces = none.traces;
-    for (size_t b = 0; b < traces.size(); ++b) {
-      if (named[b]) traces[b] = full.traces[b];
-    }
-    return traces;
+  std::vector<const BlockTrace*> Mix(const TracedLevel& none, const TracedLevel& full) const {
+    return MixTraces(whole_, spec_, layout_->cuts, none, full);
   }
 
   // Finds by bisection the first of `count` ever leaner layouts that fits. `choose` makes one the
   // current layout, and returns a bound on its time.
   template <typename Choose>
-  void OfferFirstThatFits(Families families, const Traced& none, const Traced& full, int count,
-                          Choose choose) {
+  void OfferFirstThatFits(Families families, const TracedLevel& none, const TracedLevel& full,
+                          int count, Choose choose) {
     const double limit = job_.memory_limit_bytes;
     int low = 0;
     double peak = kInfinity;
@@ -369,8 +306,8 @@ class SplitSweep {
     const bool by_stage = CouldWin(others, std::max(least, outlook_.seconds));
     const bool by_rank = CouldWin(titan, std::max(least, outlook_.every_seconds));
     if (!by_stage && !by_rank) return absl::OkStatus();
-    SW_ASSIGN_OR_RETURN(const Traced* none, TracedAt(0));
-    SW_ASSIGN_OR_RETURN(const Traced* full, TracedAt(levels_.size() - 1));
+    SW_ASSIGN_OR_RETURN(const TracedLevel* none, TracedAt(0));
+    SW_ASSIGN_OR_RETURN(const TracedLevel* full, TracedAt(levels_.size() - 1));
     if (PeakTracker(GraphOf(full->traces), 0).Bytes() > job_.memory_limit_bytes) {
       return absl::OkStatus();
     }
@@ -416,7 +353,7 @@ class SplitSweep {
   std::optional<SplitTracer> tracer_;
   std::optional<std::pair<ConventionalAxes, MeshTopology>> axes_;
   double link_seconds_ = 0;
-  std::array<std::optional<Traced>, RankLoad::kLevels> traced_;
+  std::array<std::optional<TracedLevel>, RankLoad::kLevels> traced_;
   std::optional<LoadSums> mixed_sums_;  // Of the first level and the last.
 
   // Of the current layout.

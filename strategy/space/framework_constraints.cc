@@ -70,7 +70,8 @@ bool CanExpressOperands(TargetFramework framework, const Model& model, OpId op,
 absl::StatusOr<TargetFramework> ParseFramework(std::string_view text) {
   const auto* found = std::ranges::find(kNames, Keyword(text), Keyword);
   if (found != std::end(kNames)) return static_cast<TargetFramework>(found - kNames);
-  return BadInput("--framework is ", Quote(text), "; use paddle, mindspore or onnx");
+  return BadInput("--framework is ", Quote(text),
+                  "; use megatron, torchtitan, paddle, mindspore or onnx");
 }
 
 std::string_view FrameworkName(TargetFramework framework) {

@@ -6,7 +6,7 @@
 
 namespace shardwright {
 
-std::optional<Trainer> FindTrainer(std::string_view name) {
+std::optional<Trainer> ParseTrainer(std::string_view name) {
   const auto* found = std::ranges::find(kTrainerNames, Keyword(name));
   if (found == kTrainerNames.end()) return std::nullopt;
   return static_cast<Trainer>(found - kTrainerNames.begin());

@@ -20,7 +20,7 @@ enum class Trainer : uint8_t { kMegatron, kTorchtitan };
 // Each is also the name of its usual runtime.
 inline constexpr std::array<std::string_view, 2> kTrainerNames = {"megatron", "torchtitan"};
 
-std::optional<Trainer> FindTrainer(std::string_view name);  // In any letter case.
+std::optional<Trainer> ParseTrainer(std::string_view name);  // In any letter case.
 inline std::string_view NameOf(Trainer trainer) { return kTrainerNames[static_cast<int>(trainer)]; }
 
 // Each error is bad input, and names the reason and the remedy.
