@@ -3,23 +3,23 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
-#include <set>
 
 #include "absl/strings/str_format.h"
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "formats/import/huggingface/import.h"
 #include "formats/io/json.h"
 #include "formats/proto/cluster.h"
 #include "formats/proto/graph.h"
 #include "formats/proto/version.h"
 #include "formats/text/plan_settings.h"
 #include "formats/text/plan_terms.h"
+#include "strategy/trainers/constraints.h"
 
 namespace shardwright {
 namespace {
 
-constexpr std::string_view kLayers = "layers.";
 constexpr int64_t kTrialSteps = 100;
 
 absl::StatusOr<v1::Baseline> LayoutFor(const v1::Plan& plan, const std::string& framework,
@@ -50,36 +50,6 @@ absl::StatusOr<v1::Baseline> LayoutFor(const v1::Plan& plan, const std::string& 
   return BadInput("it has no baseline that ", framework, " can run: the batch must divide among ",
                   "the data-parallel ranks, and --fix and --mesh must allow such a layout",
                   framework == "megatron" ? ". Megatron has only schedule=1f1b" : "");
-}
-
-// Both frameworks split heads and the sequence only evenly.
-absl::Status CheckAttention(const v1::Plan& plan, const LayoutSpec& spec) {
-  const int64_t ways = spec.head_ways();
-  const int64_t along = spec.sequence_parts();
-  for (const v1::Operator& op : plan.operators()) {
-    if (op.type() != "attention" || op.inputs_size() < 2 || op.inputs(1).shape_size() != 4) {
-      continue;
-    }
-    const auto& keys = op.inputs(1).shape();
-    if (keys[1] % ways != 0) {
-      return BadInput("it shares ", keys[1], " key heads among ", ways, " ranks");
-    }
-    if (keys[2] % along != 0) {
-      return BadInput("it cuts a sequence of ", keys[2], " into ", along, " parts");
-    }
-  }
-  return absl::OkStatus();
-}
-
-// As the parameters' names number them; 0 if they do not.
-int NamedLayers(const v1::Plan& plan) {
-  std::set<std::string_view> layers;
-  for (const v1::Parameter& parameter : plan.parameters()) {
-    const std::string_view name = parameter.name();
-    const size_t at = name.find(kLayers);
-    if (at != std::string::npos) layers.insert(name.substr(0, name.find('.', at + kLayers.size())));
-  }
-  return static_cast<int>(layers.size());
 }
 
 // A layout that names a runtime has all its settings, and takes none from the plan.
@@ -161,12 +131,12 @@ absl::Status CheckHasParametersOf(const v1::Graph& graph, const v1::Plan& plan) 
   const auto number = [](int64_t size) { return static_cast<double>(size); };
   const double given =
       CountElements(graph.parameters(), [](const auto& size) { return size.number_value(); });
-  const double trained = plan.options().lora() > 0 ? 0 : CountElements(plan.parameters(), number);
-  const double all = trained + CountElements(plan.buffers(), number);
-  if (given == trained || given == all) return absl::OkStatus();
-  return BadInput("it has ", FormatCount(HasFrozenWeights(plan) ? all : trained),
-                  " parameters, but the config has ", FormatCount(given),
-                  ", so that is another model");
+  const double trained = CountElements(plan.parameters(), number);
+  const double frozen = HasFrozenWeights(plan) ? CountElements(plan.buffers(), number) : 0;
+  // Adapters are not the model's own.
+  if (given == trained + frozen || (frozen > 0 && given == frozen)) return absl::OkStatus();
+  return BadInput("it has ", FormatCount(trained + frozen), " parameters, but the config has ",
+                  FormatCount(given), ", so that is another model");
 }
 
 absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const v1::LaunchOptions& options,
@@ -183,8 +153,7 @@ absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const v1::Laun
                                             const std::string& framework,
                                             const v1::Baseline& baseline) {
   const v1::Optimizer optimizer = plan.options().optimizer();
-  const bool pretrains = framework == "megatron" || framework == "torchtitan";
-  if (pretrains && (HasFrozenWeights(plan) || optimizer > v1::OPTIMIZER_SGD)) {
+  if (FindTrainer(framework) && (HasFrozenWeights(plan) || optimizer > v1::OPTIMIZER_SGD)) {
     return BadInput(
         "it has ", HasFrozenWeights(plan) ? "frozen weights" : OptimizerName(optimizer),
         ", which the settings for ", framework, " cannot state, so they would train ",
@@ -218,12 +187,6 @@ absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const v1::Laun
                     " layers");
   }
   spec.micro_batches = samples / spec.micro;
-  SW_RETURN_IF_ERROR(
-      At(absl::StrCat(framework, " cannot run ", place), CheckAttention(plan, spec)));
-  if (const int named = NamedLayers(plan); spec.pp > 1 && named > 0 && named != job.layers) {
-    return BadInput("its ", named, " layers were planned as ", job.layers, " blocks, so ",
-                    framework, " would cut other stages; plan with --fix pp=1");
-  }
   if (!plan.parameters().empty()) job.dtype = plan.parameters(0).dtype();
   job.experts = std::ranges::count(plan.operators(), "experts", &v1::Operator::type) > 0;
   job.sgd = optimizer == v1::OPTIMIZER_SGD;
@@ -280,7 +243,10 @@ absl::Status TrainerJob::NeedModel() const {
                     "the hub");
   }
   if (seq == 0) return BadInput("it has no sequence length; plan with --seq");
-  return absl::OkStatus();
+  if (!plan.has_capture()) return absl::OkStatus();
+  // A module may have been changed since it was built from its config.
+  const absl::StatusOr<v1::Graph> built = ImportHuggingFace(config);
+  return built.ok() ? CheckHasParametersOf(*built, plan) : absl::OkStatus();
 }
 
 std::string TrainerJob::Comments(std::string_view version) const {
@@ -295,7 +261,7 @@ std::string TrainerJob::Comments(std::string_view version) const {
   }
   absl::StrAppend(&text, ". Peak memory: ", Bytes(settings.peak_memory_bytes()), ".\n");
   const std::string& framework = settings.framework();
-  if ((framework == "megatron" || framework == "torchtitan") &&
+  if (FindTrainer(framework) &&
       (runtime.name() == "nemo" ? "megatron" : runtime.name()) != framework) {
     text += CommentLine(absl::StrCat("It is evaluated under the runtime ", runtime.name(),
                                      "; plan with --framework ", framework,
@@ -315,7 +281,12 @@ absl::StatusOr<v1::FrameworkSettings> TrainerJob::Finish(std::string_view versio
   if (const std::string& script = options.script(); !script.empty()) {
     launch.program = {script.starts_with('-') ? "./" + script : script};
   }
-  if (!options.image().empty()) launch.image = options.image();
+  if (!options.image().empty()) {
+    launch.image = options.image();
+  } else if (Keyword(options.launcher()) == "kubeflow") {
+    launch.notes.push_back(
+        absl::StrCat("Export with --image to name your image of ", version, "."));
+  }
   const std::string name = JobName(options.launcher(), site.name);
   if (!options.job_name().empty() && name != options.job_name() &&
       Keyword(options.launcher()) != "torchrun") {

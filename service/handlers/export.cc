@@ -77,7 +77,7 @@ using TrainerExport = absl::StatusOr<v1::FrameworkSettings>(const v1::Plan&,
                                                             const v1::LaunchOptions&);
 
 // Null unless the format is a trainer's.
-TrainerExport* FindTrainer(std::string_view format) {
+TrainerExport* FindTrainerExport(std::string_view format) {
   constexpr std::pair<std::string_view, TrainerExport*> kTrainers[] = {
       {"megatron", ToMegatron},
       {"torchtitan", ToTorchtitan},
@@ -89,7 +89,7 @@ TrainerExport* FindTrainer(std::string_view format) {
 }
 
 absl::Status CheckLaunch(const v1::LaunchOptions& launch, std::string_view format) {
-  if (FindTrainer(format) == nullptr && launch.ByteSizeLong() > 0) {
+  if (FindTrainerExport(format) == nullptr && launch.ByteSizeLong() > 0) {
     return BadInput("--launcher and its flags are for --format megatron, torchtitan, deepspeed or ",
                     "accelerate");
   }
@@ -137,7 +137,7 @@ absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& reques
   if (format == "mindspore") return Respond(ToMindSpore(plan));
   if (format == "mindsporestrategy") return ExportStrategyFile(plan);
   if (format == "onnx") return AnnotateOnnx(plan, request.onnx_model());
-  if (TrainerExport* write = FindTrainer(format)) return ExportForTrainer(request, write);
+  if (TrainerExport* write = FindTrainerExport(format)) return ExportForTrainer(request, write);
   return BadInput(
       "--format is ", Quote(request.format()),
       "; use jax, torch, paddle, mindspore, mindspore-strategy, onnx, megatron, "
@@ -169,7 +169,7 @@ absl::StatusOr<v1::ExportResponse> LocalApi::Export(const v1::ExportRequest& req
     return Plainly(plan.has_search() && !Fits(plan.cost()) ? ExplainNoFit(plan)
                                                            : SummarizePlan(WithUnits(plan)));
   }
-  const bool trains = FindTrainer(format) != nullptr;
+  const bool trains = FindTrainerExport(format) != nullptr;
   const bool lends_config = trains && request.graph().has_source();
   const v1::Graph* graph = request.has_graph() && !lends_config ? &request.graph() : nullptr;
   const bool needs_graph =

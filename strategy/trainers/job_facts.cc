@@ -45,6 +45,7 @@ void AddWeights(const Model& model, JobFacts& facts) {
 void AddRules(const Model& model, JobFacts& facts) {
   for (const Rule& rule : model.rules) {
     facts.sinks |= rule.traits.sinks;
+    facts.windows |= rule.traits.window > 0 && rule.traits.window < facts.extents.sequence;
     facts.has_scores |= rule.traits.unfused;
     if (rule.traits.kernel != Kernel::kScan || rule.traits.scan == Scan::kConvolution) continue;
     int64_t heads = 1;
@@ -55,6 +56,17 @@ void AddRules(const Model& model, JobFacts& facts) {
     }
     facts.scan_heads = std::gcd(facts.scan_heads, heads);
   }
+}
+
+// They start where hidden states are first joined to the next tokens' embeddings.
+int CountPredictingLayers(const Model& model) {
+  const auto& ops = model.graph.ops;
+  const auto first =
+      std::ranges::find_if(ops, [](const Op& op) { return op.name.ends_with(".joined"); });
+  if (first == ops.end()) return 0;
+  const auto block = model.blocks.begin() + model.block_of[first - ops.begin()];
+  return static_cast<int>(
+      std::count_if(block, model.blocks.end(), [](const Block& x) { return x.layer; }));
 }
 
 bool Reruns(const Model& model, Recompute module) {
@@ -84,6 +96,7 @@ JobFacts JobFacts::Of(const Workload& workload) {
                  .hides_offload = job.cluster.runtime.hides_offload};
   facts.predicts_ahead = std::ranges::any_of(
       model.graph.ops, [](const Op& op) { return op.name.starts_with("labels.mtp"); });
+  facts.predicting_layers = CountPredictingLayers(model);
   AddWeights(model, facts);
   AddRules(model, facts);
   return facts;

@@ -32,8 +32,12 @@ class Megatron final : public TrainerRules {
     if (facts.has_experts() && split.tp > 1 && !split.sp) {
       return {"Megatron's tensor parallelism needs sp=1 for a model with experts"};
     }
-    if (facts.predicts_ahead && split.pp > 1) {
-      return {"Megatron's settings cannot state multi-token prediction under a pipeline; use pp=1"};
+    // Sinks come with gpt-oss, whose experts have biases.
+    if (facts.sinks && facts.has_experts() && split.expert_tp() > 1) {
+      return {"Megatron cannot split experts that have biases; use etp=1"};
+    }
+    if (facts.sinks && split.cp > 1 && split.cp_mode == ContextMode::kRing) {
+      return {"Megatron has attention sinks under cp only with cp_mode=ulysses"};
     }
     return {};
   }
@@ -59,8 +63,15 @@ class Megatron final : public TrainerRules {
     return {};
   }
 
-  Objection ToSavers(const JobFacts&, const LayoutSpec& spec,
+  Objection ToSavers(const JobFacts& facts, const LayoutSpec& spec,
                      const Execution& execution) const override {
+    const int last = spec.stage_layers.empty() ? facts.layers / spec.pipeline().stages()
+                                               : spec.stage_layers.back();
+    if (spec.pp > 1 && last < facts.predicting_layers) {
+      return {
+          "Megatron keeps the $0 layers of multi-token prediction in the last stage, which has $1",
+          facts.predicting_layers, last};
+    }
     if (spec.recompute == Recompute::kPerOp) {
       return {"Megatron has no recompute=per-op; name its modules, as in layernorm+mlp"};
     }
@@ -109,6 +120,9 @@ class Megatron final : public TrainerRules {
         (execution.moment_type != DType::kF32 || execution.offload.optimizer ||
          GathersNarrowWeights(facts, execution))) {
       return {"Megatron narrows parameters or moments, and offloads them, only with zero above 0"};
+    }
+    if (facts.windows && spec.cp > 1 && spec.cp_mode == ContextMode::kRing) {
+      return {"Megatron has no ring for a sliding window; use cp_mode=ulysses"};
     }
     if (spec.zero == 0 && spec.replicate > 1) {
       return {"Megatron has replicate only with zero above 0"};

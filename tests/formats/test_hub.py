@@ -57,7 +57,11 @@ def test_a_name_is_its_config_in_every_verb(cli, hub, published, write, serve, t
         ("scaling", [JOB, "--nodes 1"]),
         ("inspect", []),
     ]:
-        assert cli.json(before, NAME, *after) == cli.json(before, file, *after), before
+        named, given = cli.json(before, NAME, *after), cli.json(before, file, *after)
+        if "source" in named:  # Only there, and in its graph, does a plan keep the name.
+            assert named["source"]["config"] == given["source"]["config"]
+            named |= {key: given[key] for key in ("source", "graph_gzip")}
+        assert named == given, before
     exports = [cli.run("export", saved, "--format schedule --model", x) for x in (NAME, file)]
     assert exports[0].stdout == exports[1].stdout
     plan = sw.plan(NAME, cluster="2xH100", batch=4, seq=32)

@@ -119,8 +119,11 @@ def test_a_saved_plan_states_its_depth_wherever_it_goes(cli, write):
     plan = saved("dp=2", 2)
     assert "prediction of depth 2" in cli.run("export", plan, "--format summary").stdout
     assert "--mtp-num-layers 2\n" in cli.run("export", plan, "--format megatron").stdout
-    for path, trainer in ((plan, "torchtitan"), (saved("pp=2", 2), "megatron")):
-        assert "would train another job" in cli.error("export", path, "--format", trainer)
+    assert "would train another job" in cli.error("export", plan, "--format torchtitan")
+    assert "'Et*2|mmL'" in cli.run("export", saved("pp=2", 2), "--format megatron").stdout
+    assert "last stage" in cli.error(
+        "export", saved("pp=2,stage_layers=3+1", 2), "--format megatron"
+    )
     changes = {x["name"]: x["after"] for x in cli.json("diff", saved("dp=2", 0), plan)["settings"]}
     assert changes == {"multi-token prediction": "2"}
 

@@ -52,6 +52,12 @@ bool RunPlan(const v1::Plan& plan) {
     request.set_format(format);
     Accepted(LocalApi(BriefLimits()).Export(request));
   }
+  v1::ExportRequest launch;
+  *launch.mutable_plan() = plan;
+  launch.set_format("megatron");
+  launch.mutable_launch()->set_launcher("kubeflow");
+  launch.mutable_launch()->set_data(plan.model_name());
+  Accepted(LocalApi(BriefLimits()).Export(launch));
   v1::ReportRequest report;
   *report.mutable_plan() = plan;
   Accepted(LocalApi(BriefLimits()).Report(report));

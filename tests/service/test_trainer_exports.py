@@ -118,7 +118,7 @@ def test_torchtitan_gets_each_setting(cli, saved, layout, flags, key, value):
     ("trainer", "layout", "flags", "code", "message"),
     [
         ("megatron", "dp=8", "--dtype fp8-rowwise", 2, "no fp8-rowwise"),
-        ("megatron", "pp=2,micro=1,schedule=zbv", "", 2, "no schedule=zbv"),
+        ("megatron", "pp=2,micro=1,schedule=zbv", "", 2, "only schedule=1f1b"),
         ("megatron", "recompute=per-op", "", 2, "no recompute=per-op"),
         ("megatron", "recompute=full,recompute_every=2", "", 2, "with recompute_layers"),
         ("torchtitan", "zero=3,recompute=full,recompute_layers=2", "", 2, "with recompute_every"),
