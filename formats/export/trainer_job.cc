@@ -153,7 +153,7 @@ absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const v1::Laun
                                             const std::string& framework,
                                             const v1::Baseline& baseline) {
   const v1::Optimizer optimizer = plan.options().optimizer();
-  if (FindTrainer(framework) && (HasFrozenWeights(plan) || optimizer > v1::OPTIMIZER_SGD)) {
+  if (ParseTrainer(framework) && (HasFrozenWeights(plan) || optimizer > v1::OPTIMIZER_SGD)) {
     return BadInput(
         "it has ", HasFrozenWeights(plan) ? "frozen weights" : OptimizerName(optimizer),
         ", which the settings for ", framework, " cannot state, so they would train ",
@@ -261,7 +261,7 @@ std::string TrainerJob::Comments(std::string_view version) const {
   }
   absl::StrAppend(&text, ". Peak memory: ", Bytes(settings.peak_memory_bytes()), ".\n");
   const std::string& framework = settings.framework();
-  if (FindTrainer(framework) &&
+  if (ParseTrainer(framework) &&
       (runtime.name() == "nemo" ? "megatron" : runtime.name()) != framework) {
     text += CommentLine(absl::StrCat("It is evaluated under the runtime ", runtime.name(),
                                      "; plan with --framework ", framework,
