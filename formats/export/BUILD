@@ -12,6 +12,7 @@ cc_part(
         "//formats/proto",
         "//formats/text",
         "//graph",
+        "//ops_info",
         "//passes",
         "//protos:messages",
         "//strategy/baselines",

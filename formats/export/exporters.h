@@ -27,6 +27,10 @@ absl::StatusOr<v1::ExportResponse> AnnotateOnnx(const v1::Plan& plan, std::strin
 // trainer_job.h says which layout that is.
 absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan,
                                                  const v1::LaunchOptions& options);
+absl::StatusOr<v1::FrameworkSettings> ToDeepSpeed(const v1::Plan& plan,
+                                                  const v1::LaunchOptions& options);
+absl::StatusOr<v1::FrameworkSettings> ToAccelerate(const v1::Plan& plan,
+                                                   const v1::LaunchOptions& options);
 absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan,
                                                    const v1::LaunchOptions& options);
 

@@ -1,196 +1,379 @@
+// A Python recipe for torchtitan's ConfigLoader.
+#include <numeric>
+
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "base/limits.h"
 #include "base/status.h"
 #include "formats/export/exporters.h"
-#include "formats/export/trainer_job.h"
+#include "formats/export/torchtitan_imports.h"
+#include "formats/export/torchtitan_model.h"
+#include "formats/export/trainer_check.h"
+#include "formats/export/trainer_file.h"
+#include "ops_info/fused_kernels.h"
 #include "strategy/baselines/conventional.h"
 
 namespace shardwright {
 namespace {
 
-absl::Status CheckTorchtitanLayout(const LayoutSpec& spec) {
-  const bool alone = spec.tp * spec.pp * spec.cp * spec.ep == 1;
-  if (spec.zero != 3 && (spec.zero != 0 || !alone)) {
-    return BadInput("torchtitan has zero=3, and zero=0 only with dp alone");
-  }
-  if (spec.tp > 1 && !spec.sp) return BadInput("torchtitan's tensor parallelism has sp=1");
-  if (spec.cp > 1 && spec.cp_mode != ContextMode::kRing) {
-    return BadInput("torchtitan's context parallelism has cp_mode=ring");
-  }
-  if (spec.micro_batches < spec.pp) {
-    return BadInput("torchtitan needs a micro-batch for each of pp");
-  }
-  if (spec.schedule == Schedule::kZeroBubble && spec.vpp == 1) {
-    return BadInput("torchtitan's zero-bubble schedule needs vpp above 1");
-  }
-  if (spec.recompute_layers > 0 ||
-      (spec.recompute_every > 1 && spec.recompute != Recompute::kFull)) {
-    return BadInput(
-        "torchtitan recomputes some layers only as recompute=full with recompute_every");
-  }
-  if (spec.recompute > Recompute::kPerOp) {
-    return BadInput("torchtitan recomputes no named modules; plan with recompute=per-op or full");
-  }
-  return absl::OkStatus();
-}
+constexpr std::string_view kTitanVersion = "torchtitan 0.4";
 
-absl::Status CheckTorchtitanSettings(const TrainerJob& job) {
-  const Execution& execution = job.execution;
-  if (const LayoutSpec& spec = job.spec;
-      job.experts && spec.expert_tp() != spec.tp && (spec.ep == 1 || spec.expert_tp() != 1)) {
-    return BadInput("torchtitan has etp equal to tp, or etp=1 with ep above 1");
-  }
-  if (job.sgd) return BadInput("torchtitan has no SGD; plan with --optimizer adamw");
-  if (job.dtype == "f16") return BadInput("torchtitan has no f16; plan with --dtype bf16");
-  if (execution.recipe == Recipe::kNvFp4) {
-    return BadInput("torchtitan has no nvfp4; plan with --dtype mxfp8");
-  }
-  const bool float8 = execution.recipe == Recipe::kFp8 || execution.recipe == Recipe::kFp8Rowwise;
-  if (float8 && job.experts && job.spec.pp * job.spec.cp > 1) {
-    return BadInput("torchtitan has experts in fp8 only with pp=1 and cp=1");
-  }
-  if (execution.moment_type != DType::kF32) {
-    return BadInput("torchtitan keeps moments in fp32; plan without --optimizer-state");
-  }
-  if (execution.offload.activations) {
-    return BadInput("torchtitan has no offload=activations; plan without it");
-  }
-  if (execution.offload != Offload{} && job.spec.zero != 3) {
-    return BadInput("torchtitan offloads only with zero=3");
-  }
-  return absl::OkStatus();
-}
+// Python takes a file's encoding from a comment in its first two lines, so these hold no user's
+// text.
+constexpr std::string_view kTitanUsage =
+    R"(# A recipe for torchtitan. Saved as recipe.py, it starts with:
+#   torchrun %s -m torchtitan.train --module recipe --config config
+)";
 
-std::string TrainingTable(TrainerJob& job) {
-  const LayoutSpec& spec = job.spec;
-  if (job.dtype != "f32" && job.execution.gradient_type != DType::kF32) {
-    job.Warn("torchtitan keeps and reduces gradients in float32, and the prediction is for 16 ",
-             "bits; it will move more bytes");
-  }
-  std::string text = absl::StrFormat(
-      "\n[training]\nglobal_batch_size = %d\nlocal_batch_size = %d\n"
-      "mixed_precision_param = \"%s\"\n",
-      job.plan.batch(), spec.micro * (spec.pp > 1 ? spec.micro_batches : 1),
-      job.dtype == "f32" ? "float32" : "bfloat16");
-  if (const int64_t seq = job.plan.options().seq(); seq > 0) {
-    absl::StrAppend(&text, "seq_len = ", seq, "\n");
-  }
-  const Offload& offload = job.execution.offload;
-  if (offload.optimizer != offload.parameters) {
-    job.Warn(
-        "torchtitan offloads the optimizer and the parameters together, so it needs at most ",
-        "the memory predicted, and at least the time; offload=optimizer+parameters predicts it");
-  }
-  return text + (offload == Offload{} ? "" : "enable_cpu_offload = true\n");
-}
+constexpr std::string_view kTitanRandomData = R"(@dataclass
+class _RandomTokens:
+    """Stands for data. Replace it: export with --data, or give a source of your own."""
 
-std::string PipelineKeys(const TrainerJob& job) {
-  constexpr std::array kSchedules = {"Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble",
-                                     "DualPipeV"};
-  static_assert(kSchedules.size() == kScheduleNames.size());
-  const LayoutSpec& spec = job.spec;
-  const bool plain = spec.schedule == Schedule::k1F1B && spec.vpp == 1;
-  std::string text = absl::StrFormat(
-      "pipeline_parallel_schedule = \"%s\"\npipeline_parallel_microbatch_size = %d\n"
-      "module_fqns_per_model_part = [\n",
-      plain ? "1F1B" : kSchedules[static_cast<int>(spec.schedule)], spec.micro);
-  const std::vector<int> layers = StageLayers(spec, job.layers);
-  for (int s = 0, layer = 0; s < job.stages(); ++s) {
-    std::vector<std::string> names;
-    if (s == 0) names.emplace_back("tok_embeddings");
-    for (int i = layers[s]; i > 0; --i) {
-      names.push_back(absl::StrCat("layers.", layer++));
-    }
-    if (s + 1 == job.stages()) names.insert(names.end(), {"norm", "output"});
-    absl::StrAppend(&text, "  [\"", absl::StrJoin(names, "\", \""), "\"],\n");
-  }
-  return text + "]\n";
-}
+    def build(self):
+        return self
 
-std::string OverlapKeys(TrainerJob& job) {
-  const LayoutSpec& spec = job.spec;
-  const Overlap& overlap = job.execution.overlap;
-  std::string text;
-  if (overlap.tp && spec.tp > 1) {
-    if (job.execution.compile) {
-      text = "enable_async_tensor_parallel = true\n";
-    } else {
-      job.LeaveOut("overlap=tp", "torchtitan needs compile=1 for it");
-    }
-  }
-  const bool dual = spec.schedule == Schedule::kDualPipeV;
-  const bool pairs = overlap.ep && dual && spec.recompute == Recompute::kNone;
-  if (spec.ep > 1 && dual) {
-    absl::StrAppendFormat(&text, "pipeline_parallel_expert_parallel_overlap = %v\n", pairs);
-  }
-  if (spec.ep > 1 && overlap.ep && !pairs) {
-    job.LeaveOut("overlap=ep", "torchtitan needs schedule=dualpipev and recompute=none for it");
-  }
-  if (job.states_overlap && (!overlap.dp || (!overlap.pp && spec.pp > 1))) {
-    job.Warn("torchtitan always has overlap=dp+pp");
-  }
-  return text;
-}
+    def __len__(self):
+        return 1 << 30
 
-std::string ParallelismTable(TrainerJob& job) {
-  const LayoutSpec& spec = job.spec;
-  const v1::Runtime& runtime = job.plan.runtime();
-  const int64_t replicas = spec.zero == 3 ? spec.replicate : spec.dp;
-  // Its default keeps a pipeline's weights gathered through the step.
-  const bool stays_gathered = runtime.fsdp2() && spec.pp > 1;
-  std::string text = absl::StrFormat(
-      "\n[parallelism]\ndata_parallel_replicate_degree = %d\ndata_parallel_shard_degree = %d\n"
-      "fsdp_reshard_after_forward = \"%s\"\ntensor_parallel_degree = %d\n"
-      "context_parallel_degree = %d\npipeline_parallel_degree = %d\n",
-      replicas, spec.dp / replicas, stays_gathered ? "default" : "always", spec.tp, spec.cp,
-      spec.pp);
-  if (spec.cp > 1 && runtime.ring_attention()) {
-    text += "context_parallel_rotate_method = \"alltoall\"\n";
+    def __getitem__(self, index):
+        tokens = default_rng(index).integers(VOCAB_SIZE, size=SEQ_LEN + 1)
+        return TextSequence(input_ids=tokens[:-1], labels=tokens[1:])
+
+
+class _NoTokenizer(Configurable):
+    @dataclass(kw_only=True, slots=True)
+    class Config(Configurable.Config):
+        pass
+
+    def __init__(self, config, *, tokenizer_path):
+        pass
+
+
+def _dataset():
+    return SingleDatasetConfig(source=_RandomTokens())
+)";
+
+constexpr std::string_view kTitanTextData = R"(def _dataset():
+    """DATA is a name of torchtitan's, files of JSON lines, or what load_dataset takes."""
+    if DATA in DATASETS:
+        return DATASETS[DATA]
+    if DATA.endswith(".jsonl"):
+        source = IndexedJsonlSource.Config(patterns=(escape(DATA) if isfile(DATA) else DATA,))
+    else:
+        source = HuggingFaceStreamingSource.Config(path=DATA, split="train")
+    return replace(DATASETS["c4"], source=source)
+
+
+def _assets():
+    if isdir(TOKENIZER):
+        return TOKENIZER
+    files = ["tokenizer*", "vocab*", "merges.txt", "special_tokens_map.json"]
+    return snapshot_download(TOKENIZER, revision=REVISION, allow_patterns=files)
+)";
+
+constexpr std::string_view kTitanSomeLayers = R"(class _SomeLayers(%s):
+    def apply(self, model, **options):
+        some = {name: layer for name, layer in model.layers.items() if int(name) in RECOMPUTED}
+        super().apply(nn.ModuleDict({"layers": nn.ModuleDict(some)}), **options)
+)";
+
+constexpr std::string_view kTitanConfig = R"(def config():
+    parallelism = ParallelismConfig(
+$parallelism    )
+    model = _model(parallelism)
+$changes    return Trainer.Config(
+        model=model,
+        parallelism=parallelism,
+        training=TrainingConfig(
+            steps=STEPS,
+$training        ),
+        dataloader=GrainDataLoader.Config(dataset=ConcatThenSplitPackingConfig(dataset=_dataset())),
+        optim=Optim.Config(
+            optimizer=OptimizersContainer.Config(
+                optimizers=[AdamW.Config(pattern=".*", lr=LEARNING_RATE$moments)]
+            ),
+            lr_scheduler=LRSchedulersContainer.Config(warmup_steps=min(2000, STEPS // 10)),
+        ),
+$others    )
+)";
+
+class TitanRecipe {
+ public:
+  TitanRecipe(TrainerJob& job, TorchtitanModel model)
+      : job_(job),
+        spec_(job.spec),
+        execution_(job.execution),
+        model_(std::move(model)),
+        tokens_(SaturatingProduct(spec_.micro, job.seq)) {}
+
+  // Without its first comments.
+  absl::StatusOr<std::string> Write() && {
+    Constant("SEQ_LEN", job_.seq);
+    Constant("VOCAB_SIZE", model_.vocabulary);
+    Constant("STEPS", job_.steps);
+    Constant("LEARNING_RATE", "3e-4  # Replace it: it is no part of the plan.");
+    Constant("ATTENTION", spec_.cp > 1
+                              ? R"("flex")"
+                              : R"("flex"  # Or "varlen", with FlashAttention installed.)");
+    functions_.push_back(model_.ToPython(job_.seq));
+    Mesh();
+    Pipeline();
+    SW_RETURN_IF_ERROR(Training());
+    SW_RETURN_IF_ERROR(Data());
+    Recomputation();
+    Kernels();
+    Overlaps();
+    SW_RETURN_IF_ERROR(ContextParallelism());
+    const bool narrow = execution_.moment_type != DType::kF32;
+    functions_.push_back(absl::StrReplaceAll(
+        kTitanConfig, {{"$parallelism", keys_.ToKeywords("parallelism", "        ")},
+                       {"$training", keys_.ToKeywords("training", "            ")},
+                       {"$others", keys_.ToKeywords("", "        ")},
+                       {"$moments", narrow ? R"(, moment_dtype="bfloat16")" : ""},
+                       {"$changes", changes_}}));
+    const std::string code = absl::StrJoin(functions_, "\n\n");
+    return absl::StrCat(TorchtitanImports(code, model_.family), "\n", constants_, "\n\n", code);
   }
-  if (job.experts) {
-    absl::StrAppendFormat(&text,
-                          "expert_parallel_degree = %d\nexpert_tensor_parallel_degree = %d\n",
-                          spec.ep, spec.ep > 1 ? spec.expert_tp() : 1);
+
+ private:
+  // Only these hold users' text.
+  void Constant(std::string_view name, const absl::AlphaNum& value) {
+    absl::StrAppend(&constants_, name, " = ", value, "\n");
   }
-  if (runtime.dispatches_once() && spec.ep > 1) {
-    if (spec.expert_tp() == 1) {
-      text += "expert_parallel_comm_backend = \"deepep\"\n";
-    } else {
-      job.LeaveOut("DeepEP", "torchtitan needs etp=1 for it");
+
+  template <typename... Parts>
+  void Change(const Parts&... statement) {
+    absl::StrAppend(&changes_, "    ", statement..., "\n");
+  }
+
+  void Mesh() {
+    const int64_t replicas = spec_.zero == 3 ? spec_.replicate : spec_.dp;
+    keys_.Set("parallelism.data_parallel_replicate_degree", replicas);
+    keys_.Set("parallelism.data_parallel_shard_degree", spec_.dp / replicas);
+    keys_.Set("parallelism.tensor_parallel_degree", spec_.tp);
+    if (spec_.tp > 1) keys_.Set("parallelism.enable_sequence_parallel", PythonBool(spec_.sp));
+    keys_.Set("parallelism.context_parallel_degree", spec_.cp);
+    if (job_.experts) keys_.Set("parallelism.expert_parallel_degree", spec_.ep);
+    keys_.Set("parallelism.pipeline_parallel_degree", spec_.pp);
+    // Its default keeps a pipeline's weights gathered through the step, as its own runtime does.
+    if (spec_.pp > 1 && spec_.zero == 3 && !job_.runtime.fsdp2()) {
+      keys_.Set("parallelism.fsdp_reshard_after_forward", R"("always")");
     }
   }
-  text += OverlapKeys(job);
-  return spec.pp > 1 ? text + PipelineKeys(job) : text;
-}
 
-std::string CheckpointTable(TrainerJob& job) {
-  const Recompute level = job.spec.recompute;
-  const std::string table = "\n[activation_checkpoint]\nmode = ";
-  if (level == Recompute::kNone) return table + "\"none\"\n";
-  if (const int every = job.spec.recompute_every; every > 1) {
-    return absl::StrCat(table, "\"selective\"\nselective_ac_option = \"", every, "\"\n");
+  void Pipeline() {
+    if (spec_.pp == 1) return;
+    constexpr std::array kSchedules = {"Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble",
+                                       "DualPipeV"};
+    static_assert(kSchedules.size() == kScheduleNames.size());
+    const bool plain = spec_.schedule == Schedule::k1F1B && spec_.vpp == 1;
+    keys_.Set("parallelism.pipeline_parallel_schedule",
+              JsonQuote(plain ? "1F1B" : kSchedules[static_cast<int>(spec_.schedule)]));
+    keys_.Set("parallelism.num_pp_microbatches", spec_.micro_batches);
+    keys_.Set("parallelism.pipeline_parallel_module_fqns_per_model_part",
+              absl::StrCat("_stages(", absl::StrJoin(StageLayers(spec_, job_.layers), ", "), ")"));
+    functions_.emplace_back(R"(def _stages(*counts):
+    """The modules of stages with so many layers."""
+    names = (f"layers.{index}" for index in range(sum(counts)))
+    stages = [[next(names) for _ in range(count)] for count in counts]
+    stages[0].insert(0, "tok_embeddings")
+    stages[-1] += ["norm", "lm_head"]
+    return stages
+)");
   }
-  if (level == Recompute::kFull) return table + "\"full\"\n";
-  if (level == Recompute::kSelective) job.WarnOfSelective();
-  return table + "\"selective\"\nselective_ac_option = \"op\"\n";
-}
 
-std::string QuantizeTables(const TrainerJob& job) {
-  const Recipe recipe = job.execution.recipe;
-  if (recipe == Recipe::kWide) return "";
-  const char* kind = recipe == Recipe::kMxFp8 ? "mx" : "float8";
-  const std::string linear = absl::StrCat("quantize.linear.", kind);
-  const std::string grouped = absl::StrCat("quantize.grouped_mm.", kind);
-  std::string text = absl::StrFormat(
-      "\n[model]\nconverters = [\"%s%s\"]\n\n[%s]\nfilter_fqns = [\"output%s\"]\n", linear,
-      job.experts ? "\", \"" + grouped : "", linear, job.experts ? "\", \"router.gate" : "");
-  if (recipe == Recipe::kFp8Rowwise) text += "recipe_name = \"rowwise\"\n";
-  if (recipe == Recipe::kFp8 && job.plan.runtime().gathers_narrow_weights()) {
-    text +=
-        "enable_fsdp_float8_all_gather = true\nprecompute_float8_dynamic_scale_for_fsdp = true\n";
+  absl::Status Training() {
+    keys_.Set("training.max_context_length", "SEQ_LEN");
+    keys_.Set("training.num_tokens_per_microbatch_per_dp_rank", tokens_);
+    keys_.Set("training.num_tokens_per_train_step", SaturatingProduct(job_.plan.batch(), job_.seq));
+    keys_.Set("training.disable_cuda_graphs", PythonBool(!Captures()));
+    if (job_.dtype == "f32") keys_.Set("training.mixed_precision_param", R"("float32")");
+    if (const Offload& offload = execution_.offload; offload != Offload{}) {
+      keys_.Set("training.enable_cpu_offload", "True");
+      keys_.Set("debug", R"(DebugConfig(distinct_seed_mesh_axes=["pp", "dp_shard"]))");
+      if (offload.optimizer != offload.parameters) {
+        job_.Warn("torchtitan offloads the optimizer and the parameters together, so it needs at ",
+                  "most the memory predicted, and at least the time; offload=optimizer+parameters ",
+                  "predicts it");
+      }
+    }
+    if (job_.dtype == "f32" || execution_.gradient_type == DType::kF32) return absl::OkStatus();
+    if (job_.plan.options().grad_dtype().empty()) {
+      job_.Warn("torchtitan reduces gradients in float32, and the prediction is for 16 bits; it ",
+                "will move more bytes");
+      return absl::OkStatus();
+    }
+    keys_.Set("training.mixed_precision_reduce", R"("bfloat16")");
+    const int64_t shards =
+        spec_.tp * spec_.pp * (spec_.zero == 3 ? spec_.dp / spec_.replicate * spec_.cp : 1);
+    return AddMemory(job_, 2 * TrainedElements(job_.plan) / static_cast<double>(shards),
+                     "torchtitan reduces gradients in bf16 but keeps them in float32",
+                     "plan without --grad-dtype");
   }
-  if (job.experts) absl::StrAppend(&text, "\n[", grouped, "]\nfqns = [\"experts\"]\n");
-  return text;
+
+  bool Captures() {
+    if (!execution_.cuda_graphs) return false;
+    if (spec_.ep == 1 && execution_.offload == Offload{}) return true;
+    job_.LeaveOut("cuda_graphs=1", "torchtitan needs ep=1 and offload=none for it");
+    return false;
+  }
+
+  absl::Status Data() {
+    const v1::LaunchOptions& options = job_.options;
+    if (!options.checkpoints().empty()) {
+      Constant("OUTPUTS", JsonQuote(options.checkpoints()));
+      keys_.Set("dump_folder", "OUTPUTS");
+      keys_.Set("checkpointer", "CheckpointManager.Config(last_save_model_only=False)");
+    }
+    if (options.data().empty()) {
+      if (!options.tokenizer().empty())
+        job_.Warn("--tokenizer is left out, since there is no --data");
+      functions_.emplace_back(kTitanRandomData);
+      keys_.Set("tokenizer", "_NoTokenizer.Config()");
+      keys_.Set("hf_assets_path", R"(".")");
+      return absl::OkStatus();
+    }
+    if (job_.tokenizer.empty()) {
+      return BadInput("--data needs --tokenizer, since the model was not named on the hub");
+    }
+    const std::string& revision = job_.plan.source().revision();
+    Constant("DATA", JsonQuote(options.data()));
+    Constant("TOKENIZER", JsonQuote(job_.tokenizer));
+    Constant("REVISION",
+             revision.empty() || !options.tokenizer().empty() ? "None" : JsonQuote(revision));
+    functions_.emplace_back(kTitanTextData);
+    keys_.Set("hf_assets_path", "_assets()");
+    return absl::OkStatus();
+  }
+
+  void Recomputation() {
+    const std::vector<int> layers = RecomputedLayers(job_);
+    if (layers.empty()) {
+      keys_.Set("activation_remat", "None");
+      return;
+    }
+    std::string policy = "FullActivationRematConfig", arguments;
+    if (spec_.recompute == Recompute::kSelective) {
+      policy = "DefaultActivationRematConfig";
+      job_.WarnOfSelective();
+    } else if (spec_.recompute == Recompute::kPerOp) {
+      policy = "ActivationRematConfig";
+      arguments = R"(save_regions=["attention.inner_attention", "*.wqkv.linear", "*.w2.linear", )"
+                  R"("*.tp_reduce", "*.dispatch", "*.combine"])";
+      job_.Warn(
+          "torchtitan 0.4 has one product for the gate and the up projection, and recomputes ",
+          "both; so per-op needs at most the memory predicted, and at least the time");
+    }
+    if (std::ssize(layers) < job_.layers) {
+      Constant("RECOMPUTED", absl::StrCat("{", absl::StrJoin(layers, ", "), "}"));
+      functions_.push_back(absl::StrFormat(kTitanSomeLayers, policy));
+      policy = "_SomeLayers";
+    }
+    keys_.Set("activation_remat", absl::StrCat(policy, "(", arguments, ")"));
+  }
+
+  void Kernels() {
+    std::string loss = "CrossEntropyLoss.Config(global_vocab_size=VOCAB_SIZE)";
+    if (execution_.linear_loss) {
+      loss = absl::StrFormat("ChunkedLossWrapper.Config(loss_fn=%s, num_chunks=%d)", loss,
+                             std::gcd<int64_t, int64_t>(kLossChunks, tokens_ / spec_.cp));
+    }
+    keys_.Set("loss", loss);
+    if (!execution_.compile) Change("model.local_compile_regions = []");
+    if (execution_.recipe == Recipe::kWide) return;
+    const char* recipe = execution_.recipe == Recipe::kMxFp8 ? "MXFP8" : "NVFP4";
+    Change("model = ", recipe,
+           R"(LinearConverter.Config(fqns=[".wq", ".wkv_b", ".wo", ".w13", ".w2"]))",
+           ".build().convert(model)");
+    if (job_.experts) {
+      Change("model = ", recipe,
+             "GroupedLinearConverter.Config(pad_multiple=128).build().convert(model)");
+    }
+    job_.Warn("torchtitan's ", FactsOf(execution_.recipe).name, " needs a torchao newer than 0.18");
+  }
+
+  void Overlaps() {
+    const Overlap& overlap = execution_.overlap;
+    const bool wide = execution_.recipe == Recipe::kWide;
+    if (overlap.tp && spec_.tp > 1 && spec_.sp && wide) {
+      Change("AsyncTensorParallelTransform(enable_sequence_parallel=True, ",
+             "disable_inplace_wgrad_accum=True).transform(model)");
+    } else if (overlap.tp && spec_.tp > 1) {
+      job_.LeaveOut("overlap=tp", "torchtitan needs sp=1 and bf16 for it");
+    }
+    if (spec_.ep > 1 && job_.runtime.dispatches_once() && wide) {
+      Change("TokenDispatcherTransform(dispatcher=DeepEPTokenDispatcher, num_max_tokens_per_rank=",
+             tokens_ / (spec_.cp * spec_.tp), ").transform(model)");
+      job_.Warn("it needs the package DeepEP 2, which its runtime assumes");
+    } else if (spec_.ep > 1 && job_.runtime.dispatches_once()) {
+      job_.LeaveOut("DeepEP", "it is exported only in bf16");
+    }
+    if (overlap.ep && spec_.ep > 1) job_.LeaveOut("overlap=ep", "torchtitan has no setting for it");
+    if (job_.states_overlap && (!overlap.dp || (!overlap.pp && spec_.pp > 1))) {
+      job_.Warn("torchtitan always has overlap=dp+pp");
+    }
+    if (execution_.transfers.bucket_bytes) {
+      job_.Warn("bucket is left out: torchtitan gathers and reduces one layer at a time");
+    }
+  }
+
+  absl::Status ContextParallelism() {
+    if (spec_.cp == 1) return absl::OkStatus();
+    const bool ulysses = spec_.cp_mode == ContextMode::kUlysses;
+    const char* kind = ulysses ? "Ulysses" : "AllGatherKV";
+    std::string map = absl::StrCat("FlexInnerAttention: ", kind, "FlexInnerAttention");
+    if (model_.latent.kv_rank > 0) {
+      map = absl::StrCat("MLAAttention: ", kind, ulysses ? "MLAAttention" : "MLAFlexAttention");
+    } else if (model_.window > 0) {
+      absl::StrAppend(&map, ", SlidingWindowFlexInnerAttention: ", kind,
+                      "SlidingWindowFlexInnerAttention");
+    }
+    Change("ContextParallelTransform(inner_attention_map={", map, "}).transform(model)");
+    if (ulysses) return absl::OkStatus();
+    keys_.Set("parallelism.context_parallel_load_balancer", "HeadTailCPLoadBalancer.Config()");
+    if (job_.runtime.ring_attention()) {
+      job_.LeaveOut("the ring of keys and values", "torchtitan 0.4 gathers them before attention");
+    }
+    const int64_t keeping =
+        job_.layers -
+        (spec_.recompute == Recompute::kFull ? std::ssize(RecomputedLayers(job_)) : 0);
+    if (keeping == 0 || model_.family.empty()) return absl::OkStatus();
+    const double others = static_cast<double>(tokens_) * (1 - 1 / static_cast<double>(spec_.cp));
+    const auto width = static_cast<double>(model_.KeyValueWidth()) / static_cast<double>(spec_.tp);
+    return AddMemory(job_, 2 * others * width * static_cast<double>(keeping),
+                     "torchtitan keeps the gathered keys and values for the backward pass",
+                     "use recompute=full or cp_mode=ulysses");
+  }
+
+  TrainerJob& job_;
+  const LayoutSpec& spec_;
+  const Execution& execution_;
+  const TorchtitanModel model_;
+  const int64_t tokens_;  // Of a micro-batch.
+  KeyedSettings keys_;
+  std::string constants_, changes_;
+  std::vector<std::string> functions_;
+};
+
+// Without a config and a launcher, it has no family, and the user writes `_model`.
+absl::StatusOr<TorchtitanModel> TitanModelOf(TrainerJob& job) {
+  if (!job.has_model() && !job.launches() && job.seq > 0) {
+    job.Warn("the plan does not hold its model's config, so the recipe builds no model; export ",
+             "with --model, or fill in _model");
+    SW_ASSIGN_OR_RETURN(const JobFacts facts, FactsOf(job));
+    return TorchtitanModel{.vocabulary = facts.vocabulary};
+  }
+  SW_RETURN_IF_ERROR(job.NeedModel());
+  absl::StatusOr<TorchtitanModel> model = TorchtitanModel::From(job.config, job.seq);
+  if (!model.ok()) {
+    return BadInput(model.status().message(), "; export for accelerate or deepspeed, or give a ",
+                    "recipe of your own the layout ", job.settings.layout());
+  }
+  if (model->layers != job.layers) {
+    return BadInput("it has ", job.layers, " layers, but its model's config has ", model->layers);
+  }
+  return model;
 }
 
 }  // namespace
@@ -198,18 +381,31 @@ std::string QuantizeTables(const TrainerJob& job) {
 absl::StatusOr<v1::FrameworkSettings> ToTorchtitan(const v1::Plan& plan,
                                                    const v1::LaunchOptions& options) {
   SW_ASSIGN_OR_RETURN(TrainerJob job, TrainerJob::From(plan, options, "torchtitan"));
-  SW_RETURN_IF_ERROR(CheckTorchtitanLayout(job.spec));
-  SW_RETURN_IF_ERROR(CheckTorchtitanSettings(job));
-  std::string text = TrainingTable(job);
-  text += ParallelismTable(job);
-  text += CheckpointTable(job);
-  if (job.execution.compile) text += "\n[compile]\nenable = true\n";
-  if (job.execution.cuda_graphs) job.LeaveOut("cuda_graphs=1", "torchtitan has no setting for it");
-  if (job.execution.transfers.bucket_bytes) {
-    job.Warn("bucket is left out: torchtitan gathers and reduces one layer at a time");
+  SW_RETURN_IF_ERROR(CheckRuns(Trainer::kTorchtitan, job));
+  SW_ASSIGN_OR_RETURN(TorchtitanModel model, TitanModelOf(job));
+  SW_ASSIGN_OR_RETURN(const std::string recipe, TitanRecipe(job, std::move(model)).Write());
+  Launch launch{.files = {{"recipe.py", recipe}},
+                .program = {"-m", "torchtitan.train"},
+                .arguments = {{"--module", "recipe"}, {"--config", "config"}},
+                .image = "torchtitan:0.4.0"};
+  launch.environment = {{"PYTORCH_ALLOC_CONF", "expandable_segments:True"}};
+  launch.notes = {"The weights start random."};
+  if (options.data().empty()) {
+    launch.notes.emplace_back("It trains on random tokens. For your own text, export with --data.");
   }
-  text += QuantizeTables(job);
-  return std::move(job).Finish("torchtitan 0.2", job.Comments("torchtitan 0.2") + text, {});
+  if (options.checkpoints().empty()) {
+    launch.notes.emplace_back("It saves nothing. For that, export with --checkpoints.");
+  }
+  const LaunchSite& site = job.site;
+  std::string text = absl::StrFormat(
+      kTitanUsage,
+      site.nodes == 1
+          ? absl::StrCat("--nproc-per-node ", site.devices_per_node)
+          : absl::StrFormat("--nnodes %d --nproc-per-node %d --node-rank RANK --master-addr HOST",
+                            site.nodes, site.devices_per_node));
+  text += job.Comments(kTitanVersion);
+  for (const std::string& note : launch.notes) text += CommentLine(note);
+  return std::move(job).Finish(kTitanVersion, text + recipe, std::move(launch));
 }
 
 }  // namespace shardwright

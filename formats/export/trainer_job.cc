@@ -187,7 +187,11 @@ absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const v1::Laun
                     " layers");
   }
   spec.micro_batches = samples / spec.micro;
-  if (!plan.parameters().empty()) job.dtype = plan.parameters(0).dtype();
+  // Adapters, and the odd norm, are in f32 whatever the model computes in.
+  for (const v1::Parameter* weight : WeightsOf(plan)) {
+    const std::string& type = weight->dtype();
+    if (job.dtype.empty() || type == "bf16" || type == "f16") job.dtype = type;
+  }
   job.experts = std::ranges::count(plan.operators(), "experts", &v1::Operator::type) > 0;
   job.sgd = optimizer == v1::OPTIMIZER_SGD;
   job.states_overlap = choices.overlap || GivenSettings(plan).overlap;
@@ -297,7 +301,7 @@ absl::StatusOr<v1::FrameworkSettings> TrainerJob::Finish(std::string_view versio
     Warn("the cluster has several kinds of node; have the scheduler give it those of the plan");
   }
   std::string comments = Comments(version);
-  if (options.steps() <= 0 && plan.options().tokens() <= 0) {
+  if (steps > 0 && options.steps() <= 0 && plan.options().tokens() <= 0) {
     launch.notes.push_back(absl::StrCat("It runs ", steps, " steps, as a trial. For more, export ",
                                         "with --steps, or plan with --tokens."));
   }

@@ -81,6 +81,8 @@ TrainerExport* FindTrainerExport(std::string_view format) {
   constexpr std::pair<std::string_view, TrainerExport*> kTrainers[] = {
       {"megatron", ToMegatron},
       {"torchtitan", ToTorchtitan},
+      {"deepspeed", ToDeepSpeed},
+      {"accelerate", ToAccelerate},
   };
   for (const auto& [name, write] : kTrainers) {
     if (name == format) return write;

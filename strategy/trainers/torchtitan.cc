@@ -70,6 +70,12 @@ class Torchtitan final : public TrainerRules {
     if (execution.offload != Offload{} && spec.zero != 3 && spec.dp > 1) {
       return {"torchtitan offloads only with zero=3"};
     }
+    const int64_t unit = execution.recipe == Recipe::kNvFp4 ? 128 : 32;
+    if (execution.recipe != Recipe::kWide &&
+        (facts.width % (unit * spec.tp) != 0 || facts.expert_width % unit != 0)) {
+      return {"under this --dtype, torchtitan needs widths that are multiples of $0 on each rank",
+              unit};
+    }
     const int64_t tokens = spec.micro * facts.extents.sequence;
     if (GathersKeys(spec) && tokens % (kFlexBlockTokens * spec.cp) != 0) {
       return {"torchtitan's cp_mode=ring needs a multiple of $0 tokens in a micro-batch, not $1",

@@ -38,7 +38,7 @@ inline constexpr Target kTargets[] = {
 inline constexpr const char* kExportFormats[] = {
     "jax",  "torch",    "paddle",     "mindspore", "mindspore-strategy",
     "onnx", "megatron", "torchtitan", "schedule",  "trace",
-    "dot",  "json",     "summary"};
+    "dot",  "json",     "summary",    "deepspeed", "accelerate"};
 
 // One thread. Time is counted in the times that a search asks for it, so a run repeats.
 CallLimits BriefLimits();

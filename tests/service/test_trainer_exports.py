@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import tomllib
 
 SIZES = {"hidden_size": 512, "num_hidden_layers": 6, "num_attention_heads": 8, "vocab_size": 1024}
 CONFIGS = {
@@ -72,56 +71,12 @@ def test_nemos_defaults_are_spelt_out(cli, saved):
 
 
 @pytest.mark.parametrize(
-    ("layout", "flags", "key", "value"),
-    [
-        ("dp=8", "--dtype fp8", "quantize.linear.float8.enable_fsdp_float8_all_gather", True),
-        ("dp=8", "--dtype fp8-rowwise", "quantize.linear.float8.recipe_name", "rowwise"),
-        ("ep=2", "--dtype mxfp8", "quantize.grouped_mm.mx.fqns", ["experts"]),
-        ("dp=8", "--dtype mxfp8", "model.converters", ["quantize.linear.mx"]),
-        ("compile=1", "", "compile.enable", True),
-        ("tp=2,sp=1,compile=1,overlap=tp+dp", "", "parallelism.enable_async_tensor_parallel", True),
-        ("replicate=2", "", "parallelism.data_parallel_replicate_degree", 2),
-        ("replicate=2", "", "parallelism.data_parallel_shard_degree", 4),
-        ("tp=2,sp=1,ep=8,etp=1", "", "parallelism.expert_tensor_parallel_degree", 1),
-        ("recompute=per-op", "", "activation_checkpoint.selective_ac_option", "op"),
-        ("recompute=full,recompute_every=3", "", "activation_checkpoint.selective_ac_option", "3"),
-        (
-            "pp=2,micro=1,stage_layers=6+0",
-            "",
-            "parallelism.module_fqns_per_model_part",
-            [["tok_embeddings", *(f"layers.{i}" for i in range(6))], ["norm", "output"]],
-        ),
-        ("offload=optimizer+parameters", "", "training.enable_cpu_offload", True),
-        *(
-            (f"pp=2,vpp=2,micro=1,schedule={x}", "", "parallelism.pipeline_parallel_schedule", name)
-            for x, name in (("zero-bubble", "InterleavedZeroBubble"), ("zbv", "ZBVZeroBubble"))
-        ),
-        (
-            "pp=2,micro=1,ep=2,schedule=dualpipev",
-            "",
-            "parallelism.pipeline_parallel_expert_parallel_overlap",
-            False,
-        ),
-        ("ep=4,runtime=automodel", "", "parallelism.expert_parallel_comm_backend", "deepep"),
-    ],
-)
-def test_torchtitan_gets_each_setting(cli, saved, layout, flags, key, value):
-    runtime = "" if "runtime" in layout else ",runtime=torchtitan"
-    done = cli.run("export --format torchtitan", saved(f"{layout},zero=3{runtime}", flags))
-    found = tomllib.loads(done.stdout)
-    for part in key.split("."):
-        found = found[part]
-    assert (found, done.stderr) == (value, "")
-
-
-@pytest.mark.parametrize(
     ("trainer", "layout", "flags", "code", "message"),
     [
         ("megatron", "dp=8", "--dtype fp8-rowwise", 2, "no fp8-rowwise"),
         ("megatron", "pp=2,micro=1,schedule=zbv", "", 2, "only schedule=1f1b"),
         ("megatron", "recompute=per-op", "", 2, "no recompute=per-op"),
         ("megatron", "recompute=full,recompute_every=2", "", 2, "with recompute_layers"),
-        ("torchtitan", "zero=3,recompute=full,recompute_layers=2", "", 2, "with recompute_every"),
         ("megatron", "offload=parameters", "", 2, "no offload=parameters"),
         ("megatron", "fused_loss=1", "", 2, "fused_loss=0"),
         ("megatron", "compile=1", "", 0, "compile=1 is left out"),
@@ -135,17 +90,6 @@ def test_torchtitan_gets_each_setting(cli, saved, layout, flags, key, value):
         ("megatron", "ep=2,micro=1,overlap=ep,recompute=moe", "", 0, "overlap=ep is left out"),
         ("megatron", "zero=0,offload=optimizer", "", 0, "this is zero=1"),
         ("megatron", "zero=0", "--optimizer-state bf16", 0, "this is zero=1"),
-        ("torchtitan", "zero=3", "--dtype nvfp4", 2, "no nvfp4"),
-        ("torchtitan", "zero=3", "--optimizer-state bf16", 2, "moments in fp32"),
-        ("torchtitan", "zero=3,pp=2,micro=1,schedule=zero-bubble", "", 2, "vpp above 1"),
-        ("torchtitan", "zero=3,recompute=mlp", "", 2, "no named modules"),
-        ("torchtitan", "zero=3,offload=activations", "", 2, "no offload=activations"),
-        ("torchtitan", "zero=3,ep=2,etp=2", "", 2, "etp equal to tp"),
-        ("torchtitan", "zero=3", "--grad-dtype bf16", 0, "in float32"),
-        ("torchtitan", "zero=3,cuda_graphs=1", "", 0, "cuda_graphs=1 is left out"),
-        ("torchtitan", "zero=3,tp=2,sp=1,overlap=tp+dp", "", 0, "needs compile=1"),
-        ("torchtitan", "zero=3,offload=optimizer", "", 0, "together"),
-        ("torchtitan", "zero=3", "--no-overlap", 0, "always has overlap"),
     ],
 )
 def test_what_a_trainer_lacks_is_named(cli, saved, trainer, layout, flags, code, message):

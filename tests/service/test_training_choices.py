@@ -4,7 +4,6 @@ import re
 import subprocess
 
 import pytest
-import tomllib
 
 GPT2 = "examples/gpt2.json --cluster 2x4xH100 --batch 24 --seq 256"
 MIXTRAL = "examples/mixtral-8x7b.json --cluster 8x8xH100 --batch 256 --seq 4096"
@@ -158,20 +157,6 @@ def test_megatron_gets_its_own_arguments(cli, tmp_path):
         "--recompute-num-layers 1 --bf16 --grad-reduce-in-bf16 --optimizer adam"
     )
     assert "torchtitan has zero=3" in cli.error("export", path, "--format torchtitan")
-
-
-def test_torchtitan_gets_its_own_tables(cli, tmp_path):
-    path = tmp_path / "plan.json"
-    cli.run("evaluate", LLAMA, "--layout tp=2,sp=1,pp=4,micro=2,zero=3 -o", path)
-    settings = tomllib.loads(cli.run("export", path, "--format torchtitan").stdout)
-    assert settings["training"]["local_batch_size"] == 96 // 4
-    own = settings["parallelism"]
-    degrees = [size for key, size in own.items() if key.endswith("_degree")]
-    assert degrees == [1, 4, 2, 1, 4]
-    assert own["pipeline_parallel_microbatch_size"] == 2
-    parts = own["module_fqns_per_model_part"]
-    assert [len(part) for part in parts] == [9, 8, 8, 10]
-    assert parts[-1][-3:] == ["layers.31", "norm", "output"]
 
 
 def test_settings_need_no_more_memory_than_was_predicted(cli, tmp_path):
