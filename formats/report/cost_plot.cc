@@ -23,12 +23,12 @@ std::string PlotX(double share) {
 double PlotY(double share) { return kPlotTop + kPlotHeight * (1 - share); }
 std::string Pixels(double value) { return absl::StrFormat("%.1f", value); }
 
-Markup PlotLine(const std::string& classes, const char* colour, std::pair<double, double> from,
-                std::pair<double, double> to, TagAttributes more = {}) {
-  more.insert(more.end(), {{"x1", PlotX(from.first)},
-                           {"y1", Pixels(PlotY(from.second))},
-                           {"x2", PlotX(to.first)},
-                           {"y2", Pixels(PlotY(to.second))},
+Markup PlotLine(const std::string& classes, const char* colour, CostPlot::Place from,
+                CostPlot::Place to, TagAttributes more = {}) {
+  more.insert(more.end(), {{"x1", PlotX(from.across)},
+                           {"y1", Pixels(PlotY(from.up))},
+                           {"x2", PlotX(to.across)},
+                           {"y2", Pixels(PlotY(to.up))},
                            {"stroke", colour}});
   return Tag("line." + classes, {}, more);
 }
@@ -56,11 +56,12 @@ Markup PlotAxes(const CostPlot& plot) {
     const double share = 1.0 * tick / CostPlot::kIntervals;
     axes += PlotLine("rule", kRuleInk, {0, share}, {1, share}) +
             PlotLine("rule", kRuleInk, {share, 0}, {share, 1});
-    axes += PlotText("soft", kSoftInk, plot.TimeLabel(tick), share, PlotY(0) + 18,
-                     tick == CostPlot::kIntervals ? "end" : "middle",
-                     tick == CostPlot::kIntervals ? 16 : 0);
-    if (tick > 0)
-      axes += PlotText("soft", kSoftInk, plot.CostLabel(tick), 0, PlotY(share) + 14, "start", 4);
+    const char* anchor = tick == 0 ? "start" : (tick == CostPlot::kIntervals ? "end" : "middle");
+    const double outwards = tick == 0 ? -6 : (tick == CostPlot::kIntervals ? 16 : 0);
+    axes +=
+        PlotText("soft", kSoftInk, plot.time_labels[tick], share, PlotY(0) + 18, anchor, outwards) +
+        PlotText("soft", kSoftInk, plot.cost_labels[tick], 0, PlotY(share) + (tick == 0 ? -5 : 14),
+                 "start", 4);
   }
   if (!plot.deadline) return axes;
   return axes +
@@ -82,22 +83,30 @@ Markup PlotNames(const CostPlot& plot, double width) {
     taken.push_back({0, x_of(0) + kCostLabel, PlotY(1.0 * tick / CostPlot::kIntervals) + 10});
   }
   for (const CostPlot::Point& point : plot.points) {
-    taken.push_back({x_of(point.across) - kMark, x_of(point.across) + kMark, PlotY(point.up)});
+    taken.push_back(
+        {x_of(point.at.across) - kMark, x_of(point.at.across) + kMark, PlotY(point.at.up)});
   }
   Markup names;
   for (const CostPlot::Point& point : plot.points) {
+    const auto covers = [&](const CostPlot::Point& other) {
+      const bool on_top =
+          !point.row->cheapest() && (other.row->cheapest() || other.number > point.number);
+      return on_top && std::hypot(x_of(other.at.across) - x_of(point.at.across),
+                                  PlotY(other.at.up) - PlotY(point.at.up)) < kMark / 2;
+    };
+    if (std::ranges::any_of(plot.points, covers)) continue;
     const double length = kLetter * static_cast<double>(point.row->cluster().size());
     for (const int side : {1, -1}) {
       // Below the range on the right, and above it on the left.
-      const double start = x_of(point.across) + (side > 0 ? kGap : -kGap - length);
-      const Box box{start, start + length, PlotY(point.up) + 6 * side};
+      const double start = x_of(point.at.across) + (side > 0 ? kGap : -kGap - length);
+      const Box box{start, start + length, PlotY(point.at.up) + 6 * side};
       const auto touches = [&](const Box& other) {
         return other.left < box.right && box.left < other.right &&
                std::abs(other.y - box.y) < kLine;
       };
       if (box.left < 0 || box.right > width || std::ranges::any_of(taken, touches)) continue;
       taken.push_back(box);
-      names += PlotText("name", kInk, point.row->cluster(), point.across, box.y + 4,
+      names += PlotText("name", kInk, point.row->cluster(), point.at.across, box.y + 4,
                         side > 0 ? "start" : "end", kGap * side);
       break;
     }
@@ -107,12 +116,13 @@ Markup PlotNames(const CostPlot& plot, double width) {
 
 Markup PlotMarks(const CostPlot& plot, double width) {
   Markup ranges, marks, cheapest;
-  for (const auto& [number, row, across, up] : plot.points) {
+  for (const auto& [number, row, at, low, high] : plot.points) {
     const auto [look, colour] = LookOf(*row);
-    const ErrorRange range(row->expected_error());
-    const double high = std::min(range.high, 1 / std::max(across, up));
-    ranges += PlotLine("range." + look, colour, {across * range.low, up * range.low},
-                       {across * high, up * high}, {{"stroke-width", "2"}, {"opacity", "0.55"}});
+    const auto [across, up] = at;
+    for (const CostPlot::Place& end : {low, high}) {
+      ranges +=
+          PlotLine("range." + look, colour, at, end, {{"stroke-width", "2"}, {"opacity", "0.55"}});
+    }
     const Markup circle = Tag("circle." + look, {},
                               {{"cx", PlotX(across)},
                                {"cy", Pixels(PlotY(up))},
@@ -160,7 +170,7 @@ std::string ToSvg(const v1::CompareResponse& comparison) {
                      0, y, "start");
   const std::string title = comparison.model_name().empty()
                                 ? plot.title
-                                : absl::StrCat(plot.title, " of ", comparison.model_name());
+                                : absl::StrCat(comparison.model_name(), ". ", plot.title);
   const Markup content =
       Tag("title", title) +
       Tag("rect", {}, {{"width", "100%"}, {"height", "100%"}, {"fill", "#ffffff"}}) +

@@ -30,8 +30,7 @@ Markup UnitCards(const v1::Plan& plan) {
   const double tokens = cost.tokens_per_second_per_device();
   Markup cards =
       Card("Layout", DescribeParallelism(plan.parallelism()),
-           plan.parallelism().approximate() ? absl::StrCat("approximate: ", kApproximateLayout)
-                                            : "a conventional layout",
+           plan.parallelism().approximate() ? DescribeApproximation(plan) : "a conventional layout",
            ".double.words") +
       (tokens > 0 ? Card("Tokens a second a device", FormatRate(tokens),
                          FormatRate(tokens * devices) + " in all")
@@ -102,11 +101,6 @@ Markup Baselines(const char* title, const v1::Plan& plan,
   std::vector<std::vector<Markup>> rows;
   const auto add = [&](const Markup& name, const std::string& layout, double seconds, int64_t bytes,
                        bool fits, const char* colour) {
-    if (seconds == 0 && !fits) {
-      rows.push_back({name + Tag("small", layout), "", "", "", "", "",
-                      Tag("span.bad", "cannot run this job")});
-      return;
-    }
     const double ratio = seconds > 0 ? seconds / cost.step_seconds() : 1;
     rows.push_back({name + Tag("small", layout),
                     Tag("div.bar", Bar(fits ? colour : "idle", seconds / longest)),
@@ -133,13 +127,16 @@ Markup StatusSection(const Report& report) {
   };
   Markup facts = fact("mesh", FormatMesh(plan.mesh()));
   for (const auto& [name, text] : FactsOfStep(plan)) facts += fact(name, text);
+  // The one baseline of a trainer's search is the plan itself.
+  const bool for_trainer = plan.has_search() && !plan.trainer().empty();
   Markup warnings;
   for (const std::string& warning : plan.warnings()) warnings += Tag("li", warning);
   return Cards(plan) + Tag("dl.facts", facts) + TimeBreakdown(plan.cost()) +
          (plan.warnings().empty() ? Markup()
                                   : Tag("ul.warnings", warnings, {{"aria-label", "Warnings"}})) +
          Baselines("The best of each trainer, under its own costs", plan, plan.trainers()) +
-         Baselines("Baselines, under the same cost model", plan, plan.baselines()) +
+         (for_trainer ? Markup()
+                      : Baselines("Baselines, under the same cost model", plan, plan.baselines())) +
          Tag("p.note", "The expected error: " + plan.accuracy().basis() + ".");
 }
 

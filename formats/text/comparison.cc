@@ -13,7 +13,12 @@
 namespace shardwright {
 namespace {
 
-std::string RoundDays(double days) { return absl::StrReplaceAll(FormatDays(days), {{".0 ", " "}}); }
+// "30 days" for "30.0 days", and "1 day".
+std::string RoundDays(double days) {
+  std::string text = absl::StrReplaceAll(FormatDays(days), {{".0 ", " "}});
+  if (text.starts_with("1 ") && text != "1 s") text.pop_back();
+  return text;
+}
 
 class Recommendation {
  public:
@@ -116,17 +121,58 @@ std::string Standing(const UnitRow& row) {
   if (!row.fits()) return "does not fit";
   if (!row.has_meets_deadline()) return row.cheapest() ? "* cheapest" : "";
   if (!row.meets_deadline()) return "misses the deadline";
-  return row.cheapest() ? "* cheapest in time" : "in time";
+  return row.cheapest() ? "* cheapest on time" : "on time";
 }
 
-// The least multiple of a round step that is not below `value`.
-double RoundAxis(double value) {
-  const double step = value / CostPlot::kIntervals;
-  const double decade = std::pow(10, std::floor(std::log10(step)));
-  for (const double factor : {1.0, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0, 6.0, 8.0}) {
-    if (factor * decade >= step) return CostPlot::kIntervals * factor * decade;
+class RoundAxis {
+ public:
+  // It holds the values from `least` to `most`, which are positive. Its ticks are round in `unit`.
+  RoundAxis(double least, double most, double unit) {
+    constexpr double kWidestLinear = 12;
+    if (most <= kWidestLinear * least) {
+      step_ = unit * RoundUp(most / unit / CostPlot::kIntervals, {1, 1.5, 2, 2.5, 3, 4, 5, 6, 8});
+      return;
+    }
+    start_ = unit / RoundUp(unit / least, {1, 2, 5});
+    step_ = RoundUp(std::pow(most / start_, 1.0 / CostPlot::kIntervals), {1, 2, 3, 4, 5});
   }
-  return CostPlot::kIntervals * 10 * decade;
+
+  bool logarithmic() const { return start_ > 0; }
+  double Value(int tick) const {
+    return logarithmic() ? start_ * std::pow(step_, tick) : step_ * tick;
+  }
+  double Share(double value) const {
+    const double ticks = logarithmic() ? std::log(value / start_) / std::log(step_) : value / step_;
+    return ticks / CostPlot::kIntervals;
+  }
+
+ private:
+  // To one of `digits` times a power of ten.
+  static double RoundUp(double value, std::initializer_list<double> digits) {
+    const double decade = std::pow(10, std::floor(std::log10(value)));
+    for (const double digit : digits) {
+      if (digit * decade >= value) return digit * decade;
+    }
+    return 10 * decade;
+  }
+
+  double start_ = 0;
+  double step_ = 0;  // A difference, or a ratio.
+};
+
+// Marks that would touch are listed with commas.
+void PutMark(std::string mark, size_t column, std::string& line) {
+  const auto taken = [&](size_t at) {
+    return at < line.size() && line[at] != ' ' && line[at] != '|';
+  };
+  for (size_t at = column - 1; at <= column + mark.size(); ++at) {
+    if (!taken(at)) continue;
+    while (taken(at)) ++at;
+    column = at;
+    if (mark[0] != ',') mark.insert(0, ",");
+  }
+  line.resize(std::max(line.size(), column + mark.size()), ' ');
+  line.replace(column, mark.size(), mark);
 }
 
 std::string DrawAsText(const CostPlot& plot) {
@@ -136,51 +182,37 @@ std::string DrawAsText(const CostPlot& plot) {
   const auto cell = [](double share, int cells) {
     return std::clamp(static_cast<int>(std::lround(share * cells)), 1, cells);
   };
-  std::vector<std::string> lines(kLines + 1, "|" + std::string(kColumns, ' '));
-  if (plot.deadline) {
-    for (std::string& line : lines) line[cell(*plot.deadline, kColumns)] = ':';
+  std::vector<std::string> lines(kLines + 1, "|" + std::string(kColumns + 1, ' '));
+  std::vector<CostPlot::Point> points = plot.points;
+  std::ranges::stable_sort(points, {},
+                           [](const CostPlot::Point& point) { return point.at.across; });
+  for (const CostPlot::Point& point : points) {
+    PutMark(absl::StrCat(point.number, point.row->cheapest() ? "*" : ""),
+            cell(point.at.across, kColumns), lines[cell(point.at.up, kLines)]);
   }
-  for (const CostPlot::Point& point : plot.points) {
-    std::string& line = lines[cell(point.up, kLines)];
-    std::string mark = absl::StrCat(point.number, point.row->cheapest() ? "*" : "");
-    size_t column = cell(point.across, kColumns);
-    if (plot.deadline && column == cell(*plot.deadline, kColumns)) {
-      column =
-          point.row->meets_deadline() && column > mark.size() ? column - mark.size() : column + 1;
-    }
-    // Marks that would touch are listed with commas.
-    const auto taken = [&](size_t at) {
-      return at < line.size() && line[at] > ' ' && line[at] < ':';
-    };
-    for (size_t at = column - 1; at <= column + mark.size(); ++at) {
-      if (!taken(at)) continue;
-      while (taken(at)) ++at;
-      column = at;
-      if (mark[0] != ',') mark.insert(0, ",");
-    }
-    line.resize(std::max(line.size(), column + mark.size()), ' ');
-    line.replace(column, mark.size(), mark);
+  for (std::string& line : lines) {
+    if (!plot.deadline) break;
+    if (char& place = line[cell(*plot.deadline, kColumns)]; place == ' ') place = ':';
   }
   lines[0] = "+";
-  std::string times = "0";
+  std::string times = plot.time_labels[0];
   for (int tick = 1; tick <= CostPlot::kIntervals; ++tick) {
     lines[0] += std::string(kStepColumns - 1, '-') + "+";
-    const std::string label = plot.TimeLabel(tick);
+    const std::string& label = plot.time_labels[tick];
     const int start = tick * kStepColumns - static_cast<int>(label.size()) / 2;
     times.append(std::max(start - static_cast<int>(times.size()), 1), ' ').append(label);
   }
   size_t width = 0;
-  for (int tick = 0; tick <= CostPlot::kIntervals; ++tick) {
-    width = std::max(width, plot.CostLabel(tick).size());
-  }
+  for (const std::string& label : plot.cost_labels) width = std::max(width, label.size());
   std::string text = absl::StrCat("\n", plot.title,
                                   plot.deadline ? "; the dotted line is the deadline" : "", "\n");
   const auto add = [&](const std::string& label, std::string_view line) {
     absl::StrAppendFormat(&text, "  %*s %s\n", static_cast<int>(width), label,
                           absl::StripTrailingAsciiWhitespace(line));
   };
-  for (int i = kLines; i >= 0; --i)
-    add(i % kStepLines == 0 ? plot.CostLabel(i / kStepLines) : "", lines[i]);
+  for (int i = kLines; i >= 0; --i) {
+    add(i % kStepLines == 0 ? plot.cost_labels[i / kStepLines] : "", lines[i]);
+  }
   add("", times);
   return text;
 }
@@ -226,39 +258,57 @@ CostPlot::CostPlot(const v1::CompareResponse& comparison) {
   constexpr double kRoom = 1.05, kWidestRange = 1.5, kFarthestDeadline = 3, kLargest = 1e100;
   const Workscale work(comparison.tokens(), comparison.clusters());
   title = "Cost against time, for " + work.name();
+  Place least{kLargest, kLargest};  // These two are in days and dollars.
+  Place most{0, 0};
   for (int i = 0; i < comparison.clusters_size(); ++i) {
     const UnitRow& row = comparison.clusters(i);
-    const Point point{i + 1, &row, work.Days(row), work.Dollars(row)};
-    const auto [least, most] = std::minmax(point.across, point.up);
-    if (!row.fits() || least < 1 / kLargest || most > kLargest) continue;
-    points.push_back(point);
-    const double reach = kRoom * std::min(ErrorRange(row.expected_error()).high, kWidestRange);
-    most_days = std::max(most_days, reach * point.across);
-    most_dollars = std::max(most_dollars, reach * point.up);
+    const double days = work.Days(row);
+    const double dollars = work.Dollars(row);
+    if (!row.fits() || std::min(days, dollars) < 1 / kLargest || std::max(days, dollars) > kLargest)
+      continue;
+    points.push_back({.number = i + 1, .row = &row});
+    const ErrorRange range(row.expected_error());
+    const double low = std::max(range.low, 1 / kWidestRange);
+    const double high = kRoom * std::min(range.high, kWidestRange);
+    least = {std::min(least.across, low * days), std::min(least.up, low * dollars)};
+    most = {std::max(most.across, high * days), std::max(most.up, high * dollars)};
   }
   if (points.empty()) return;
   const double last_day = comparison.deadline_days();
-  const bool shown = last_day > 0 && last_day <= kFarthestDeadline * most_days;
-  if (shown) most_days = std::max(most_days, kRoom * last_day);
-  double in_day = 1;  // Of the unit in which the steps are round.
+  const bool shown =
+      last_day >= least.across / kFarthestDeadline && last_day <= kFarthestDeadline * most.across;
+  if (shown) {
+    least.across = std::min(least.across, last_day / kRoom);
+    most.across = std::max(most.across, last_day * kRoom);
+  }
+  double unit = 1;  // A day, an hour, a minute or a second.
   for (const double factor : {24, 60, 60}) {
-    if (most_days * in_day < kIntervals) in_day *= factor;
+    if (most.across < kIntervals * unit) unit /= factor;
   }
-  most_days = RoundAxis(most_days * in_day) / in_day;
-  most_dollars = RoundAxis(most_dollars);
-  if (shown) deadline = last_day / most_days;
+  const RoundAxis time(least.across, most.across, unit);
+  const RoundAxis cost(least.up, most.up, 1);
+  if (shown) deadline = time.Share(last_day);
+  if (time.logarithmic() || cost.logarithmic()) {
+    absl::StrAppend(&title, " (logarithmic", cost.logarithmic() ? "" : " time",
+                    time.logarithmic() ? "" : " cost", ")");
+  }
+  for (int tick = 0; tick <= kIntervals; ++tick) {
+    time_labels[tick] = time.Value(tick) == 0 ? "0" : RoundDays(time.Value(tick));
+    cost_labels[tick] = FormatDollars(cost.Value(tick));
+  }
   for (Point& point : points) {
-    point.across /= most_days;
-    point.up /= most_dollars;
+    const double days = work.Days(*point.row);
+    const double dollars = work.Dollars(*point.row);
+    const auto place = [&](double factor) {
+      factor = std::max({factor, time.Value(0) / days, cost.Value(0) / dollars});
+      factor = std::min({factor, time.Value(kIntervals) / days, cost.Value(kIntervals) / dollars});
+      return Place{time.Share(factor * days), cost.Share(factor * dollars)};
+    };
+    const ErrorRange range(point.row->expected_error());
+    point.at = place(1);
+    point.low = place(range.low);
+    point.high = place(range.high);
   }
-}
-
-std::string CostPlot::TimeLabel(int tick) const {
-  return tick == 0 ? "0" : RoundDays(most_days * tick / kIntervals);
-}
-
-std::string CostPlot::CostLabel(int tick) const {
-  return FormatDollars(most_dollars * tick / kIntervals);
 }
 
 std::string Summarize(const v1::CompareResponse& comparison) {

@@ -1,6 +1,7 @@
 // One job on several clusters: what its summary, its plot and the report all say.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,24 +16,25 @@ std::vector<TextRow> ComparisonTable(const v1::CompareResponse& comparison);
 // Sentences: which cluster to take, how sure that is, and why some have no numbers.
 std::vector<std::string> ComparisonFindings(const v1::CompareResponse& comparison);
 
-// Cost against time. Both axes start at 0, and have kIntervals round steps.
+// Cost against time. Each axis has kIntervals round steps. It starts at 0, unless its values lie
+// so far apart that it is logarithmic.
 struct CostPlot {
   static constexpr int kIntervals = 4;
+  struct Place {
+    double across, up;  // As shares of the axes.
+  };
   struct Point {
     int number;  // As in the table.
     const UnitRow* row;
-    double across, up;  // As shares of the axes.
+    Place at, low, high;  // The last two are the ends of its expected error.
   };
 
   explicit CostPlot(const v1::CompareResponse& comparison);
-  std::string TimeLabel(int tick) const;
-  std::string CostLabel(int tick) const;
 
   std::string title;
-  std::vector<Point>
-      points;  // The clusters that fit and have a price. They point into the comparison.
-  double most_days = 0, most_dollars = 0;
-  std::optional<double> deadline;  // As a share. Absent if it lies far beyond every point.
+  std::vector<Point> points;  // Those that fit and have a price. They point into the comparison.
+  std::array<std::string, kIntervals + 1> time_labels, cost_labels;
+  std::optional<double> deadline;  // As a share. Absent if it lies far from every point.
 };
 
 }  // namespace shardwright

@@ -12,6 +12,7 @@ namespace shardwright {
 namespace {
 
 constexpr double kDaySeconds = 86400, kDayHours = 24;
+constexpr char kApproximateLayout[] = "the degrees of most of its operators";
 
 bool HasTokens(const UnitRow& row) { return row.cost().tokens_per_second_per_device() > 0; }
 
@@ -49,6 +50,7 @@ std::string UnitsOfSeries(const google::protobuf::RepeatedPtrField<v1::PlanPoint
     row.set_devices(point.devices());
     if (options.price() > 0) row.set_price(options.price());
     row.set_fits(point.fits());
+    row.set_expected_error(point.expected_error());
     *row.mutable_cost() = point.cost();
     *row.mutable_parallelism() = point.parallelism();
   }
@@ -61,6 +63,17 @@ std::string DescribeParallelism(const v1::Parallelism& p) {
   return absl::StrCat("dp=", p.dp(), ", tp=", p.tp(), ", pp=", p.pp(), ", cp=", p.cp(),
                       ", ep=", p.ep(), ", ZeRO ", p.zero(),
                       p.vpp() > 1 ? absl::StrCat(", vpp=", p.vpp()) : "", p.sp() ? ", sp" : "");
+}
+
+std::string DescribeApproximation(const v1::Plan& plan) {
+  const v1::Parallelism& p = plan.parallelism();
+  if (!plan.allocation().groups().empty())
+    return "approximate: its groups of devices have layouts of their own";
+  const int64_t ways =
+      SaturatingProduct(SaturatingProduct(p.dp(), p.tp()), SaturatingProduct(p.pp(), p.cp()));
+  const int64_t repeats = ways > 0 ? plan.devices() / ways : 1;
+  return absl::StrCat("approximate: ", kApproximateLayout,
+                      repeats > 1 ? absl::StrCat(", which ", repeats, " devices repeat") : "");
 }
 
 std::string FormatRate(double rate) {
@@ -146,9 +159,8 @@ std::vector<TextRow> AfterUnits(const v1::Plan& plan, const std::vector<TextRow>
   const UnitRow row = UnitRowOf(plan);
   std::vector<TextRow> facts = {
       {"layout",
-       absl::StrCat(
-           DescribeParallelism(degrees),
-           degrees.approximate() ? absl::StrCat(" (approximate: ", kApproximateLayout, ")") : "")},
+       absl::StrCat(DescribeParallelism(degrees),
+                    degrees.approximate() ? " (" + DescribeApproximation(plan) + ")" : "")},
       {"throughput", DescribeThroughput(row)}};
   const Workscale work(plan.options().tokens(), HasTokens(row));
   const ErrorRange range(row.expected_error());

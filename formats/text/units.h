@@ -12,7 +12,8 @@ namespace shardwright {
 
 std::string DescribeParallelism(
     const v1::Parallelism& p);  // "dp=8, tp=2, pp=1, cp=1, ep=1, ZeRO 1"
-inline constexpr char kApproximateLayout[] = "the degrees of most of its operators";
+// For a plan whose parallelism is approximate: "approximate: ", and why.
+std::string DescribeApproximation(const v1::Plan& plan);
 
 std::string FormatRate(double rate);        // "10,234", or "0.52"
 std::string FormatTokens(double tokens);    // "15T"

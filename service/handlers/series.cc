@@ -89,6 +89,7 @@ class Series {
     *point.mutable_cost() = CostToProto(job->job(), plan);
     AddUnits(*job, options_, *point.mutable_cost());
     *point.mutable_parallelism() = ParallelismOf(plan);
+    point.set_expected_error(ExpectedError(job->cluster, staging, point.cost()));
     if (!result->allocation->groups.empty()) point.mutable_parallelism()->set_approximate(true);
     *point.mutable_mesh() = WholeMeshToProto(plan.sharding);
     point.set_pp(staging.pipeline.ranks);
@@ -99,6 +100,19 @@ class Series {
   }
 
  private:
+  // As a plan would state it. Only the request's own job has the record of its calibration.
+  double ExpectedError(const Cluster& cluster, const Staging& staging, const v1::Cost& cost) const {
+    v1::Plan plan;
+    *plan.mutable_cost() = cost;
+    for (const BlockOffload& offload : staging.offload) {
+      v1::Block& block = *plan.add_blocks();
+      block.set_offloaded_activations(offload.activations);
+      block.set_offloaded_optimizer(offload.optimizer);
+      block.set_offloaded_parameters(offload.parameters);
+    }
+    return AccuracyToProto(own_, cluster, plan).expected_error();
+  }
+
   // What a plan chose that its point has no column for.
   void WarnOfUnshown(const PreparedJob& job, const PlannerResult& result) {
     if (result.plan.evaluation.host_bytes > 0 && !job.job().execution().FixesOffload()) {

@@ -41,8 +41,8 @@ def hostile_plan(cli, write, tmp_path):
 def comparison(cli, config, write):
     """Saved: the cheapest in time, one dearer, one late, and one too small with a hostile name."""
     small = {"device": {"name": "H100", "memory_gib": 2}, "levels": [{"size": 1}]}
-    offers = ["2xH100", "4xH100@4", "1xA100-80GB@0.9", write(small, "small.json")]
-    flags = "--batch 16 --seq 2048 --fix pp=1,offload=none --tokens 1T --price 2.5 --deadline 45d"
+    offers = ["2xH100", "4xH100@4", "2xA100-80GB@0.9", write(small, "small.json")]
+    flags = "--batch 16 --seq 2048 --fix pp=1,offload=none --tokens 1T --price 2.5 --deadline 30d"
     result = cli.json("compare", config, flags, *(f"--cluster={each}" for each in offers))
     result["clusters"][1]["cluster"] = result["clusters"][3]["cluster"] = HOSTILE
     return write(json.dumps(result), "comparison.json")

@@ -129,6 +129,6 @@ def test_a_comparison_has_its_marks_where_its_numbers_say(
     for number, row in enumerate(rows[:3], 1):
         mark = page.locator(".costs g", has=page.locator(f"text:text-is('{number}')"))
         x, y = centre(mark.locator("circle"))
-        assert x - left == pytest.approx(deadline * row["cost"]["training_days"] / 45, abs=2)
+        assert x - left == pytest.approx(deadline * row["cost"]["training_days"] / 30, abs=2)
         scales.append((bottom - y) / row["cost"]["training_dollars"])
     assert max(scales) == pytest.approx(min(scales), rel=0.02)

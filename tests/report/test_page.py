@@ -45,6 +45,19 @@ def test_the_summary_comes_first_and_has_the_plans_numbers(cli, config, tmp_path
     assert set(plan["warnings"]) <= set(page.texts)
 
 
+def test_the_best_of_each_trainer_is_shown(cli, config, tmp_path):
+    plan = cli.json(
+        "plan", config, "--cluster 2xH100 --batch 4 --seq 512 -o", tmp_path / "plan.json"
+    )
+    page = Page(cli.run("report", tmp_path / "plan.json").stdout)
+    assert [each["name"] for each in plan["trainers"]] == ["megatron", "torchtitan"]
+    for each in plan["trainers"]:
+        mfu = plan["cost"]["mfu"] * plan["cost"]["step_seconds"] / each["step_seconds"]
+        start = page.texts.index(each["layout"])
+        time, _, shown = page.texts[start + 1 : start + 4]
+        assert (time, shown) == (f"{each['step_seconds'] * 1e3:.2f} ms", f"{mfu:.1%}")
+
+
 def test_a_budget_is_shown_with_its_range(cli, evaluated):
     path = evaluated(flags="--tokens 2T --price 3")
     plan, page = json.loads(path.read_text()), Page(cli.run("report", path).stdout)
@@ -64,7 +77,7 @@ def test_a_comparison_is_drawn_if_given(cli, evaluated, comparison, hostile_plan
     assert tags.count("script") == 1
     assert tags.count("circle") == 3
     assert HOSTILE in page.texts
-    assert {"* cheapest in time", "misses the deadline", "does not fit"} <= set(page.texts)
+    assert {"* cheapest on time", "misses the deadline", "does not fit"} <= set(page.texts)
     saved = json.loads(comparison.read_text())
     assert Page(sw.Plan.load(path).report(compare=saved)).texts == page.texts
     assert "it has no clusters" in cli.error("report", path, "--compare", path)

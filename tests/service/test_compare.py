@@ -27,15 +27,17 @@ def offers(*texts):
     return [f"--cluster={text}" for text in texts]
 
 
-def test_each_row_is_the_plan_of_its_cluster(cli, model):
-    flags = offers("2xH100", "1xA100-80GB@1.2"), JOB, "--tokens 1T --price 2.5"
-    rows = cli.json("compare", model, *flags[0], *flags[1:])["clusters"]
+@pytest.mark.parametrize("framework", ["", "--framework megatron"])
+def test_each_row_is_the_plan_of_its_cluster(cli, model, framework):
+    job = JOB, framework, "--tokens 1T"
+    clusters = offers("2xH100", "1xA100-80GB@1.2")
+    rows = cli.json("compare", model, *clusters, *job, "--price 2.5")["clusters"]
     for row, (cluster, price) in zip(rows, [("2xH100", 2.5), ("1xA100-80GB", 1.2)], strict=True):
-        plan = cli.json("plan", model, JOB, f"--cluster {cluster} --tokens 1T --price {price}")
+        plan = cli.json("plan", model, *job, f"--cluster {cluster} --price {price}")
         dollars = plan["cost"].pop("training_dollars")
         assert row["cost"].pop("training_dollars") == pytest.approx(dollars)
         assert (row["cluster"], row["price"], row["cost"]) == (cluster, price, plan["cost"])
-        assert row["parallelism"] == plan["parallelism"]
+        assert (row["parallelism"], row["layout"]) == (plan["parallelism"], plan["layout"])
         assert row["expected_error"] == plan["accuracy"]["expected_error"]
 
 
@@ -112,6 +114,16 @@ def test_the_plots_put_each_cluster_at_its_time_and_cost(cli, model, tmp_path):
     )
     assert x1 == pytest.approx(x2 * times, abs=1)
     assert up2 == pytest.approx(up1 / dollars, abs=1)
+
+
+def test_times_that_lie_far_apart_are_plotted_by_their_ratios(cli, model, tmp_path):
+    clusters, plot = offers("1xB200@6", "1xA100-40GB@2", "1xL4@0.5"), tmp_path / "plot.svg"
+    rows = cli.json("compare", model, *clusters, JOB, "--tokens 1T --plot", plot)["clusters"]
+    svg = ElementTree.parse(plot).getroot()
+    assert "(logarithmic time)" in svg.find("{*}title").text
+    x1, x2, x3 = sorted(float(x.get("cx").rstrip("%")) for x in svg.findall(".//{*}circle"))
+    t1, t2, t3 = sorted(math.log(row["cost"]["training_days"]) for row in rows)
+    assert (x2 - x1) / (x3 - x1) == pytest.approx((t2 - t1) / (t3 - t1), abs=0.001)
 
 
 def test_a_price_is_told_from_a_path_and_shared_over_the_parts(cli, write, tmp_path):

@@ -92,6 +92,8 @@ def test_a_layout_on_some_devices_costs_what_that_cluster_does(cli, job):
         "evaluate", *job, "--cluster", "3x4xH100", "--layout", "zero=3,micro=1,devices=8"
     )
     same = cli.json("evaluate", *job, "--cluster", "2x4xH100", "--layout", "zero=3,micro=1")
+    for key in ("tokens_per_second_per_device", "mfu"):  # These count the idle devices too.
+        assert some["cost"].pop(key) == pytest.approx(same["cost"].pop(key) * 8 / 12)
     assert some["cost"] == same["cost"]
     assert some["layout"] == same["layout"] + ",devices=8"
 

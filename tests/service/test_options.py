@@ -37,6 +37,8 @@ def sample(field, flag):
         return {"a": 2, "b": 3}, ["a=2", "b=3"], {"a": 2, "b": 3}
     if flag.syntax == flag.SYNTAX_SIZE:
         return "3GiB", ["3GiB"], 3 << 30
+    if flag.syntax == flag.SYNTAX_TOKENS:
+        return "3B", ["3B"], 3e9
     if flag.syntax == flag.SYNTAX_MESH:
         return [2, 3], ["2x3"], [2, 3]
     if flag.syntax == flag.SYNTAX_LIST:

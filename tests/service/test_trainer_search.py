@@ -103,7 +103,9 @@ def test_it_offloads_if_nothing_else_fits_and_explains_what_more_memory_gains(
     cli, write, tmp_path, trainer
 ):
     saved = tmp_path / "plan.json"
-    job = f"{write(LLAMA)} --cluster 1xH100 --batch 4 --seq 2048 --memory 6GiB --framework {trainer}"
+    job = (
+        f"{write(LLAMA)} --cluster 1xH100 --batch 4 --seq 2048 --memory 6GiB --framework {trainer}"
+    )
     assert "optimizer" in keys(cli.json("plan", job, "-o", saved)["layout"])["offload"]
     assert cli.json("explain", saved)["limit"] == "LIMIT_MEMORY"
     assert cli.json("plan", job, "--fix offload=none", code=3)["status"] == "STATUS_INFEASIBLE"

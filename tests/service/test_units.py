@@ -143,6 +143,9 @@ def test_every_summary_leads_with_the_units(cli, model, tmp_path):
         assert f"{cost['tokens_per_second_per_device']:,.0f}  {cost['mfu']:.1%}" in row
         assert f"{cost['training_days']:.1f} days" in row
         assert f"${cost['training_dollars']:,.0f}" in row
+        error = json.loads(path.read_text())["points"][0]["expected_error"]
+        assert error == pytest.approx(plan.expected_error, rel=0.5)
+        assert row.endswith(f"{1 / (1 + error) - 1:+.0%} to {1 / (1 - error) - 1:+.0%}")
 
 
 def test_a_price_alone_gives_the_cost_of_an_hour_and_of_a_round_amount(model):
