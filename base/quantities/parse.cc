@@ -47,10 +47,11 @@ absl::StatusOr<int64_t> Scaled(std::string_view text, std::span<const Unit> unit
   const std::optional<double> scale = ScaleOf(unit, units);
   const bool multiplied = !unit.empty() || !exponent.empty();
   // 1,500k and 1.000 mean other numbers in other countries.
-  const bool ambiguous = multiplied ? absl::StrContains(digits, ',') : !fraction.empty();
+  const bool ambiguous = multiplied ? absl::StrContains(digits, ',') : fraction == ".000";
   if (!scale || ambiguous || (digits.empty() && fraction.empty())) return BadInput("");
   absl::StrReplaceAll({{",", ""}, {"_", ""}}, &digits);
-  if (int64_t exact = 0; !multiplied && absl::SimpleAtoi(digits, &exact)) return exact;
+  if (int64_t exact = 0; !multiplied && fraction.empty() && absl::SimpleAtoi(digits, &exact))
+    return exact;
   double value = 0;
   if (!absl::SimpleAtod(digits + fraction + exponent, &value)) return BadInput("");
   value *= *scale;

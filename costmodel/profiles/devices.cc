@@ -135,6 +135,20 @@ bool NamesFamily(std::string_view product, const std::string& family) {
   return false;
 }
 
+// A100 is one letter from H100, but is meant as a part of a name. Of two sizes, take the larger.
+std::string_view LikelyMeant(std::string_view text) {
+  constexpr size_t kShortest = 3;
+  const std::string part = Keyword(text);
+  std::string_view best;
+  for (const DataSheet& sheet : kDataSheets) {
+    if (part.size() < kShortest || !absl::StrContains(Keyword(sheet.name), part)) continue;
+    if (best.empty() || sheet.name.size() <= best.size()) best = sheet.name;
+  }
+  if (!best.empty()) return best;
+  const KnownDevice* product = FindProduct(text);
+  return product != nullptr ? product->device.name : text;
+}
+
 }  // namespace
 
 KnownDevice UnknownDevice(std::string name) {
@@ -159,7 +173,7 @@ absl::StatusOr<KnownDevice> FindDevice(std::string_view name) {
     names.push_back(known.device.name);
   }
   return BadInput("unknown device ", Quote(name), "; use one of ", QuoteList(names, 50),
-                  ", or describe it in a cluster file");
+                  ", or describe it in a cluster file", Suggestion(LikelyMeant(name), names));
 }
 
 const KnownDevice* FindProduct(std::string_view product) {

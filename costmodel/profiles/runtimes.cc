@@ -159,7 +159,8 @@ absl::StatusOr<Runtime> FindRuntime(std::string_view name) {
     if (Keyword(runtime.name) == Keyword(name)) return runtime;
     names.push_back(runtime.name);
   }
-  return BadInput("unknown runtime ", Quote(name), "; use one of ", QuoteList(names));
+  return BadInput("unknown runtime ", Quote(name), "; use one of ", QuoteList(names, 50),
+                  Suggestion(name, names));
 }
 
 }  // namespace shardwright

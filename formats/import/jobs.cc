@@ -18,6 +18,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "base/quantities/parse.h"
 #include "base/status.h"
 #include "formats/io/csv.h"
 #include "formats/io/file.h"
@@ -33,9 +34,14 @@ using JsonValue = google::protobuf::Value;
 
 enum class Kind : uint8_t { kText, kNumber, kSwitch, kMany, kMesh, kList, kIgnored };
 
+// Whose flag a key is. Those of the job are flags of both `plan` and `evaluate`.
+enum class Owner : uint8_t { kJob, kSearch, kLaunch };
+
 struct Key {
   std::string name;
   Kind kind;
+  Owner owner = Owner::kJob;
+  const FlagField* option = nullptr;
 };
 
 Kind KindOf(const FlagField& option) {
@@ -49,11 +55,18 @@ Kind KindOf(const FlagField& option) {
   return text ? Kind::kText : Kind::kNumber;
 }
 
-// The flags of `plan` that say what to search. None names an output or a server.
+// The flags that say what to search, evaluate or export. None names an output or a server.
 std::vector<Key> JobKeys() {
-  std::vector<Key> keys = {{"name", Kind::kText}, {"model", Kind::kText}, {"cluster", Kind::kText}};
-  for (const auto* message : {v1::JobOptions::descriptor(), v1::SearchOptions::descriptor()}) {
-    for (const FlagField& each : FlagFields(*message)) keys.push_back({each.name, KindOf(each)});
+  static const absl::NoDestructor kOptions(std::array{
+      FlagFields(*v1::JobOptions::descriptor()), FlagFields(*v1::SearchOptions::descriptor()),
+      FlagFields(*v1::LaunchOptions::descriptor())});
+  std::vector<Key> keys = {{"name", Kind::kText},    {"model", Kind::kText},
+                           {"cluster", Kind::kText}, {"layout", Kind::kList},
+                           {"from", Kind::kText},    {"export", Kind::kText}};
+  for (const Owner owner : {Owner::kJob, Owner::kSearch, Owner::kLaunch}) {
+    for (const FlagField& each : (*kOptions)[static_cast<int>(owner)]) {
+      keys.push_back({each.name, KindOf(each), owner, &each});
+    }
   }
   keys.push_back({"note", Kind::kIgnored});
   return keys;
@@ -105,6 +118,20 @@ absl::StatusOr<std::string> Respell(const std::string& text) {
   return Spell(number);
 }
 
+// And for 4k and 4096, or $2.50 and 2.5. What cannot be read is left for its flag to refuse.
+std::string WithoutSuffix(const FlagField& option, const std::string& text) {
+  const v1::Flag::Syntax syntax = option.flag.syntax();
+  if (syntax == v1::Flag::SYNTAX_DOLLARS) {
+    const absl::StatusOr<double> dollars = ParseDollars("", text);
+    return dollars.ok() ? Spell(*dollars) : text;
+  }
+  const bool in_tokens = syntax == v1::Flag::SYNTAX_TOKENS;
+  if (!in_tokens && option.field.type() == google::protobuf::FieldDescriptor::TYPE_DOUBLE)
+    return text;
+  const absl::StatusOr<int64_t> count = in_tokens ? ParseTokens("", text) : ParseCount("", text);
+  return count.ok() ? absl::StrCat(*count) : text;
+}
+
 absl::StatusOr<std::string> Scalar(const JsonValue& value) {
   if (value.has_number_value()) return Spell(value.number_value());
   if (!value.has_string_value()) return BadInput("needs text or a number");
@@ -134,6 +161,11 @@ absl::StatusOr<std::string> EntryValue(const JsonValue& value) {
 absl::StatusOr<std::vector<std::string>> Items(const JsonValue& value, Kind kind) {
   std::vector<std::string> items;
   for (const JsonValue& item : value.list_value().values()) {
+    if (kind == Kind::kList && item.has_struct_value()) {
+      SW_ASSIGN_OR_RETURN(const std::vector<std::string> entries, Items(item, kind));
+      items.insert(items.end(), entries.begin(), entries.end());
+      continue;
+    }
     SW_ASSIGN_OR_RETURN(items.emplace_back(), Scalar(item));
   }
   for (const auto& [key, item] : Sorted(value.struct_value())) {
@@ -181,7 +213,8 @@ class JobBuilder {
         (value.has_string_value() && absl::StripAsciiWhitespace(value.string_value()).empty())) {
       return;
     }
-    if (key->kind != Kind::kMany && !seen_.insert(key->name).second) {
+    const bool repeats = key->kind == Kind::kMany || key->name == "fix" || key->name == "settings";
+    if (!repeats && !seen_.insert(key->name).second) {
       return Fail(BadInput("the key ", Quote(key->name), " is given twice"));
     }
     Fail(At(key->name, Read(*key, value)));
@@ -203,34 +236,56 @@ class JobBuilder {
     for (const std::string_view needed : {"name", "model", "cluster"}) {
       if (!seen_.contains(needed)) Fail(BadInput("the job has no ", Quote(needed)));
     }
+    job_.evaluated = seen_.contains("layout") || seen_.contains("from");
+    for (JobLine::Flag& flag : search_) {
+      // A table may give every row a time limit.
+      constexpr std::array kEfforts = {"time-limit", "gap", "seed", "full-sweep"};
+      if (!job_.evaluated) {
+        job_.flags.push_back(std::move(flag));
+      } else if (std::ranges::count(kEfforts, flag.name) == 0) {
+        Fail(BadInput(Quote(flag.name), " is for a search, and a job with 'layout' or 'from' is ",
+                      "only evaluated; give each a line of its own"));
+      }
+    }
+    if (job_.export_format.empty() && !job_.launch.empty()) {
+      Fail(BadInput(Quote(job_.launch[0].name),
+                    " needs the key 'export', with a format such as megatron"));
+    }
     std::ranges::sort(job_.flags);
+    std::ranges::sort(job_.launch);
     return std::move(job_);
   }
 
  private:
   absl::Status Read(const Key& key, const JsonValue& value) {
-    const std::string& name = key.name;
     if (key.kind == Kind::kSwitch) {
       SW_ASSIGN_OR_RETURN(const bool on, Truth(value));
-      if (on) job_.flags.push_back({name, std::nullopt});
+      if (on) FlagsOf(key).push_back({key.name, std::nullopt});
     } else if (key.kind == Kind::kText || key.kind == Kind::kNumber) {
       SW_ASSIGN_OR_RETURN(std::string text, Scalar(value));
       if (key.kind == Kind::kNumber) {
         SW_ASSIGN_OR_RETURN(text, Respell(text));
+        text = WithoutSuffix(*key.option, text);
       }
-      Set(name, std::move(text));
+      Set(key, std::move(text));
     } else {
       SW_ASSIGN_OR_RETURN(const std::vector<std::string> items, Items(value, key.kind));
       if (key.kind == Kind::kMany) {
-        for (const std::string& item : items) Set(name, item);
+        for (const std::string& item : items) Set(key, item);
       } else if (!items.empty()) {
-        Set(name, absl::StrJoin(items, key.kind == Kind::kMesh ? "x" : ","));
+        Set(key, absl::StrJoin(items, key.kind == Kind::kMesh ? "x" : ","));
       }
     }
     return absl::OkStatus();
   }
 
-  void Set(const std::string& name, std::string text) {
+  std::vector<JobLine::Flag>& FlagsOf(const Key& key) {
+    if (key.owner == Owner::kSearch) return search_;
+    return key.owner == Owner::kLaunch ? job_.launch : job_.flags;
+  }
+
+  void Set(const Key& key, std::string text) {
+    const std::string& name = key.name;
     if (name == "name") {
       job_.name = std::move(text);
     } else if (name == "model") {
@@ -239,12 +294,17 @@ class JobBuilder {
       job_.cluster = std::move(text);
     } else if (name == "threads") {
       job_.threads = std::move(text);
+    } else if (name == "from") {
+      job_.from = std::move(text);
+    } else if (name == "export") {
+      job_.export_format = std::move(text);
     } else {
-      job_.flags.push_back({name, std::move(text)});
+      FlagsOf(key).push_back({name, std::move(text)});
     }
   }
 
   JobLine job_;
+  std::vector<JobLine::Flag> search_;
   absl::flat_hash_set<std::string> seen_;
 };
 

@@ -1,4 +1,5 @@
-// The jobs of a batch, from JSON lines or CSV: each a name, a model and flags of `plan`.
+// The jobs of a batch, from JSON lines or CSV: each a name, a model, and flags of `plan` or
+// `evaluate`, and of `export`.
 #pragma once
 
 #include <compare>
@@ -21,6 +22,7 @@ struct JobLine {
   struct Flag {
     std::string name;                  // As in "time-limit".
     std::optional<std::string> value;  // Absent for a switch.
+    std::string Argument() const { return "--" + name + (value ? "=" + *value : ""); }
     auto operator<=>(const Flag&) const = default;
   };
 
@@ -29,10 +31,14 @@ struct JobLine {
   // The name is safe as the start of a file's, and no earlier line has it.
   bool owns_name = false;
   std::string model, cluster;
+  std::string from;        // A trainer's file, if any.
+  bool evaluated = false;  // It has that or a layout, and so no search.
   std::optional<std::string> threads;
-  // All that changes the plan, but for the model and the cluster. Sorted, and with numbers in one
+  // All that changes the plan, but for the three above. Sorted, and with numbers in one
   // spelling. `plan` checks the values.
   std::vector<Flag> flags;
+  std::string export_format;  // Empty if it has no export.
+  std::vector<Flag> launch;   // The flags of its export, sorted.
   // If not OK, only the line and the name count.
   absl::Status status;
 };

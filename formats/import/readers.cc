@@ -6,9 +6,9 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/limits.h"
+#include "base/quantities/parse.h"
 #include "base/text.h"
 #include "formats/import/huggingface/import.h"
 #include "formats/import/local_cluster.h"
@@ -93,8 +93,9 @@ absl::StatusOr<v1::Cluster> PartFromShortForm(std::string_view text) {
   for (size_t x = 0; (x = rest.find_first_of("xX")) != std::string::npos;
        rest.remove_prefix(x + 1)) {
     const std::string_view count = absl::StripAsciiWhitespace(rest.substr(0, x));
-    if (count.empty() || !std::ranges::all_of(count, absl::ascii_isdigit)) break;
-    if (!absl::SimpleAtoi(count, &sizes.emplace_back())) sizes.back() = kSaturated;
+    const absl::StatusOr<int64_t> size = ParseCount("", count);
+    if (count.empty() || !(size.ok() || std::ranges::all_of(count, absl::ascii_isdigit))) break;
+    sizes.push_back(std::min(size.value_or(kSaturated), kSaturated));
   }
   if (sizes.empty() || sizes.size() > 2 || rest.empty()) {
     return BadInput("there is no such file, and it is not a short form such as 32x8xH100 ",

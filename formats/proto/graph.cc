@@ -151,14 +151,18 @@ absl::StatusOr<ModelOptions> ModelOptionsFromProto(const v1::JobOptions& options
   result.stated_routing = options.expert_imbalance() > 0;
   result.gathers_results = options.feed() == "batch";
   if (!options.feed().empty() && !result.gathers_results && options.feed() != "rows") {
-    return BadInput("--feed is ", Quote(options.feed()), "; use rows or batch");
+    return BadInput("--feed is ", Quote(options.feed()), "; use rows or batch",
+                    Suggestion(options.feed(), {"rows", "batch"}));
   }
   if (options.dtype().empty()) return result;
   const absl::StatusOr<DType> dtype =
       RecipeOf(options.dtype()) == Recipe::kWide ? ParseDType(options.dtype()) : DType::kBF16;
   if (!dtype.ok() || !IsFloat(*dtype) || DTypeBytes(*dtype) < 2) {
+    std::vector<std::string> names = {"bfloat16", "float16", "float32", "f64", "f32", "f16"};
+    for (const RecipeFacts& recipe : kRecipes) names.emplace_back(recipe.name);
     return BadInput("--dtype is ", Quote(options.dtype()),
-                    "; use f64, f32, f16 or bf16, or the recipe fp8, fp8-rowwise, mxfp8 or nvfp4");
+                    "; use f64, f32, f16 or bf16, or the recipe fp8, fp8-rowwise, mxfp8 or nvfp4",
+                    dtype.ok() ? "" : Suggestion(options.dtype(), names));
   }
   result.float_type = *dtype;
   return result;

@@ -56,7 +56,19 @@ absl::StatusOr<std::optional<DType>> StateType(std::string_view flag, const std:
   if (text.empty()) return std::nullopt;
   const absl::StatusOr<DType> type = ParseDType(text);
   if (type.ok() && (*type == DType::kF32 || *type == DType::kBF16)) return *type;
-  return BadInput(flag, " is ", Quote(text), "; use fp32 or bf16");
+  return BadInput(flag, " is ", Quote(text), "; use fp32 or bf16",
+                  type.ok() ? "" : Suggestion(text, {"fp32", "bf16"}));
+}
+
+// The largest published batches have about 2^27 tokens, and 2^16 samples that are sequences.
+void WarnIfBatchIsInTokens(const v1::JobOptions& options, v1::Plan& plan) {
+  constexpr double kMostTokens = 1 << 28, kMostSamples = 1 << 17;
+  const auto samples = static_cast<double>(options.batch());
+  const double tokens = samples * static_cast<double>(options.seq());
+  if (samples < kMostSamples || tokens < kMostTokens) return;
+  plan.add_warnings(absl::StrCat("--batch counts samples, so a step has ", FormatCount(tokens),
+                                 " tokens; for a batch of ", FormatCount(samples),
+                                 " tokens, give --batch-tokens ", options.batch()));
 }
 
 bool HasOwnMoments(v1::Optimizer optimizer) {
@@ -234,6 +246,7 @@ void AddJob(const PreparedJob& job, const v1::Graph& graph, const v1::JobOptions
   }
   if (graph.has_source()) *plan.mutable_source() = graph.source();
   AddAccuracy(job, plan);
+  WarnIfBatchIsInTokens(plan.options(), plan);
   AddWarnings(WarningsOf(job.job()), plan);
   for (const ClusterPart& part : job.mixed_parts) {
     for (const std::string& warning : WarningsOf(part.cluster)) {

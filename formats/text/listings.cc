@@ -48,6 +48,26 @@ std::string Summarize(const v1::ListOpsResponse& ops) {
   return FormatTable(rows);
 }
 
+std::string Summarize(const v1::ListDevicesResponse& devices) {
+  const auto number = [](double value) { return value > 0 ? absl::StrCat(value) : "-"; };
+  std::vector<TextRow> rows = {
+      {"device", "memory", "memory", "bf16", "fp8", "fp4", "in a node", "network", "NVLink",
+       "kernels"},
+      {"", "GiB", "GB/s", "TFLOP/s", "TFLOP/s", "TFLOP/s", "GB/s", "Gbit/s", "domain", ""}};
+  for (const auto& each : devices.devices()) {
+    rows.push_back({each.name(), number(each.memory_gib()),
+                    number(each.memory_gigabytes_per_second()), number(each.bf16_teraflops()),
+                    number(each.fp8_teraflops()), number(each.fp4_teraflops()),
+                    number(each.link_gigabytes_per_second()), number(each.nic_gbps()),
+                    number(static_cast<double>(each.nvlink_domain())),
+                    each.measured() ? "fitted" : "assumed"});
+  }
+  return FormatTable(rows, "lrrrrrrrrl") +
+         "\nPeaks are dense, and links are for one device in one direction. A V100's peak is for "
+         "f16.\n"
+         "Name a cluster as 8xH100 or 32x8xH100. A cluster file can describe any other device.\n";
+}
+
 std::string Summarize(const v1::ListStrategiesResponse& op) {
   std::vector<TextRow> rows = {
       {"layouts", "tensor maps", "forward", "backward", "own collectives", "result", "saved"}};

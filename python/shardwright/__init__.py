@@ -7,6 +7,7 @@ from shardwright._api import (
     calibrate,
     capture,
     clip_grad_norm_,
+    devices,
     evaluate,
     frontier,
     generated_code,
@@ -42,7 +43,7 @@ from shardwright._operators import describe_operator
 from shardwright._plan import Plan
 from shardwright._results import Findings, Progress, Verification
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BadInputError",
@@ -65,6 +66,7 @@ __all__ = [
     "clip_grad_norm_",
     "compare",
     "describe_operator",
+    "devices",
     "evaluate",
     "frontier",
     "generated_code",

@@ -23,15 +23,16 @@ Model = Union["torch.nn.Module", Graph, str, os.PathLike[str]]
 Inputs = Union[Mapping[str, Any], Sequence[Any], "torch.Tensor"]
 
 _CAPTURE = ("batch_dim", "rules", "keep_outputs")
-_FIXED_BY_CAPTURE = ("batch", "seq", "dtype")
+_FIXED_BY_CAPTURE = ("batch", "seq", "batch_tokens", "dtype")
 
 
 def capture(
     model: "torch.nn.Module",
     inputs: Inputs,
     *,
-    batch: int | None = None,
-    seq: int | None = None,
+    batch: int | str | None = None,
+    seq: int | str | None = None,
+    batch_tokens: int | str | None = None,
     dtype: "torch.dtype | str | None" = None,
     inference: bool = False,
     batch_dim: int | Mapping[str, int | None] | None = None,
@@ -41,7 +42,8 @@ def capture(
     """Captures a module with torch.export. It reads no weights, and leaves the module as it was.
 
     inputs: Keyword arguments or a tuple. Only their shapes and types are used.
-    batch, seq: The largest batch and sequence length, if not the example's.
+    batch, seq: The largest batch and sequence length, if not the example's. Such as 64 or "8k".
+    batch_tokens: The batch in tokens, such as "4M", in place of `batch`.
     dtype: The type to compute in, if not the parameters' own.
     batch_dim: Where the inputs have the batch, for all or by name; None for one that has none. By
         default it leads the first input, and every other input that starts with that size.
@@ -50,7 +52,7 @@ def capture(
     """
     from shardwright._capture.capture import capture_module
 
-    own = (batch, seq, dtype, inference, batch_dim, rules, keep_outputs)
+    own = (batch, seq, dtype, inference, batch_dim, rules, keep_outputs, batch_tokens)
     return Graph._of(capture_module(model, _call(model, inputs, *own)).to_dict())
 
 
@@ -64,34 +66,17 @@ def _call(
     batch_dim: Any = None,
     rules: Any = None,
     keep_outputs: Any = False,
+    batch_tokens: Any = None,
 ) -> "Call":
     from shardwright._capture.arguments import Call
 
-    batch, seq = flags.whole_number("batch", batch), flags.whole_number("seq", seq)
-    return Call.of(
-        model, inputs, batch, seq, dtype, batch_dim, rules or {}, keep_outputs, bool(inference)
-    )
-
-
-def _batch_of_tokens(call: "Call", given: Any, batch: Any) -> int:
-    """A module's batch is part of its capture, so this cannot be left to the planner."""
-    tokens = flags.whole_number("batch_tokens", given) or 0
-    if batch is not None:
-        raise BadInputError("give batch or batch_tokens, not both")
-    sequences = (x for x in call.inputs.values() if x.batch_dim in (0, 1) and len(x.shape) > 1)
-    # As in the planner: token ids, or else embeddings.
-    lengths = {
-        len(x.shape): x.shape[1 - (x.batch_dim or 0)]
-        for x in reversed(list(sequences))
-        if len(x.shape) == 3 or not x.dtype.is_floating_point
-    }
-    if not (length := lengths.get(2) or lengths.get(3)):
-        raise BadInputError("batch_tokens needs inputs that have a sequence; give batch")
-    if tokens % length:
-        raise BadInputError(
-            f"batch_tokens is {tokens}, which is no multiple of the sequence length {length}"
-        )
-    return tokens // length
+    rest = (dtype, batch_dim, rules or {}, keep_outputs, bool(inference))
+    if batch_tokens is None and not flags.counts_tokens(batch):
+        return Call.of(model, inputs, *flags.sizes(batch, seq), *rest)
+    call = Call.of(model, inputs, *flags.sizes(seq=seq), *rest)
+    if call.length is None:
+        raise BadInputError("batch_tokens needs inputs that have a sequence; give batch in samples")
+    return call.with_batch(flags.sizes(batch, call.length, batch_tokens)[0] or 1)
 
 
 def _model_arguments(
@@ -112,8 +97,6 @@ def _model_arguments(
         from shardwright._capture import reuse
 
         call = _call(model, inputs, inference=options.get("inference"), **own)
-        if (tokens := options.pop("batch_tokens", None)) is not None:
-            call = call.with_batch(_batch_of_tokens(call, tokens, own["batch"]))
         trains = verb in ("plan", "evaluate") and reuse.may_be_applied(model)
         kept = reuse.capture(model, call.varied() if trains else call)
         model = Graph._of(kept.captured.to_dict())
@@ -212,7 +195,7 @@ def parallelize(trainer: Any, *, cluster: Cluster | None = None, **options: Any)
 
     is_given = options.get("layout") is not None or options.get("plan") is not None
     own = ("init", "layout", "plan", "rules", *(() if is_given else ("progress",)))
-    verb, without = "evaluate" if is_given else "plan", ("inference", "feed")
+    verb, without = "evaluate" if is_given else "plan", ("inference", "feed", "batch_tokens")
     flags.check_keywords("parallelize", verb, options, also=own, without=without)
     return parallelize_trainer(trainer, {"cluster": cluster, **options})
 
@@ -269,6 +252,13 @@ def calibrate(
 def inspect(model: Model, inputs: Inputs | None = None, **options: Any) -> dict[str, Any]:
     """What `shardwright inspect --json` says of a model, such as its `unknown_ops`."""
     return _ask("inspect", model, inputs, options)
+
+
+def devices(**options: Any) -> list[dict[str, Any]]:
+    """The devices that a cluster may name, each with its memory, peaks and links."""
+    flags.check_keywords("devices", "devices", options)
+    server = connection.take_flags("devices", options)
+    return list(json.loads(binary.result_of("devices", server))["devices"])
 
 
 def verify(

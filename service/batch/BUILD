@@ -1,6 +1,6 @@
 load("//bazel:part.bzl", "cc_part")
 
-# The `batch` verb. It runs each job as a `plan` of this same program.
+# The `batch` verb. It runs each job as a `plan` or an `evaluate` of this same program.
 cc_part(
     name = "batch",
     deps = [
@@ -10,6 +10,7 @@ cc_part(
         "//formats/io",
         "//formats/text",
         "//protos:batch",
+        "//protos:messages",
         "//service/client",
         "//service/flags",
     ],

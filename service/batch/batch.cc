@@ -11,6 +11,7 @@
 #include "formats/import/jobs.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
+#include "service/batch/exports.h"
 #include "service/batch/fingerprint.h"
 #include "service/batch/runner.h"
 
@@ -36,6 +37,7 @@ absl::Status ProtectInputs(const Arguments& arguments, const Settings& settings,
   std::set<fs::path> written = {arguments.jobs};
   for (const JobLine& job : jobs) {
     written.insert({ModelOf(job, settings.folder), settings.folder / job.cluster});
+    if (!job.from.empty()) written.insert(settings.folder / job.from);
   }
   for (const Arguments::Text& file :
        {arguments.tls_ca, arguments.tls_cert, arguments.tls_key, arguments.token_file}) {
@@ -48,7 +50,12 @@ absl::Status ProtectInputs(const Arguments& arguments, const Settings& settings,
   const fs::path out = Resolve(arguments.out);
   for (JobLine& job : jobs) {
     if (!job.owns_name) continue;
-    for (const fs::path& file : {results.PlanFile(job.name), results.StaleFile(job.name)}) {
+    std::vector<fs::path> files;
+    for (const std::string& name :
+         {ResultFolder::PlanName(job.name), ExportName(job).value_or("")}) {
+      if (!name.empty()) files.insert(files.end(), {results.File(name), results.StaleFile(name)});
+    }
+    for (const fs::path& file : files) {
       summary_collides |= out / file.filename() == summary;
       if (!inputs.contains(out / file.filename())) continue;
       job.owns_name = false;

@@ -131,6 +131,9 @@ absl::StatusOr<ChildResult> RunChild(std::vector<std::string> arguments,
   ChildResult result{.output = std::move(output.text)};
   if (WIFEXITED(status)) result.exit_code = WEXITSTATUS(status);
   if (result.exit_code != 0) result.error = Explain(status, errors.text);
+  for (std::string_view line : absl::StrSplit(errors.text, '\n')) {
+    if (absl::ConsumePrefix(&line, "warning: ")) result.warnings.push_back(Printable(line));
+  }
   result.out_of_memory = SaysOutOfMemory(result.error);
   return result;
 }

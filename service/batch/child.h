@@ -15,6 +15,7 @@ struct ChildResult {
   std::optional<int> exit_code;  // Absent if a signal ended it.
   std::string output;
   std::string error;  // Why it did not exit with 0, as one printable line.
+  std::vector<std::string> warnings;
   bool out_of_memory = false;
 };
 

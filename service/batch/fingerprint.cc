@@ -9,8 +9,18 @@
 #include "formats/import/readers.h"
 #include "formats/io/byte_stream.h"
 #include "formats/io/digest.h"
+#include "formats/io/file.h"
 
 namespace shardwright::batch {
+namespace {
+
+std::string Joined(const std::vector<JobLine::Flag>& flags) {
+  std::string all;
+  for (const JobLine::Flag& flag : flags) all += flag.Argument() + '\0';
+  return all;
+}
+
+}  // namespace
 
 namespace fs = std::filesystem;
 
@@ -32,11 +42,18 @@ absl::StatusOr<std::string> Fingerprints::Of(const JobLine& job) {
       const std::string cluster,
       is_file ? At(Printable(cluster_file.string()), OfFile(cluster_file)) : Digest(described));
   std::string all = absl::StrCat(program, model, cluster);
-  for (const JobLine::Flag& flag : job.flags) {
-    absl::StrAppend(&all, flag.name, "=", flag.value.value_or(""));
-    all += '\0';
+  if (!job.from.empty()) {
+    const fs::path file = folder_ / job.from;
+    SW_ASSIGN_OR_RETURN(const std::string digest, At(Printable(file.string()), OfFile(file)));
+    all += digest;
   }
-  return Digest(all);
+  return Digest(all + Joined(job.flags));
+}
+
+absl::StatusOr<std::string> Fingerprints::OfExport(const JobLine& job, const fs::path& plan) {
+  SW_ASSIGN_OR_RETURN(const std::string program, ProgramDigest());
+  SW_ASSIGN_OR_RETURN(const std::string bytes, At(Printable(plan.string()), ReadFile(plan)));
+  return Digest(program + Digest(bytes) + Joined(job.launch));
 }
 
 std::string Fingerprints::Pinned(const JobLine& job) {

@@ -1,5 +1,6 @@
-// What a job's plan depends on: this program, the flags, and the contents of the model and the
-// cluster. Paths and times do not count, so a folder may be moved or mounted elsewhere.
+// What a job's plan depends on: this program, the flags, and the contents of the model, the
+// cluster and any trainer's file. Paths and times do not count, so a folder may be moved or mounted
+// elsewhere.
 #pragma once
 
 #include <filesystem>
@@ -25,6 +26,9 @@ class Fingerprints {
 
   // An error if the model cannot be read.
   absl::StatusOr<std::string> Of(const JobLine& job);
+
+  // Of its export, which follows from the plan in this file and the export's own flags.
+  absl::StatusOr<std::string> OfExport(const JobLine& job, const std::filesystem::path& plan);
 
   // The MODEL for which Of() holds: a hub name gets the commit that was fetched.
   std::string Pinned(const JobLine& job);

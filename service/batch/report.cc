@@ -11,7 +11,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
+#include "formats/text/plan_terms.h"
 #include "formats/text/table.h"
+#include "formats/text/units.h"
 
 namespace shardwright::batch {
 namespace {
@@ -34,7 +36,51 @@ std::string CsvText(std::string_view text) {
   return text.empty() ? "" : cell + '"';
 }
 
+std::string CsvNumber(bool present, double number) {
+  return present ? absl::StrFormat("%.9g", number) : "";
+}
+
+TextRow TableRow(const v1::Job& job) {
+  const bool planned = job.has_plan_file();
+  const std::string mesh = job.fits() ? job.mesh() : job.mesh() + "; it does not fit";
+  return {
+      absl::StrCat(job.line()),
+      job.name(),
+      StateName(job.state()),
+      planned ? FormatSeconds(job.step_seconds()) : "",
+      planned ? FormatBytes(static_cast<double>(job.peak_memory_bytes())) : "",
+      planned ? FormatSeconds(job.search_seconds()) : "",
+      job.layout(),
+      job.has_tokens_per_second_per_device() ? FormatRate(job.tokens_per_second_per_device()) : "",
+      job.has_mfu() ? absl::StrFormat("%.1f%%", 100 * job.mfu()) : "",
+      job.has_training_days() ? FormatDays(job.training_days()) : "",
+      job.has_training_dollars() ? FormatDollars(job.training_dollars()) : "",
+      planned && job.error().empty() ? mesh : job.error()};
+}
+
 }  // namespace
+
+void Describe(const shardwright::v1::Plan& plan, const std::filesystem::path& file, v1::Job& row) {
+  const shardwright::v1::Cost& cost = plan.cost();
+  row.set_plan_file(Printable(file.string()));
+  std::string meshes;
+  for (const auto& group : plan.allocation().groups()) {
+    meshes += (meshes.empty() ? "" : " | ") + FormatMesh(group.mesh());
+  }
+  row.set_mesh(meshes.empty() ? FormatMesh(plan.mesh()) : meshes);
+  row.set_step_seconds(cost.step_seconds());
+  row.set_peak_memory_bytes(cost.peak_memory_bytes());
+  row.set_search_seconds(plan.search().wall_seconds());
+  *row.mutable_warnings() = plan.warnings();
+  if (plan.has_parallelism()) row.set_layout(DescribeParallelism(plan.parallelism()));
+  if (cost.tokens_per_second_per_device() > 0) {
+    row.set_tokens_per_second_per_device(cost.tokens_per_second_per_device());
+  }
+  if (cost.mfu() > 0) row.set_mfu(cost.mfu());
+  if (cost.has_training_days()) row.set_training_days(cost.training_days());
+  if (cost.has_training_dollars()) row.set_training_dollars(cost.training_dollars());
+  row.set_fits(Fits(cost));
+}
 
 Progress::Progress(std::string job_file, int total)
     : job_file_(std::move(job_file)), total_(total), terminal_(isatty(STDERR_FILENO) != 0) {
@@ -86,15 +132,18 @@ std::string Progress::Bar() const {
 }
 
 std::string SummaryTable(const v1::Summary& summary) {
-  std::vector<TextRow> rows = {
-      {"line", "name", "state", "step time", "peak memory", "search", "mesh, or error"}};
-  for (const v1::Job& job : summary.jobs()) {
-    const bool planned = job.has_plan_file();
-    rows.push_back({absl::StrCat(job.line()), job.name(), StateName(job.state()),
-                    planned ? FormatSeconds(job.step_seconds()) : "",
-                    planned ? FormatBytes(static_cast<double>(job.peak_memory_bytes())) : "",
-                    planned ? FormatSeconds(job.search_seconds()) : "",
-                    planned ? job.mesh() : job.error()});
+  std::vector<TextRow> rows = {{"line", "name", "state", "step time", "peak memory", "search",
+                                "layout", "tokens/s/device", "MFU", "time to train", "cost",
+                                "mesh, or error"}};
+  std::string alignment = "rllrrrlrrrrl";
+  for (const v1::Job& job : summary.jobs()) rows.push_back(TableRow(job));
+  // Those from the layout to the cost are left out if no job has them.
+  constexpr int kLayoutColumn = 6, kCostColumn = 10;
+  for (int column = kCostColumn; column >= kLayoutColumn; --column) {
+    const auto filled = [&](const TextRow& row) { return !row[column].empty(); };
+    if (std::any_of(rows.begin() + 1, rows.end(), filled)) continue;
+    for (TextRow& row : rows) row.erase(row.begin() + column);
+    alignment.erase(column, 1);
   }
   std::vector<std::string> counts;
   for (const auto& [count, words] :
@@ -104,7 +153,7 @@ std::string SummaryTable(const v1::Summary& summary) {
     if (count > 0) counts.push_back(absl::StrCat(count, words));
   }
   if (counts.empty()) return "This shard has no jobs.\n";
-  return absl::StrCat(FormatTable(rows, "rllrrrl"), "\n", summary.jobs_size(),
+  return absl::StrCat(FormatTable(rows, alignment), "\n", summary.jobs_size(),
                       summary.jobs_size() == 1 ? " job: " : " jobs: ", absl::StrJoin(counts, ", "),
                       "\n");
 }
@@ -112,16 +161,25 @@ std::string SummaryTable(const v1::Summary& summary) {
 std::string SummaryCsv(const v1::Summary& summary) {
   std::string csv =
       "line,name,state,step_seconds,peak_memory_bytes,search_seconds,mesh,plan_file,warnings,"
-      "error\r\n";
+      "error,layout,tokens_per_second_per_device,mfu,training_days,training_dollars,fits,"
+      "export_file\r\n";
   for (const v1::Job& job : summary.jobs()) {
     const std::string numbers = job.has_plan_file()
                                     ? absl::StrFormat("%.9g,%d,%.3f", job.step_seconds(),
                                                       job.peak_memory_bytes(), job.search_seconds())
                                     : ",,";
-    absl::StrAppendFormat(&csv, "%d,%s,%s,%s,%s,%s,%s,%s\r\n", job.line(), CsvText(job.name()),
+    absl::StrAppendFormat(&csv, "%d,%s,%s,%s,%s,%s,%s,%s,", job.line(), CsvText(job.name()),
                           StateName(job.state()), numbers, CsvText(job.mesh()),
                           CsvText(job.plan_file()), CsvText(absl::StrJoin(job.warnings(), " | ")),
                           CsvText(job.error()));
+    const std::string_view fits = job.fits() ? "true" : "false";
+    absl::StrAppendFormat(
+        &csv, "%s,%s,%s,%s,%s,%s,%s\r\n", CsvText(job.layout()),
+        CsvNumber(job.has_tokens_per_second_per_device(), job.tokens_per_second_per_device()),
+        CsvNumber(job.has_mfu(), job.mfu()),
+        CsvNumber(job.has_training_days(), job.training_days()),
+        CsvNumber(job.has_training_dollars(), job.training_dollars()), job.has_fits() ? fits : "",
+        CsvText(job.export_file()));
   }
   // Without the mark, Excel reads UTF-8 in the local code page.
   return std::ranges::all_of(csv, absl::ascii_isascii) ? csv : "\xEF\xBB\xBF" + csv;

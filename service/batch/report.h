@@ -2,11 +2,13 @@
 #pragma once
 
 #include <chrono>
+#include <filesystem>
 #include <mutex>
 #include <string>
 #include <string_view>
 
 #include "shardwright/batch/v1/summary.pb.h"
+#include "shardwright/v1/plan.pb.h"
 
 namespace shardwright::batch {
 
@@ -33,6 +35,9 @@ class Progress {
   std::mutex mutex_;
   int finished_ = 0, searched_ = 0, failed_ = 0;
 };
+
+// Fills in what a job's row says of its plan.
+void Describe(const shardwright::v1::Plan& plan, const std::filesystem::path& file, v1::Job& row);
 
 std::string SummaryTable(const v1::Summary& summary);
 

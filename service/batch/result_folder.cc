@@ -43,61 +43,57 @@ absl::Status ResultFolder::Prepare() const {
   if (error) return CannotWrite(error.value());
   RemoveAbandonedFiles(path_);
   RemoveAbandonedFiles(path_ / kReceipts);
-  return TemporaryFile(PlanFile("")).Open();
+  return TemporaryFile(File(PlanName(""))).Open();
 }
 
-fs::path ResultFolder::PlanFile(const std::string& name) const {
-  return path_ / (name + ".plan.json");
-}
-
-fs::path ResultFolder::StaleFile(const std::string& name) const {
-  return PlanFile(name) += ".stale";
-}
+fs::path ResultFolder::StaleFile(const std::string& name) const { return File(name) += ".stale"; }
 
 absl::StatusOr<bool> ResultFolder::Reconcile(
     const std::string& name, absl::FunctionRef<bool(const Result&)> is_current) const {
-  const fs::path plan = PlanFile(name);
+  const fs::path file = File(name);
   const fs::path stale = StaleFile(name);
   std::error_code error;
   // Asked first: a result that another process writes meanwhile is not set aside.
-  const bool present = fs::is_regular_file(plan, error);
-  if (const std::optional<Result> result = Load(name, plan); result && is_current(*result)) {
-    RemoveStale(name, result->plan);
+  const bool present = fs::is_regular_file(file, error);
+  if (const std::optional<Result> result = Load(name, file); result && is_current(*result)) {
+    RemoveStale(name, result->contents);
     return true;
   }
   if (const std::optional<Result> result = Load(name, stale); result && is_current(*result)) {
-    SW_RETURN_IF_ERROR(Move(stale, plan));
+    SW_RETURN_IF_ERROR(Move(stale, file));
     return true;
   }
-  if (present) SW_RETURN_IF_ERROR(Move(plan, stale));
+  if (present) SW_RETURN_IF_ERROR(Move(file, stale));
   return false;
 }
 
 absl::Status ResultFolder::Save(const std::string& name, const Result& result) const {
-  const fs::path receipt = Receipt(name, result.plan);
+  const fs::path receipt = Receipt(name, result.contents);
   absl::Status status = Replace(receipt, result.fingerprint);
-  if (status.ok()) status = Replace(PlanFile(name), result.plan);
-  if (status.ok()) RemoveStale(name, result.plan);
-  return At(Printable(PlanFile(name).string()), status);
+  if (status.ok()) status = Replace(File(name), result.contents);
+  if (status.ok()) RemoveStale(name, result.contents);
+  return At(Printable(File(name).string()), status);
 }
 
-fs::path ResultFolder::Receipt(const std::string& name, const std::string& plan) const {
-  return path_ / kReceipts / Digest(name + Digest(plan));
+fs::path ResultFolder::Receipt(const std::string& name, const std::string& contents) const {
+  return path_ / kReceipts / Digest(name + Digest(contents));
 }
 
 std::optional<ResultFolder::Result> ResultFolder::Load(const std::string& name,
                                                        const fs::path& file) const {
-  std::optional<std::string> plan = ReadIfRegular(file);
-  if (!plan) return std::nullopt;
-  std::optional<std::string> fingerprint = ReadIfRegular(Receipt(name, *plan));
+  std::optional<std::string> contents = ReadIfRegular(file);
+  if (!contents) return std::nullopt;
+  std::optional<std::string> fingerprint = ReadIfRegular(Receipt(name, *contents));
   if (!fingerprint) return std::nullopt;
-  return Result{*std::move(plan), *std::move(fingerprint)};
+  return Result{*std::move(contents), *std::move(fingerprint)};
 }
 
-void ResultFolder::RemoveStale(const std::string& name, const std::string& current_plan) const {
+void ResultFolder::RemoveStale(const std::string& name, const std::string& current) const {
   std::error_code error;
   const std::optional<std::string> stale = ReadIfRegular(StaleFile(name));
-  if (stale && *stale != current_plan) fs::remove(Receipt(name, *stale), error);
+  const bool edited = stale && !fs::exists(Receipt(name, *stale), error);
+  if (edited && !name.ends_with(PlanName(""))) return;
+  if (stale && *stale != current) fs::remove(Receipt(name, *stale), error);
   fs::remove(StaleFile(name), error);
 }
 

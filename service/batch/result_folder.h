@@ -1,7 +1,8 @@
 // The output folder of a batch, which any number of processes may share without locks.
 //
-//   NAME.plan.json         The result.
-//   NAME.plan.json.stale   An earlier one, while the job has no current result.
+//   NAME.plan.json         A result. So is an export, such as NAME.megatron.sh.
+//   NAME.plan.json.stale   An earlier one, while the job has no current result. An export that was
+//                          edited stays under such a name.
 //   .batch/DIGEST          A receipt: the fingerprint of the job that gave the result whose name
 //                          and bytes have this digest.
 //
@@ -18,11 +19,11 @@
 
 namespace shardwright::batch {
 
-// Thread-safe. Names must be safe as the start of a file's name.
+// Thread-safe. A name is that of a result's file, and must be safe as such.
 class ResultFolder {
  public:
   struct Result {
-    std::string plan, fingerprint;
+    std::string contents, fingerprint;
   };
 
   explicit ResultFolder(std::filesystem::path path) : path_(std::move(path)) {}
@@ -30,7 +31,8 @@ class ResultFolder {
   // Makes the folder, checks that it takes files, and clears what killed processes have left.
   absl::Status Prepare() const;
 
-  std::filesystem::path PlanFile(const std::string& name) const;
+  static std::string PlanName(const std::string& job) { return job + ".plan.json"; }
+  std::filesystem::path File(const std::string& name) const { return path_ / name; }
   std::filesystem::path StaleFile(const std::string& name) const;
 
   // Whether the job has a result that `is_current`. A stale one that is current again comes back;
@@ -41,9 +43,9 @@ class ResultFolder {
   absl::Status Save(const std::string& name, const Result& result) const;
 
  private:
-  std::filesystem::path Receipt(const std::string& name, const std::string& plan) const;
+  std::filesystem::path Receipt(const std::string& name, const std::string& contents) const;
   std::optional<Result> Load(const std::string& name, const std::filesystem::path& file) const;
-  void RemoveStale(const std::string& name, const std::string& current_plan) const;
+  void RemoveStale(const std::string& name, const std::string& current) const;
 
   const std::filesystem::path path_;
 };

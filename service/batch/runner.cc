@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "base/interrupt.h"
 #include "base/limits.h"
 #include "base/status.h"
@@ -12,9 +13,9 @@
 #include "formats/io/digest.h"
 #include "formats/io/json.h"
 #include "formats/io/temporary_file.h"
-#include "formats/text/plan_terms.h"
 #include "formats/text/summaries.h"
 #include "service/batch/child.h"
+#include "service/batch/exports.h"
 #include "service/batch/fingerprint.h"
 #include "service/batch/remote.h"
 #include "service/client/connection.h"
@@ -66,15 +67,17 @@ class Runner {
     const absl::Status server = remote_ ? MeetServer() : absl::OkStatus();
     ForEachOpen(settings_.threads,
                 [&](const JobLine& job, v1::Job& row) { return Check(job, row); });
-    if (OpenCount() > 0) {
-      Stop(server);
-      SearchAll();
-    }
+    if (std::ranges::any_of(rows_, NeedsSearch)) Stop(server);
+    if (OpenCount() > 0) SearchAll();
     if (Interrupted() && OpenCount() > 0) stopped_ = absl::CancelledError("interrupted");
     return {std::move(rows_), stopped_};
   }
 
  private:
+  static bool NeedsSearch(const v1::Job& row) {
+    return row.state() == v1::Job::STATE_NOT_RUN && !row.has_plan_file();
+  }
+
   int OpenCount() const {
     return static_cast<int>(std::ranges::count(rows_, v1::Job::STATE_NOT_RUN, &v1::Job::state));
   }
@@ -112,7 +115,7 @@ class Runner {
     if (settings_.remote->retries || !SaysUnreachable(status.message())) return status;
     const bool needed = std::ranges::any_of(jobs_, [&](const JobLine& job) {
       v1::Job row;
-      return Check(job, row).ok() && row.state() != v1::Job::STATE_KEPT;
+      return Check(job, row).ok() && !row.has_plan_file();
     });
     return needed ? remote_->Await(progress_) : status;
   }
@@ -133,27 +136,35 @@ class Runner {
     for (; parallel > 0; parallel = std::min(parallel / 2, OpenCount())) {
       const Share share = {threads, settings_.memory_bytes / parallel, parallel == 1};
       ForEachOpen(parallel,
-                  [&](const JobLine& job, v1::Job& row) { return Search(job, share, row); });
+                  [&](const JobLine& job, v1::Job& row) { return Finish(job, share, row); });
     }
   }
 
-  void Describe(const JobLine& job, const Plan& plan, v1::Job::State state, v1::Job& row) const {
-    row.set_state(state);
-    row.set_plan_file(Printable(results_.PlanFile(job.name).string()));
-    std::string meshes;
-    for (const auto& group : plan.allocation().groups()) {
-      meshes += (meshes.empty() ? "" : " | ") + FormatMesh(group.mesh());
-    }
-    row.set_mesh(meshes.empty() ? FormatMesh(plan.mesh()) : meshes);
-    row.set_step_seconds(plan.cost().step_seconds());
-    row.set_peak_memory_bytes(plan.cost().peak_memory_bytes());
-    row.set_search_seconds(plan.search().wall_seconds());
-    *row.mutable_warnings() = plan.warnings();
+  std::filesystem::path PlanFile(const JobLine& job) const {
+    return results_.File(ResultFolder::PlanName(job.name));
   }
 
-  // Leaves the job open if it needs a search.
+  // Leaves the job open if it needs a search or an export.
   absl::Status Check(const JobLine& job, v1::Job& row) {
     if (!job.owns_name) return job.status;
+    const absl::Status planned = CheckPlan(job, row);
+    if (absl::IsCancelled(planned) || !job.status.ok()) return planned;
+    SW_ASSIGN_OR_RETURN(const std::string name, ExportName(job));
+    if (!name.empty()) {
+      const absl::StatusOr<std::string> wanted = fingerprints_.OfExport(job, PlanFile(job));
+      const auto is_current = [&](const ResultFolder::Result& result) {
+        return wanted.ok() && result.fingerprint == *wanted;
+      };
+      SW_ASSIGN_OR_RETURN(const bool current, results_.Reconcile(name, is_current));
+      if (!current) return planned;
+      row.set_export_file(Printable(results_.File(name).string()));
+    }
+    if (row.has_plan_file()) row.set_state(v1::Job::STATE_KEPT);
+    return planned;
+  }
+
+  // Gives the row its plan, if that is current.
+  absl::Status CheckPlan(const JobLine& job, v1::Job& row) {
     const absl::StatusOr<std::string> fingerprint =
         job.status.ok() ? fingerprints_.Of(job) : job.status;
     if (absl::IsCancelled(fingerprint.status())) return fingerprint.status();
@@ -164,19 +175,20 @@ class Runner {
           searcher && result.fingerprint != *fingerprint + *searcher) {
         return false;
       }
-      plan = ParsePlan(result.plan);
+      plan = ParsePlan(result.contents);
       return plan.ok();
     };
-    SW_ASSIGN_OR_RETURN(const bool current, results_.Reconcile(job.name, is_current));
-    if (current) Describe(job, *plan, v1::Job::STATE_KEPT, row);
+    SW_ASSIGN_OR_RETURN(const bool current,
+                        results_.Reconcile(ResultFolder::PlanName(job.name), is_current));
+    if (current) Describe(*plan, PlanFile(job), row);
     return fingerprint.status();
   }
 
   std::vector<std::string> Command(const JobLine& job, int threads) {
-    std::vector<std::string> command = {"plan", "--json", "--cluster=" + job.cluster};
-    for (const JobLine::Flag& flag : job.flags) {
-      command.push_back(absl::StrCat("--", flag.name, flag.value ? "=" + *flag.value : ""));
-    }
+    std::vector<std::string> command = {job.evaluated ? "evaluate" : "plan", "--json",
+                                        "--cluster=" + job.cluster};
+    if (!job.from.empty()) command.push_back("--from=" + job.from);
+    for (const JobLine::Flag& flag : job.flags) command.push_back(flag.Argument());
     if (job.threads || !remote_) {
       command.push_back("--threads=" + job.threads.value_or(absl::StrCat(threads)));
     }
@@ -192,19 +204,45 @@ class Runner {
     return {share.memory_bytes, remote_ ? kClientThreads : threads};
   }
 
+  // Leaves the job open for a larger share, if there is one.
+  static absl::Status OutOfMemory(const ChildResult& child, const Share& share) {
+    if (!share.alone) return absl::OkStatus();
+    return absl::ResourceExhaustedError(absl::StrCat(
+        child.error, ", even with all the ", FormatBytes(static_cast<double>(share.memory_bytes)),
+        " that the batch has for its jobs; give it more, or fewer --threads"));
+  }
+
+  absl::Status Finish(const JobLine& job, const Share& share, v1::Job& row) {
+    if (!row.has_plan_file()) SW_RETURN_IF_ERROR(Search(job, share, row));
+    if (!row.has_plan_file()) return absl::OkStatus();
+    SW_ASSIGN_OR_RETURN(const std::string name, ExportName(job));
+    if (!name.empty()) {
+      std::error_code error;
+      const std::filesystem::path plan = std::filesystem::absolute(PlanFile(job), error);
+      SW_ASSIGN_OR_RETURN(const std::string fingerprint, fingerprints_.OfExport(job, plan));
+      SW_ASSIGN_OR_RETURN(ChildResult child,
+                          RunChild(ExportCommand(job, plan), settings_.folder, CapOf(job, share)));
+      if (child.out_of_memory) return OutOfMemory(child, share);
+      if (child.exit_code != kExitDone) {
+        std::string_view cause = child.error;
+        absl::ConsumePrefix(&cause, Printable(plan.string()) + ": ");
+        return absl::UnknownError(absl::StrCat("export: ", cause));
+      }
+      SW_RETURN_IF_ERROR(Save(name, {std::move(child.output), fingerprint}));
+      row.set_export_file(Printable(results_.File(name).string()));
+      for (const std::string& warning : child.warnings) row.add_warnings("export: " + warning);
+    }
+    row.set_state(v1::Job::STATE_DONE);
+    return absl::OkStatus();
+  }
+
   absl::Status Search(const JobLine& job, const Share& share, v1::Job& row) {
     SW_ASSIGN_OR_RETURN(const std::string fingerprint, fingerprints_.Of(job));
     for (int attempts = remote_ ? kRemoteAttempts : 1; attempts > 0; --attempts) {
       const std::string receipt = fingerprint + Searcher().value_or("");
       SW_ASSIGN_OR_RETURN(ChildResult child, RunChild(Command(job, share.threads), settings_.folder,
                                                       CapOf(job, share)));
-      if (child.out_of_memory) {
-        if (!share.alone) return absl::OkStatus();
-        return absl::ResourceExhaustedError(
-            absl::StrCat(child.error, ", even with all the ",
-                         FormatBytes(static_cast<double>(share.memory_bytes)),
-                         " that the batch has for its jobs; give it more, or fewer --threads"));
-      }
+      if (child.out_of_memory) return OutOfMemory(child, share);
       if (child.exit_code == kExitServer && remote_) {
         // Tells a server that refuses one job, or was away, from one that would fail them all.
         const absl::Status server = remote_->Await(progress_);
@@ -225,8 +263,9 @@ class Runner {
       if (fingerprints_.Of(job).value_or("") != fingerprint) {
         return absl::AbortedError("its model or its cluster changed during the search");
       }
-      SW_RETURN_IF_ERROR(Save(job, {std::move(child.output), receipt}));
-      Describe(job, plan, v1::Job::STATE_DONE, row);
+      SW_RETURN_IF_ERROR(
+          Save(ResultFolder::PlanName(job.name), {std::move(child.output), receipt}));
+      Describe(plan, PlanFile(job), row);
       return absl::OkStatus();
     }
     return absl::AbortedError(
@@ -235,8 +274,8 @@ class Runner {
             : "the search was cut short by a signal");
   }
 
-  absl::Status Save(const JobLine& job, const ResultFolder::Result& result) {
-    const absl::Status status = results_.Save(job.name, result);
+  absl::Status Save(const std::string& name, const ResultFolder::Result& result) {
+    const absl::Status status = results_.Save(name, result);
     if (IsDiskFull(status)) Stop(absl::ResourceExhaustedError("the disk of --out is full"));
     return status;
   }

@@ -5,6 +5,7 @@ cc_part(
     name = "cli",
     deps = [
         "//base",
+        "//base/quantities",
         "//formats/import",
         "//formats/import/builder",
         "//formats/import/measurements",

@@ -2,6 +2,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "base/limits.h"
+#include "base/quantities/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/import/builder/graph_writer.h"
@@ -34,11 +35,16 @@ std::optional<std::vector<Number>> NumbersIn(std::string_view text, std::string_
 absl::Status AddInput(const std::string& text, v1::Tensor& tensor) {
   const std::pair<std::string_view, std::string_view> sides =
       absl::StrSplit(text, absl::MaxSplits(':', 1));
-  const auto sizes = NumbersIn<int64_t>(Keyword(sides.first) == "scalar" ? "" : sides.first, "xX,");
-  if (!sizes) {
-    return BadInput("--input is ", Quote(text), "; write a shape such as 64x128, 64:i64 or scalar");
+  const std::string_view shape = Keyword(sides.first) == "scalar" ? "" : sides.first;
+  for (const std::string_view word :
+       absl::StrSplit(shape, absl::ByAnyChar("xX,()[] \t"), absl::SkipEmpty())) {
+    const absl::StatusOr<int64_t> size = ParseCount("--input", word);
+    if (!size.ok()) {
+      return BadInput("--input is ", Quote(text),
+                      "; write a shape such as 64x128, 64:i64 or scalar");
+    }
+    tensor.add_shape()->set_string_value(absl::StrCat(*size));
   }
-  for (const int64_t size : *sizes) tensor.add_shape()->set_string_value(absl::StrCat(size));
   tensor.set_dtype(Printable(sides.second));
   return absl::OkStatus();
 }

@@ -18,6 +18,7 @@
 #include "formats/import/readers.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
+#include "formats/proto/units.h"
 #include "formats/text/summaries.h"
 #include "formats/text/units.h"
 #include "service/api/protoset.h"
@@ -223,6 +224,14 @@ absl::StatusOr<ExitCode> Series(const Arguments& arguments,
   return kExitNoFit;
 }
 
+// For the Python package, which must know them to capture a module. 0 for one that is not given.
+absl::StatusOr<ExitCode> ReadSizes(const Arguments& arguments) {
+  v1::JobOptions options;
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, options));
+  SW_ASSIGN_OR_RETURN(const int64_t batch, BatchOf(options));
+  return Print(absl::StrCat(batch, " ", options.seq(), "\n"), {}, "");
+}
+
 absl::Status CheckClientFlags(const Arguments& a) {
   if (a.server || a.verb == "serve" ||
       !(a.timeout || a.retries || a.tls || a.tls_ca || a.tls_cert || a.tls_key ||
@@ -263,6 +272,10 @@ absl::StatusOr<ExitCode> Dispatch(const Arguments& arguments) {
   if (arguments.verb == "ops") {
     return List(arguments, Call(arguments, &Api::ListOps, {v1::ListOpsRequest()}));
   }
+  if (arguments.verb == "devices") {
+    return List(arguments, Call(arguments, &Api::ListDevices, {v1::ListDevicesRequest()}));
+  }
+  if (arguments.verb == "read-sizes") return ReadSizes(arguments);
   if (arguments.verb == "strategies") {
     return List(arguments, Call(arguments, &Api::ListStrategies, MakeStrategiesRequest(arguments)));
   }

@@ -7,10 +7,12 @@ cc_part(
     deps = [
         "//base",
         "//base/quantities",
+        "//costmodel/profiles",
         "//formats/proto",
         "//graph",
         "//protos:messages",
         "@conda//:boost",
+        "//strategy/space",
         "@conda//:cli11",
         "@conda//:protobuf",
     ],

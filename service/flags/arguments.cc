@@ -4,12 +4,16 @@
 #include <algorithm>
 #include <iostream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "base/text.h"
+#include "service/flags/completion.h"
 #include "service/flags/verb.h"
 
 namespace shardwright {
 namespace {
+
+constexpr char kVersion[] = "shardwright 0.2.0";
 
 void AddToParser(const VerbFlag& flag, CLI::App& verb) {
   CLI::Option* option = nullptr;
@@ -45,15 +49,88 @@ void ListFlags(const CLI::App& app) {
   }
 }
 
-std::string UsageHint(const CLI::App& app) {
-  if (const std::vector<CLI::App*> given = app.get_subcommands(); !given.empty()) {
-    return "See `shardwright " + given[0]->get_name() + " --help`.";
+// People also shorten a name, or add words to it, as in --batch-size.
+std::string SuggestName(std::string_view text, const std::vector<std::string>& known) {
+  constexpr size_t kShortest = 3;
+  if (std::string close = Suggestion(text, known); !close.empty()) return close;
+  const std::string wanted = Keyword(text);
+  std::string best;
+  for (const std::string& name : known) {
+    const std::string own = Keyword(name);
+    if (std::min(own.size(), wanted.size()) < kShortest) continue;
+    if (own.starts_with(wanted)) return Suggestion(name, known);
+    if (absl::StrContains(wanted, own) && name.size() > best.size()) best = name;
   }
+  return best.empty() ? "" : Suggestion(best, known);
+}
+
+std::vector<std::string> ListedVerbs(const CLI::App& app) {
   std::vector<std::string> verbs;
   for (const CLI::App* verb : app.get_subcommands(nullptr)) {
     if (!verb->get_group().empty()) verbs.push_back(verb->get_name());
   }
-  return "The verbs are " + absl::StrJoin(verbs, ", ") + "; see `shardwright --help`.";
+  return verbs;
+}
+
+// Empty if it has none. The parser's own error may be only what followed from it.
+std::string DescribeUnknownFlag(const CLI::App& app, const CLI::App& verb) {
+  for (const std::string& word : verb.remaining()) {
+    if (!word.starts_with('-') || Keyword(word).empty()) continue;
+    const std::string name = word.substr(0, word.find('='));
+    std::vector<std::string> known, takers;
+    for (const CLI::Option* option : verb.get_options()) {
+      for (const std::string& each : option->get_lnames()) known.push_back("--" + each);
+    }
+    if (std::ranges::count(known, name) > 0) continue;  // It stood after "--".
+    for (const std::string& other : ListedVerbs(app)) {
+      if (app.get_subcommand(other)->get_option_no_throw(name) != nullptr) takers.push_back(other);
+    }
+    return "unknown flag " + Quote(name) +
+           (takers.empty() ? "" : "; it is a flag of " + absl::StrJoin(takers, ", ")) +
+           SuggestName(name, known);
+  }
+  return "";
+}
+
+ExitCode FailUsage(const CLI::App& app, std::string_view error) {
+  const std::vector<CLI::App*> given = app.get_subcommands();
+  const std::string unknown = DescribeUnknownFlag(app, given.empty() ? app : *given[0]);
+  std::cerr << "error: " << Printable(unknown.empty() ? error : unknown) << "\n";
+  if (given.empty()) {
+    std::cerr << "The verbs are " << absl::StrJoin(ListedVerbs(app), ", ")
+              << "; see `shardwright help`.\n";
+  } else {
+    std::cerr << "See `shardwright " << given[0]->get_name() << " --help`.\n";
+  }
+  return kExitBadInput;
+}
+
+// Without the program's name. `help VERB` is `VERB --help`.
+std::vector<std::string> WordsOfCommand(int argc, char** argv) {
+  std::vector<std::string> words(argv + std::min(argc, 1), argv + argc);
+  if (words.empty() || words[0] != "help") return words;
+  words.erase(words.begin());
+  words.emplace_back("--help");
+  return words;
+}
+
+// The verbs that need only the grammar.
+std::variant<Arguments, ExitCode> AnswerFromGrammar(const CLI::App& app, const Grammar& grammar,
+                                                    const Arguments& arguments) {
+  if (arguments.verb == "list-flags") {
+    ListFlags(app);
+  } else if (arguments.verb == "version") {
+    std::cout << kVersion << "\n";
+  } else if (arguments.verb == "completion") {
+    const absl::StatusOr<std::string> script = CompletionScript(grammar, arguments.format);
+    if (!script.ok()) return FailUsage(app, script.status().message());
+    std::cout << *script;
+  } else {
+    return arguments;
+  }
+  if (std::cout.flush()) return kExitDone;
+  std::cerr << "error: cannot write to standard output\n";
+  return kExitBadInput;
 }
 
 }  // namespace
@@ -68,32 +145,34 @@ std::variant<Arguments, ExitCode> ParseArguments(int argc, char** argv) {
   CLI::App app("Shardwright finds the fastest way to shard a model over a cluster.", "shardwright");
   app.get_formatter()->enable_footer_formatting(false);
   app.footer(
-      "`shardwright VERB --help` lists a verb's flags.\n\nExit codes: 0 done, 1 internal error, 2 "
+      "`shardwright help VERB` lists a verb's flags.\n\nExit codes: 0 done, 1 internal error, 2 "
       "bad input or usage, 3 no plan fits,\n4 the server could not be reached or refused the "
       "call.");
   app.require_subcommand(0, 1);
+  app.set_version_flag("-V,--version", kVersion, "Print the version");
   const Grammar grammar = DefineVerbs(arguments);
   for (const Verb& verb : grammar) {
     CLI::App* parser = app.add_subcommand(verb.name, verb.summary);
+    if (verb.hidden()) parser->group("");
     parser->footer("Example:\n  shardwright " + verb.name + " " + verb.example);
     parser->callback([&] { arguments.verb = verb.name; });
     for (const VerbFlag& flag : verb.flags) AddToParser(flag, *parser);
   }
-  const CLI::App* list_flags = app.add_subcommand("list-flags")->group("");  // Hidden.
+  const std::vector<std::string> words = WordsOfCommand(argc, argv);
+  if (!words.empty() && !words[0].starts_with('-') &&
+      std::ranges::count(grammar, words[0], &Verb::name) == 0) {
+    return FailUsage(app,
+                     "unknown verb " + Quote(words[0]) + SuggestName(words[0], ListedVerbs(app)));
+  }
   try {
-    app.parse(argc, argv);
+    app.parse(std::vector(words.rbegin(), words.rend()));
   } catch (const CLI::Success& help) {
     app.exit(help);
     return kExitDone;
   } catch (const CLI::ParseError& error) {
-    std::cerr << "error: " << Printable(error.what()) << "\n" << UsageHint(app) << "\n";
-    return kExitBadInput;
+    return FailUsage(app, error.what());
   }
-  if (list_flags->parsed()) {
-    ListFlags(app);
-    return kExitDone;
-  }
-  if (!arguments.verb.empty()) return arguments;
+  if (!arguments.verb.empty()) return AnswerFromGrammar(app, grammar, arguments);
   std::cerr << app.help();
   return kExitBadInput;
 }

@@ -177,6 +177,9 @@ void AddListings(Grammar& grammar, Arguments& a) {
   grammar.emplace_back(a, "ops", "List the operators and their names in each framework", "--json")
       .AddOutput();
 
+  grammar.emplace_back(a, "devices", "List the devices that a cluster may name", "--json")
+      .AddOutput();
+
   Verb& strategies =
       grammar.emplace_back(a, "strategies", "List one operator's strategies, tensor maps and costs",
                            "examples/mlp.json --cluster 8xH100 --op fc");
@@ -247,9 +250,11 @@ void AddBatch(Grammar& grammar, Arguments& a) {
   Verb& verb = grammar.emplace_back(
       a, "batch", "Run many searches, and on a rerun only those missing or changed",
       "examples/jobs.jsonl --out plans");
-  verb.Add("JOBS", a.jobs, "", "JSON lines or CSV: a name and the flags of `plan` for each job")
+  verb.Add("JOBS", a.jobs, "",
+           "JSON lines or CSV: a name and the flags of `plan` for each job. A job may have a "
+           "`layout` or `from` to evaluate, and an `export`")
       .Required();
-  verb.Add("--out", a.out, "DIR", "Gets NAME.plan.json for each job").Required();
+  verb.Add("--out", a.out, "DIR", "Gets NAME.plan.json and any export for each job").Required();
   verb.Add("--shard", a.shard, "I/N", "Take only share I of N, counted from 0");
   verb.Add("--parallel", a.parallel, "N", "Jobs at once. Default: one for each thread");
   verb.AddThreads();
@@ -259,6 +264,21 @@ void AddBatch(Grammar& grammar, Arguments& a) {
   verb.Add("--summary", a.summary, "FILE", "Also write the summary table as CSV");
   verb.AddFlag("--json", a.json, "Print one JSON document in place of the summary");
   verb.AddServer();
+}
+
+void AddAssistance(Grammar& grammar, Arguments& a) {
+  grammar.emplace_back(a, "help", "Print the verbs, or the flags of one", "plan")
+      .Add("VERB", a.second, "", "Any verb");
+  grammar
+      .emplace_back(a, "completion", "Print a script that completes commands in a shell",
+                    "bash > ~/.local/share/bash-completion/completions/shardwright")
+      .Add("SHELL", a.format, "", "bash, zsh or fish")
+      .Required();
+  grammar.emplace_back(a, "version", "Print the version", "");
+
+  grammar.emplace_back(a, "list-flags", "", "");
+  grammar.emplace_back(a, "read-sizes", "", "")
+      .AddNamedOptions<v1::JobOptions>({"batch", "seq", "batch-tokens"});
 }
 
 }  // namespace
@@ -276,6 +296,7 @@ Grammar DefineVerbs(Arguments& arguments) {
   AddSolve(grammar, arguments);
   AddBatch(grammar, arguments);
   AddServe(grammar, arguments);
+  AddAssistance(grammar, arguments);
   return grammar;
 }
 

@@ -8,18 +8,16 @@
 #include <limits>
 #include <set>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
 #include "base/quantities/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/proto/flags.h"
 #include "graph/mesh.h"
+#include "service/flags/choices.h"
 #include "service/flags/flag_values.h"
 
 namespace shardwright {
@@ -28,15 +26,11 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-// OPTIMIZER_SGD is written sgd. The first value is the one that ends in UNSPECIFIED.
 absl::StatusOr<std::string> EnumValue(const std::string& flag, const std::string& text,
                                       const google::protobuf::EnumDescriptor& type) {
-  const size_t prefix = absl::StripSuffix(type.value(0)->name(), "UNSPECIFIED").size();
-  std::vector<std::string> names;
-  for (int i = 1; i < type.value_count(); ++i) {
-    const std::string value(type.value(i)->name());
-    names.push_back(absl::StrReplaceAll(absl::AsciiStrToLower(value.substr(prefix)), {{"_", "-"}}));
-    if (Keyword(names.back()) == Keyword(text)) return value;
+  const std::vector<std::string> names = ChoicesOf(type);
+  for (int i = 0; i < std::ssize(names); ++i) {
+    if (Keyword(names[i]) == Keyword(text)) return std::string(type.value(i + 1)->name());
   }
   return BadInput(flag, " is ", Quote(text), "; use ",
                   absl::StrJoin(names.begin(), names.end() - 1, ", "), " or ", names.back(),

@@ -1,5 +1,7 @@
 #include "service/flags/verb.h"
 
+#include "absl/strings/str_join.h"
+#include "service/flags/choices.h"
 #include "shardwright/v1/planner_service.pb.h"
 
 namespace shardwright {
@@ -71,10 +73,8 @@ void Verb::AddCluster() {
   Add("--cluster", arguments_.cluster, "C",
       "A cluster file (ours or Paddle's), NODESxPER_NODExDEVICE or PER_NODExDEVICE, such as "
       "32x8xH100; join kinds of node with +. 'local' is this machine, or its Slurm allocation. "
-      "Devices: V100-16GB, V100-32GB, A100-40GB, "
-      "A100-80GB, H100, H100-96GB, H200, "
-      "B200, "
-      "B300, GB200, GB300, L4, L40S, RTX4090, RTX5090, MI300X, TPU-v4, TPU-v5p, Ascend-910B")
+      "`shardwright devices` describes " +
+          absl::StrJoin(DeviceNames(), ", "))
       .Required();
 }
 

@@ -39,6 +39,9 @@ class Verb {
         example(std::move(example)),
         arguments_(arguments) {}
 
+  // Only the Python package calls it.
+  bool hidden() const { return summary.empty(); }
+
   // The heading in the help of the flags that are added from now on.
   Verb& Group(std::string group);
 

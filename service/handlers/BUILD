@@ -7,6 +7,7 @@ cc_part(
         "//base",
         "//costmodel/hardware",
         "//costmodel/kernels",
+        "//costmodel/profiles",
         "//costmodel/step",
         "//formats/calibration",
         "//formats/export",

@@ -1,3 +1,4 @@
+#include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "formats/export/exporters.h"
 #include "formats/export/trainer_job.h"
@@ -140,10 +141,13 @@ absl::StatusOr<v1::ExportResponse> ExportAsSaved(const v1::ExportRequest& reques
   if (format == "mindsporestrategy") return ExportStrategyFile(plan);
   if (format == "onnx") return AnnotateOnnx(plan, request.onnx_model());
   if (TrainerExport* write = FindTrainerExport(format)) return ExportForTrainer(request, write);
-  return BadInput(
-      "--format is ", Quote(request.format()),
-      "; use jax, torch, paddle, mindspore, mindspore-strategy, onnx, megatron, "
-      "torchtitan, deepspeed, accelerate, schedule, inputs, trace, dot, json or summary");
+  const std::vector<std::string> known = {
+      "jax",      "torch",      "paddle",    "mindspore",  "mindspore-strategy", "onnx",
+      "megatron", "torchtitan", "deepspeed", "accelerate", "schedule",           "inputs",
+      "trace",    "dot",        "json",      "summary"};
+  return BadInput("--format is ", Quote(request.format()), "; use ",
+                  absl::StrJoin(known.begin(), known.end() - 1, ", "), " or ", known.back(),
+                  Suggestion(format, known));
 }
 
 absl::StatusOr<v1::ExportResponse> ExportOpened(const v1::ExportRequest& request,

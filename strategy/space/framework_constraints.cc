@@ -71,7 +71,8 @@ absl::StatusOr<TargetFramework> ParseFramework(std::string_view text) {
   const auto* found = std::ranges::find(kNames, Keyword(text), Keyword);
   if (found != std::end(kNames)) return static_cast<TargetFramework>(found - kNames);
   return BadInput("--framework is ", Quote(text),
-                  "; use megatron, torchtitan, paddle, mindspore or onnx");
+                  "; use megatron, torchtitan, paddle, mindspore or onnx",
+                  Suggestion(text, {"megatron", "torchtitan", "paddle", "mindspore", "onnx"}));
 }
 
 std::string_view FrameworkName(TargetFramework framework) {

@@ -31,6 +31,7 @@ TEST(Text, PrintsSizes) {
 
 TEST(Text, SuggestsOnlyCloseNames) {
   EXPECT_EQ(Suggestion("sofmax", {"matmul", "softmax"}), "; did you mean 'softmax'?");
+  EXPECT_EQ(Suggestion("paln", {"help", "plan"}), "; did you mean 'plan'?");
   EXPECT_EQ(Suggestion("fourier", {"matmul", "softmax"}), "");
 }
 

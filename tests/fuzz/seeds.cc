@@ -218,6 +218,7 @@ absl::Status AddSearches() {
   plan.clear_search();
   plan.mutable_search()->set_fixed("pp=2,recompute=full");
   SW_RETURN_IF_ERROR(AddCall("Plan", plan));
+  SW_RETURN_IF_ERROR(AddCall("ListDevices", v1::ListDevicesRequest()));
   return AddCall("ListOps", v1::ListOpsRequest());
 }
 

@@ -65,10 +65,13 @@ bool AsNumbers(const std::string& text) {
   const bool mesh = Accepted(ParseMeshSizes(text));
   const bool bytes = Accepted(ParseBytes(text));
   bool option = false;
-  for (const char* name : {"dim", "dtype", "optimizer", "nic-gbps", "reserve"}) {
+  for (const char* name :
+       {"dim", "dtype", "optimizer", "nic-gbps", "reserve", "batch", "tokens", "price"}) {
     v1::JobOptions options;
     option |= Accepted(ReadOptions({.options = {{name, {text}}}}, options));
   }
+  v1::CompareRequest comparison;
+  option |= Accepted(ReadOptions({.options = {{"deadline", {text}}}}, comparison));
   return option || mesh || bytes;
 }
 

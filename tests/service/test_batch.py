@@ -65,7 +65,9 @@ def test_the_keys_are_the_flags_of_plan_but_for_outputs_and_servers(cli, batch):
     batch.write(*(job(key, **{key: "elsewhere"}) for key in others))
     errors = [each["error"] for each in batch.jobs(code=1)]
     assert [error.split(";")[0] for error in errors] == [f"unknown key '{k}'" for k in others]
-    assert set(errors[1].split("the keys are ")[1].split(", ")) == flags | {"name", "model", "note"}
+    flags |= {"name", "model", "note", "layout", "from", "export", "launcher", "job-name", "script"}
+    flags |= {"data", "tokenizer", "checkpoints", "steps", "image"}
+    assert set(errors[1].split("the keys are ")[1].split(", ")) == flags
 
 
 def test_a_bad_line_costs_only_itself(batch):

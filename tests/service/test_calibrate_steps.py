@@ -38,6 +38,9 @@ def named(column):
         HEADER + SECONDS.replace("1024", '"1,024"'),
         HEADER + SECONDS.replace("1024", "1\u00a0024").replace("2048", "2048.0"),
         (HEADER + ROWS).replace(",", ";").replace("1024", "1.024").format("0,600", "1,250"),
+        HEADER + SECONDS.replace("1024,1024", "1k,1K tokens").replace("2048", "2M tokens"),
+        HEADER.replace("batch", "batch_tokens")
+        + SECONDS.replace(",1024,1", ",1M,1").replace("2048", "2097152"),
         HEADER + SECONDS + "Total,3072,,,1.85\nAverage:,,,,0.925\n\nMeasured in May\n",
         HEADER + SECONDS + ",3072,2048,,1.85\n",
         HEADER + SECONDS.splitlines(True)[0] + named("step_ms") + MILLISECONDS.splitlines()[1],

@@ -38,7 +38,7 @@ def sample(field, flag):
     if flag.syntax == flag.SYNTAX_SIZE:
         return "3GiB", ["3GiB"], 3 << 30
     if flag.syntax == flag.SYNTAX_TOKENS:
-        return "3B", ["3B"], 3e9
+        return 3e9, ["3B"], 3e9
     if flag.syntax == flag.SYNTAX_MESH:
         return [2, 3], ["2x3"], [2, 3]
     if flag.syntax == flag.SYNTAX_LIST:

@@ -30,7 +30,7 @@ def peak(result):
         (MIXTRAL, "tp=8,pp=4,ep=4", "the 2 devices of a stage that etp=8 leaves; ep=2 would"),
         (GPT2, "micro=1,micro_batches=1", "micro_batches=3 would work"),
         (GPT2, "recompute=some", "use none or selective or full"),
-        (GPT2, "pp=2,PP=2", "given twice"),
+        (GPT2, "pp=2,PP=4", "given twice, as 2 and as 4"),
     ],
 )
 def test_a_layout_that_cannot_run_names_the_nearest_that_can(cli, job, layout, message):

@@ -5,6 +5,7 @@ cc_part(
     name = "measurements",
     deps = [
         "//base",
+        "//base/quantities",
         "//formats/import",
         "//formats/import/hub",
         "//formats/io",

@@ -10,27 +10,27 @@
 namespace shardwright {
 namespace {
 
-using google::protobuf::Value;
+using JsonValue = google::protobuf::Value;
 
-std::string Text(const Value& object, std::string_view key) {
+std::string Text(const JsonValue& object, std::string_view key) {
   return absl::AsciiStrToLower(FieldOf(object, key).string_value());
 }
 
 // The root and "nan" are written as text.
-std::optional<double> Finite(const Value& object, std::string_view key) {
+std::optional<double> Finite(const JsonValue& object, std::string_view key) {
   const std::optional<double> number = NumberOf(FieldOf(object, key));
   return number && std::isfinite(*number) ? number : std::nullopt;
 }
 
-int Count(const Value& object, std::string_view key, int least) {
+int Count(const JsonValue& object, std::string_view key, int least) {
   return static_cast<int>(
       std::clamp<double>(Finite(object, key).value_or(least), least, kMaxDevices));
 }
 
 // Each process lists only the first of its devices.
-absl::Status ReadRanks(const Value& config, NcclRun& run) {
+absl::Status ReadRanks(const JsonValue& config, NcclRun& run) {
   const int64_t each = int64_t{Count(config, "nthreads", 1)} * Count(config, "ngpus", 1);
-  for (const Value& process : ItemsOf(FieldOf(config, "devices"))) {
+  for (const JsonValue& process : ItemsOf(FieldOf(config, "devices"))) {
     NcclRank rank{Count(process, "rank", 0), Count(process, "group", 0), Text(process, "hostname"),
                   Count(process, "device", 0), Text(process, "device_hex")};
     if (rank.rank % each != 0) continue;
@@ -43,8 +43,8 @@ absl::Status ReadRanks(const Value& config, NcclRun& run) {
   return absl::OkStatus();
 }
 
-NcclRow RowOf(const Value& result) {
-  const Value& timed = FieldOf(result, "out_of_place");
+NcclRow RowOf(const JsonValue& result) {
+  const JsonValue& timed = FieldOf(result, "out_of_place");
   const std::string operation = Text(result, "redop");
   const std::optional<double> wrong = Finite(timed, "nwrong");
   NcclRow row{.bytes = SaturatingCast(Finite(result, "size").value_or(0)),
@@ -67,13 +67,13 @@ absl::StatusOr<v1::Measurements> ReadNcclJson(const JsonDocument& json,
                                               std::string_view file_name) {
   google::protobuf::Struct root;
   SW_RETURN_IF_ERROR(json.ReadInto(root));
-  const Value& config = FieldOf(root, "config");
+  const JsonValue& config = FieldOf(root, "config");
   NcclRun run{.aggregated = Count(config, "aggregated_iterations", 1) > 1};
   if (const auto& command = ItemsOf(FieldOf(root, "args")); !command.empty()) {
     run.name = TestNamedBy({"starting:", absl::AsciiStrToLower(command[0].string_value())});
   }
   SW_RETURN_IF_ERROR(ReadRanks(config, run));
-  for (const Value& result : ItemsOf(FieldOf(root, "results"))) {
+  for (const JsonValue& result : ItemsOf(FieldOf(root, "results"))) {
     run.host_times |= Finite(FieldOf(result, "out_of_place"), "cpu_time").has_value();
     run.rows.push_back(RowOf(result));
   }

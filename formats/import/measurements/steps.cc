@@ -3,12 +3,14 @@
 #include <map>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/limits.h"
+#include "base/quantities/parse.h"
 #include "base/status.h"
 #include "base/text.h"
 #include "formats/import/hub/name.h"
@@ -16,15 +18,31 @@
 #include "formats/import/measurements/read.h"
 #include "formats/import/model.h"
 #include "formats/import/readers.h"
+#include "formats/proto/units.h"
 
 namespace shardwright {
 namespace {
 
 constexpr std::string_view kTime = "step_seconds";
-constexpr std::array kColumns = {
-    "name",  "model",      "step_seconds",    "layout",          "plan",    "batch", "seq",
-    "dtype", "optimizer",  "nic_gbps",        "runtime",         "cluster", "lora",  "lora_targets",
-    "mtp",   "grad_dtype", "optimizer_state", "expert_imbalance"};
+constexpr std::array kColumns = {"name",
+                                 "model",
+                                 "step_seconds",
+                                 "layout",
+                                 "plan",
+                                 "batch",
+                                 "seq",
+                                 "dtype",
+                                 "optimizer",
+                                 "nic_gbps",
+                                 "runtime",
+                                 "cluster",
+                                 "lora",
+                                 "lora_targets",
+                                 "mtp",
+                                 "grad_dtype",
+                                 "optimizer_state",
+                                 "expert_imbalance",
+                                 "batch_tokens"};
 constexpr std::array kLayoutColumns = {"dp",        "tp",        "pp",        "vpp",
                                        "cp",        "ep",        "micro",     "micro_batches",
                                        "zero",      "recompute", "attention", "cp_mode",
@@ -296,11 +314,21 @@ class TableReader {
                     "; use s, ms, us or min, or name the column step_seconds or step_ms");
   }
 
+  // A count such as 8k, or "4M tokens". Nothing if the cell has no such suffix.
+  std::optional<int64_t> Suffixed(std::string_view column) const {
+    const std::string cell = Cell(column);
+    const std::string_view text = WithoutTokensUnit(cell).value_or(cell);
+    if (column == "nic_gbps" || text.empty() || !absl::ascii_isalpha(text.back()))
+      return std::nullopt;
+    const absl::StatusOr<int64_t> count = ParseCount(column, text, 1);
+    return count.ok() ? std::optional(*count) : std::nullopt;
+  }
+
   // `units` are the keywords that may stand for the column's one unit.
   absl::Status CheckUnit(std::string_view column,
                          std::initializer_list<std::string_view> units) const {
     if (Cell(column).empty()) return absl::OkStatus();
-    const std::string unit = UnitOf(column);
+    const std::string unit = Suffixed(column) ? columns_.at(Keyword(column)).unit : UnitOf(column);
     const bool bytes = unit.starts_with("GB") && !absl::StrContainsIgnoreCase(unit, "bit");
     if (Keyword(unit).empty() || (!bytes && std::ranges::count(units, Keyword(unit)) > 0)) {
       return absl::OkStatus();
@@ -309,6 +337,7 @@ class TableReader {
   }
 
   absl::StatusOr<int64_t> Whole(std::string_view column) const {
+    if (const std::optional<int64_t> count = Suffixed(column)) return *count;
     SW_ASSIGN_OR_RETURN(const double value, Number(column, true, MarkShownBySeparator()));
     return SaturatingCast(value);
   }
@@ -332,16 +361,34 @@ class TableReader {
     return absl::StrJoin(absl::StrSplit(cell, absl::ByAnyChar(",;+"), absl::SkipWhitespace()), "+");
   }
 
-  absl::Status ReadOptions(v1::JobOptions& options) const {
+  // The column `batch` counts tokens if its cell says so.
+  absl::Status ReadSizes(v1::JobOptions& options) const {
     SW_ASSIGN_OR_RETURN(const int64_t batch, Whole("batch"));
+    SW_ASSIGN_OR_RETURN(const int64_t tokens, Whole("batch_tokens"));
     SW_ASSIGN_OR_RETURN(const int64_t seq, Whole("seq"));
-    SW_ASSIGN_OR_RETURN(const double nic_gbps, Number("nic_gbps", false, '\0'));
-    SW_RETURN_IF_ERROR(CheckUnit("batch", {"samples", "sequences", "seqs", "rows", "examples",
-                                           "images", "count", "global", "n", "#"}));
-    SW_RETURN_IF_ERROR(CheckUnit("seq", {"tokens", "tok", "count", "n", "#"}));
-    SW_RETURN_IF_ERROR(CheckUnit("nic_gbps", {"gbit/s", "gbps", "gb/s"}));
-    options.set_batch(batch);
+    const bool in_tokens = WithoutTokensUnit(Cell("batch")).has_value();
+    if (batch > 0 && tokens > 0) return BadInput("give batch or batch_tokens, not both");
+    if (!in_tokens) {
+      SW_RETURN_IF_ERROR(CheckUnit("batch", {"samples", "sequences", "seqs", "rows", "examples",
+                                             "images", "count", "global", "n", "#"}));
+    }
+    for (const std::string_view column : {"seq", in_tokens ? "batch" : "batch_tokens"}) {
+      SW_RETURN_IF_ERROR(CheckUnit(column, {"tokens", "tok", "count", "n", "#"}));
+    }
+    v1::JobOptions given;
+    given.set_batch(in_tokens ? 0 : batch);
+    given.set_batch_tokens(in_tokens ? batch : tokens);
+    given.set_seq(seq);
+    SW_ASSIGN_OR_RETURN(const int64_t samples, BatchOf(given));
+    options.set_batch(samples);
     options.set_seq(seq);
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadOptions(v1::JobOptions& options) const {
+    SW_RETURN_IF_ERROR(ReadSizes(options));
+    SW_ASSIGN_OR_RETURN(const double nic_gbps, Number("nic_gbps", false, '\0'));
+    SW_RETURN_IF_ERROR(CheckUnit("nic_gbps", {"gbit/s", "gbps", "gb/s"}));
     options.set_nic_gbps(nic_gbps);
     options.set_dtype(Printable(Cell("dtype")));
     options.set_runtime(Printable(Cell("runtime")));

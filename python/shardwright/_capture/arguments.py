@@ -12,7 +12,7 @@ import torch
 
 from shardwright._capture import functions
 from shardwright._capture.ir import DTYPES, dtype_name
-from shardwright._client.flags import is_recipe
+from shardwright._client.flags import is_recipe, suggestion
 from shardwright._errors import BadInputError
 from shardwright._runtime.kernels.complex_numbers import as_complex, as_real
 from shardwright._spmd.layout import Shape
@@ -158,7 +158,8 @@ def _parse_dtype(given: Any) -> torch.dtype | None:
         or not isinstance(dtype, torch.dtype)
         or not dtype.is_floating_point
     ):
-        raise BadInputError(f"dtype is {given!r}; use f64, f32, f16 or bf16")
+        hint = suggestion(text, ["f64", "f32", "f16", "bf16", "bfloat16", "float16", "float32"])
+        raise BadInputError(f"dtype is {given!r}; use f64, f32, f16 or bf16{hint}")
     return dtype
 
 
@@ -280,6 +281,15 @@ class Call:
             inputs={name: x for name, x in self.inputs.items() if name not in names},
             sizes={name: x for name, x in self.sizes.items() if name not in names},
         )
+
+    @property
+    def length(self) -> int | None:
+        """Of the sequence, as the planner finds it: in token ids, or else in embeddings."""
+        lengths: dict[int, int] = {}
+        for shape, dtype, dim in self.inputs.values():
+            if dim in (0, 1) and (len(shape) == 3 or (shape[1:] and not dtype.is_floating_point)):
+                lengths.setdefault(len(shape), shape[0 if dim else 1])
+        return lengths.get(2) or lengths.get(3)
 
     @property
     def batch(self) -> int:

@@ -37,17 +37,38 @@ def check_keywords(
     known = [name for name in (*_kinds()[verb], "token", *also) if name not in without]
     for name in given:
         if name not in known:
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known)}"
-            raise TypeError(f"{function}() has no keyword {name!r}; {hint}")
+            hint = suggestion(name, known) or f"; it takes {', '.join(known)}"
+            raise TypeError(f"{function}() has no keyword {name!r}{hint}")
 
 
-def whole_number(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if not str(value).strip().isdecimal() or int(value) < 1:
-        raise BadInputError(f"{name} is {value!r}; give a whole number from 1")
-    return int(value)
+def suggestion(text: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(text, known, n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def sizes(
+    batch: Any = None, seq: Any = None, batch_tokens: Any = None
+) -> tuple[int | None, int | None]:
+    """The batch in samples and the length, from such as 64, "8k" or "4M tokens"."""
+    given = {"batch": batch, "seq": seq, "batch_tokens": batch_tokens}
+    texts = {name: str(value).strip() for name, value in given.items() if value is not None}
+    for name, text in texts.items():
+        if not re.search("[1-9]", text) or text.startswith("-"):
+            raise BadInputError(f"{name} is {given[name]!r}; give a whole number from 1")
+    if batch_tokens is not None or not all(map(str.isdecimal, texts.values())):
+        batch, seq = run(["read-sizes", *to_flags("read-sizes", given)]).split()
+    return int(batch or 0) or None, int(seq or 0) or None
+
+
+def counts_tokens(batch: Any) -> bool:
+    return "tok" in str(batch).lower()
+
+
+def choices_text(value: Any) -> str:
+    """A layout, `fix` or `settings`, from text, a dict by key, or a list of those."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={_entry(each)}" for key, each in value.items())
+    return ",".join(map(choices_text, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def to_flags(verb: str, options: Mapping[str, Any]) -> list[Argument]:
@@ -65,8 +86,8 @@ def to_flags(verb: str, options: Mapping[str, Any]) -> list[Argument]:
         elif isinstance(value, Content):
             flags += [flag, value]
         else:
-            if name in ("layout", "fix", "settings") and isinstance(value, Mapping):
-                value = {key: _entry(each) for key, each in value.items()}
+            if name in ("layout", "fix", "settings"):
+                value = choices_text(value)
             texts = _texts(value)
             for text in texts if kind == "repeatable" else [",".join(texts)]:
                 flags += [f"{flag}={text}"] if text else [flag, ""]

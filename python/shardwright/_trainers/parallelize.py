@@ -154,10 +154,10 @@ def _apply(trainer: Any, plan: Plan, model: nn.Module, own: calls.Calls, **optio
 
 def _shard(trainer: Any, own: calls.Calls, options: dict[str, Any]) -> Plan:
     model, steps = trainer.model, trainer.args.gradient_accumulation_steps
-    init, seq = options.pop("init", None), flags.whole_number("seq", options.pop("seq", None))
+    init, seq = options.pop("init", None), flags.sizes(seq=options.pop("seq", None))[1]
     example = largest_call.find(trainer, own, seq)
     rows = len(next(iter(data_parallel.batched(example).values()))) * _ranks()
-    if flags.whole_number("batch", options.get("batch")) not in (None, rows * steps):
+    if flags.sizes(options.get("batch"), seq)[0] not in (None, rows * steps):
         raise BadInputError(
             f"batch is {options['batch']}, but the trainer's global batch has {rows * steps} rows; "
             "leave it out"

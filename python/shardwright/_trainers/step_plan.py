@@ -96,6 +96,8 @@ def for_one_call(plan: Plan, rows: int) -> Plan:
 
 def choices_for_one_call(given: Any, calls: int) -> Any:
     """A layout or `fix` counts the micro-batches of the whole step."""
+    if isinstance(given, list | tuple):
+        return [choices_for_one_call(each, calls) for each in given]
     if isinstance(given, str):
         pairs = [each.partition("=") for each in given.split(",")]
         if not any(key.strip() == "micro_batches" for key, _, _ in pairs):
