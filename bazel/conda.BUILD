@@ -50,6 +50,7 @@ cc_library(
         "openssl": "crypto",
         "prometheus": "prometheus-cpp-pull prometheus-cpp-core",
         "re2": "re2",
+        "yaml": "yaml-cpp",
         "zlib": "z",
     }.items()
 ]

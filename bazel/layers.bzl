@@ -34,6 +34,8 @@ _LAYERS = [
     "formats/import/iopddl",
     "formats/import/hub",
     "formats/import",
+    "formats/import/shell",
+    "formats/import/trainers",
     "formats/import/measurements",
     "formats/export/iopddl",
     "formats/export",

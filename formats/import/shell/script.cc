@@ -1,0 +1,130 @@
+#include "formats/import/shell/script.h"
+
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "base/status.h"
+#include "formats/import/shell/interpreter.h"
+#include "formats/io/file.h"
+#include "re2/re2.h"
+
+namespace shardwright::shell {
+
+std::pair<size_t, size_t> FindMark(std::string_view text) {
+  const size_t start = text.find(kMarkStart);
+  const size_t end = text.find(kMarkEnd, start);
+  if (end == std::string_view::npos) return {text.size(), 0};
+  return {start, end + kMarkEnd.size() - start};
+}
+
+std::string Normalized(std::string_view text) {
+  static const RE2 kLooseEnd(R"(\\[ \t]+\n)", RE2::Latin1);
+  std::string plain = absl::StrReplaceAll(
+      text, {{"\r\n", "\n"}, {"\r", "\n"}, {"\u00A0", " "}, {kMarkStart, "?"}, {kMarkEnd, "?"}});
+  RE2::GlobalReplace(&plain, kLooseEnd, "\\\\\n");
+  return plain;
+}
+
+std::string FileVariable(std::string_view path) {
+  std::string name(1, kFilePrefix);
+  for (absl::ConsumePrefix(&path, "./"); !path.empty();) {
+    const auto [start, size] = FindMark(path);
+    absl::StrAppend(&name, path.substr(0, start), size > 0 ? "?" : "");
+    path.remove_prefix(start + size);
+  }
+  return name;
+}
+
+const Unknown* Script::UnknownIn(std::string_view text) const {
+  const auto [start, size] = FindMark(text);
+  if (size == 0) return nullptr;
+  size_t index = 0;
+  const std::string_view digits =
+      text.substr(start + kMarkStart.size(), size - kMarkStart.size() - kMarkEnd.size());
+  return absl::SimpleAtoi(digits, &index) && index < unknowns.size() ? &unknowns[index] : nullptr;
+}
+
+std::optional<std::string> Script::File(std::string_view path) const {
+  constexpr size_t kLargestFile = 1 << 20;
+  if (const auto found = files.find(FileVariable(path)); found != files.end()) return found->second;
+  // What is unknown in a path is most often the script's own folder.
+  if (const size_t mark = path.rfind(kMarkEnd); mark != std::string_view::npos) {
+    path.remove_prefix(mark + kMarkEnd.size());
+    if (!absl::ConsumePrefix(&path, "/")) return std::nullopt;
+  }
+  // A script is started from its own folder, or from one above it.
+  std::error_code error;
+  for (std::filesystem::path base = std::filesystem::absolute(folder / "", error).parent_path();
+       base.has_relative_path(); base = base.parent_path()) {
+    const std::filesystem::path file = base / path;
+    if (std::filesystem::file_size(file, error) > kLargestFile) continue;
+    if (const auto bytes = ReadFile(file); bytes.ok()) return Normalized(DecodeText(*bytes));
+  }
+  return std::nullopt;
+}
+
+const Interpreter::Fields* Interpreter::Find(const std::string& name) const {
+  const auto found = state_.variables.find(name);
+  return found == state_.variables.end() ? nullptr : &found->second.items;
+}
+
+void Interpreter::Set(const std::string& name, Fields items) {
+  for (const std::string& item : items) Spend(item.size());
+  state_.variables[name] = {std::move(items), ++assignments_};
+}
+
+std::string Interpreter::Mark(Unknown unknown) {
+  Spend(sizeof(Unknown));
+  if (calling_line_ > 0) unknown.line = calling_line_;
+  script_.unknowns.push_back(std::move(unknown));
+  return absl::StrCat(kMarkStart, script_.unknowns.size() - 1, kMarkEnd);
+}
+
+std::string Interpreter::Unset(const std::string& name, int line) {
+  const bool argument = absl::ascii_isdigit(name[0]);
+  return Mark(
+      {.line = line,
+       .cause = absl::StrCat(
+           "$", name, argument ? ", an argument of the script" : ", which the script does not set"),
+       .variable = name});
+}
+
+bool Interpreter::Spend(size_t bytes) {
+  constexpr size_t kLeastWork = 32;
+  spent_ += bytes + kLeastWork;
+  return spent_ <= kMostWork;
+}
+
+absl::StatusOr<Script> Interpreter::Run(std::string_view text,
+                                        const std::map<std::string, std::string>& environment) && {
+  SW_ASSIGN_OR_RETURN(const Node root, Parse(Normalized(text), 1));
+  for (const auto& [name, value] : environment) Set(name, {value});
+  Set(kArguments, {});
+  Execute(root);
+  if (spent_ > kMostWork) {
+    return BadInput("line ", line_, ": the script loops or nests too far to follow; give a copy ",
+                    "with only its settings and its launch");
+  }
+  std::map<int64_t, const Fields*> in_order;
+  for (const auto& [name, variable] : state_.variables) {
+    if (name[0] == kFilePrefix) {
+      script_.files[name] = absl::StrJoin(variable.items, "");
+    } else if (name[0] != kOutput[0]) {
+      in_order[variable.assigned] = &variable.items;
+    }
+  }
+  for (const auto& [assigned, items] : in_order) {
+    script_.values.push_back(absl::StrJoin(*items, " "));
+  }
+  return std::move(script_);
+}
+
+absl::StatusOr<Script> Follow(std::string_view text, const std::filesystem::path& folder,
+                              const std::map<std::string, std::string>& environment) {
+  return Interpreter(folder).Run(text, environment);
+}
+
+}  // namespace shardwright::shell
