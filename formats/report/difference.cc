@@ -3,6 +3,7 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "formats/report/causes.h"
 #include "formats/report/owners.h"
 #include "formats/report/report.h"
 #include "formats/text/plan_settings.h"
@@ -24,46 +25,54 @@ struct Breakdown {
   std::map<std::pair<std::string, bool>, Decision> decisions;
 };
 
+// A plan knows what communication adds to its step in all. That goes first to the collectives that
+// stop computation, and what is left to those that run beside it.
+void AddCommunication(const v1::Plan& plan, std::map<std::string, double>& parts) {
+  const auto ranks = static_cast<double>(Ranks(plan));
+  const bool hides_dispatch = SettingsInForce(plan).overlap.ep;
+  const std::vector<std::string_view> causes = CausesOfCollectives(plan);
+  double left = plan.cost().exposed_communication_seconds();
+  for (const bool beside : {false, true}) {
+    std::map<std::string, double> own;
+    double all = 0;
+    for (int i = 0; i < plan.collectives_size(); ++i) {
+      const v1::Collective& each = plan.collectives(i);
+      if ((each.background() || (hides_dispatch && causes[i] == kExpertDispatch)) != beside)
+        continue;
+      own[std::string(causes[i])] += each.seconds() / ranks;
+      all += each.seconds() / ranks;
+    }
+    const double share = all > 0 ? std::clamp(left / all, 0.0, 1.0) : 0;
+    for (const auto& [cause, seconds] : own) parts[cause] += share * seconds;
+    left -= share * all;
+  }
+  parts["(other transfers, and uneven stages' communication)"] += left;
+}
+
 Breakdown BreakdownOf(const v1::Plan& plan) {
   const v1::Cost& cost = plan.cost();
-  const auto ranks = static_cast<double>(Ranks(plan));
+  const double calls = static_cast<double>(plan.micro_batches()) / static_cast<double>(Ranks(plan));
   const std::vector<Owned> owned = Owners(plan);
   Breakdown breakdown;
-  std::map<std::string, double> background;
   double compute_left = cost.compute_seconds() - cost.host_seconds();
-  double exposed_left = cost.exposed_communication_seconds();
-  double all_background = 0;
   for (int i = 0; i < plan.operators_size(); ++i) {
     const v1::Operator& op = plan.operators(i);
     if (op.view()) continue;
     const std::string part = LayerName(op.name()).Pattern();
-    const double compute = (op.compute_seconds() + op.recompute_seconds()) *
-                           static_cast<double>(plan.micro_batches()) / ranks;
-    breakdown.seconds[part] += compute;
-    compute_left -= compute;
-    breakdown.decisions[{op.name(), false}] = {
-        part, FormatOperands(op) + (op.recomputed() ? ", recomputed" : "")};
+    breakdown.seconds[part] += op.compute_seconds() * calls;
+    breakdown.seconds["(recomputation)"] += op.recompute_seconds() * calls;
+    compute_left -= (op.compute_seconds() + op.recompute_seconds()) * calls;
+    breakdown.decisions[{op.name(), false}] = {part, FormatOperands(op)};
     for (const v1::Parameter* each : owned[i].parameters) {
       const std::string per_step = PerStepWorkOf(*each);
       breakdown.decisions[{each->name(), true}] = {
           part, absl::StrCat(each->layout(), per_step.empty() ? "" : ", ", per_step)};
     }
-    for (const v1::Collective* each : owned[i].collectives) {
-      const double seconds = each->seconds() / ranks;
-      (each->background() ? background : breakdown.seconds)[part] += seconds;
-      (each->background() ? all_background : exposed_left) +=
-          each->background() ? seconds : -seconds;
-    }
   }
-  if (all_background > 0 && exposed_left > 0) {
-    const double share = std::min(exposed_left / all_background, 1.0);
-    for (const auto& [part, seconds] : background) breakdown.seconds[part] += share * seconds;
-    exposed_left -= share * all_background;
-  }
+  AddCommunication(plan, breakdown.seconds);
   breakdown.seconds["(pipeline bubbles)"] += cost.bubble_seconds();
   breakdown.seconds["(waiting for the host)"] += cost.host_seconds();
   breakdown.seconds["(optimizer, copies and uneven stages)"] += compute_left;
-  breakdown.seconds["(other communication, less what is hidden)"] += exposed_left;
   return breakdown;
 }
 
@@ -75,6 +84,7 @@ std::vector<std::pair<std::string, std::string>> SettingsOf(const v1::Plan& plan
   const Execution execution = SettingsInForce(plan);
   const std::string offload =
       Choices{.offload = GivenSettings(plan).offload.value_or(0)}.ToString();
+  const std::vector<const v1::Parameter*> weights = WeightsOf(plan);
   std::string links;
   for (const v1::Level& level : ClusterInUse(plan).levels()) {
     if (level.size() == 1) continue;
@@ -84,38 +94,39 @@ std::vector<std::pair<std::string, std::string>> SettingsOf(const v1::Plan& plan
   const std::string groups = absl::StrJoin(
       plan.allocation().groups(), "; ",
       [&](std::string* out, const auto& group) { out->append(DescribeGroup(plan, group)); });
-  return {{"model", plan.model_name()},
-          {"cluster", plan.cluster().name()},
-          {"idle devices", absl::StrCat(plan.allocation().idle_devices())},
-          {"groups of devices", or_else(groups, "none")},
-          {"links", or_else(links, "none")},
-          {"nodes in an NVLink domain", absl::StrCat(NodesInDomain(ClusterInUse(plan)))},
-          {"memory limit", Bytes(plan.cost().memory_limit_bytes())},
-          {"runtime", plan.runtime().name()},
-          {"batch", absl::StrCat(plan.batch())},
-          {"sequence", absl::StrCat(options.seq())},
-          {"dtype", or_else(options.dtype(), "the model's")},
-          {"gradients' type", or_else(options.grad_dtype(), "the runtime's")},
-          {"moments' type", or_else(options.optimizer_state(), "fp32")},
-          {"expert imbalance", absl::StrCat(std::max(options.expert_imbalance(), 1.0))},
-          {"mode", options.inference() ? "inference"
-                                       : "training with " + OptimizerName(options.optimizer())},
-          {"feed", or_else(options.feed(), "rows")},
-          {"fine-tuning", or_else(DescribeFineTuning(options), "none")},
-          {"multi-token prediction", absl::StrCat(options.mtp())},
-          {"overlap", DescribeOverlap(execution.overlap)},
-          {"offload", or_else(DescribeOffload(plan), offload.c_str() + offload.find('=') + 1)},
-          {"bucket", plan.has_bucket_bytes() ? Bytes(plan.bucket_bytes()) : "the runtime's"},
-          {"prefetch", absl::StrCat(plan.has_prefetch() ? plan.prefetch() : 1)},
-          {"compile", execution.compile ? "on" : "off"},
-          {"CUDA graphs", execution.cuda_graphs ? "on" : "off"},
-          {"fused loss", execution.linear_loss ? "on" : "off"},
-          {"attention", plan.plain_attention() ? "plain" : "flash"},
-          {"mesh", FormatMesh(plan.mesh())},
-          {"pipeline stages", absl::StrCat(std::max(plan.pipeline().stages_size(), 1))},
-          {"schedule", plan.has_pipeline() ? DescribeSchedule(plan) : "none"},
-          {"micro-batches", absl::StrCat(plan.micro_batches())},
-          {"recomputation", or_else(DescribeRecomputation(plan), "none")}};
+  return {
+      {"model", plan.model_name()},
+      {"cluster", plan.cluster().name()},
+      {"idle devices", absl::StrCat(plan.allocation().idle_devices())},
+      {"groups of devices", or_else(groups, "none")},
+      {"links", or_else(links, "none")},
+      {"nodes in an NVLink domain", absl::StrCat(NodesInDomain(ClusterInUse(plan)))},
+      {"memory limit", Bytes(plan.cost().memory_limit_bytes())},
+      {"runtime", plan.runtime().name()},
+      {"batch", absl::StrCat(plan.batch())},
+      {"sequence", absl::StrCat(options.seq())},
+      {"dtype", or_else(options.dtype(), weights.empty() ? "none" : weights[0]->dtype().c_str())},
+      {"gradients' type", or_else(options.grad_dtype(), "the runtime's")},
+      {"moments' type", or_else(options.optimizer_state(), "fp32")},
+      {"expert imbalance", absl::StrCat(std::max(options.expert_imbalance(), 1.0))},
+      {"mode",
+       options.inference() ? "inference" : "training with " + OptimizerName(options.optimizer())},
+      {"feed", or_else(options.feed(), "rows")},
+      {"fine-tuning", or_else(DescribeFineTuning(options), "none")},
+      {"multi-token prediction", absl::StrCat(options.mtp())},
+      {"overlap", DescribeOverlap(execution.overlap)},
+      {"offload", or_else(DescribeOffload(plan), offload.c_str() + offload.find('=') + 1)},
+      {"bucket", plan.has_bucket_bytes() ? Bytes(plan.bucket_bytes()) : "the runtime's"},
+      {"prefetch", absl::StrCat(plan.has_prefetch() ? plan.prefetch() : 1)},
+      {"compile", execution.compile ? "on" : "off"},
+      {"CUDA graphs", execution.cuda_graphs ? "on" : "off"},
+      {"fused loss", execution.linear_loss ? "on" : "off"},
+      {"attention", plan.plain_attention() ? "plain" : "flash"},
+      {"mesh", FormatMesh(plan.mesh())},
+      {"pipeline stages", absl::StrCat(std::max(plan.pipeline().stages_size(), 1))},
+      {"schedule", plan.has_pipeline() ? DescribeSchedule(plan) : "none"},
+      {"micro-batches", absl::StrCat(plan.micro_batches())},
+      {"recomputation", or_else(DescribeRecomputation(plan), "none")}};
 }
 
 void Fill(v1::Difference::Change& change, const std::string& name, const std::string& before,

@@ -122,6 +122,31 @@ std::string CommonestChanges(const v1::Difference::Part& part) {
   return text;
 }
 
+std::string DescribeEdits(const v1::Difference& difference) {
+  if (difference.edits().empty()) return "";
+  std::string text =
+      absl::StrCat("\nWhat to change", difference.trainer().empty() ? "" : " for ",
+                   Printable(difference.trainer()),
+                   ", in this order, and what each edit does to the step after those before it\n");
+  for (const v1::Difference::Edit& edit : difference.edits()) {
+    absl::StrAppendFormat(&text, "  %10s  %s  =>  %s: then %s and %s%s\n",
+                          Signed(-edit.gain_seconds()),
+                          edit.before().empty() ? "the default" : Printable(edit.before()),
+                          edit.after().empty() ? "the default" : Printable(edit.after()),
+                          FormatSeconds(edit.step_seconds()), Bytes(edit.peak_memory_bytes()),
+                          edit.fits() ? "" : ", which DOES NOT FIT");
+    if (difference.trainer().empty()) continue;
+    for (const auto& [verb, settings] :
+         {std::pair("remove", &edit.remove()), std::pair("add", &edit.add())}) {
+      for (const std::string& each : *settings)
+        absl::StrAppendFormat(&text, "%16s%-8s%s\n", "", verb, Printable(each));
+    }
+    if (edit.remove().empty() && edit.add().empty())
+      absl::StrAppendFormat(&text, "%16sno setting states this\n", "");
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string Summarize(const v1::Explanation& explanation, const v1::Plan& plan) {
@@ -159,14 +184,14 @@ std::string Summarize(const v1::Difference& difference) {
   double rest = 0;
   for (const v1::Difference::Part& part : difference.parts()) {
     const double seconds = part.after_seconds() - part.before_seconds();
-    if (seconds == 0 && part.changes().empty()) continue;
+    if (seconds == 0 && (part.changes().empty() || !difference.edits().empty())) continue;
     if (++shown > kMostParts) {
       ++others;
       rest += seconds;
       continue;
     }
     absl::StrAppendFormat(&parts, "  %10s  %s\n", Signed(seconds), Printable(part.name()));
-    parts += CommonestChanges(part);
+    if (difference.trainer().empty()) parts += CommonestChanges(part);
   }
   if (others > 0) {
     absl::StrAppendFormat(&parts, "  %10s  %d smaller parts; --json has them all\n", Signed(rest),
@@ -175,10 +200,12 @@ std::string Summarize(const v1::Difference& difference) {
   const bool same = parts.empty() && difference.settings().empty();
   return absl::StrCat(
       "From the first to the second, as predicted\n", FormatTable(rows),
-      same ? "\nThe plans are the same.\n" : "",
+      same ? "\nThe plans are the same.\n" : "", DescribeEdits(difference),
       parts.empty() ? ""
-                    : "\nWhat each change costs in a step. Layouts read FIRST => SECOND, and an "
-                      "operator's as\nINPUTS -> OUTPUTS; * is gathered again for backward.\n",
+      : !difference.trainer().empty()
+          ? "\nWhere the time differs, by its cause\n"
+          : "\nWhat each change costs in a step. Layouts read FIRST => SECOND, and an "
+            "operator's as\nINPUTS -> OUTPUTS; * is gathered again for backward.\n",
       parts);
 }
 

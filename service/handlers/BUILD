@@ -13,6 +13,7 @@ cc_part(
         "//formats/export",
         "//formats/export/iopddl",
         "//formats/import/iopddl",
+        "//formats/import/trainers",
         "//formats/io",
         "//formats/proto",
         "//formats/report",

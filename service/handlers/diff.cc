@@ -4,6 +4,7 @@
 #include "formats/text/summaries.h"
 #include "formats/text/units.h"
 #include "formats/text/warnings.h"
+#include "service/handlers/edits.h"
 #include "service/handlers/local_api.h"
 #include "strategy/space/layout_spec.h"
 
@@ -49,13 +50,15 @@ absl::StatusOr<v1::DiffResponse> LocalApi::Diff(const v1::DiffRequest& request) 
       warnings.push_back(absl::StrCat(names[i], ": ", warning));
     }
   }
-  if (saved[0] && saved[1] && sides[0]->plan().graph_gzip() != sides[1]->plan().graph_gzip()) {
-    warnings.emplace_back(kOtherGraphWarning);
-  }
+  const bool other_graph =
+      saved[0] && saved[1] && sides[0]->plan().graph_gzip() != sides[1]->plan().graph_gzip();
+  if (other_graph) warnings.emplace_back(kOtherGraphWarning);
   v1::DiffResponse response;
   v1::Difference& difference = *response.mutable_difference() =
       shardwright::Compare(plans[0], plans[1]);
   AddWarnings(warnings, difference);
+  if (!other_graph)
+    AddEdits(saved[saved[0] ? 0 : 1]->request, plans[0], plans[1], limits_, difference);
   response.set_summary(DescribeUnits(plans[0], plans[1]) + Summarize(difference));
   return response;
 }

@@ -113,6 +113,11 @@ absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateReques
   if (!request.has_plan() && !request.has_layout()) {
     return BadInput("give a plan or a layout to evaluate");
   }
+  constexpr std::array kTrainers = {"", "megatron", "torchtitan", "deepspeed", "accelerate"};
+  if (std::ranges::count(kTrainers, request.trainer()) == 0) {
+    return BadInput("trainer is ", Quote(request.trainer()),
+                    "; use megatron, torchtitan, deepspeed or accelerate");
+  }
   const bool carries =
       request.has_plan() && request.graph().has_capture() && !request.plan().has_capture();
   SW_ASSIGN_OR_RETURN(v1::JobOptions options,
@@ -120,6 +125,7 @@ absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateReques
                                      (carries ? OptionsForModule : WithDefaultsOf)(
                                          request.plan(), request.options())));
   Warnings warnings;
+  for (const std::string& each : request.warnings()) warnings.push_back(Printable(each));
   if (request.options().dtype().empty() && request.has_plan() &&
       ReplaceFp8(request.plan(), options)) {
     warnings.emplace_back(kFp8Warning);
@@ -153,6 +159,7 @@ absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateReques
   *response.mutable_plan() = AllocatedPlanToProto(job, parts, allocation, found.plan, baselines);
   KeepExactParallelism(request.plan(), *response.mutable_plan());
   AddJob(prepared, request.graph(), options, request.layout(), warnings, *response.mutable_plan());
+  response.mutable_plan()->set_trainer(request.trainer());
   return response;
 }
 

@@ -9,6 +9,7 @@
 #include "formats/text/summaries.h"
 #include "formats/text/warnings.h"
 #include "service/handlers/local_api.h"
+#include "service/handlers/trainer_exports.h"
 
 namespace shardwright {
 namespace {
@@ -74,10 +75,8 @@ absl::StatusOr<v1::Schedule> ScheduleOf(const SavedPlan& saved) {
   return all;
 }
 
-using TrainerExport = absl::StatusOr<v1::FrameworkSettings>(const v1::Plan&,
-                                                            const v1::LaunchOptions&);
+}  // namespace
 
-// Null unless the format is a trainer's.
 TrainerExport* FindTrainerExport(std::string_view format) {
   constexpr std::pair<std::string_view, TrainerExport*> kTrainers[] = {
       {"megatron", ToMegatron},
@@ -90,6 +89,8 @@ TrainerExport* FindTrainerExport(std::string_view format) {
   }
   return nullptr;
 }
+
+namespace {
 
 absl::Status CheckLaunch(const v1::LaunchOptions& launch, std::string_view format) {
   if (FindTrainerExport(format) == nullptr && launch.ByteSizeLong() > 0) {
