@@ -157,13 +157,19 @@ def evaluate(
     cluster: Cluster,
     layout: str | Mapping[str, Any] | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
+    from_: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Plan:
-    """Evaluates a conventional `layout` such as "dp=8,zero=3", or a `plan`. It need not fit."""
+    """Evaluates a conventional `layout` such as "dp=8,zero=3", or a `plan`. It need not fit.
+
+    from_: A Megatron launch script, a DeepSpeed JSON or an Accelerate config, which is never run.
+        `layout` and `options` override what it says.
+    """
+    options.setdefault("from", from_)
     flags.check_keywords("evaluate", "evaluate", options, also=_CAPTURE)
     server = connection.take_flags("evaluate", options)
-    if (layout is None) == (plan is None):
-        raise BadInputError("give either layout or plan")
+    if (layout is None and options["from"] is None) == (plan is None):
+        raise BadInputError("give either layout or plan, or a trainer's file as from_")
     saved = None if plan is None else _as_plan(plan)
     if saved and inputs is not None and "capture" in saved._fields:
         call = saved._fields["capture"]
@@ -226,14 +232,18 @@ def calibrate(
     cluster: Cluster | None = None,
     nic_gbps: float | None = None,
     threads: int | None = None,
+    from_: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """What `shardwright calibrate --json` says: a cluster to plan on, with its `calibration`.
 
-    measurements: Paths of nccl-tests logs, `nvidia-smi topo -m` output, probes or tables of steps;
-        or what `shardwright.probe.measure` returned.
-    options: `server`, and how to call it; `trust_remote_code`, for the models of a table.
+    measurements: Paths of nccl-tests logs, `nvidia-smi topo -m` output, probes, tables of steps
+        or trainers' logs; or what `shardwright.probe.measure` returned.
+    from_: The script or config of the job that wrote a log which does not list its settings.
+    options: `model`, `layout`, `batch` and so on, for that job; `server`, and how to call it;
+        `trust_remote_code`, for the models.
     """
+    options.setdefault("from", from_)
     flags.check_keywords("calibrate", "calibrate", options)
     server = connection.take_flags("calibrate", options)
     if not measurements:

@@ -9,6 +9,7 @@ cc_part(
         "//formats/import",
         "//formats/import/builder",
         "//formats/import/measurements",
+        "//formats/import/trainers",
         "//formats/io",
         "//formats/proto",
         "//formats/report",

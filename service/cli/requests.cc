@@ -10,6 +10,7 @@
 #include "formats/import/measurements/read.h"
 #include "formats/import/model.h"
 #include "formats/import/readers.h"
+#include "formats/import/trainers/read.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
 #include "formats/proto/graph.h"
@@ -67,14 +68,7 @@ absl::StatusOr<LoadedModel> LoadNamedModel(const Arguments& arguments,
 }
 
 template <typename Request>
-absl::Status AddModel(const Arguments& arguments, Request& request,
-                      const v1::Plan* plan = nullptr) {
-  SW_RETURN_IF_ERROR(ReadOptions(arguments, *request.mutable_options()));
-  if constexpr (requires { request.cluster(); }) {
-    if (arguments.clusters.empty()) {
-      SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
-    }
-  }
+absl::Status AddGraph(const Arguments& arguments, Request& request, const v1::Plan* plan) {
   SW_ASSIGN_OR_RETURN(LoadedModel model, LoadNamedModel(arguments, request.options(), plan));
   *request.mutable_graph() = std::move(model.graph);
   if (model.captured) ClearCapturedOptions(*request.mutable_options());
@@ -83,6 +77,24 @@ absl::Status AddModel(const Arguments& arguments, Request& request,
   }
   if (model.captured || !request.graph().has_capture()) return absl::OkStatus();
   return FollowCapture(request.graph(), *request.mutable_options());
+}
+
+template <typename Request>
+absl::Status AddOptionsAndCluster(const Arguments& arguments, Request& request) {
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, *request.mutable_options()));
+  if constexpr (requires { request.cluster(); }) {
+    if (arguments.clusters.empty()) {
+      SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
+    }
+  }
+  return absl::OkStatus();
+}
+
+template <typename Request>
+absl::Status AddModel(const Arguments& arguments, Request& request,
+                      const v1::Plan* plan = nullptr) {
+  SW_RETURN_IF_ERROR(AddOptionsAndCluster(arguments, request));
+  return AddGraph(arguments, request, plan);
 }
 
 absl::Status ReadFront(const std::string& path, google::protobuf::Message& front) {
@@ -131,12 +143,18 @@ absl::StatusOr<v1::ScalingRequest> MakeScalingRequest(const Arguments& arguments
 }
 
 absl::StatusOr<v1::EvaluateRequest> MakeEvaluateRequest(const Arguments& arguments) {
-  if (arguments.plan.has_value() == arguments.layout.has_value()) {
-    return BadInput("give either --plan FILE or --layout SPEC");
+  if (arguments.plan.has_value() == (arguments.layout || arguments.from)) {
+    return BadInput("give either --plan FILE or --layout SPEC, or a trainer's file with --from");
   }
   v1::EvaluateRequest request;
   SW_RETURN_IF_ERROR(ReadOptions(arguments, request));
   if (arguments.layout) request.set_layout(Printable(*arguments.layout));
+  if (arguments.from) {
+    SW_RETURN_IF_ERROR(AddOptionsAndCluster(arguments, request));
+    const auto load = [&] { return AddGraph(arguments, request, nullptr); };
+    SW_RETURN_IF_ERROR(ReadTrainerFile(*arguments.from, load, request));
+    return request;
+  }
   if (arguments.plan) {
     SW_ASSIGN_OR_RETURN(*request.mutable_plan(), ReadPlan(*arguments.plan));
   }
@@ -155,9 +173,20 @@ absl::StatusOr<v1::CalibrateRequest> MakeCalibrateRequest(const Arguments& argum
   if (!arguments.cluster.empty()) {
     SW_ASSIGN_OR_RETURN(*request.mutable_cluster(), ReadCluster(arguments.cluster));
   }
-  const bool trusted = arguments.Option("trust-remote-code").has_value();
+  LoggedJob job{.model = arguments.model, .from = arguments.from.value_or("")};
+  SW_RETURN_IF_ERROR(ReadOptions(arguments, *job.given.mutable_options()));
+  job.given.mutable_options()->clear_nic_gbps();  // That is the request's.
+  if (request.has_cluster()) *job.given.mutable_cluster() = request.cluster();
+  job.given.set_layout(Printable(arguments.layout.value_or("")));
   for (const std::string& file : arguments.files) {
-    SW_ASSIGN_OR_RETURN(*request.add_measurements(), ReadMeasurements(file, trusted));
+    SW_ASSIGN_OR_RETURN(*request.add_measurements(), ReadMeasurements(file, job));
+  }
+  v1::JobOptions for_logs = job.given.options();
+  for_logs.clear_trust_remote_code();
+  if (arguments.model.empty() &&
+      (arguments.from || arguments.layout || for_logs.ByteSizeLong() > 0)) {
+    return BadInput(
+        "--from, --layout and the job's flags describe a trainer's log, and need --model");
   }
   return request;
 }

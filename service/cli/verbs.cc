@@ -69,6 +69,7 @@ absl::Status CheckOutputs(const Arguments& arguments) {
                                arguments.frontier.value_or(""), arguments.scaling.value_or("")});
   inputs.push_back(arguments.comparison.value_or(""));
   for (const std::string& offer : arguments.clusters) inputs.push_back(ClusterOfOffer(offer));
+  inputs.push_back(arguments.from.value_or(""));
   for (const auto& [flag, output] :
        {std::pair("-o ", arguments.output), std::pair("--cost-graph ", arguments.cost_graph),
         std::pair("--plot ", arguments.plot), std::pair("--request ", arguments.request)}) {

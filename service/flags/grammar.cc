@@ -87,6 +87,10 @@ void AddEvaluate(Grammar& grammar, Arguments& a) {
       "with +. bucket: a size such as 25MiB. prefetch: 0 to 4 blocks ahead. sp, compile, "
       "cuda_graphs, fused_loss: 0 or 1. "
       "attention: flash or plain. cp_mode: ring or ulysses. runtime: as --runtime");
+  verb.Add(
+      "--from", a.from, "FILE",
+      "A Megatron launch script, a DeepSpeed JSON or an Accelerate config. It gives the layout, "
+      "the batch and the precision, and is never run. Other flags, and --layout, override it");
   verb.AddOptions<v1::EvaluateRequest>();
   verb.Group("Search").AddThreads();
   verb.AddOutput();
@@ -99,14 +103,21 @@ void AddCalibrate(Grammar& grammar, Arguments& a) {
       "all_reduce.log topo.txt probe.json steps.csv -o cluster.json");
   verb.AddMany("FILE", a.files, "",
                "Logs of nccl-tests, the output of `nvidia-smi topo -m`, the JSON of `torchrun -m "
-               "shardwright.probe`, and CSV tables of measured steps, in any order")
+               "shardwright.probe`, CSV tables of measured steps, and logs of Megatron, NeMo, "
+               "torchtitan, DeepSpeed or Trainer, in any order")
       .Required();
   verb.Add("--cluster", a.cluster, "C",
            "The cluster to start from, at the size that you will plan for. Default: the device and "
            "the nodes that were measured");
   verb.AddOptions<v1::CalibrateRequest>();
-  verb.AddNamedOptions<v1::JobOptions>({"trust-remote-code"});
   verb.AddThreads();
+  verb.Group("The job that wrote a trainer's log");
+  verb.Add("--model", a.model, "MODEL", "What it trained");
+  verb.Add("--from", a.from, "FILE", "Its script or config, if the log does not list its settings");
+  verb.Add("--layout", a.layout, "SPEC", "The keys of its layout that the log does not state");
+  verb.AddNamedOptions<v1::JobOptions>(
+      {"batch", "batch-tokens", "seq", "dtype", "grad-dtype", "optimizer", "optimizer-state",
+       "runtime", "lora", "lora-targets", "mtp", "expert-imbalance", "trust-remote-code"});
   verb.AddOutput();
   verb.AddRequest();
 }

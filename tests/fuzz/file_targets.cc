@@ -119,7 +119,10 @@ bool RunMeasurements(std::string_view input) {
   // A table of steps names files, and those must be the working folder's.
   const std::string text = DecodeText(input);
   if (absl::StrContains(text, '/') && FindStepsHeader(text)) return false;
-  const absl::StatusOr<v1::Measurements> measurements = ReadMeasurements(AsFile(input));
+  LoggedJob job{.model = "mixtral.json"};
+  *job.given.mutable_cluster() = ReadCluster("2x2xH100").value();
+  job.given.set_layout("zero=1");
+  const absl::StatusOr<v1::Measurements> measurements = ReadMeasurements(AsFile(input), job);
   if (!Accepted(measurements)) return false;
   v1::CalibrateRequest request;
   *request.add_measurements() = *measurements;

@@ -262,6 +262,12 @@ absl::Status WriteSeeds(const fs::path& source) {
       note(file.string(), Add("texts", "", bytes));
     }
   }
+  for (const auto& [folder, target] :
+       {std::pair("trainers", "texts"), std::pair("logs", "measurements")}) {
+    for (const fs::path& file : FilesIn(source / folder)) {
+      note(file.string(), Add(target, "", ReadFile(file).value()));
+    }
+  }
   for (const fs::path& file : FilesIn(source / "clusters")) {
     note(file.string(), Add("plans", "", ReadFile(file).value()));
   }

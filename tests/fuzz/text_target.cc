@@ -6,6 +6,8 @@
 #include "formats/import/jobs.h"
 #include "formats/import/offers.h"
 #include "formats/import/readers.h"
+#include "formats/import/trainers/read.h"
+#include "formats/io/file.h"
 #include "formats/proto/graph.h"
 #include "formats/proto/job.h"
 #include "graph/layout_text.h"
@@ -123,14 +125,26 @@ bool AsJobs(const std::string& text) {
   return accepted;
 }
 
+// A script may name other files, and those must be the working folder's.
+bool AsTrainerFile(const std::string& text) {
+  if (absl::StrContains(DecodeText(text), '/')) return false;
+  v1::EvaluateRequest request;
+  *request.mutable_graph() = KnownGraph("mixtral");
+  *request.mutable_cluster() = ReadCluster("2x4xH100").value();
+  request.mutable_options()->set_seq(8);
+  if (!Accepted(ReadTrainerFile(AsFile(text), absl::OkStatus, request))) return false;
+  Accepted(LocalApi(BriefLimits()).Evaluate(request));
+  return true;
+}
+
 }  // namespace
 
 bool RunText(std::string_view input) {
   const std::string printable = Printable(input);
   if (Printable(printable) != printable) Report("Printable() leaves what it would escape");
   bool accepted = false;
-  for (const auto parse :
-       {AsLayout, AsPin, AsChoices, AsNumbers, AsCluster, AsSize, AsPartOfOperator, AsJobs}) {
+  for (const auto parse : {AsLayout, AsPin, AsChoices, AsNumbers, AsCluster, AsSize,
+                           AsPartOfOperator, AsJobs, AsTrainerFile}) {
     accepted |= parse(std::string(input));
   }
   return accepted;

@@ -1,6 +1,6 @@
 load("//bazel:part.bzl", "cc_part")
 
-# nccl-tests' logs, nvidia-smi's topology, and tables of steps.
+# nccl-tests' logs, nvidia-smi's topology, tables of steps, and trainers' logs.
 cc_part(
     name = "measurements",
     deps = [
@@ -8,10 +8,12 @@ cc_part(
         "//base/quantities",
         "//formats/import",
         "//formats/import/hub",
+        "//formats/import/trainers",
         "//formats/io",
         "//formats/proto",
         "//graph",
         "//protos:messages",
         "@conda//:boost",
+        "@conda//:re2",
     ],
 )

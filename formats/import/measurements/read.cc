@@ -2,6 +2,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "base/status.h"
 #include "base/text.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
@@ -38,20 +39,28 @@ absl::StatusOr<v1::Measurements> FromJson(const std::string& text, std::string_v
   return measurements;
 }
 
-absl::StatusOr<v1::Measurements> FromFile(const std::filesystem::path& path,
-                                          bool trust_remote_code) {
+absl::StatusOr<v1::Measurements> FromFile(const std::filesystem::path& path, const LoggedJob& job) {
   SW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path.string()));
   const std::string text = DecodeText(bytes);
   const std::string file_name = path.filename().string();
+  if (const std::vector<LoggedRun> runs = ParseTrainerLog(text); !runs.empty()) {
+    return StepsOfRuns(runs, job);
+  }
   if (absl::StripLeadingAsciiWhitespace(text).starts_with('{')) return FromJson(text, file_name);
   if (const std::optional<CsvHeader> header = FindStepsHeader(text)) {
-    return ReadSteps(text, *header, path.parent_path(), trust_remote_code);
+    return ReadSteps(text, *header, path.parent_path(), job.given.options().trust_remote_code());
   }
   const std::vector<Words> lines = WordsByLine(text);
   if (IsPeerAccessMatrix(lines) && !LooksLikeTopology(lines) && !LooksLikeNcclLog(lines)) {
     return BadInput(
         "this is the output of `nvidia-smi topo -p2p`, which shows no links; give that of "
         "`nvidia-smi topo -m`");
+  }
+  if (!job.model.empty() && !LooksLikeTopology(lines) && !LooksLikeNcclLog(lines)) {
+    return BadInput(
+        "it has no line that times a step, such as Megatron's `elapsed time per iteration`, "
+        "torchtitan's `tps` or DeepSpeed's `CurrSamplesPerSec`. Megatron prints those on its last "
+        "rank, so give that node's output too, in the same file");
   }
   if (!LooksLikeTopology(lines)) return ReadNcclLog(lines, file_name);
   SW_ASSIGN_OR_RETURN(v1::Measurements matrix, ReadTopology(lines));
@@ -69,9 +78,8 @@ absl::StatusOr<v1::Measurements> FromFile(const std::filesystem::path& path,
 
 }  // namespace
 
-absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path, bool trust_remote_code) {
-  SW_ASSIGN_OR_RETURN(v1::Measurements measurements,
-                      At(Printable(path), FromFile(path, trust_remote_code)));
+absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path, const LoggedJob& job) {
+  SW_ASSIGN_OR_RETURN(v1::Measurements measurements, At(Printable(path), FromFile(path, job)));
   measurements.set_name(Printable(path));
   return measurements;
 }

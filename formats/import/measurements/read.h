@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "formats/import/measurements/trainer_log.h"
 #include "formats/io/csv.h"
 #include "formats/io/json.h"
 #include "shardwright/v1/measurements.pb.h"
@@ -15,10 +16,10 @@
 namespace shardwright {
 
 // Recognised by content: a log of nccl-tests or its JSON, the output of `nvidia-smi topo -m`, a
-// probe's JSON, or a CSV of steps. Errors start with the file's name.
-// `trust_remote_code` is for the models that a table names.
+// probe's JSON, a CSV of steps, or a trainer's log. Errors start with the file's name.
+// `job` is for a log; its `trust_remote_code` is also for the models that a table names.
 absl::StatusOr<v1::Measurements> ReadMeasurements(const std::string& path,
-                                                  bool trust_remote_code = false);
+                                                  const LoggedJob& job = {});
 
 // A line of what a program printed, in lower case.
 using Words = std::vector<std::string>;
