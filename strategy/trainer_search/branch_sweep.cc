@@ -42,6 +42,7 @@ class BranchSweep {
       }
       choice_ = choice;
       traced_.assign(levels_.size(), nullptr);
+      mixed_sums_.reset();
       const Bound any = bounds_.OfAny(split_, choice, findings_);
       if (!findings_.Wants(any)) continue;
       if (!axes) {
@@ -135,12 +136,25 @@ class BranchSweep {
     findings_.best.Offer({{spec_, seconds, bytes}, &variant_, overlap_});
   }
 
-  // The current layout is known to fit in `bytes`.
-  void Time(const TaskGraph& graph, double bytes) {
+  bool FirstRankFits(const TaskGraph& graph) const {
+    return PeakTracker(graph, 0).Bytes() <= limit_;
+  }
+
+  // Offers the current layout if it fits, and raises `least` toward its time. Returns whether one
+  // that recomputes more could be no better. The cheapest tests come first.
+  bool Settles(Traces traces, double& least) {
+    const TaskGraph graph = GraphOf(traces);
     const Timeline timeline(graph);
-    if (!findings_.Wants({timeline.LeastSeconds()})) return;
+    least = std::max(least, timeline.LeastSeconds());
+    if (!findings_.Wants({least})) return true;
+    if (!FirstRankFits(graph)) return false;
     findings_.work += timeline.work();
-    Offer(timeline.Seconds(), bytes);
+    const double seconds = timeline.Seconds();
+    least = std::max(least, seconds);
+    if (!findings_.Wants({seconds})) return true;
+    const double bytes = PeakBytes(graph, limit_);
+    if (bytes <= limit_) Offer(seconds, bytes);
+    return bytes <= limit_;
   }
 
   absl::Status Evaluate(const Option& option) {
@@ -153,7 +167,7 @@ class BranchSweep {
     spec_.stage_layers = stages_->layout->stage_layers;
     overlap_ = space_.Completed(branch_.overlap, spec_);
     job_ = std::make_unique<const Job>(JobWith(overlap_));
-    // By level: a bound on its time and on that of all that include it; infinite once it fits.
+    // By level: a bound on its time and on that of all that include it; infinite once it settles.
     absl::InlinedVector<double, 8> least(levels_.size(), option.seconds);
     bool evaluated = false;
     for (size_t level = 0; level < levels_.size(); ++level) {
@@ -167,10 +181,8 @@ class BranchSweep {
       if (!findings_.Wants({least[level]}) || !Allowed()) continue;
       findings_.work += kWorkPerStage * pipeline.stages();
       const RankLoad load = bounds_.FirstRank(level, *stages_, branch_.count, traffic_);
-      const Bound bound =
-          bounds_.Of(level, load, spec_, choice_, pipeline.schedule == Schedule::k1F1B);
       least[level] = std::max(least[level], load.seconds[0]);
-      if (!findings_.Wants(bound.AtLeast(least[level]))) continue;
+      if (!findings_.Wants({least[level]}) || !Wants(level, load)) continue;
       evaluated = true;
       SW_RETURN_IF_ERROR(EvaluateLevel(level, least[level]));
     }
@@ -180,67 +192,80 @@ class BranchSweep {
 
   // Raises `least`.
   absl::Status EvaluateLevel(size_t level, double& least) {
-    const bool smallest = findings_.aim == Aim::kSmallest;
-    const bool mixes = space_.Mixes(level) && !smallest;
+    if (findings_.aim == Aim::kSmallest) {
+      SW_ASSIGN_OR_RETURN(const TracedLevel* traced, TracedAt(level));
+      const TaskGraph graph = GraphOf(traced->traces);
+      const double bytes = PeakBytes(graph, std::max(findings_.best.layout.bytes, limit_));
+      Offer(bytes <= limit_ ? Timeline(graph).Seconds() : kInfinity, bytes);
+      return absl::OkStatus();
+    }
     // With few layers in full, it takes little more than with none.
-    SW_ASSIGN_OR_RETURN(const TracedLevel* lightest, TracedAt(mixes ? 0 : level));
+    const size_t first = space_.Mixes(level) ? 0 : level;
+    SW_ASSIGN_OR_RETURN(const TracedLevel* lightest, TracedAt(first));
     const RankLoad load = variant_.whole_level.FirstRank(lightest->sums, *stages_, branch_.count);
     least = std::max({least, lightest->link_seconds, load.seconds[0]});
     if (!findings_.Wants({least})) return absl::OkStatus();
-    SW_ASSIGN_OR_RETURN(const TracedLevel* traced, TracedAt(level));
-    const TaskGraph graph = GraphOf(traced->traces);
-    const double bytes =
-        PeakBytes(graph, std::max(smallest ? findings_.best.layout.bytes : 0, limit_));
-    if (bytes > limit_ && smallest) Offer(kInfinity, bytes);
-    if (bytes > limit_) return absl::OkStatus();
-    if (!mixes || !EvaluateSomeLayers(*lightest, *traced, least)) Time(graph, bytes);
-    least = kInfinity;
+    if (first == level) {
+      if (Wants(level, load) && Settles(lightest->traces, least)) least = kInfinity;
+      return absl::OkStatus();
+    }
+    SW_ASSIGN_OR_RETURN(const TracedLevel* full, TracedAt(level));
+    if (!mixed_sums_) {
+      mixed_sums_.emplace(whole_, folded_.representative, LevelLoads{lightest->loads, full->loads});
+    }
+    const RankLoad mixed = variant_.some_layers.FirstRank(*mixed_sums_, *stages_, branch_.count);
+    if (Wants(level, mixed)) EvaluateSomeLayers(*lightest, *full, mixed, least);
     return absl::OkStatus();
   }
 
-  // Returns whether some of them fit, or else take too long.
-  bool EvaluateSomeLayers(const TracedLevel& none, const TracedLevel& full, double least) {
-    const LoadSums sums(whole_, folded_.representative, {none.loads, full.loads});
-    const RankLoad load = variant_.some_layers.FirstRank(sums, *stages_, branch_.count);
-    const bool settled =
-        TimeFirstThatFits(none, full, stages_->layout->most_layers - 1, [&](int i) {
-          spec_.recompute_layers = i + 1;
-          return std::max(least, load.busiest_seconds + (i + 1) * load.stage_layer_seconds);
-        });
+  // Of the current layout, by the load of its first rank.
+  bool Wants(size_t level, const RankLoad& load) const {
+    return findings_.Wants(
+        bounds_.Of(level, load, spec_, choice_, spec_.schedule == Schedule::k1F1B));
+  }
+
+  void EvaluateSomeLayers(const TracedLevel& none, const TracedLevel& full, const RankLoad& load,
+                          double least) {
+    const bool settled = SettlesWith(none, full, stages_->layout->most_layers - 1, [&](int i) {
+      spec_.recompute_layers = i + 1;
+      return std::max(least, load.busiest_seconds + (i + 1) * load.stage_layer_seconds);
+    });
     spec_.recompute_layers = 0;
     const int layers = stages_->layout->rank_layers[0];
-    TimeFirstThatFits(none, full, layers - 1, [&](int i) {
+    SettlesWith(none, full, layers - 1, [&](int i) {
       spec_.recompute_every = layers - i;
       const int recomputed = layers / spec_.recompute_every;
       return std::max(least, load.own_seconds + recomputed * load.layer_seconds);
     });
     spec_.recompute_every = 1;
-    return settled;
+    if (!settled && findings_.Wants({load.seconds[1]})) Settles(full.traces, least);
   }
 
-  // Bisects `count` ever leaner layouts. `choose` makes one the current layout, and returns a bound
-  // on its time. Returns whether a leaner one than all these could be no better.
+  // As Settles, for `count` ever leaner layouts. `choose` makes one the current layout, and returns
+  // a bound on its time. The first rank is mostly the fullest, so they are bisected by it alone.
   template <typename Choose>
-  bool TimeFirstThatFits(const TracedLevel& none, const TracedLevel& full, int count,
-                         Choose choose) {
+  bool SettlesWith(const TracedLevel& none, const TracedLevel& full, int count, Choose choose) {
     if (count < 1) return false;
     choose(0);
     if (!Allowed()) return false;
     const auto traces = [&] { return MixTraces(whole_, spec_, stages_->layout->cuts, none, full); };
     int low = 0;
-    double peak = kInfinity;
     for (int high = count; low < high;) {
       if (!findings_.Wants({choose(low)})) return true;
       const int middle = (low + high) / 2;
       choose(middle);
-      if (const double own = PeakBytes(GraphOf(traces()), limit_); own <= limit_) {
-        std::tie(high, peak) = std::pair(middle, own);
+      if (FirstRankFits(GraphOf(traces()))) {
+        high = middle;
       } else {
         low = middle + 1;
       }
     }
-    if (low < count && findings_.Wants({choose(low)})) Time(GraphOf(traces()), peak);
-    return low < count;
+    for (int i = low; i < count; ++i) {
+      double least = choose(i);
+      if (!findings_.Wants({least}) || Settles(traces(), least)) return true;
+      if (i == low && PeakBytes(GraphOf(full.traces), limit_) > limit_) return true;
+    }
+    return false;
   }
 
   const Branch& branch_;
@@ -261,6 +286,7 @@ class BranchSweep {
   double link_seconds_ = 0;
   std::optional<SplitTracer> tracer_;
   std::vector<std::shared_ptr<const TracedLevel>> traced_;  // By level.
+  std::optional<LoadSums> mixed_sums_;                      // Of the first level and the last.
 
   // Of the current layout.
   const RunnableStages* stages_ = nullptr;

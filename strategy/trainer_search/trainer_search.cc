@@ -16,7 +16,7 @@ namespace shardwright {
 namespace {
 
 // In the solver's units, of which a core does about 10^10 a second.
-constexpr double kWorkBudget = 2e11, kQuickBudget = 1e10;
+constexpr double kWorkBudget = 2e11, kQuickBudget = 6e9;
 constexpr double kSmallestBudget = 1e10, kQuickSmallestBudget = 3e8;
 constexpr double kExactWork = 2e10;  // Until then, it also looks for what gains less than the gap.
 constexpr double kSureWork = 1e9;    // That it gets to find a fit, however soon it should stop.
@@ -200,7 +200,11 @@ class TrainerSearch {
         for (const Branch& branch : wave) Leave(branch, false);
         continue;
       }
+      const double before = found_.best.layout.seconds;
       SW_RETURN_IF_ERROR(RunWave(wave));
+      VLOG_IF(2, found_.best.layout.seconds < before)
+          << found_.best.layout.spec.ToString() << ": " << found_.best.layout.seconds << " s, work "
+          << Work();
       SW_RETURN_IF_ERROR(Report());
     }
   }

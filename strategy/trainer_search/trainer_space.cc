@@ -43,7 +43,8 @@ TrainerSpace::Variant::Variant(const TrainerSpace& space, const Offload& offload
 
 TrainerSpace::TrainerSpace(Trainer trainer, const Job& whole, DeviceAllocation devices,
                            const Choices& fixed)
-    : rules_(TrainerRules::Of(trainer)),
+    : trainer_(trainer),
+      rules_(TrainerRules::Of(trainer)),
       devices_(std::move(devices)),
       fixed_(fixed),
       workload_(devices_.Narrow(whole), fixed.attention == 1),
@@ -84,8 +85,11 @@ void TrainerSpace::AddSplit(const LayoutSpec& spec, Group& group) {
     return;
   }
   Split split{spec, layouts_.ZeroChoicesOf(spec), {}, layouts_.CountsOf(spec)};
-  std::erase_if(split.choices,
-                [&](ZeroChoice own) { return !Passes(rules_.ToZero(facts_, spec, own.zero), 2); });
+  std::erase_if(split.choices, [&](ZeroChoice own) {
+    // Megatron's FSDP has other checkpoints, and no step of it was measured: so only on request.
+    return (trainer_ == Trainer::kMegatron && own.zero > 1 && !fixed_.zero) ||
+           !Passes(rules_.ToZero(facts_, spec, own.zero), 2);
+  });
   if (split.choices.empty()) return;
   split.leanest = {split.choices[0].replicate,
                    std::ranges::max(split.choices, {}, &ZeroChoice::zero).zero};

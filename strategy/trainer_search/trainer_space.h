@@ -113,6 +113,7 @@ class TrainerSpace {
   bool Passes(const Objection& objection, int depth);
   absl::StatusOr<SplitProfile> Profile(const LayoutSpec& split, int64_t count, size_t levels) const;
 
+  Trainer trainer_;
   const TrainerRules& rules_;
   DeviceAllocation devices_;
   Choices fixed_;

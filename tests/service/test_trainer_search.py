@@ -82,10 +82,17 @@ def test_a_trainer_that_cannot_run_the_job_has_no_entry(cli, job):
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_what_is_fixed_holds_and_beats_no_free_search(cli, job, trainer):
     free = cli.json("plan", job, "--framework", trainer)
-    for fixed in ("tp=2", "pp=2,vpp=3", "cp=2", "recompute=full", "micro=1", "zero=3,replicate=2"):
+    hybrid = f"zero={1 if trainer == 'megatron' else 3},replicate=2"
+    for fixed in ("tp=2", "pp=2,vpp=3", "cp=2", "recompute=full", "micro=1", hybrid):
         plan = cli.json("plan", job, "--framework", trainer, "--fix", fixed)
         assert keys(fixed).items() <= keys(plan["layout"]).items()
         assert step(plan) >= free["search"]["lower_bound_seconds"]
+
+
+def test_megatrons_fsdp_is_taken_only_on_request(cli, job):
+    job += " --framework megatron --memory 8GiB --fix pp=1,tp=1"
+    assert keys(cli.json("plan", job)["layout"])["zero"] == "1"
+    assert keys(cli.json("plan", job + ",zero=3")["layout"])["zero"] == "3"
 
 
 def test_overlap_is_chosen_unless_it_is_given(cli, job):

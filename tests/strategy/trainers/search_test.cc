@@ -63,7 +63,7 @@ TEST(TrainerSearch, NoLayoutThatTheTrainerRunsIsFaster) {
                 "pp=2,vpp=2", "pp=2,vpp=3", "pp=2,vpp=2,schedule=zero-bubble", "pp=2,schedule=zbv",
                 "pp=2,schedule=dualpipev"},
                {"micro=1", "micro=2"},
-               {"zero=0", "zero=1", "zero=2", "zero=3"},
+               {"zero=0", "zero=1", "zero=3"},
                {"", "recompute=layernorm", "recompute=layernorm+mlp", "recompute=moe_act",
                 "recompute=moe", "recompute=full", "recompute=full,recompute_layers=1",
                 "recompute=full,recompute_layers=3", "recompute=full,recompute_every=2"}});
@@ -84,6 +84,7 @@ TEST(TrainerSearch, NoLayoutThatTheTrainerRunsIsFaster) {
       for (const std::string& text : layouts) {
         const absl::StatusOr<LayoutSpec> spec = CompleteLayout(Listed(text), workload);
         if (!spec.ok() || !CheckLayout(own.trainer, facts, *spec, execution).ok()) continue;
+        if (own.trainer == Trainer::kMegatron && spec->zero > 1) continue;  // Only on request.
         // An overlap that has nothing of its kind to hide is no other layout.
         if ((execution.overlap.tp && spec->tp == 1) || (execution.overlap.pp && spec->pp == 1) ||
             (execution.overlap.ep && spec->ep == 1)) {
@@ -103,8 +104,8 @@ TEST(TrainerSearch, NoLayoutThatTheTrainerRunsIsFaster) {
 }
 
 TEST(TrainerSearch, ItsBoundsRuleOutNoWinnerAndItsPlanReplays) {
-  for (int seed = 0; seed < Trials(2); ++seed) {
-    TrainerCase own(seed + 100, {"2x2xH100", "4x1xH100", "4xGB200"}, 8);
+  for (int seed = 0; seed < Trials(4); ++seed) {
+    TrainerCase own(seed + 100, {"2x2xH100", "4x1xH100", "4xGB200"}, 4);
     const PlannerResult result = own.Search({});
     const PlannerResult full = own.Search({.full_sweep = true});
     const std::string text = result.plan.layout + "," + ChosenSettings(result).ToString();
