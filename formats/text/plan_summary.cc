@@ -154,8 +154,8 @@ std::string BaselineSection(const v1::Plan& plan) {
   std::vector<TextRow> rows = LayoutRows(plan, plan.baselines(), layouts);
   // A trainer's one baseline is the plan itself.
   if (plan.has_search() && !plan.trainer().empty()) rows.clear();
-  return Section("The best of each trainer, under its own costs (plan --framework NAME)", trainers,
-                 "llrr") +
+  return Section("The best found for each trainer, under its own costs (plan --framework NAME)",
+                 trainers, "llrr") +
          Section("Baselines, under the same cost model", rows, "llrr") +
          Legend(layouts, {{",dp=", "dp, tp: data- and tensor-parallel degrees"},
                           {",sp=", "sp=1: sequence parallelism"},

@@ -25,9 +25,20 @@ Choices SettingsOf(const v1::JobOptions& job, const PlannerResult& result) {
   return ListOf(job.settings()).With(ChosenSettings(result));
 }
 
+std::vector<LayoutSpec> LayoutsOfBaselines(const v1::Plan& plan) {
+  std::vector<LayoutSpec> layouts;
+  for (const v1::Baseline& baseline : plan.baselines()) {
+    const Choices choices = ListOf(baseline.layout());
+    LayoutSpec spec = choices.OrDefaults();
+    spec.micro = choices.micro.value_or(CeilDiv(plan.batch(), spec.dp));
+    if (baseline.fits() && std::ranges::count(layouts, spec) == 0) layouts.push_back(spec);
+  }
+  return layouts;
+}
+
 // What `plan` would give with this trainer as its framework. The runtime is the trainer's.
 absl::StatusOr<v1::Baseline> EntryOf(Trainer trainer, const v1::PlanRequest& request,
-                                     const CallLimits& limits) {
+                                     const v1::Plan& plan, const CallLimits& limits) {
   SW_ASSIGN_OR_RETURN(SearchSettings own, SearchSettings::Of(request.search(), request.options()));
   if (!IsRuntimeOf(trainer, own.job.runtime())) own.job.clear_runtime();
   Choices fixed = ListOf(own.search.fixed());
@@ -38,9 +49,12 @@ absl::StatusOr<v1::Baseline> EntryOf(Trainer trainer, const v1::PlanRequest& req
   SW_ASSIGN_OR_RETURN(own, SearchSettings::Of(own.search, own.job));
   const auto job = std::make_shared<PreparedJob>();
   SW_ASSIGN_OR_RETURN(*job, JobFromProto(request.graph(), request.cluster(), own.job));
-  SW_ASSIGN_OR_RETURN(const PlannerResult result,
-                      SearchPrepared(job, own.search, limits, {.quick = true}));
-  if (result.caveats.stopped != StopReason::kNone) return absl::CancelledError();
+  SW_ASSIGN_OR_RETURN(
+      const PlannerResult result,
+      SearchPrepared(job, own.search, limits, {.start = LayoutsOfBaselines(plan), .quick = true}));
+  if (result.caveats.stopped != StopReason::kNone || result.status == PlanStatus::kUnknown) {
+    return absl::CancelledError();
+  }
   Choices keys = SettingsOf(own.job, result).With(ListOf("runtime=" + own.job.runtime()));
   keys.devices = result.allocation->baseline_devices[0];
   const Evaluation& cost = result.plan.evaluation;
@@ -126,8 +140,8 @@ absl::StatusOr<v1::PlanResponse> SearchPlanAndTrainers(const v1::PlanRequest& re
                         .cancelled = [&] { return left.OutOfTime(); }};
   std::array<absl::StatusOr<v1::Baseline>, kCount> entries;
   ThreadPool(std::min(left.threads, kCount)).ParallelFor(kCount, [&](int i) {
-    entries[i] =
-        left.OutOfTime() ? absl::CancelledError() : EntryOf(static_cast<Trainer>(i), request, each);
+    entries[i] = left.OutOfTime() ? absl::CancelledError()
+                                  : EntryOf(static_cast<Trainer>(i), request, plan, each);
   });
   for (const absl::StatusOr<v1::Baseline>& entry : entries) {
     // Bad input means that the trainer cannot run this job.

@@ -183,11 +183,24 @@ class BranchSweep {
       const RankLoad load = bounds_.FirstRank(level, *stages_, branch_.count, traffic_);
       least[level] = std::max(least[level], load.seconds[0]);
       if (!findings_.Wants({least[level]}) || !Wants(level, load)) continue;
-      evaluated = true;
+      // One trace without recomputation may rule out many sets of modules.
+      if (!std::exchange(evaluated, true) && level > 0 && findings_.aim == Aim::kFastest) {
+        SW_ASSIGN_OR_RETURN(const double seconds, LeastSecondsOfNone());
+        if (!findings_.Wants({seconds})) break;
+        for (double& own : least) own = std::max(own, seconds);
+      }
       SW_RETURN_IF_ERROR(EvaluateLevel(level, least[level]));
     }
-    if (evaluated && &variant_ == &space_.variants().front()) ++findings_.evaluated;
+    if (evaluated) ++findings_.evaluated;
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<double> LeastSecondsOfNone() {
+    SW_ASSIGN_OR_RETURN(const TracedLevel* none, TracedAt(0));
+    const RankLoad load = variant_.whole_level.FirstRank(none->sums, *stages_, branch_.count);
+    const double least = std::max(load.seconds[0], none->link_seconds);
+    if (!findings_.Wants({least})) return least;
+    return std::max(least, Timeline(GraphOf(none->traces)).LeastSeconds());
   }
 
   // Raises `least`.

@@ -16,7 +16,9 @@ namespace shardwright {
 namespace {
 
 // In the solver's units, of which a core does about 10^10 a second.
-constexpr double kWorkBudget = 2e11, kQuickBudget = 6e9;
+constexpr double kWorkBudget = 2e11;
+// A quick search gets more where each trace takes more, by the operators of the folded model.
+constexpr double kQuickBudget = 8e9, kQuickBudgetPerOp = 8e7;
 constexpr double kSmallestBudget = 1e10, kQuickSmallestBudget = 3e8;
 constexpr double kExactWork = 2e10;  // Until then, it also looks for what gains less than the gap.
 constexpr double kSureWork = 1e9;    // That it gets to find a fit, however soon it should stop.
@@ -55,7 +57,9 @@ class TrainerSearch {
     if (may_idle) fewer = ListFewerDevices(all.workload(), options_.fixed);
     std::erase_if(fewer, [](const FewerDevices& each) { return !each.rounder; });
     found_.aim = options_.full_sweep ? Aim::kEvery : Aim::kFastest;
-    budget_ = options_.quick ? kQuickBudget : kWorkBudget;
+    const int ops = all.workload().FoldedMicroModel(1).model.op_count();
+    budget_ = options_.quick ? std::max(kQuickBudget, kQuickBudgetPerOp * ops) : kWorkBudget;
+    for (const LayoutSpec& spec : options_.start) PushStart(all, spec);
     for (size_t next = 0;; ++next) {
       unopened_seconds_ = next < fewer.size() ? floor_of(fewer[next].count) : kInfinity;
       SW_RETURN_IF_ERROR(Search(spaces_.back()));
@@ -123,6 +127,28 @@ class TrainerSearch {
 
   void Push(const Branch& branch) {
     queues_[branch.depth].emplace(Promise(branch, found_.aim), branch);
+  }
+
+  // A layout that is good elsewhere gives an early one to beat. Its branch comes again in its turn.
+  void PushStart(const TrainerSpace& space, const LayoutSpec& start) {
+    const auto degrees = [](const LayoutSpec& s) {
+      return std::tuple(s.dp, s.tp, s.pp, s.cp, s.ep, s.expert_tp(), s.sp, s.cp_mode);
+    };
+    const int64_t parts = job_.model.Batch() / start.micro;
+    if (!space.workload().CheckMicroBatches(parts).ok()) return;
+    for (const TrainerSpace::Group& group : space.groups()) {
+      for (const TrainerSpace::Split& split : group) {
+        const int64_t count = parts / start.dp;
+        if (degrees(split.spec) != degrees(start) || std::ranges::count(split.counts, count) == 0) {
+          continue;
+        }
+        Branch branch{&space.variants().front(), &group, Branch::kSplit, {}, &split, count};
+        for (const Overlap& overlap : space.OverlapsOf(branch.Spec())) {
+          branch.overlap = overlap;
+          Push(branch);
+        }
+      }
+    }
   }
 
   // Its layouts stay unknown.

@@ -15,7 +15,7 @@ namespace shardwright {
 
 // As FindAllocatedPlan. The job's overlap holds only if `options.fixed` has that key, and its
 // offload only if the job fixes it. With `options.quick` it reports no progress, and spends less on
-// a proof.
+// a proof. It starts with the degrees and the `micro` of the layouts in `options.start`.
 //
 // The result's allocation has the settings that were chosen in its cluster. Its one baseline is the
 // plan itself.
