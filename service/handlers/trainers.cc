@@ -2,6 +2,8 @@
 
 #include "base/status.h"
 #include "base/thread_pool.h"
+#include "formats/export/torchtitan_model.h"
+#include "formats/io/json.h"
 #include "formats/proto/allocation.h"
 #include "formats/text/plan_terms.h"
 #include "strategy/trainer_search/trainer_search.h"
@@ -36,9 +38,19 @@ std::vector<LayoutSpec> LayoutsOfBaselines(const v1::Plan& plan) {
   return layouts;
 }
 
+// Megatron's settings serve any script that builds the model. A recipe has to build it itself.
+absl::Status CheckRecipeBuilds(const v1::Plan& plan) {
+  SW_ASSIGN_OR_RETURN(const JsonDocument json, JsonDocument::Parse(plan.source().config()));
+  google::protobuf::Struct config;
+  SW_RETURN_IF_ERROR(json.ReadInto(config));
+  const absl::Status status = TorchtitanModel::From(config, plan.options().seq()).status();
+  return status.ok() ? status : BadInput(status.message());
+}
+
 // What `plan` would give with this trainer as its framework. The runtime is the trainer's.
 absl::StatusOr<v1::Baseline> EntryOf(Trainer trainer, const v1::PlanRequest& request,
                                      const v1::Plan& plan, const CallLimits& limits) {
+  if (trainer == Trainer::kTorchtitan) SW_RETURN_IF_ERROR(CheckRecipeBuilds(plan));
   SW_ASSIGN_OR_RETURN(SearchSettings own, SearchSettings::Of(request.search(), request.options()));
   if (!IsRuntimeOf(trainer, own.job.runtime())) own.job.clear_runtime();
   Choices fixed = ListOf(own.search.fixed());

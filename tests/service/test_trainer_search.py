@@ -72,11 +72,14 @@ def test_any_other_plan_says_what_each_trainer_would_take(cli, job, tmp_path):
         assert (keys(export["layout"]), export["step_seconds"]) == (keys(own["layout"]), step(own))
 
 
-def test_a_trainer_that_cannot_run_the_job_has_no_entry(cli, job):
-    assert [entry["name"] for entry in cli.json("plan", job, "--dtype fp8")["trainers"]] == [
-        "megatron"
-    ]
-    assert not cli.json("plan", job, "--lora 8").get("trainers")
+def test_a_trainer_that_cannot_run_the_job_has_no_entry(cli, write):
+    def names(config, flags=""):
+        plan = cli.json("plan", write(config), "--cluster 2xH100 --batch 4 --seq 1024", flags)
+        return [entry["name"] for entry in plan.get("trainers", [])]
+
+    assert names(LLAMA, "--dtype fp8") == ["megatron"]
+    assert names(LLAMA | {"model_type": "olmo2"}) == ["megatron"]
+    assert names(LLAMA, "--lora 8") == []
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)
