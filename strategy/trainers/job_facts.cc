@@ -48,6 +48,7 @@ void AddRules(const Model& model, JobFacts& facts) {
     facts.windows |= rule.traits.window > 0 && rule.traits.window < facts.extents.sequence;
     facts.has_scores |= rule.traits.unfused;
     if (rule.traits.kernel != Kernel::kScan || rule.traits.scan == Scan::kConvolution) continue;
+    facts.delta_rule |= rule.traits.scan >= Scan::kDelta;
     int64_t heads = 1;
     for (const Factor& factor : rule.factors) {
       if (factor.role != GemmRole::kBatch || factor.batch) continue;

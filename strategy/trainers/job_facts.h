@@ -19,7 +19,7 @@ struct JobFacts {
   int layers = 0;
   bool whole_layers = true;  // Each layer that its parameters' names number is one block.
   bool tied = false;         // The head reads the embedding's table.
-  bool predicts_ahead = false, sinks = false, windows = false;
+  bool predicts_ahead = false, sinks = false, windows = false, delta_rule = false;
   int predicting_layers = 0;  // Of `layers`, those of multi-token prediction.
   // Megatron's modules that it has, beside attention, norms and experts.
   bool has_mlp = false, has_latents = false, has_scores = false;

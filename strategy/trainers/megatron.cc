@@ -32,6 +32,10 @@ class Megatron final : public TrainerRules {
     if (facts.has_experts() && split.tp > 1 && !split.sp) {
       return {"Megatron's tensor parallelism needs sp=1 for a model with experts"};
     }
+    if (facts.delta_rule && facts.scan_groups % (split.tp * split.cp) != 0) {
+      return {"it shares $0 key heads of linear attention among $1 ranks", facts.scan_groups,
+              split.tp * split.cp};
+    }
     // Sinks come with gpt-oss, whose experts have biases.
     if (facts.sinks && facts.has_experts() && split.expert_tp() > 1) {
       return {"Megatron cannot split experts that have biases; use etp=1"};
@@ -71,6 +75,9 @@ class Megatron final : public TrainerRules {
       return {
           "Megatron keeps the $0 layers of multi-token prediction in the last stage, which has $1",
           facts.predicting_layers, last};
+    }
+    if (spec.cp > 1 && (spec.plain_attention || facts.dtype == DType::kF32)) {
+      return {"Megatron has cp only for fused attention in 16 bits; use cp=1"};
     }
     if (spec.recompute == Recompute::kPerOp) {
       return {"Megatron has no recompute=per-op; name its modules, as in layernorm+mlp"};

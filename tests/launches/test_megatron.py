@@ -112,6 +112,21 @@ def test_the_checks_would_refuse_a_launch_without_its_environment(tmp_path):
         checked(started)
 
 
+@pytest.mark.parametrize(
+    ("model", "layout", "flags", "reason"),
+    [
+        ("dense", "zero=1", "--optimizer sgd", "has no SGD"),
+        ("dense", "cp=2,attention=plain", "", "only for fused attention"),
+        ("sinks", "tp=2,sp=1,ep=2", "", "use etp=1"),
+        ("sinks", "cp=2", "", "cp_mode=ulysses"),
+        ("delta", "tp=2,sp=1,cp=2", "", "2 key heads of linear attention among 4 ranks"),
+    ],
+)
+def test_what_would_not_start_is_refused(cli, tmp_path, model, layout, flags, reason):
+    plan = evaluated(tmp_path, MODELS[model], "4xH100", layout, f"--batch 4 --seq 128 {flags}")
+    assert reason in cli.error("export", plan, "--format megatron")
+
+
 def test_experts_pass_on_a_device_without_grouped_products(tmp_path):
     layout, job = "ep=2,recompute=moe_act", "--batch 2 --seq 128 --dtype f16"
     check(evaluated(tmp_path, MODELS["experts"], "2xV100-32GB", layout, job), tmp_path, "V100")
