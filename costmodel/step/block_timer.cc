@@ -1,8 +1,25 @@
 #include "costmodel/step/block_timer.h"
 
+#include "costmodel/step/fused_reads.h"
 #include "passes/kernel_choices.h"
 
 namespace shardwright {
+namespace {
+
+// Plan.apply's fused loss makes its gradients in the forward pass, unless each row has its own
+// loss, or they could underflow in fp16. The backward pass then runs the head's product again.
+bool RemakesScores(const Job& job, const Sharding& sharding, OpId head) {
+  const Model& model = job.model;
+  const Value* value = &model.value(model.graph.ops[head].outputs[0]);
+  if (!RunsAsModule(job) || !IsChunked(model, sharding, *value)) return false;
+  const bool underflows = model.tensor(*value).type.dtype == DType::kF16;
+  while (IsChunked(model, sharding, *value)) {
+    value = &model.value(model.graph.ops[value->uses[0].op].outputs[0]);
+  }
+  return underflows || !model.tensor(*value).type.shape.empty();
+}
+
+}  // namespace
 
 BlockTimer::BlockTimer(const Job& job, const MeshTopology& topology, const Sharding& sharding,
                        std::vector<BlockTrace>& traces, CollectiveCounts* calls)
@@ -57,6 +74,10 @@ void BlockTimer::RunOperator(OpId op, const CompOpCost& cost, bool backward, boo
   Compute(pass.compute_seconds, false, pass.kernels);
   if (!backward && !recomputing_ && !model.runs_ahead.empty() && model.runs_ahead[op]) {
     Compute(pass.compute_seconds, false, pass.kernels);
+  }
+  if (backward && kernel == Kernel::kMatmul && model.rule(op).output(0).chunked &&
+      RemakesScores(job_, sharding_, op)) {
+    Compute(cost.forward.compute_seconds, false, cost.forward.kernels);
   }
   if (kernel == Kernel::kMatmul) tensor_parallel_.room += pass.compute_seconds;
   if (kernel == Kernel::kExperts) {

@@ -101,6 +101,7 @@ class GroupedStep {
                         " ranks, but its groups' layouts have ", wanted);
       }
     }
+    AddInputTransfers(devices);
     if (chained_) {
       ranks_.send = SendsAmong(parts_, std::move(ranks), traced_[0].pipeline);
     } else {
@@ -133,6 +134,26 @@ class GroupedStep {
  private:
   Timeline TimelineOf(size_t g) const {
     return chained_ ? Timeline(ranks_) : Timeline(traced_[g].Graph());
+  }
+
+  // Each call of a module brings a group the rows that the other groups' ranks were fed.
+  void AddInputTransfers(double devices) {
+    for (size_t g = 0; g < groups_.size(); ++g) {
+      TracedGroup& own = traced_[g];
+      const Model& model = own.job.model;
+      const double bytes = WholeInputBytes(model) * static_cast<double>(model.micro_batches) /
+                           static_cast<double>(model.batch_parts);
+      double seconds = 0;
+      for (size_t other = 0; bytes > 0 && other < groups_.size(); ++other) {
+        if (other == g) continue;
+        const DeviceRange& from = groups_[other].devices;
+        const double part = bytes * static_cast<double>(from.count) / devices;
+        seconds += TransferBetween(parts_, from, groups_[g].devices, part).seconds;
+      }
+      for (int rank = own.first_rank; rank < own.first_rank + groups_[g].ranks; ++rank) {
+        own.blocks[own.cuts[rank]].per_step.update_collectives.between_nodes += seconds;
+      }
+    }
   }
 
   // A ring all-reduce among the groups, which starts when the last is ready. Nothing hides it.

@@ -17,6 +17,9 @@ namespace {
 
 using enum MemoryKind;
 
+// PyTorch rounds a pinned buffer up to a power of two.
+double PinnedBytes(double bytes) { return bytes > 0 ? std::exp2(std::ceil(std::log2(bytes))) : 0; }
+
 class PerStepWorkWriter {
  public:
   PerStepWorkWriter(const Job& job, const MeshTopology& topology, const Sharding& sharding,
@@ -152,8 +155,29 @@ class PerStepWorkWriter {
     }
   }
 
+  // What Plan.apply has on the host beside the offloaded weights and state themselves.
+  void AddHostCopies(int v, const Offload& offload, PerStepWork& per_step) const {
+    const Value& value = model_.values[v];
+    const double held = reshardings_.held_values[v].bytes;
+    const double share = value.gradient ? OptimizerShardBytes(v) : 0;
+    if (value.gradient && (offload.optimizer || offload.parameters)) {
+      // A gradient that another is added to waits there, in at least fp32.
+      const double own = DTypeBytes(model_.tensor(value).type.dtype);
+      const double sum = share / own * std::max<double>(own, DTypeBytes(DType::kF32));
+      per_step.host_bytes += std::max(sum - per_step.copied_gradient_bytes, 0.0);
+    }
+    if (!offload.parameters) return;
+    per_step.host_bytes += PinnedBytes(held) - held;
+    if (value.gradient && reshardings_.to_stored[v]->copies()) {
+      // Once a step its shard comes to be gathered, and the result goes back.
+      per_step.host_bytes += PinnedBytes(share);
+      per_step.copied_weight_bytes += share + held;
+    }
+  }
+
   PerStepWork Of(int v, const Offload& offload, const std::map<int, int>& first_stages) const {
     PerStepWork per_step = InOwnType(v, offload, first_stages);
+    if (RunsAsModule(job_)) AddHostCopies(v, offload, per_step);
     if (offload.parameters) per_step.host_bytes += std::exchange(per_step.resident[kParameters], 0);
     if (job_.execution().recipe != Recipe::kWide) AddNarrowCopies(v, offload.parameters, per_step);
     return per_step;

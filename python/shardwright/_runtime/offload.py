@@ -19,6 +19,8 @@ from shardwright._spmd.groups import Pending
 from shardwright._spmd.hosted import Hosted
 from shardwright._spmd.resharding import Collective
 
+_ROUNDED_SHARE, _SMALL_BYTES = 1 / 64, 1 << 16
+
 
 @functools.cache
 def _copying(device: torch.device) -> tuple[Any, Any]:
@@ -27,13 +29,16 @@ def _copying(device: torch.device) -> tuple[Any, Any]:
     return module, module.Stream()
 
 
-def _start_copy(source: Tensor, target: Tensor, device: torch.device) -> Any:
-    """Returns the event of its end."""
+def _start_copies(
+    sources: Sequence[Tensor], targets: Sequence[Tensor], device: torch.device
+) -> Any:
+    """Returns the event of their end."""
     module, stream = _copying(device)
     stream.wait_stream(module.current_stream())
     done = module.Event()
     with module.stream(stream):
-        target.copy_(source, non_blocking=True)
+        for source, target in zip(sources, targets, strict=True):
+            target.copy_(source, non_blocking=True)
         done.record()
     return done
 
@@ -44,11 +49,20 @@ def host_buffer(like: Tensor) -> Tensor:
     return torch.empty_like(like, device="cpu", pin_memory=True)
 
 
+def _pinned_sizes(size: int) -> list[int]:
+    """PyTorch rounds a pinned buffer up to a power of two. So all but a small last one are that."""
+    sizes, small = [], max(size * _ROUNDED_SHARE, _SMALL_BYTES)
+    while size > small and size.bit_count() > 1:
+        sizes.append(1 << (size.bit_length() - 1))
+        size -= sizes[-1]
+    return [*sizes, size]
+
+
 class _Arrival:
     def __init__(self, weights: Hosted) -> None:
         self._copied: Any = None
         self._here = torch.empty(weights.shape, dtype=weights.dtype, device=weights.device)
-        self._copied = _start_copy(weights.stored, self._here, weights.device)
+        self._copied = _start_copies([weights.stored], [self._here], weights.device)
 
     def wait(self) -> Tensor:
         if self._copied is not None:
@@ -76,7 +90,7 @@ class _Storage:
 
     def __init__(self, saved: Tensor) -> None:
         self._copied: Any = None  # The event of a copy under way.
-        self._host: Tensor | None = None
+        self._host: list[Tensor] = []
         self._here: Tensor | None
         self._here = saved.new_empty(0, dtype=torch.uint8).set_(saved.untyped_storage())
         self._device, self.size = saved.device, self._here.numel()
@@ -90,8 +104,9 @@ class _Storage:
 
     def send(self) -> None:
         assert self._here is not None
-        self._host = host_buffer(self._here)
-        self._copied = _start_copy(self._here, self._host, self._device)
+        pieces = self._here.split(_pinned_sizes(self.size))
+        self._host = [host_buffer(piece) for piece in pieces]
+        self._copied = _start_copies(pieces, self._host, self._device)
 
     def release(self) -> None:
         self.wait()
@@ -99,9 +114,9 @@ class _Storage:
 
     def fetch(self) -> Tensor:
         if self._here is None:
-            assert self._host is not None
-            self._here = torch.empty_like(self._host, device=self._device)
-            self._copied, self._host = _start_copy(self._host, self._here, self._device), None
+            self._here = torch.empty(self.size, dtype=torch.uint8, device=self._device)
+            pieces = self._here.split(_pinned_sizes(self.size))
+            self._copied, self._host = _start_copies(self._host, pieces, self._device), []
         return self._here
 
 
