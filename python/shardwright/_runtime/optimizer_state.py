@@ -12,19 +12,41 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from shardwright._runtime import working_weights
 from shardwright._spmd import dtensors, hosted
 from shardwright._spmd.hosted import Hosted
+from shardwright._weights import shards
 
 _SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq")
 _MOMENTS = ("exp_avg", "momentum_buffer", *_SECOND_MOMENTS)
-_NARROW = "_shardwright_narrow_moments"
+_NARROW, _SHARDED = "_shardwright_narrow_moments", "_shardwright_sharded_state"
 
 
 def manage(model: nn.Module, narrow: bool) -> None:
     """For the parameters whose optimizer is offloaded; or all, if moments are to be `narrow`."""
+    _watch_loading()
     for parameter in model.parameters():
         offload = working_weights.offload_of(parameter)
         if isinstance(parameter, DTensor) and (narrow or (offload and offload.optimizer)):
             vars(parameter)[_NARROW] = narrow and parameter.dtype == torch.float32
             _install()
+
+
+@functools.cache
+def _watch_loading() -> None:
+    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: _shard_loaded(optimizer))
+
+
+def _shard_loaded(optimizer: torch.optim.Optimizer) -> None:
+    """`load_state_dict` makes a new `state`, in which a file's whole tensors stay whole."""
+    if vars(optimizer).get(_SHARDED) is optimizer.state:
+        return
+    vars(optimizer)[_SHARDED] = optimizer.state
+    for parameter, state in optimizer.state.items():
+        for key, x in list(state.items()) if _is_ours(parameter) else ():
+            if type(x) is Tensor and x.dim() == parameter.dim() and key != "step":
+                state[key] = shards.state_like(parameter, x)
+
+
+def _is_ours(x: Any) -> bool:
+    return isinstance(x, DTensor) and dtensors.is_adopted(x)
 
 
 @functools.cache

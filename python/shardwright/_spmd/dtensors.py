@@ -67,6 +67,16 @@ def in_group(x: DTensor) -> DTensor:
     return local.shard if isinstance(local, Owned) and isinstance(local.shard, DTensor) else x
 
 
+def is_adopted(x: DTensor) -> bool:
+    return x.device_mesh in _meshes
+
+
+def is_whole(x: DTensor) -> bool:
+    """Whether every rank has all of it."""
+    sizes = zip(x.device_mesh.shape, x.placements, strict=True)
+    return owners_of(x) is None and all(n == 1 or each.is_replicate() for n, each in sizes)
+
+
 def is_first_owner(x: DTensor) -> bool:
     """Whether this rank is on the first of the meshes that store x."""
     owners, ranks = owners_of(x), in_group(x).device_mesh.mesh

@@ -3,14 +3,14 @@
 Every rank calls each function, and all raise an error if one does.
 """
 
+import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardwright._capture import state
@@ -119,21 +119,6 @@ def save_tensors(tree: Any, path: Path, as_safetensors: bool = False) -> None:
         shards.stream_to_first(tensors, {key: x.dtype for key, x in tensors.items()}, write)
 
 
-def _shard_like(parameter: Tensor) -> Callable[[Tensor], Tensor]:
-    def shard(whole: Tensor) -> Tensor:
-        if not isinstance(parameter, DTensor) or whole.dim() != parameter.dim():
-            return whole.clone()
-        like = parameter.detach()
-        if whole.shape == like.shape:
-            own = torch.empty_like(like, dtype=whole.dtype)
-        else:  # Such as Adafactor's number for each row.
-            own = like.new_zeros(whole.shape, dtype=whole.dtype)
-        shards.fill(own, Whole.of(whole))
-        return own
-
-    return shard
-
-
 def _match(
     saved: Mapping[str, Any], groups: list[dict[str, Tensor]], path: Path
 ) -> list[dict[str, int]]:
@@ -176,10 +161,9 @@ def load_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer, folder: F
             if name in saved.get("master_weights", ()):
                 shards.fill(x, Whole.of(saved["master_weights"][name]))
             if number[name] in saved["state"]:
+                shard = functools.partial(shards.state_like, x)
                 own["state"][number[name]] = {
-                    key: pytree.tree_map_only(
-                        Tensor, torch.clone if key == "step" else _shard_like(x), each
-                    )
+                    key: pytree.tree_map_only(Tensor, torch.clone if key == "step" else shard, each)
                     for key, each in saved["state"][number[name]].items()
                 }
     optimizer.load_state_dict(own)

@@ -13,7 +13,7 @@ from shardwright._capture import state
 from shardwright._errors import InternalError
 from shardwright._spmd import dtensors
 from shardwright._weights import collective
-from shardwright._weights.stored import Box, Stored
+from shardwright._weights.stored import Box, Stored, Whole
 
 ROOT = "_shardwright_root"  # An attribute of the modules that need `root_of`.
 
@@ -71,6 +71,19 @@ def fill(x: Tensor, stored: Stored) -> None:
     elif not (shard := dtensors.shard_of(x)).is_meta:
         stored.fill(shard, box_of(x))
     torch.autograd.graph.increment_version(x)
+
+
+def state_like(parameter: Tensor, whole: Tensor) -> Tensor:
+    """A copy of some of an optimizer's state, laid out as its parameter is."""
+    if not isinstance(parameter, DTensor) or whole.dim() != parameter.dim():
+        return whole.clone()
+    like = parameter.detach()
+    if whole.shape == like.shape:
+        own = torch.empty_like(like, dtype=whole.dtype)
+    else:  # Such as Adafactor's number for each row.
+        own = like.new_zeros(whole.shape, dtype=whole.dtype)
+    fill(own, Whole.of(whole))
+    return own
 
 
 def _completed(x: Tensor) -> Tensor:
