@@ -38,6 +38,7 @@ from shardwright._runtime import processes  # noqa: E402
 
 OUR_IMPORTS = time.perf_counter() - STARTED
 RANKS, WARM_UP, TIMEOUT = 2, 1, 1200
+TIGHT_MIB = (70, 75, 80, 90, 100)
 EXAMPLE = runpy.run_path(str(Path(__file__).parent.parent / "examples/train_llama.py"))
 Step = Callable[[], torch.Tensor]  # Returns this rank's part of the loss.
 Side = Callable[[], tuple[Step, Any]]  # Builds and shards a model. Also returns its optimizer.
@@ -153,15 +154,16 @@ class Result:
         )
 
 
-def measure(sides: Sequence[Side], steps: int) -> list[Result]:
-    """Each side's median step, and what one more step does on the busier rank. Ours is first."""
+def measure(sides: Sequence[Side], steps: int, planned: int = 1) -> list[Result]:
+    """Each side's median step, and what one more step does on the busier rank. So many of the
+    first are `planned`."""
 
     def on_rank() -> list[Result]:
         # Applying a plan overrides some of DTensor's operators. PyTorch's sides get their own back.
         handlers = DTensor._op_dispatcher._custom_op_handlers
         pristine = dict(handlers)
         runs = [side() for side in sides]
-        by_side = [dict(handlers)] + [pristine] * (len(runs) - 1)
+        by_side = [dict(handlers)] * planned + [pristine] * (len(runs) - planned)
         times: list[list[tuple[float, float]]] = [[] for _ in runs]
         for _ in range(WARM_UP + steps):
             for (step, _), own, wanted in zip(runs, times, by_side, strict=True):
@@ -236,9 +238,10 @@ def same_layouts(name: str, job: Job, steps: int) -> None:
     )
 
 
-def tight_memory(job: Job, steps: int, limit: int, cluster: Any) -> None:
-    """Each of PyTorch's layouts, with three amounts of checkpointing, and in any micro-batches."""
-    print(f"tight: {job.batch} samples of {job.seq} tokens in {limit / 2**20:.0f} MiB a rank")
+def tight_memory(job: Job, steps: int, limits: Sequence[int], cluster: Any) -> None:
+    """Each of PyTorch's layouts, with three amounts of checkpointing, and in any micro-batches.
+    The `limits` are in MiB."""
+    print(f"tight: {job.batch} samples of {job.seq} tokens")
     counts = [n for n in range(1, job.batch + 1) if job.batch % n == 0]
     layouts = {
         "FSDP2": (pytorch_layouts.fsdp2, [n for n in counts if job.batch % (n * RANKS) == 0]),
@@ -255,25 +258,37 @@ def tight_memory(job: Job, steps: int, limit: int, cluster: Any) -> None:
         for which, every in checkpoints.items()
     }
     model, ids = job.build()
-    inputs = {"input_ids": ids, "labels": ids}
+    graph = sw.capture(model, {"input_ids": ids, "labels": ids})
     # A CPU's memory is its host's, so offload would free none.
-    plan = sw.plan(model, inputs, cluster=cluster, memory=limit, fix="offload=none")
-    print(str(plan).partition("\n\n")[0])
-    mine, *others = measure([functools.partial(ours, job, lambda *_: plan), *sides.values()], steps)
-    for title, result in zip(("the searched plan", *sides), (mine, *others), strict=True):
-        print(f"  {title}: {result}{'' if result.peak <= limit else '; too large'}")
-    best = min((x for x in others if x.peak <= limit), key=lambda x: x.seconds)
-    print(
-        f"    {best.seconds / mine.seconds:.2f} times as fast as the best that fits,",
-        f"{best.processor_seconds / mine.processor_seconds:.2f} times by the processor",
-    )
+    plans = [sw.plan(graph, cluster=cluster, memory=x << 20, fix="offload=none") for x in limits]
+    searched = [functools.partial(ours, job, lambda *_, plan=plan: plan) for plan in plans]
+    results = measure([*searched, *sides.values()], steps, len(plans))
+    others = dict(zip(sides, results[len(plans) :], strict=True))
+    for title, result in others.items():
+        print(f"  {title}: {result}")
+    for limit, plan, mine in zip(limits, plans, results, strict=False):
+        print(
+            f"  in {limit} MiB, on {plan.mesh}: {mine}; predicted",
+            f"{1e3 * plan.step_seconds:.1f} ms and {plan.peak_memory_bytes / 2**20:.1f} MiB",
+        )
+        fitting = [(x.seconds, title) for title, x in others.items() if x.peak <= limit << 20]
+        if not fitting:
+            print("    none of PyTorch's fits")
+            continue
+        best = others[title := min(fitting)[1]]
+        print(
+            f"    {best.seconds / mine.seconds:.2f} times as fast as {title};",
+            f"{best.processor_seconds / mine.processor_seconds:.2f} times by the processor",
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Times plans beside PyTorch's own layouts.")
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
     parser.add_argument("--steps", type=int, help="how many are timed")
-    parser.add_argument("--memory-mib", type=int, default=100, help="the limit of `tight`")
+    parser.add_argument(
+        "--memory-mib", type=int, nargs="+", default=TIGHT_MIB, help="the limits of `tight`"
+    )
     parser.add_argument("--cluster", type=Path, help="for `tight`; by default it runs the probe")
     arguments = parser.parse_args()
     for name in arguments.jobs:
@@ -285,7 +300,7 @@ def main() -> None:
             cluster = json.loads(arguments.cluster.read_text())
         else:
             cluster = sw.calibrate(processes.run(lambda: probe.measure("cpu"), RANKS, TIMEOUT)[0])
-        tight_memory(JOBS[name], steps, arguments.memory_mib << 20, cluster)
+        tight_memory(JOBS[name], steps, arguments.memory_mib, cluster)
 
 
 if __name__ == "__main__":

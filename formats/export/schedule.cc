@@ -194,6 +194,7 @@ absl::StatusOr<v1::Schedule> ToSchedule(const v1::Plan& plan, const Job& job, co
   v1::Schedule schedule = ScheduleWriter(job.With(micro), sharding, reshardings).Run();
   AddSavers(job.With(micro), sharding, reshardings, schedule);
   schedule.set_overlap(job.execution().overlap.dp);
+  schedule.set_overlaps_tp(job.execution().overlap.tp);
   AddPasses(sharding.staging.pipeline, micro.micro_batches, schedule);
   SW_ASSIGN_OR_RETURN(const std::vector<BlockTrace> traces,
                       Tracer(job.With(micro), sharding).Play(sharding));

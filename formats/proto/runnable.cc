@@ -1,5 +1,7 @@
 #include "formats/proto/runnable.h"
 
+#include <utility>
+
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "formats/text/plan_settings.h"
@@ -14,11 +16,9 @@ absl::Status CheckRunnable(const Job& job) {
     settings.push_back(std::move(setting));
     remedies.push_back(std::move(remedy));
   };
-  if (execution.recipe >= Recipe::kMxFp8) {
-    lacks(absl::StrCat("--dtype ", FactsOf(execution.recipe).name), "--dtype fp8-rowwise or bf16");
-  }
-  if (const Overlap& overlap = execution.overlap; overlap.tp || overlap.ep) {
-    lacks("overlap=" + DescribeOverlap(overlap), "overlap=dp+pp");
+  if (execution.recipe == Recipe::kNvFp4) lacks("--dtype nvfp4", "--dtype mxfp8 or bf16");
+  if (Overlap overlap = execution.overlap; std::exchange(overlap.ep, false)) {
+    lacks("overlap=" + DescribeOverlap(execution.overlap), "overlap=" + DescribeOverlap(overlap));
   }
   if (execution.cuda_graphs) lacks("cuda_graphs=1", "cuda_graphs=0");
   if (settings.empty()) return absl::OkStatus();

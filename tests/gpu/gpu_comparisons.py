@@ -27,6 +27,7 @@ FUSED_ATTENTION = "flash_attention|cudnn_attention"
 ANY_FUSED_ATTENTION = f"{FUSED_ATTENTION}|efficient_attention"
 # Of a gradient's norm.
 TOLERANCES = {"f32": 1e-3, "bf16": 5e-2, "f16": 1e-2, "fp8": 2e-1, "fp8-rowwise": 2e-1}
+TOLERANCES["mxfp8"] = TOLERANCES["fp8"]
 UPDATE_TOLERANCE = 2e-2  # Of an update's norm. Clipping may round a gradient to bf16.
 STEPS = 3
 
@@ -72,6 +73,7 @@ class Case:
     inputs: str = "plain"  # Or "padded", or "packed".
     kernels: str = ""  # A pattern of some operator that must run on a GPU.
     waits: bool = False  # The host has to wait for the device during a step.
+    attention: str = "sdpa"  # As transformers names it.
     compiled: bool = False  # By torch.compile of the module.
 
     def build(self, device):
@@ -83,10 +85,8 @@ class Case:
             sizes["sliding_window"] = seq // 4
         fields = sizes | {"vocab_size": 2 * hidden, "use_cache": False} | self.config
         torch.manual_seed(0)
-        # Only eager attention has every family's caps and sinks.
-        kernel = "eager" if self.family == "gemma2" else "sdpa"
         config = hf.AutoConfig.for_model(self.family, **fields)
-        model = hf.AutoModelForCausalLM.from_config(config, attn_implementation=kernel)
+        model = hf.AutoModelForCausalLM.from_config(config, attn_implementation=self.attention)
         batches = [{"input_ids": torch.randint(2 * hidden, (4, seq))} for _ in range(STEPS)]
         places, lengths = torch.arange(seq), torch.tensor([[seq], [seq // 2], [3], [seq - 1]])
         for batch in batches:
@@ -99,16 +99,18 @@ class Case:
         return model, batches
 
     def plan(self, model, batch, ranks=1):
-        job = {"cluster": f"{ranks}xH100", "dtype": self.dtype, **self.options}
+        kind = "B200" if self.dtype == "mxfp8" else "H100"
+        job = {"cluster": f"{ranks}x{kind}", "dtype": self.dtype, **self.options}
         return sw.evaluate(model, batch, layout=self.layout, **job)
 
     def lacks(self, device):
-        if not self.dtype.startswith("fp8"):
+        if "fp8" not in self.dtype:
             return None
         if importlib.util.find_spec("torchao") is None:
             return "torchao is not installed"
-        old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
-        return "this GPU has no fp8 products" if old else None
+        needed = (10, 0) if self.dtype == "mxfp8" else (8, 9)
+        old = device.type == "cuda" and torch.cuda.get_device_capability(device) < needed
+        return f"this GPU has no {self.dtype} products" if old else None
 
     def __call__(self, device):
         if reason := self.lacks(device):
@@ -120,6 +122,8 @@ class Case:
         """The plain model's optimizer gets the plan's gradients, so that the two stay alike."""
         model, batches = self.build(device)
         plain = copy.deepcopy(model).to(device)
+        if device.type == "cpu" and self.attention == "flex_attention":  # It has no gradient there.
+            plain.set_attn_implementation("sdpa")
         self.plan(model, batches[0]).apply(model, device=device)
         run = torch.compile(model) if self.compiled else model
         ours, theirs = (torch.optim.AdamW(x.parameters(), 1e-2, fused=True) for x in (model, plain))
@@ -271,7 +275,7 @@ EAGER = {
     "window": Case(family="mistral", kernels=ANY_FUSED_ATTENTION),
     "padding": Case(inputs="padded", waits=True),  # The host reads the mask.
     "packing": Case(inputs="packed", waits=True),
-    "soft-cap": Case(family="gemma2", dtype="f32"),
+    "soft-cap": Case(family="gemma2", dtype="f32", attention="eager"),  # Only that has the cap.
     "experts": _experts("recompute=moe_act", "f32"),  # In bf16, some tokens would change experts.
     "dropout": dropout,
     "micro-batches": Case("micro=1,recompute=full"),
@@ -287,5 +291,7 @@ COMPILED = {
     "compile": Case("compile=1,fused_loss=1", kernels="Compiled"),
     "fp8": Case("recompute=per-op", "fp8", kernels="_scaled_mm"),
     "fp8-rowwise": Case(dtype="fp8-rowwise", kernels="_scaled_mm"),
+    "mxfp8": Case(dtype="mxfp8", kernels="_scaled_mm"),
+    "flex": Case(family="mistral", inputs="packed", attention="flex_attention", waits=True),
     "torch.compile": Case(compiled=True, kernels="Compiled"),
 }

@@ -11,6 +11,7 @@ from ranks import LiveBytes, as_fake_rank, close, on_ranks, whole_gradients
 from torch import nn
 
 import shardwright as sw
+from shardwright._runtime import offload
 
 SHARDED = ("zero=3,micro=1", "zero=1,micro=1", "zero=3")
 
@@ -97,8 +98,10 @@ def test_a_plan_for_the_whole_batch_counts_its_gathered_results(layout):
     tight = sw.evaluate(model, x, memory=f"{by_rows.peak_memory_bytes + 8}B", **options)
 
     def on_rank():
-        with pytest.warns(UserWarning, match="plan with feed='batch'"):
-            tight.apply(copy.deepcopy(model))(x)
+        refusing = tight.apply(copy.deepcopy(model))
+        assert refusing(x[:8]).shape == (8, 512)
+        with pytest.raises(sw.PlanMismatchError, match="plan with feed='batch'"):
+            refusing(x)
         plan.apply(model)
         with LiveBytes(list(model.parameters())) as live:
             y = model(x)
@@ -108,6 +111,75 @@ def test_a_plan_for_the_whole_batch_counts_its_gathered_results(layout):
     assert by_rows.peak_memory_bytes < (peak := max(on_ranks(2, on_rank))) * 0.8
     assert 0.7 < peak / plan.peak_memory_bytes < 1.03
     assert plan.step_seconds > by_rows.step_seconds
+
+
+def test_a_plan_for_rows_makes_room_for_the_results_of_the_whole_batch():
+    layers = (nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)) for _ in range(6))
+    model, x = nn.Sequential(*layers, nn.Linear(16, 32)), torch.randn(1024, 16)
+    job = {"cluster": "2xH100", "layout": "dp=2", "optimizer": "sgd"}
+    limit = sw.evaluate(model, x, **job).peak_memory_bytes
+    plan = sw.evaluate(model, x, memory=f"{limit}B", **job)
+
+    def step(model):
+        with LiveBytes(list(model.parameters())) as live:
+            y = model(x)
+            y.backward(torch.ones_like(y))
+        return (y.detach(), whole_gradients(model)), live.peak
+
+    def on_rank():
+        step(plan.apply(model))  # It captures the model again.
+        model.zero_grad()
+        return step(model)
+
+    for found, peak in on_ranks(2, on_rank):
+        close(found, step(copy.deepcopy(model))[0], rtol=1e-4, atol=1e-4)
+        assert peak < 1.03 * limit < limit + 2 * 1024 * 32 * 4  # The results, and their gradient.
+
+
+def test_the_host_has_room_for_sums_of_gradients_and_for_pinned_weights():
+    model, x, count = nn.Linear(48, 32, bias=False), torch.randn(8, 48), 48 * 32
+    graph = sw.capture(model, x, dtype="bf16")
+
+    def host_bytes(layout):
+        return sw.evaluate(graph, cluster="2xH100", layout=layout).host_memory_bytes
+
+    assert host_bytes("dp=2,offload=optimizer") == (12 + 4) * count
+    assert host_bytes("dp=2,offload=parameters") == 4 * count + 4096
+    assert host_bytes("zero=1,offload=parameters") == 4 * count // 2 + 4096 + 2048
+    for size in (1, 3 << 20, (5 << 30) - 1, 123456789):
+        pieces = offload._pinned_sizes(size)
+        assert sum(pieces) == size
+        assert sum(1 << (x - 1).bit_length() for x in pieces) < 1.02 * size
+
+
+def test_offloaded_activations_come_back_whole_from_their_pieces(monkeypatch):
+    monkeypatch.setattr(offload, "_SMALL_BYTES", 0)
+    x, block = torch.randn(37, 11), offload.Block(share=1, device=torch.device("cpu"))
+    packed = block.pack(x.clone()[1:])
+    block.send()
+    block.release()
+    assert len(packed.storage._host) > 2
+    assert torch.equal(packed.unpack(), x[1:])
+
+
+class Head(nn.Module):
+    def __init__(self, reduction):
+        super().__init__()
+        self.head, self.reduction = nn.Linear(1024, 32768, bias=False, device="meta"), reduction
+
+    def forward(self, x, labels):
+        return nn.functional.cross_entropy(self.head(x), labels, reduction=self.reduction).sum()
+
+
+def test_a_fused_loss_that_multiplies_again_is_estimated_so():
+    inputs = torch.zeros(8192, 1024), torch.zeros(8192, dtype=torch.long)
+
+    def seconds(reduction, dtype):
+        job = {"cluster": "1xH100", "layout": "fused_loss=1", "dtype": dtype, "optimizer": "sgd"}
+        return sw.evaluate(Head(reduction), inputs, **job).step_seconds
+
+    once = seconds("sum", "bf16")  # The input has no gradient, so that is two products.
+    assert all(1.2 < seconds(*x) / once < 1.5 for x in [("none", "bf16"), ("sum", "f16")])
 
 
 @pytest.mark.parametrize("layout", ["devices=2+1,zero=3+0", "groups=replicas,zero=1+0"])

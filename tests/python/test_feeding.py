@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import Stack, stack_inputs
-from ranks import as_fake_rank, close, on_ranks
+from ranks import Collectives, as_fake_rank, close, on_ranks, whole_gradients
 
 import shardwright as sw
+from shardwright._runtime import gradient_fusion
 
 
 def rows_of(inputs, rows):
@@ -64,3 +65,24 @@ def test_ranks_that_must_feed_alike_and_do_not_are_all_refused():
         return model(**rows_of(inputs, rows))["loss"].detach()
 
     close(on_ranks(4, on_rank), [model(**inputs)["loss"].detach()] * 4)
+
+
+def test_a_pipeline_compares_its_ranks_and_returns_its_loss_without_a_collective(monkeypatch):
+    monkeypatch.setattr(gradient_fusion, "_FEWEST_ELEMENTS", 0)
+    model, inputs = Stack(3).double(), stack_inputs()
+    model.head.weight = torch.nn.Parameter(model.head.weight.detach().clone())
+    plan = sw.evaluate(model, inputs, cluster="3xH100", layout="pp=3,micro=1")
+
+    def on_rank():
+        plan.apply(model)
+        for odd in range(3):
+            with pytest.raises(sw.PlanMismatchError, match="feed different data"):
+                model(**stack_inputs(int(dist.get_rank() == odd)))
+        with Collectives() as seen:
+            loss = sw.step(model, inputs)
+        assert {kind for kind, _, _ in seen.counts} == {"send", "recv_"}
+        return loss, whole_gradients(model)
+
+    found = on_ranks(3, on_rank)
+    (loss := model(**inputs)["loss"]).backward()
+    close(found, [(loss.detach(), whole_gradients(model))] * 3)

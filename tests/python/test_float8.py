@@ -1,6 +1,7 @@
 """Products in fp8, against torchao's own layers."""
 
 import copy
+import functools
 import sys
 from unittest import mock
 
@@ -75,6 +76,7 @@ def test_shards_are_as_near_to_the_wide_step_as_torchao_is(recipe):
     model = llama()
     graph = sw.capture(model, INPUTS)
     layouts = ["tp=2,sp=1", "zero=3,recompute=full", "pp=2,micro=2,schedule=zbv"]
+    layouts += ["dp=2,recompute=per-op", "tp=2,recompute=layernorm+mlp"] * (recipe != "fp8")
     plans = [sw.evaluate(graph, cluster="2xH100", layout=x, dtype=recipe) for x in layouts]
     found = on_ranks(
         2, lambda: [gradients(plan.apply(copy.deepcopy(model), feed="batch")) for plan in plans]
@@ -82,6 +84,31 @@ def test_shards_are_as_near_to_the_wide_step_as_torchao_is(recipe):
     theirs, wide = gradients(converted(model, recipe)), gradients(model.double())
     for own in found[0]:
         assert 0.7 < distance(own, wide) / distance(theirs, wide) < 1.3
+
+
+def test_mxfp8_computes_what_torchaos_product_does():
+    from torchao.prototype.moe_training import mxfp8_linear as mx
+
+    casts = mx.MXFP8Dim0CastKernelChoice.TORCH, mx.MXFP8Dim1CastKernelChoice.TORCH
+    form = (*[torch.float8_e4m3fn] * 3, 32, mx.KernelPreference.EMULATED, *casts)
+
+    def narrow(layer, x):
+        return mx.mx_mm.apply(x, layer.weight, *form, mx.ScaleCalculationMode.RCEIL, False)
+
+    torch.manual_seed(0)
+    model, inputs = Stack(), {"x": torch.randn(4, 8, 32).bfloat16()}
+    model.one, model.two, model.three = (nn.Linear(32, 32, bias=False) for _ in range(3))
+    theirs, wide = (copy.deepcopy(model.bfloat16()) for _ in range(2))
+    for layer in (theirs.one, theirs.two, theirs.three):
+        layer.forward = functools.partial(narrow, layer)
+    plan = sw.evaluate(model, inputs, cluster="1xB200", layout="dp=1", dtype="mxfp8")
+    with as_fake_rank(0, 1):
+        found = gradients(plan.apply(model, device="cpu"), inputs)
+        model.zero_grad()
+        short = [gradients(x, {"x": inputs["x"][:3]}) for x in (model, copy.deepcopy(wide))]
+    assert distance(found, gradients(theirs, inputs)) == 0
+    assert distance(found, gradients(wide, inputs)) > 0.01
+    assert distance(*short) < 0.15
 
 
 class Equation(Stack):
@@ -123,7 +150,7 @@ def test_it_saves_the_narrow_inputs_that_were_planned():
     assert wide - narrow == pytest.approx(planned_wide - planned_narrow, rel=0.2)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [*RECIPES, "mxfp8"])
 @pytest.mark.parametrize("which", ["output", "grad_input", "grad_weight"])
 def test_a_gpu_is_given_sizes_and_strides_that_it_takes(recipe, which):
     with FakeTensorMode(), mock.patch.object(compiled, "fuses", return_value=False):

@@ -82,6 +82,8 @@ def test_generating_stays_within_a_tight_plans_memory_and_fails_on_all_ranks():
             found = model.generate(**sampling)
         with pytest.raises((ValueError, sw.Error), match="max_new_tokens"):
             model.generate(**prompts(0), max_new_tokens=1 - 2 * dist.get_rank())
+        with pytest.raises(sw.BadInputError, match="cache and logits have grown"):
+            model.generate(**prompts(0, rows=1 + 31 * dist.get_rank()), max_new_tokens=4)
         return found, memory.peak
 
     found = on_ranks(2, on_rank)

@@ -7,6 +7,7 @@ import io
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from checkout import slow
 from models import Stack, stack_inputs
 from ranks import as_fake_rank, close, on_ranks, whole, whole_gradients
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -164,3 +165,20 @@ def test_moments_in_bf16_decay_as_they_do_in_fp32(layout, place):
             rtol=0.02,
             atol=0,
         )
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["devices=2+1,zero=3+0,micro_batches=2", pytest.param("groups=replicas,zero=1+0", marks=slow)],
+)
+def test_groups_of_devices_offload_and_accumulate(layout):
+    model, layout = Stack().double(), f"{layout},offload=activations+optimizer+parameters"
+    plan = sw.evaluate(model, stack_inputs(), cluster="2xH100+1xA100-80GB", layout=layout)
+
+    def updated(model):
+        for step in range(2):
+            model(**stack_inputs(step))["loss"].backward()
+        OPTIMIZERS[2](model.parameters()).step()
+        return whole(model.named_parameters())
+
+    close(on_ranks(3, lambda: updated(plan.apply(model, feed="batch"))), [updated(model)] * 3)

@@ -31,8 +31,8 @@ def graph():
 @pytest.mark.parametrize(
     ("layout", "options", "setting"),
     [
-        ("dp=2", {"dtype": "mxfp8"}, "--dtype mxfp8"),
-        ("tp=2,overlap=tp+dp", {}, "overlap=tp+dp"),
+        ("dp=2", {"dtype": "nvfp4"}, "--dtype nvfp4"),
+        ("tp=2,overlap=dp+ep", {}, "overlap=dp+ep"),
         ("cuda_graphs=1", {}, "cuda_graphs=1"),
     ],
 )
@@ -55,7 +55,7 @@ def test_what_cannot_run_is_announced_and_refused(write, layout, options, settin
     ("layout", "options"),
     [
         ("dp=2", {"dtype": "nvfp4"}),
-        ("tp=2,runtime=nemo,overlap=tp+dp", {}),
+        ("tp=2,runtime=nemo,overlap=dp+ep", {}),
     ],
 )
 def test_a_configs_plan_keeps_its_settings_on_the_way_to_a_module(write, layout, options):

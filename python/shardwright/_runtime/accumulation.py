@@ -141,6 +141,8 @@ class WorkingCopies:
         # How many buckets a reduction may outlast, when the next starts.
         self._lag = -1 if not overlap else 0 if joins else 1
         self.by_name: dict[str, WorkingCopy] = {}
+        # The shards that are worked on as they are, and whose gradients go nowhere.
+        self.leaves: dict[str, Tensor] = {}
         self._return_of: dict[str, _Return] = {}
         self._under_way: collections.deque[_Return] = collections.deque()
         gathers: dict[Any, list[WorkingCopy]] = collections.defaultdict(list)
@@ -157,9 +159,13 @@ class WorkingCopies:
                 rank_plan.planned[name]["gradient_with_optimizer"],
             )
             trained = training and value.trained
+            steps = rank_plan.to_stored(value)[0]
+            if not (steps or each_time) and type(shard) is Tensor and shard.itemsize >= 4:
+                self.leaves[name] = shard.requires_grad_(trained)
+                continue
             working = self.by_name[name] = WorkingCopy(
                 shard,
-                rank_plan.to_stored(value)[0],
+                steps,
                 value.dtype,
                 on_gradient=functools.partial(on_gradient, name) if trained else None,
                 sums=rank_plan.batching.count > 1 and not each_time,
@@ -215,4 +221,7 @@ class WorkingCopies:
         """The gradients of the shards that the backward pass has `reached`."""
         for own in self._returns:
             self._send(own)
-        return {name: working.finish(name in reached) for name, working in self.by_name.items()}
+        found = {name: x.grad for name, x in self.leaves.items() if name in reached}
+        for x in self.leaves.values():
+            x.grad = None
+        return found | {name: own.finish(name in reached) for name, own in self.by_name.items()}

@@ -24,7 +24,7 @@ from shardwright._runtime.initialization import Unset
 from shardwright._runtime.variant_factory import VariantFactory
 from shardwright._spmd.layout import Layout
 from shardwright._trainers import accelerator
-from shardwright._weights import adapters, methods
+from shardwright._weights import adapters, methods, torch_save
 
 
 def apply(
@@ -96,8 +96,12 @@ def apply_checked(
     layouts = {x.name: Layout.parse(texts[x.name], x.shape, mesh) for x in captured.parameters}
     offloads = working_weights.planned(captured.parameters, own)
     sharding.shard(source, layouts, dtypes, computed, holders, offloads, storing)
+    every = sections.schedules_of(schedule) if rank.world else [schedule]
+    anywhere = (working_weights.planned(captured.parameters, each) for each in every)
+    working_weights.note_offloaded(model, set().union(*anywhere))
     optimizer_state.manage(model, own.get("moment_dtype") == "bf16")
     methods.install(model)
+    torch_save.adopt()
     accelerator.teach_accelerate()
     if inference:
         model.eval().requires_grad_(False)

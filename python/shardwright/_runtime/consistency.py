@@ -1,4 +1,4 @@
-"""What the ranks settle among themselves as each call starts, in one small all-reduce: that they
+"""What the ranks settle among themselves as each call starts, in one small exchange: that they
 run the same graph on the same data, the sizes of that data, and the seed of the call's random
 numbers."""
 
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwright._capture.fingerprint import digest, tensor_digest
 from shardwright._errors import PlanMismatchError
+from shardwright._runtime import pipeline
 from shardwright._runtime.feeding import (
     DISTRIBUTED,
     OWN_ROWS,
@@ -87,8 +88,11 @@ class ConsistencyCheck:
         with _disable_current_modes(), torch.inference_mode(False):
             if self._posted is None or self._posted[0] != said:
                 self._posted = said, torch.tensor(said, device=self._rank.device)
-            own = self._posted[1].clone()
-            dist.all_reduce(own, dist.ReduceOp.MAX)
+            rank, own = self._rank, self._posted[1]
+            if rank.pipeline_size == dist.get_world_size() and rank.world is None:
+                own = pipeline.most_along(own, rank)
+            else:
+                dist.all_reduce(own := own.clone(), dist.ReduceOp.MAX)
             return own.tolist() if wait else None
 
     def _message(self, failed: bool, seed: int, claims: Sequence[int | None]) -> list[int]:

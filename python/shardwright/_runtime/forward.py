@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +19,6 @@ from shardwright._errors import BadInputError, Error, PlanMismatchError
 from shardwright._runtime import consistency, feeding, padding
 from shardwright._runtime.branches import Branches
 from shardwright._runtime.initialization import Unset
-from shardwright._runtime.results import warn_unless_counted
 from shardwright._runtime.variant import Code, Variant
 from shardwright._runtime.variant_cache import Bound, Variants
 from shardwright._runtime.variant_factory import VariantFactory
@@ -175,7 +175,7 @@ class ShardedForward:
         given, bound = self._begin(args, kwargs, kind)
         compiling = torch.compiler.is_compiling()
         way = feeder.planned_way(given) if compiling else ""
-        if not way:
+        if not way or (way == feeding.WHOLE and bound.variant.uncounted):
             ready = self._prepare(given, bound, compiling)
             if not (compiling and ready.code.key):
                 return self._run_uncompiled(ready, kind)
@@ -206,15 +206,40 @@ class ShardedForward:
         call, reads_end = self._feeder.calls[index], bound.variant.resizing.reads_end
         return bound, padding.fills_for(self._model, call, batch.shapes, reads_end)
 
+    def _with_room_for_results(self, given: feeding.Given, bound: Bound) -> Bound:
+        """For a call with the whole batch. If need be, the model gets a plan that saves less."""
+        whole, pairs = (
+            bound.variant.uncounted,
+            zip(given.tensors, bound.variant.shapes, strict=True),
+        )
+        assert whole is not None
+        inputs = self._feeder.calls[given.call].inputs.values()
+        share = max(
+            x.numel() / max(math.prod(shape), 1)
+            for (x, shape), own in zip(pairs, inputs, strict=True)
+            if own.batch_dim is not None
+        )
+        if not (excess := whole.excess(share, torch.is_grad_enabled())):
+            return bound
+        variants = self._variants[given.call].for_whole_batch()
+        try:
+            bound = variants.current()
+        except PlanMismatchError as error:
+            raise PlanMismatchError(
+                f"with the results of the whole batch, a rank would pass its memory limit by "
+                f"{excess:,} bytes; plan with feed='batch', or feed each rank its plan.batch_rows()"
+            ) from error
+        self._variants[given.call] = variants
+        return bound
+
     @torch.compiler.disable
     def _prepare(self, given: feeding.Given, bound: Bound, compiles: bool) -> _Ready:
         """For a call of any size."""
         feeder, planned = self._feeder, bound.variant
         graph = (planned.fingerprint, planned.draws, torch.is_grad_enabled())
         seed, batch = self._consistency.check(consistency.CallSummary(*graph, given))
-        if batch.way == feeding.WHOLE and planned.gathered_bytes:
-            warn_unless_counted(self._factory.plan, planned.gathered_bytes)
-            planned.gathered_bytes = 0
+        if batch.way == feeding.WHOLE and planned.uncounted:
+            bound = self._with_room_for_results(given, bound)
         bound, fills = self._admit(given.call, batch, bound)
         self.last = bound.variant
         variant, own = bound.variant, batch.shapes[feeder.position % len(batch.shapes)]

@@ -63,6 +63,7 @@ class _Walk:
         """It `counts` if it has a size as an argument."""
         inputs = [self.read(read) for read in planned["inputs"]]
         outputs = [self.layout(value) for value in op.outputs]
+        self.bound.update(planned.get("exchanges_along", ()))
         if op.type == "reshape":
             _check_same(inputs[0], outputs[0], self._every)
         if op.foreign and "(" in op.attrs.get("rule", ""):

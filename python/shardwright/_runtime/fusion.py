@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from shardwright._capture.ir import Op
+from shardwright._runtime import overlap
 from shardwright._runtime.kernels import basic, experts, float8, products
 from shardwright._runtime.kernels.linear_loss import Head, LinearCrossEntropy
 from shardwright._runtime.kernels.loss import CrossEntropy
@@ -154,4 +155,7 @@ def choose_kernels(
             paths[op.outputs[0].name] = [*path, planned]
         elif path:
             _fuse_head([*path, planned], ops, rank)
-    return ops, {**schedule, "operators": operators}
+    schedule = {**schedule, "operators": operators}
+    if schedule.get("overlaps_tp"):
+        schedule = overlap.move_into_layers(ops, schedule, rank.mesh)
+    return ops, schedule

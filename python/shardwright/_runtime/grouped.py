@@ -36,7 +36,7 @@ class _Links(Pipeline):
                 own.append(forward.gradient() if message.backward else forward)
         return transfer.start(own, shards or [None] * len(own), world.device, world.links)
 
-    def _send(self, message: Message, results: Sequence[Tensor]) -> Callable[[], Any]:
+    def _send(self, message: Message, results: Sequence[Tensor], work: Work) -> Callable[[], Any]:
         return self._start(message, results)
 
     def _receive(self, message: Message, work: Work) -> Callable[[], list[Tensor]]:
@@ -150,7 +150,9 @@ class GroupedStaged(Staged):
         dtype = self.rank_plan.captured.outputs[index].dtype
         return Transfer(tuple(sources), (Placed(ending, self.world.everyone),), dtype)
 
-    def hand_over(self, ends: Sequence[Tensor | None]) -> list[Tensor]:
+    def hand_over(
+        self, ends: Sequence[Tensor | None], packed: Sequence[Tensor] | None
+    ) -> list[Tensor]:
         captured, world, last = self.rank_plan.captured, self.world, self._last_units()[0]
         transfers = [self._ending(i) for i in range(len(captured.outputs))]
         for x in captured.new_buffers.values():

@@ -45,6 +45,9 @@ class Work(Protocol):
 
     def finish_backward(self, stage: int, index: int) -> None: ...
 
+    def small_results(self) -> Sequence[Tensor]:
+        """They go back with the last gradients. All ranks but the last stage's give room."""
+
 
 class Kind(enum.Enum):
     FORWARD = "KIND_FORWARD"
@@ -124,6 +127,7 @@ class Pipeline:
         self._arrivals, self._rank = arrivals, rank
         self._ranks = [stage["rank"] for stage in schedule["stages"]]
         passes = passes_of(schedule)
+        self._last_micro_batch = max(x.micro_batch for x in passes)
         self._split = {x[:2] for x in passes if x.kind is Kind.WEIGHT_GRADIENT}
         self._actions = {
             training: actions(own, self._ranks)[rank.pipeline_rank]
@@ -139,9 +143,16 @@ class Pipeline:
         messages = [dist.P2POp(how, x, group_peer=peer, group=group) for x in real]  # type: ignore[arg-type]
         return dist.batch_isend_irecv(messages) if messages else []
 
-    def _send(self, message: Message, results: Sequence[Tensor]) -> Callable[[], Any]:
+    def _beside(self, message: Message, work: Work) -> Sequence[Tensor]:
+        """The last stages are on all ranks, one on each."""
+        is_late = message.stage >= len(self._ranks) - self._rank.pipeline_size
+        is_last = message.backward and message.micro_batch == self._last_micro_batch
+        return work.small_results() if is_late and is_last else ()
+
+    def _send(self, message: Message, results: Sequence[Tensor], work: Work) -> Callable[[], Any]:
         """Returns what waits for it, as the next does."""
-        return functools.partial(_wait, self._post(dist.isend, results, message.stage), [])
+        sent = self._post(dist.isend, [*results, *self._beside(message, work)], message.stage)
+        return functools.partial(_wait, sent, [])
 
     def _receive(self, message: Message, work: Work) -> Callable[[], list[Tensor]]:
         stage = max(message.stage, message.sender)
@@ -151,7 +162,8 @@ class Pipeline:
             for x, shape in pairs
             if x.gradient or not message.backward
         ]
-        return functools.partial(_wait, self._post(dist.irecv, buffers, message.sender), buffers)
+        coming = self._post(dist.irecv, [*buffers, *self._beside(message, work)], message.sender)
+        return functools.partial(_wait, coming, buffers)
 
     def run(self, work: Work) -> None:
         coming: dict[Message | None, Callable[[], list[Tensor]]] = {}
@@ -168,7 +180,7 @@ class Pipeline:
             if message and self._ranks[message.stage] == self._rank.pipeline_rank:  # A V's tip.
                 coming[message] = results.copy
             else:
-                leaving.append(self._send(message, results) if message else list)
+                leaving.append(self._send(message, results, work) if message else list)
 
         for action in self._actions[work.training]:
             if isinstance(action, Message):
@@ -181,6 +193,23 @@ class Pipeline:
                 leaving.popleft()()
         while leaving:
             leaving.popleft()()
+
+
+def most_along(own: Tensor, rank: Rank) -> Tensor:
+    """The largest of the pipeline's ranks. It goes to the first rank and back, so that one, which
+    has the first pass and is the last to end a step, finds it waiting."""
+    at, is_last = rank.pipeline_rank, rank.pipeline_rank + 1 == rank.pipeline_size
+
+    def pass_on(how: Any, x: Tensor, peer: int) -> Tensor:
+        message = dist.P2POp(how, x, group_peer=peer, group=rank.pipeline)
+        return _wait(dist.batch_isend_irecv([message]), [x])[0]
+
+    if not is_last:
+        own = pass_on(dist.irecv, torch.empty_like(own), at + 1).maximum(own)
+    if at > 0:
+        pass_on(dist.isend, own, at - 1)
+        own = pass_on(dist.irecv, torch.empty_like(own), at - 1)
+    return own if is_last else pass_on(dist.isend, own, at + 1)
 
 
 def _wait(messages: list[dist.Work], buffers: list[Tensor]) -> list[Tensor]:

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, fx
 
 from shardwright._capture.ir import Value
-from shardwright._runtime import compiling, deferral, offload, recompute, regather, totals
+from shardwright._runtime import (
+    compiling,
+    deferral,
+    gradient_fusion,
+    offload,
+    recompute,
+    regather,
+    totals,
+)
 from shardwright._runtime.buckets import Buckets
 from shardwright._runtime.op_context import Site, Writer
 from shardwright._runtime.operand_resharding import Copy, Fields, RankPlan, Reader
@@ -74,6 +82,8 @@ class _Graph:
     def finish(self, results: Any, compiles: bool = True) -> fx.GraphModule:
         if self._rank_plan.splits:
             deferral.defer_products(self.writer.graph)
+        elif self._rank_plan.batching.count > 1 and not self._rank_plan.schedule.get("compile"):
+            gradient_fusion.fuse(self.writer.graph)
         code = self.writer.finish(results)
         if compiles and self._rank_plan.schedule.get("compile"):
             self._reruns += compiling.compile_regions(code.graph)

@@ -1,7 +1,7 @@
 """Returns a call's results in the form in which its inputs were fed."""
 
-import warnings
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from shardwright._spmd import resharding
 from shardwright._spmd.groups import Group, Rank
 from shardwright._spmd.layout import Layout
 
+_TOLERATED = 1.01  # Of the limit. No peak is estimated more closely.
+
 
 def place_of(ending: Layout) -> Place | None:
     """An output is split by its samples alone."""
@@ -21,15 +23,18 @@ def place_of(ending: Layout) -> Place | None:
     return min((Place(split.dim, split.outer) for split in splits), default=None)
 
 
-def warn_unless_counted(plan: Plan, gathered_bytes: int) -> None:
-    """Of the results of the whole batch. They may take the room that the plan leaves."""
-    room = int(plan._fields["cost"]["memory_limit_bytes"]) - plan.peak_memory_bytes
-    if plan._fields["options"].get("feed") != "batch" and 0 <= room < gathered_bytes:
-        warnings.warn(
-            f"the results of the whole batch take {gathered_bytes:,} bytes on every rank, and the "
-            f"plan has {room:,} to spare; plan with feed='batch', or feed each rank its own rows",
-            stacklevel=2,
-        )
+class WholeResults(NamedTuple):
+    """Those that a plan made for feeding rows does not count."""
+
+    size: int  # In bytes, at the plan's own sizes.
+    plan: Plan
+
+    def excess(self, share: float, trains: bool) -> int:
+        """The bytes by which they pass the limit, for inputs of that `share` of the plan's."""
+        cost = self.plan._fields["cost"]
+        limit, saved = int(cost["memory_limit_bytes"]), int(cost["memory"]["activation_bytes"])
+        peak = self.plan.peak_memory_bytes - saved * (1 - share * trains) + share * self.size
+        return round(peak - limit) if self.plan.fits and peak > _TOLERATED * limit else 0
 
 
 class Output:

@@ -28,7 +28,7 @@ _SEEDS_APART = 1 << 40  # Of two micro-batches; those of two steps are 1 apart.
 _SECTIONS_APART = 1 << 56
 _NEGLIGIBLE = 0.01  # A share of the gradients.
 _PEAK_WITH_SECOND_GRADIENTS = 1.5  # At most: the peak holds the weights beside the first.
-_MOST_PACKED_BYTES = 1 << 16  # Of a result that shares its broadcast with others.
+_MOST_PACKED_BYTES = 1 << 16  # Of a result that shares its message with others.
 
 
 class Staged:
@@ -124,8 +124,8 @@ class Staged:
         others = self.rank_plan.rank.across(self.holders[name])
         return gradient.copy_(others.all_reduce(gradient)) if others else gradient
 
-    def hand_over(self, ends: Sequence[Tensor | None]) -> list[Tensor]:
-        """The outputs and the new buffers, which the last stage has and every rank gets."""
+    def with_room(self, ends: Sequence[Tensor | None]) -> list[Tensor]:
+        """The outputs and the new buffers, or room for those that this rank lacks."""
         rank, captured = self.rank_plan.rank, self.rank_plan.captured
         shapes = [ending.local_shape(rank.at) for ending in self.program.endings]
         local, found = dict(zip(captured.outputs, shapes, strict=True)), []
@@ -133,9 +133,28 @@ class Staged:
             if x is None:
                 shape = local.get(value, value.shape)
                 x = torch.empty(shape, dtype=value.dtype, device=rank.device)
-            found.append(x.clone(memory_format=torch.contiguous_format) if x.dim() == 0 else x)
-        last = self.rank_plan.schedule["stages"][-1]["rank"]
-        return _broadcast(found, rank.pipeline, last) if rank.pipeline else found
+            found.append(x)
+        return found
+
+    def hand_over(
+        self, ends: Sequence[Tensor | None], packed: Sequence[Tensor] | None
+    ) -> list[Tensor]:
+        """The last stage has them, and every rank gets them. The small ones may have come `packed`
+        already."""
+        found, group = self.with_room(ends), self.rank_plan.rank.pipeline
+        if group is None:
+            return [x.clone() if x.dim() == 0 else x for x in found]
+        found, last = [x.contiguous() for x in found], self.rank_plan.schedule["stages"][-1]["rank"]
+        sent = [x for x in found if x.nbytes > _MOST_PACKED_BYTES]
+        if packed is None:
+            sent += (packed := _packed(found))
+        for x in sent:
+            dist.broadcast(x, group=group, group_src=last)
+        small = {i: x for i, x in enumerate(found) if _is_small(x)}
+        pieces = packed[0].split([x.nbytes for x in small.values()]) if small else ()
+        for (i, x), piece in zip(small.items(), pieces, strict=True):
+            found[i] = piece.clone().view(x.dtype).view(x.shape)
+        return found
 
 
 class Run:
@@ -163,13 +182,14 @@ class Run:
             if isinstance(name, str) and isinstance(x, DTensor)
         }
         self._working = WorkingCopies(self._rank_plan, shards, staged.first_blocks, self.training)
-        self._tensors = [
-            self._working.by_name.get(name, x) if isinstance(name, str) else x for name, x in given
-        ]
+        own = self._working.by_name | self._working.leaves
+        self._tensors = [own.get(name, x) if isinstance(name, str) else x for name, x in given]
         self._onto, self._has_earlier = onto, set(onto)
         for name, earlier in onto.items():
             if not staged.is_first_holder(name):
                 earlier.zero_()
+        for name in onto.keys() & self._working.leaves.keys():
+            self._working.leaves[name].grad = onto.pop(name)
         for name in onto.keys() & self._working.by_name.keys():
             each_time = self._rank_plan.planned[name]["gradient_with_optimizer"]
             is_first = self._rank_plan.is_first_copy(name)
@@ -180,6 +200,7 @@ class Run:
         self._unfinished = set(self._program.stages)  # Their weights have gradients to come.
         self._ends: list[Tensor | None] = [None] * len(self._rank_plan.captured.outputs)
         self._buffers: list[Tensor] = []
+        self._packed: list[Tensor] | None = None
 
     def _call(
         self,
@@ -267,6 +288,7 @@ class Run:
         The `first` run of a call finds its totals and its results.
         """
         batching, outputs = self._rank_plan.batching, self._rank_plan.captured.outputs
+        self._packed = None if first else []
         for code, index in itertools.product(self._program.prelude, range(batching.count)):
             if first:
                 self._call(code, index, (), False)
@@ -286,21 +308,26 @@ class Run:
             found[name] = self._staged.add_copies(name, own, name in self._has_earlier)
         return found
 
-    def results(self) -> list[Tensor]:
+    def _results(self) -> list[Tensor | None]:
         captured = self._rank_plan.captured
         ended = dict(zip(captured.outputs, self._ends, strict=True))
         own = itertools.zip_longest(captured.new_buffers.values(), self._buffers)
-        ends = [*self._ends, *(ended.get(value, x) for value, x in own)]
-        return [x.detach() for x in self._staged.hand_over(ends)]
+        return [*self._ends, *(ended.get(value, x) for value, x in own)]
+
+    def small_results(self) -> Sequence[Tensor]:
+        if self._packed is None:
+            self._packed = _packed(self._staged.with_room(self._results()))
+        return self._packed
+
+    def results(self) -> list[Tensor]:
+        return [x.detach() for x in self._staged.hand_over(self._results(), self._packed)]
 
 
-def _broadcast(tensors: Sequence[Tensor], group: dist.ProcessGroup, source: int) -> list[Tensor]:
-    found = [x.contiguous() for x in tensors]
-    small = {i: x for i, x in enumerate(found) if 0 < x.nbytes <= _MOST_PACKED_BYTES}
-    flat = [torch.cat([as_bytes(x) for x in small.values()])] if small else []
-    for x in (*flat, *(x for x in found if x.nbytes > _MOST_PACKED_BYTES)):
-        dist.broadcast(x, group=group, group_src=source)
-    pieces = flat[0].split([x.nbytes for x in small.values()]) if small else ()
-    for (i, x), piece in zip(small.items(), pieces, strict=True):
-        found[i] = piece.clone().view(x.dtype).view(x.shape)
-    return found
+def _is_small(x: Tensor) -> bool:
+    return 0 < x.nbytes <= _MOST_PACKED_BYTES
+
+
+def _packed(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The small ones, in one tensor if there are any."""
+    small = [as_bytes(x.contiguous()) for x in tensors if _is_small(x)]
+    return [torch.cat(small)] if small else []

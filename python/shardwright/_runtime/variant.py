@@ -44,7 +44,7 @@ class Variant:
         """`places` says where each result has the batch."""
         captured, rank, self.rows = rank_plan.captured, resizing.rank, resizing.rows
         self.program, self.resizing = program, resizing
-        self._offloads = bool(rank_plan.offloads)
+        self._offloads = bool(rank_plan.offloads) or rank_plan.staged  # Other ranks may.
         # The owners in this variant of the untrained parameters that are stored on other stages.
         self.borrowed: Mapping[str, Owners | None] = {}
         kind = GroupedStaged if rank_plan.rank.world else Staged
@@ -68,12 +68,13 @@ class Variant:
             results.Output(endings[x], None, self.rows, rank) if x in endings else None
             for x in captured.new_buffers.values()
         ]
-        # Of its whole results, with their gradients if it has no loss. It is 0 once checked.
+        # Of its whole results, with their gradients if it has no loss.
         split = [x for x in own if endings[x].splits()]
         copies = [1 + (x.trained and captured.loss is None) for x in split]
         self.gathered_bytes = sum(
             n * x.numel() * x.dtype.itemsize for n, x in zip(copies, split, strict=True)
         )
+        self.uncounted: results.WholeResults | None = None  # If they may pass the limit.
         self._planned = Sized(rank_plan, program, self._places)
         outputs = self._outputs(self._planned, self.rows)
         self.lacks_groups = not rank.is_connected()

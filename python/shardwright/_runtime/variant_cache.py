@@ -73,7 +73,13 @@ class Variants:
 
     def for_call(self, call: Call, places: Sequence[Place | None] | None = None) -> "Variants":
         """Those of the same model for other arguments, of which there are none yet."""
-        other = Variants(self._model, self._factory.for_call(call, places))
+        return self._made_by(self._factory.for_call(call, places))
+
+    def for_whole_batch(self) -> "Variants":
+        return self._made_by(self._factory.for_whole_batch())
+
+    def _made_by(self, factory: VariantFactory) -> "Variants":
+        other = Variants(self._model, factory)
         other._own_forward = self._own_forward
         return other
 
@@ -82,7 +88,8 @@ class Variants:
         return self._own_forward or types.MethodType(type(self._model).forward, self._model)
 
     def start(self, captured: Captured, schedule: Mapping[str, Any]) -> Variant:
-        variant = self._factory.generate(self._model, self._forward, captured, schedule)
+        factory = self._factory
+        variant = factory.generate(self._model, self._forward, captured, schedule, factory.plan)
         variant.connect()
         self._add(variant, captured, gradients=True)
         return variant

@@ -93,6 +93,13 @@ class VariantFactory:
         other.micro_batches = next(count for count in counts if call.batch % count == 0)
         return other
 
+    def for_whole_batch(self) -> "VariantFactory":
+        """Its plans leave room for the results of the whole batch."""
+        other, fields = copy.copy(self), self._plan._fields
+        own = {"options": fields["options"] | {"feed": "batch"}}
+        other._plan, other._plans, other._other_call = Plan._of(json.dumps(fields | own)), [], True
+        return other
+
     def for_parameters(
         self, model: nn.Module, forward: Forward
     ) -> tuple["VariantFactory", Captured, Mapping[str, Any]]:
@@ -159,7 +166,12 @@ class VariantFactory:
         return capture_module(model, call, Setting(forward, dtypes, False, gradients))
 
     def generate(
-        self, model: nn.Module, forward: Forward, captured: Captured, schedule: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        forward: Forward,
+        captured: Captured,
+        schedule: Mapping[str, Any],
+        plan: Plan,
     ) -> Variant:
         for text in captured.warnings:
             warnings.warn(text, stacklevel=2)
@@ -177,6 +189,9 @@ class VariantFactory:
         borrowed = self._borrowed(captured, schedule)
         variant = Variant(rank_plan, own, places, self.holders | borrowed, resizing)
         variant.borrowed = {name: self.rank.owners(ranks) for name, ranks in borrowed.items()}
+        whole = results.WholeResults(variant.gathered_bytes, plan)
+        if plan._fields["options"].get("feed") != "batch" and whole.excess(1, trains=True):
+            variant.uncounted = whole
         return variant
 
     def _borrowed(
@@ -234,7 +249,7 @@ class VariantFactory:
                 plan = self._plan_again(captured)
                 self._plans.append(plan)
             schedule = matching.schedule_of(plan, captured)
-            return self.generate(model, forward, captured, schedule), captured
+            return self.generate(model, forward, captured, schedule, plan), captured
 
     @property
     def _like(self) -> Plan:

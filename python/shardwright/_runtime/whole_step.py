@@ -53,6 +53,17 @@ def _will_accumulate(node: Any) -> bool:
         return False
 
 
+def _unless_stored(node: Any, gradient: Tensor) -> Tensor | None:
+    """Autograd takes a parameter's first gradient through DTensor's dispatcher, which is slow."""
+    x = getattr(node, "variable", None)
+    if x is None or x.grad is not None or x._backward_hooks or x._post_accumulate_grad_hooks:
+        return gradient
+    if not (x.requires_grad and x.dtype == gradient.dtype and _will_accumulate(node)):
+        return gradient
+    x.grad = gradient
+    return None
+
+
 class _Call:
     """One call of the model, until its backward pass."""
 
@@ -157,8 +168,10 @@ class _Call:
             added = {name: x for (name, x), node in pairs if _will_accumulate(node)}
             found = self._again(tensors, given, self._take_over(added, given))
         return [
-            dtensors.stored_like(x, found.pop(name).contiguous()) if name in found else None
-            for name, x in parameters.items()
+            _unless_stored(node, dtensors.stored_like(x, found.pop(name).contiguous()))
+            if name in found
+            else None
+            for (name, x), node in zip(parameters.items(), nodes, strict=True)
         ]
 
 

@@ -1,10 +1,10 @@
 """Gives the generated code an offloaded parameter as if it had no master weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwright._capture.ir import Value
@@ -12,6 +12,8 @@ from shardwright._plan import Plan
 from shardwright._spmd import dtensors
 from shardwright._spmd.hosted import Hosted, Offload
 from shardwright._spmd.owned import Owned
+
+_OFFLOADED = "_shardwright_offloaded"
 
 
 def planned(parameters: Sequence[Value], schedule: Mapping[str, Any]) -> dict[str, Offload]:
@@ -23,6 +25,14 @@ def planned(parameters: Sequence[Value], schedule: Mapping[str, Any]) -> dict[st
         for own in [values[x.name]]
     }
     return {name: own for name, own in found.items() if own.optimizer or own.weights}
+
+
+def note_offloaded(model: nn.Module, names: Container[str]) -> None:
+    """Those that any rank offloads. A rank that stores one otherwise, or not at all, must treat its
+    gradient as the others do, or they would disagree on which passes to run."""
+    for name, parameter in model.named_parameters():
+        if name in names:
+            vars(parameter)[_OFFLOADED] = True
 
 
 def offloads_more(plan: Plan, other: Plan) -> bool:
@@ -51,12 +61,13 @@ class _Working(torch.autograd.Function):
     def forward(ctx: Any, parameter: DTensor) -> DTensor:
         ctx.parameter, ctx.shard = parameter, dtensors.shard_of(parameter)
         ctx.set_materialize_grads(False)
-        return dtensors.stored_like(parameter, ctx.shard.working().detach())
+        own = ctx.shard.working().detach() if isinstance(ctx.shard, Hosted) else ctx.shard
+        return dtensors.stored_like(parameter, own)
 
     @staticmethod
     def backward(ctx: Any, gradient: DTensor | None) -> DTensor | None:
-        if gradient is None:
-            return None
+        if gradient is None or not isinstance(ctx.shard, Hosted):
+            return gradient
         _make_room(ctx.parameter)
         return dtensors.stored_like(ctx.parameter, ctx.shard.gradient(dtensors.shard_of(gradient)))
 
@@ -65,7 +76,11 @@ def of(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Any other tensor stays as it is."""
     found: dict[int, Tensor] = {}
     for x in tensors:
-        if id(x) not in found and isinstance(x, DTensor) and offload_of(x):
+        if (
+            isinstance(x, DTensor)
+            and id(x) not in found
+            and (_OFFLOADED in vars(x) or offload_of(x))
+        ):
             if torch.is_grad_enabled():
                 _make_room(x)
             found[id(x)] = _Working.apply(x)

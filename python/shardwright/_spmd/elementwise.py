@@ -40,17 +40,17 @@ def _shards(
     operands: Sequence[Any], meshes: Container[DeviceMesh]
 ) -> tuple[DTensor | None, list[Any]] | None:
     """The first DTensor with a dimension, if all are alike; and the operands' local parts."""
-    like, found = None, []
+    like, form, found = None, None, []
     for x in operands:
         if type(x) is DTensor:
             spec, local = x._spec, x._local_tensor
             if like is not None and (spec.shape or type(local) is Owned):
-                if _form(like) != _form(x):
+                if form != _form(x):
                     return None
             elif spec.mesh not in meshes or any(map(_is_partial, spec.placements)):
                 return None
             elif spec.shape or type(local) is Owned:
-                like = x
+                like, form = x, _form(x)
             x = local.shard if type(local) is Owned else local
             if type(x) is not Tensor:
                 return None

@@ -21,8 +21,9 @@ class _WholeStep(Plan):
     def save(self, *args: Any, **kwargs: Any) -> None:
         self._call.save(*args, **kwargs)
 
-    def export(self, format: str) -> str:
-        return self._call.export(format) if format in ("trace", "dot") else super().export(format)
+    def export(self, format: str, **options: Any) -> str:
+        of_call = format in ("trace", "dot")
+        return (self._call.export if of_call else super().export)(format, **options)
 
     def report(self, *args: Any, **kwargs: Any) -> str:
         return self._call.report(*args, **kwargs)

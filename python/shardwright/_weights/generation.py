@@ -8,6 +8,7 @@ training state are gathered once, and the others at each use.
 import collections
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -43,8 +44,7 @@ def _spare_bytes(plan: Plan, device: torch.device) -> int:
 
 def _gathered_bytes(x: DTensor) -> int:
     dtype = shards.types_of(x).computed
-    is_whole = dtensors.owners_of(x) is None and all(p.is_replicate() for p in x.placements)
-    return 0 if is_whole and x.dtype == dtype else x.numel() * dtype.itemsize
+    return 0 if dtensors.is_whole(x) and x.dtype == dtype else x.numel() * dtype.itemsize
 
 
 def _gather(x: DTensor) -> Tensor:
@@ -84,8 +84,8 @@ class _Requests:
 
 
 @contextlib.contextmanager
-def _whole_weights(model: nn.Module, budget: float, device: torch.device) -> Iterator[None]:
-    """Whatever happens to the modules inside is undone."""
+def _whole_weights(model: nn.Module, budget: float, device: torch.device) -> Iterator[int]:
+    """Gives the bytes of those that stay. Whatever happens to the modules inside is undone."""
     sharded = {name: x for name, x in model.named_parameters() if isinstance(x, DTensor)}
     passing: dict[str, int] = {}
     for name in sorted(sharded, key=lambda name: _gathered_bytes(sharded[name])):
@@ -108,11 +108,41 @@ def _whole_weights(model: nn.Module, budget: float, device: torch.device) -> Ite
     with stance, state.replaced(model, make):
         try:
             peft.replace_parametrizations(model)
-            yield
+            yield sum(_gathered_bytes(x) for name, x in sharded.items() if name not in passing)
         except Exception:
             requests.serve_others()
             raise
         requests.serve_others()
+
+
+def _bytes_on(device: torch.device, x: Any, seen: set[int]) -> int:
+    """Of the tensors in a forward's result, its cache among them."""
+    if id(x) in seen or isinstance(x, nn.Module | type):
+        return 0
+    seen.add(id(x))
+    if isinstance(x, Tensor):
+        return x.nbytes if x.device == device else 0
+    inside = x if isinstance(x, dict | list | tuple) else getattr(x, "__dict__", ())
+    parts = inside.values() if isinstance(inside, dict) else inside
+    return sum(_bytes_on(device, part, seen) for part in parts)
+
+
+@contextlib.contextmanager
+def _cache_within(model: nn.Module, room: float, device: torch.device) -> Iterator[None]:
+    """How long the samples get is known only as they grow."""
+
+    def check(module: nn.Module, args: Any, result: Any) -> None:
+        if not torch.compiler.is_compiling() and (size := _bytes_on(device, result, set())) > room:
+            raise BadInputError(
+                f"generate's cache and logits have grown to {size:,} bytes, and the plan's memory "
+                f"limit leaves {int(room):,}; give each call fewer prompts, beams or "
+                "max_new_tokens, or plan with more memory"
+            )
+
+    with contextlib.ExitStack() as hooks:
+        for module in (each for each in model.modules() if hasattr(type(each), "generate")):
+            hooks.enter_context(module.register_forward_hook(check))
+        yield
 
 
 def generate(model: nn.Module, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -141,13 +171,14 @@ def generate(model: nn.Module, usual: Callable[..., Any], *args: Any, **kwargs: 
     # Ranks that must feed a step the same data must also sample the same.
     as_one = not sharded.feeds_rows and all(each[0][0] == prompts for each in said)
     generator = next(each[2] for each in said if as_one or each[0] == own)
-    budget = _SHARE_FOR_WEIGHTS * min(each[1] for each in said)
+    spare = min(each[1] for each in said)
     with (
         torch.inference_mode(False),
         torch.no_grad(),
         collective.failing_together(),
         randomness.following(generator, device),
-        _whole_weights(model, budget, device),
+        _whole_weights(model, _SHARE_FOR_WEIGHTS * spare, device) as held,
+        _cache_within(model, spare - held if plan.fits else math.inf, device),
     ):
         if root in model.modules():
             forward.uninstall(root)

@@ -26,10 +26,12 @@ _OPERANDS = {
 }
 _RECIPES = {"fp8": "tensorwise", "fp8-rowwise": "rowwise"}
 _ALIGNMENT = 16  # Of the sizes that tensor cores take.
+_BLOCK = 32  # The elements that share a scale under mxfp8.
 
 
 class _Narrow(NamedTuple):
-    data: Tensor  # The matrix times `scale`.
+    # The matrix times `scale`. Under mxfp8 it is over its scales, and has the summed size last.
+    data: Tensor
     scale: Tensor
 
 
@@ -59,8 +61,19 @@ def _scaled(x: Tensor, cast: Any, dim: int | None, rounds: bool) -> tuple[Tensor
     return float8_utils.to_fp8_saturated(x.float() * scale, dtype), scale
 
 
+@fused
+def _scaled_in_blocks(x: Tensor) -> tuple[Tensor, Tensor]:
+    from torchao.prototype.mx_formats.mx_tensor import ScaleCalculationMode, to_mx
+
+    whole = functional.pad(x, (0, -x.shape[1] % _BLOCK)).contiguous()
+    scale, data = to_mx(whole, torch.float8_e4m3fn, _BLOCK, ScaleCalculationMode.RCEIL)
+    return data, scale
+
+
 def _cast(x: Tensor, recipe: str, operand: str, dim: int) -> _Narrow:
     """For a product that sums over `dim`."""
+    if recipe == "mxfp8":
+        return _Narrow(*_scaled_in_blocks(x if dim else x.T))
     config = _config(recipe)
     cast, along = getattr(config, f"cast_config_{operand}"), None if recipe == "fp8" else dim
     return _Narrow(*_scaled(x, cast, along, config.round_scales_to_power_of_2))
@@ -73,7 +86,22 @@ def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
     return x.contiguous()
 
 
+def _multiply_blocks(a: _Narrow, b: _Narrow, dtype: torch.dtype) -> Tensor:
+    from torchao.prototype.mx_formats import mx_tensor, utils
+
+    if not a.data.is_cuda:  # As torchao emulates it.
+        left, right = (mx_tensor.to_dtype(*x, x.data.dtype, _BLOCK, dtype) for x in (a, b))
+        return torch.mm(left, right.T)
+    more = -len(b.data) % _ALIGNMENT
+    scales = [a.scale, _padded(b.scale, more, 0)]
+    left, right = (utils.to_blocked(x.view(torch.uint8)).view(x.dtype) for x in scales)
+    y = torch._scaled_mm(a.data, _padded(b.data, more, 0).T, left, right, out_dtype=dtype)
+    return y[:, : len(b.data)] if more else y
+
+
 def _multiply(a: _Narrow, b: _Narrow, recipe: str, which: Product, dtype: torch.dtype) -> Tensor:
+    if recipe == "mxfp8":
+        return _multiply_blocks(a, b, dtype)
     if not a.data.is_cuda:  # As torchao emulates it.
         return torch.mm(a.data.float() / a.scale, b.data.float() / b.scale).to(dtype)
     from torchao.float8.float8_ops import addmm_float8_unwrapped
@@ -104,12 +132,17 @@ def cast_input(x: Tensor, *, recipe: str, saves: bool) -> list[Tensor]:
     own = _cast(rows, recipe, "input", 1)
     if not (saves and torch.is_grad_enabled()):
         return [*own]
-    return [*own, *(own if recipe == "fp8" else _cast(rows, recipe, "input", 0))]
+    return [*own, *(own if recipe == "fp8" else for_weight(rows, recipe))]
 
 
-def _to_weight(gradient: Tensor, *saved: Tensor, recipe: str) -> Tensor:
+def for_weight(x: Tensor, recipe: str) -> _Narrow:
+    """A layer's input, as its weight's gradient reads it."""
+    return _cast(flat_rows(x), recipe, "input", 0)
+
+
+def to_weight(gradient: Tensor, *saved: Tensor, recipe: str) -> Tensor:
     """From the input as it was saved: narrow, with its scale, or else as it is."""
-    x = _Narrow(*saved) if len(saved) == 2 else _cast(flat_rows(saved[0]), recipe, "input", 0)
+    x = _Narrow(*saved) if len(saved) == 2 else for_weight(saved[0], recipe)
     returned = _cast(flat_rows(gradient).T, recipe, "grad_output", 1)
     return _multiply(returned, x, recipe, "grad_weight", gradient.dtype)
 
@@ -119,8 +152,8 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, casts: Sequence[Tensor], recipe: str
     ) -> Tensor:
-        to_x, to_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(weight if to_x else None, *(casts[2:] or [x] if to_weight else []))
+        to_x, trained = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(weight if to_x else None, *(casts[2:] or [x] if trained else []))
         ctx.recipe, matrix = recipe, _cast(weight.T, recipe, "weight", 0)
         y = _multiply(_Narrow(*casts[:2]), matrix, recipe, "output", x.dtype)
         return y.reshape(*x.shape[:-1], len(weight))
@@ -131,7 +164,7 @@ class _Linear(torch.autograd.Function):
         if weight is not None:
             to_x = product(flat_rows(gradient), weight, ctx.recipe, "grad_input")
             to_x = to_x.reshape(*gradient.shape[:-1], weight.shape[1])
-        return to_x, _to_weight(gradient, *saved, recipe=ctx.recipe) if saved else None, None, None
+        return to_x, to_weight(gradient, *saved, recipe=ctx.recipe) if saved else None, None, None
 
 
 def linear(
@@ -147,5 +180,5 @@ def linear(
     return deferral.product(
         lambda own: _Linear.apply(x, turned(own), casts, recipe),
         weight,
-        (lambda *given: turned(_to_weight(*given, recipe=recipe)), casts[2:] or [x]),
+        (lambda *given: turned(to_weight(*given, recipe=recipe)), casts[2:] or [x]),
     )

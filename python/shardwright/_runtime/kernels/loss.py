@@ -46,9 +46,11 @@ class Target:
         self.weight = self.valid.to(loss.dtype)
         if weight is not None:
             self.weight = self.weight * weight[self.labels].to(loss.dtype)
-        self.local, found = locate(self.labels, shard.factors)
-        self.total = self.weight * (1 - loss.smoothing)
-        self.peak = self.total * found
+        self.total = self.weight * (1 - loss.smoothing) if loss.smoothing else self.weight
+        self.local, self.peak = self.labels, self.total
+        if shard.rows.group is not None:
+            self.local, found = locate(self.labels, shard.factors)
+            self.peak = self.total * found
         self.floor = None
         if loss.smoothing:
             every = self.weight.new_ones(shard.classes) if weight is None else weight.to(loss.dtype)
@@ -206,6 +208,8 @@ def _cross_entropy(
 
 
 def _count_labels(labels: Tensor, weight: Tensor | None, *, loss: Loss, shard: Shard) -> Tensor:
+    if weight is None:
+        return (labels.long() != loss.ignored).sum(dtype=torch.float64)
     return Target(labels, weight, loss, shard).weight.sum(dtype=torch.float64)
 
 

@@ -81,6 +81,20 @@ def _own_products(gradient: Tensor, *rest: Any) -> Tensor:
     return _terms(gradient, *rest)[2]
 
 
+def _is_plain(x: Tensor, weight: Tensor | None, rows: Rows) -> bool:
+    """Whether it is for the CPU's shorter ways."""
+    if type(x) is not Tensor or weight is None or rows.group or not (x.is_cpu and x.numel()):
+        return False
+    return x.itemsize >= 4 and weight.dtype == x.dtype and weight.dim() == len(rows.dims) == 1
+
+
+def _forward_on_cpu(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """With one temporary of x's size, which becomes the result."""
+    y = x * x
+    scale = y.mean(-1, keepdim=True).add_(eps).rsqrt_()
+    return torch.mul(x, scale, out=y).mul_(weight), scale
+
+
 def _backward_on_cpu(
     gradient: Tensor, x: Tensor, weight: Tensor, scale: Tensor, trained: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -98,8 +112,13 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, rows: Rows, norm: _Norm) -> Tensor:
-        sums = rows.combine(_own_squares(x, norm)) if rows.group else None
-        y, scale = _forward(x, weight, sums, norm)
+        types = {x.dtype, norm.result, *vars(norm.precision).values()}
+        ctx.is_plain = len(types) == 1 and _is_plain(x, weight, rows)
+        if ctx.is_plain and weight is not None:
+            y, scale = _forward_on_cpu(x, weight, norm.eps)
+        else:
+            sums = rows.combine(_own_squares(x, norm)) if rows.group else None
+            y, scale = _forward(x, weight, sums, norm)
         ctx.save_for_backward(x, weight, scale)
         ctx.rows, ctx.norm = rows, norm
         return y
@@ -108,9 +127,7 @@ class _Normalize(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, scale), rows, trained = ctx.saved_tensors, ctx.rows, ctx.needs_input_grad[1]
         given = (gradient, x, weight, scale)
-        is_plain = type(x) is Tensor and x.is_cpu and x.numel() and x.element_size() >= 4
-        is_plain = is_plain and weight is not None and weight.dim() == len(rows.dims) == 1
-        if is_plain and rows.group is None and all(each.dtype == x.dtype for each in given):
+        if ctx.is_plain and type(gradient) is Tensor:
             return *_backward_on_cpu(*given, trained), None, None
         sums = rows.combine(_own_products(*given, ctx.norm)) if rows.group else None
         return *_backward(*given, ctx.norm, sums, trained), None, None
