@@ -122,7 +122,7 @@ def test_a_plan_keeps_its_runtime(cli, tmp_path):
     assert plan["cost"]["step_seconds"] <= min(b["step_seconds"] for b in plan["baselines"])
     flags = cli.run("export --format megatron", saved).stdout
     assert "--grad-reduce-in-bf16" not in flags
-    assert "--overlap" not in flags
+    assert "evaluated under the runtime" not in flags
 
 
 @pytest.mark.parametrize(

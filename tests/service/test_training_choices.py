@@ -156,7 +156,7 @@ def test_megatron_gets_its_own_arguments(cli, tmp_path):
         "--overlap-param-gather --recompute-granularity full --recompute-method uniform "
         "--recompute-num-layers 1 --bf16 --grad-reduce-in-bf16 --optimizer adam"
     )
-    assert "torchtitan has zero=3" in cli.error("export", path, "--format torchtitan")
+    assert "torchtitan cannot run layout" in cli.error("export", path, "--format torchtitan")
 
 
 def test_settings_need_no_more_memory_than_was_predicted(cli, tmp_path):
@@ -173,7 +173,7 @@ def test_an_export_says_what_it_costs_in_place_of_the_plan(cli, write, tmp_path)
     plan = cli.json("plan", LLAMA)
     write(plan | {"model_name": f"x\ntouch {ran}"}, "plan.json")
     for name in ("megatron", "torchtitan"):
-        baseline = next(each for each in plan["baselines"] if each["name"] == name)
+        baseline = next(each for each in plan["trainers"] if each["name"] == name)
         settings = cli.json("export", path, "--format", name)
         assert (settings["layout"], settings["fits"]) == (baseline["layout"], True)
         more = 100 * (baseline["step_seconds"] / plan["cost"]["step_seconds"] - 1)
