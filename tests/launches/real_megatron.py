@@ -57,8 +57,8 @@ def checked(started, device="H100"):
     )
     with (
         mock.patch.dict(os.environ, started.env | {"WORLD_SIZE": str(ranks), "RANK": "0"}),
-        mock.patch.object(arguments, "get_device_arch_version", lambda: major),
-        mock.patch.object(torch.cuda, "get_device_capability", lambda *_: (major, 0)),
+        mock.patch.object(arguments, "get_device_arch_version", return_value=major),
+        mock.patch.object(torch.cuda, "get_device_capability", return_value=(major, 0)),
         mock.patch.object(utils, "_te_version", Version("2.19.0")),
         mock.patch.object(rope_utils, "fused_apply_rotary_pos_emb", object()),
         mock.patch.multiple(moe_utils, **dict.fromkeys(_PERMUTATIONS, object())),
