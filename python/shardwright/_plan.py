@@ -98,7 +98,7 @@ class Plan:
     ) -> str:
         """The page that `shardwright report` writes, which is also saved at `path`, if given.
 
-        frontier, scaling, compare: What the functions of those names returned, or their verbs saved.
+        frontier, scaling, compare: What those functions returned, or their verbs saved.
         options: `server`, and how to call it.
         """
         flags.check_keywords("report", "report", options)

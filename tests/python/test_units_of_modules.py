@@ -16,7 +16,7 @@ JOB = {"cluster": "2xH100", "layout": "dp=2"}
 )
 def test_the_sequence_is_that_of_the_inputs(first, example):
     model = nn.Sequential(first, nn.Linear(16, 16))
-    plan = sw.evaluate(model, (example,), seq=64, batch_tokens=1024, tokens="1B", price=2, **JOB)
+    plan = sw.evaluate(model, (example,), seq=64, batch_tokens="1k", tokens="1B", price=2, **JOB)
     assert plan.to_dict()["batch"] == "16"
     assert plan.tokens_per_second_per_device == pytest.approx(1024 / plan.step_seconds / 2)
     assert plan.training_dollars == pytest.approx(1e9 / 1024 * plan.step_seconds / 3600 * 2 * 2)
