@@ -52,8 +52,9 @@ class CauseFinder {
     }
     const bool of_experts =
         std::ranges::any_of(axes, [&](const auto& axis) { return within_experts_.contains(axis); });
-    if (Any(axes, kTensor) || (of_experts && !collective.statistics()))
+    if (Any(axes, kTensor) || (of_experts && !collective.statistics())) {
       return "(tensor-parallel sums and gathers)";
+    }
     return collective.statistics() ? "(sums over the batch)" : "(other resharding)";
   }
 
@@ -78,8 +79,9 @@ class CauseFinder {
           continue;
         }
         for (const auto* operands : {&op.inputs(), &op.outputs()}) {
-          for (const v1::TensorLayout& each : *operands)
+          for (const v1::TensorLayout& each : *operands) {
             expert_axes_[Base(each.tensor())].insert(axis);
+          }
         }
       }
     }
@@ -94,8 +96,9 @@ class CauseFinder {
       for (const int64_t each : weight.shape()) size *= static_cast<double>(each);
       absl::flat_hash_map<std::string_view, Role> roles;
       for (int dim = 0; dim < result.tensor_map_size(); ++dim) {
-        for (const std::string_view axis : AxesOf(result, dim))
+        for (const std::string_view axis : AxesOf(result, dim)) {
           roles[axis] = dim == 0 ? kData : kContext;
+        }
       }
       for (int dim = 0; dim < weight.tensor_map_size(); ++dim) {
         for (const std::string_view axis : AxesOf(weight, dim)) roles[axis] = kTensor;

@@ -37,8 +37,9 @@ void AddCommunication(const v1::Plan& plan, std::map<std::string, double>& parts
     double all = 0;
     for (int i = 0; i < plan.collectives_size(); ++i) {
       const v1::Collective& each = plan.collectives(i);
-      if ((each.background() || (hides_dispatch && causes[i] == kExpertDispatch)) != beside)
+      if ((each.background() || (hides_dispatch && causes[i] == kExpertDispatch)) != beside) {
         continue;
+      }
       own[std::string(causes[i])] += each.seconds() / ranks;
       all += each.seconds() / ranks;
     }

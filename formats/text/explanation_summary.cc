@@ -138,11 +138,13 @@ std::string DescribeEdits(const v1::Difference& difference) {
     if (difference.trainer().empty()) continue;
     for (const auto& [verb, settings] :
          {std::pair("remove", &edit.remove()), std::pair("add", &edit.add())}) {
-      for (const std::string& each : *settings)
+      for (const std::string& each : *settings) {
         absl::StrAppendFormat(&text, "%16s%-8s%s\n", "", verb, Printable(each));
+      }
     }
-    if (edit.remove().empty() && edit.add().empty())
+    if (edit.remove().empty() && edit.add().empty()) {
       absl::StrAppendFormat(&text, "%16sno setting states this\n", "");
+    }
   }
   return text;
 }

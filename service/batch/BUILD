@@ -7,6 +7,7 @@ cc_part(
         "//base",
         "//formats/import",
         "//formats/import/hub",
+        "//formats/import/trainers",
         "//formats/io",
         "//formats/text",
         "//protos:batch",

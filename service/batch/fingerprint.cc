@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "formats/import/local_cluster.h"
 #include "formats/import/readers.h"
+#include "formats/import/trainers/read.h"
 #include "formats/io/byte_stream.h"
 #include "formats/io/digest.h"
 #include "formats/io/file.h"
@@ -46,6 +47,7 @@ absl::StatusOr<std::string> Fingerprints::Of(const JobLine& job) {
     const fs::path file = folder_ / job.from;
     SW_ASSIGN_OR_RETURN(const std::string digest, At(Printable(file.string()), OfFile(file)));
     all += digest;
+    for (const auto& [name, text] : FilesNamedBy(file)) all += Digest(text);
   }
   return Digest(all + Joined(job.flags));
 }

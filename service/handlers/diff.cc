@@ -57,8 +57,9 @@ absl::StatusOr<v1::DiffResponse> LocalApi::Diff(const v1::DiffRequest& request) 
   v1::Difference& difference = *response.mutable_difference() =
       shardwright::Compare(plans[0], plans[1]);
   AddWarnings(warnings, difference);
-  if (!other_graph)
+  if (!other_graph) {
     AddEdits(saved[saved[0] ? 0 : 1]->request, plans[0], plans[1], limits_, difference);
+  }
   response.set_summary(DescribeUnits(plans[0], plans[1]) + Summarize(difference));
   return response;
 }

@@ -128,8 +128,9 @@ std::vector<KeyGroup> GroupsOfChanges(const Keys& first, const Keys& last) {
                                   {"zero", "replicate"},
                                   {"recompute", "recompute_layers", "recompute_every"},
                                   {"runtime", "--grad-dtype"}};
-  for (KeyGroup& group : groups)
+  for (KeyGroup& group : groups) {
     std::erase_if(group, [&](const std::string& key) { return changed.erase(key) == 0; });
+  }
   std::erase_if(groups, [](const KeyGroup& group) { return group.empty(); });
   for (const std::string& key : changed) groups.push_back({key});
   return groups;
@@ -230,8 +231,9 @@ class Editor {
     v1::JobOptions options;
     options.set_dtype(ValueIn(keys, "--dtype"));
     options.set_grad_dtype(ValueIn(keys, "--grad-dtype"));
-    if (keys.contains("--optimizer-state"))
+    if (keys.contains("--optimizer-state")) {
       options.set_optimizer_state(keys.at("--optimizer-state"));
+    }
     v1::Optimizer optimizer = v1::OPTIMIZER_ADAMW;
     v1::Optimizer_Parse("OPTIMIZER_" + absl::AsciiStrToUpper(ValueIn(keys, "--optimizer")),
                         &optimizer);
@@ -275,8 +277,10 @@ class Editor {
       if (!CanMake(groups[i])) continue;
       const v1::Cost& cost = After(groups[i]).cost;
       if (Fits(cost)) return take(i);
-      if (!smallest || cost.peak_memory_bytes() < After(groups[*smallest]).cost.peak_memory_bytes())
+      if (!smallest ||
+          cost.peak_memory_bytes() < After(groups[*smallest]).cost.peak_memory_bytes()) {
         smallest = i;
+      }
     }
     if (smallest) return take(*smallest);
     for (size_t j = 1; j < groups.size(); ++j) {
@@ -304,8 +308,9 @@ class Editor {
     const std::vector<std::string>& old_settings = export_ != nullptr ? before.settings : old_items;
     const std::vector<std::string>& new_settings = export_ != nullptr ? after.settings : new_items;
     if (gain == 0 && old_settings == new_settings &&
-        before.cost.peak_memory_bytes() == after.cost.peak_memory_bytes())
+        before.cost.peak_memory_bytes() == after.cost.peak_memory_bytes()) {
       return;
+    }
     v1::Difference::Edit& edit = *difference.add_edits();
     edit.set_before(absl::StrJoin(old_items, ","));
     edit.set_after(absl::StrJoin(new_items, ","));
@@ -350,8 +355,9 @@ void AddEdits(const v1::PlanRequest& job, const v1::Plan& before, const v1::Plan
   const std::string trainer =
       Printable(before.trainer().empty() ? after.trainer() : before.trainer());
   const auto none = [&](const auto&... reason) {
-    if (!trainer.empty())
+    if (!trainer.empty()) {
       difference.add_warnings(absl::StrCat("there are no edits for ", trainer, ": ", reason...));
+    }
   };
   if (before.layout().empty() || !before.allocation().groups().empty()) {
     return none("the first plan is no conventional layout; give first what `evaluate` saved");

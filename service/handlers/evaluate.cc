@@ -159,7 +159,7 @@ absl::StatusOr<v1::EvaluateResponse> LocalApi::Evaluate(const v1::EvaluateReques
   *response.mutable_plan() = AllocatedPlanToProto(job, parts, allocation, found.plan, baselines);
   KeepExactParallelism(request.plan(), *response.mutable_plan());
   AddJob(prepared, request.graph(), options, request.layout(), warnings, *response.mutable_plan());
-  response.mutable_plan()->set_trainer(request.trainer());
+  if (!request.trainer().empty()) response.mutable_plan()->set_trainer(request.trainer());
   return response;
 }
 

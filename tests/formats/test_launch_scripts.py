@@ -20,24 +20,26 @@ SCRIPTS = [
     f'export A=2 B="2"  # A=8\nT=$(( (A + $B) * 2 / 2 ))\n{RUN} \\\n  {TP} "${{T}}"',
     f': "${{A:=2}}"\nB=${{NOT_SET:-${{1:-2}}}}\nlet T=A*B\n{RUN} {TP} $T',
     f"T=1; T=$[T<<1]; ((T *= 2)); ((T > 3)) && {RUN} {TP} $((T > 9 ? 1 : T))",
-    f'A=(\n  {TP} 2 # it\'s )\n  # {TP} 8\n)\nA+=({TP} "4")\nB=("${{A[@]}}")\n{RUN} "${{B[@]}}"',
+    f'A=(\n  {TP} 2 # \' )\n  # {TP} 8\n)\nA+=({TP} "4")\nB=("${{A[@]}}")\n{RUN} "${{B[@]}}"',
     f'A=("{TP} 4" --lr 1)\n{RUN} ${{A[*]}} `# {TP} 8` --seed 1',
     f'A=" \\\n  {TP} 2 \\\n"\nA="$A {TP} 8"\nA+=\' {TP} 4\'\n{RUN} $A 2>&1 | cat',
     f'S=7B\nif [ $S = 1B ]; then T=1\nelif [[ "$S" == 7* && 2 -gt 1 ]]; then T=4\nelse T=8; fi\n'
     f"{RUN} {TP} $T",
-    f"S=big\ncase ${{S^^}} in\n  SMALL) T=1 ;;\n  B*|HUGE) T=4 ;;\n  *) exit 1\nesac\n{RUN} {TP} $T",
+    f"S=big\ncase ${{S^^}} in\n  SMALL) T=1 ;;\n  B*|HUGE) T=4 ;;\n  *) exit 1\nesac\n"
+    f"{RUN} {TP} $T",
     f'if [ -z "$T" ]; then T=4; fi\n[ -z "$U" ] && U=1\n{RUN} {TP} $((T * U))',
     f'T=2\ngo() {{ local T=$1; shift; {RUN} {TP} $T "$@"; }}\ngo 4 --lr 1',
     f"T=4\nwhile [ $# -gt 0 ]; do T=$1; shift; done\n(T=8)\nT=2 true\n{RUN} {TP} $T",
     f"T=0\nfor i in 1 3; do T=$((T + i)); done\n{RUN} {TP} $T",
-    f'C="{RUN} {TP} 4"\necho $C {TP} 8 >/dev/null\nsrun -l bash -c "$C --node-rank \\$SLURM_PROCID"',
+    f'C="{RUN} {TP} 4"\necho $C {TP} 8 >log\nsrun -l bash -c "$C --node-rank \\$SLURM_PROCID"',
     f'C="{RUN}"\neval "$C {TP} \'4\'"',
     f"srun bash -c 'torchrun \"$@\"' bash pretrain_gpt.py {FLAGS} {TP} 4",
     f"T=4\nbash <<EOF\n{RUN} \\\\\n  {TP} $T\nEOF",
     f"cat >inner.sh <<'EOF'\n{RUN} {TP} $1\nEOF\nbash inner.sh 4",
     f"A=$(cat <<EOF\n{TP} $(expr 2 \\* 2)\nEOF\n)\n{RUN} $A",
     f"read -r -d '' A <<EOF\n{TP} 4\nEOF\n{RUN} $A",
-    f"declare -A T=([a]=2 [b]=4); K=b; N=tp4.x; N=${{N%.*}}\n{RUN} {TP} $((${{T[$K]}} * 4 / ${{N#tp}}))",
+    f"declare -A T=([a]=2 [b]=4); K=b; N=tp4.x; N=${{N%.*}}\n"
+    f"{RUN} {TP} $((${{T[$K]}} * 4 / ${{N#tp}}))",
     f": <<'OLD'\n{RUN} {TP} 8\nOLD\n{RUN} {TP} 4\nexit 0\n{RUN} {TP} 2",
     f'A="{TP} 4"\nif [ -n "$KEY" ]; then A="$A --wandb-project $KEY"; fi\n'
     f"if [ -d x ]; then {RUN} $A --load x; else {RUN} $A --save $(pwd); fi",
@@ -57,7 +59,8 @@ def test_it_reads_what_bash_would_pass(read, write, tmp_path, script):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
 def test_it_reads_a_script_as_editors_save_it(read, encoding):
-    script = f'#!/bin/bash\n# Größe\nA="\n  --tensor_model_parallel_size 4\n  # {TP} 2\n"\n{RUN} \\ \n $A\n'
+    script = f'#!/bin/bash\n# Größe\nA="\n  --tensor_model_parallel_size 4\n  # {TP} 2\n"\n'
+    script += f"{RUN} \\ \n $A\n"
     has(read(script.replace("\n", "\r\n").encode(encoding)), "tp=4")
 
 

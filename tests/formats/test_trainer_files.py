@@ -86,8 +86,8 @@ def test_what_is_given_overrides_and_what_differs_is_said(read):
 
 def test_megatron_deepspeeds_config_is_read_from_its_heredoc(read):
     script = (
-        '#SBATCH -N 2\n#SBATCH --gres=gpu:a100:4\nZ=2\nF="./ds.$SLURM_JOB_ID.json"\ncat <<EOT > $F\n'
-        '{"zero_optimization": {"stage": $Z, "overlap_comm": true}, "steps_per_print": $N}\nEOT\n'
+        '#SBATCH -N 2\n#SBATCH --gres=gpu:l4:4\nZ=2\nF="./ds.$SLURM_JOB_ID.json"\ncat <<EOT > $F\n'
+        '{"zero_optimization": {"stage": $Z, "overlap_comm": true}, "dump_state": $N}\nEOT\n'
         f"deepspeed a.py {FLAGS} --global-batch-size $((SLURM_NNODES * 8)) --use-flash-attn-v2 "
         "--deepspeed --deepspeed_config $F"
     )
@@ -102,7 +102,8 @@ DEEPSPEED = """\ufeff// Stage 3
   "optimizer": {"type": "AdamW", "params": {"betas": [0.9, 0.95,], "lr": "auto"}},
   "zero_optimization": {
     "stage": 3, "reduce_bucket_size": 5e7,
-    "offload_optimizer": {"device": "cpu", "nvme_path": "/a//b"}, "offload_param": {"device": "none"},
+    "offload_optimizer": {"device": "cpu", "nvme_path": "/a//b"},
+    "offload_param": {"device": "none"},
   },
 }"""
 AUTO = {
@@ -139,7 +140,8 @@ def test_deepspeeds_json(read):
             "zero=3,replicate=2,recompute=full,offload=",
         ),
         (
-            "distributed_type: FSDP\nfsdp_config: {fsdp_version: 2, fsdp_reshard_after_forward: true}\n"
+            "distributed_type: FSDP\n"
+            "fsdp_config: {fsdp_version: 2, fsdp_reshard_after_forward: true}\n"
             "dynamo_config: {dynamo_backend: INDUCTOR}\nparallelism_config:\n"
             "  parallelism_config_dp_replicate_size: 2\n  parallelism_config_dp_shard_size: 2\n"
             "  parallelism_config_tp_size: 2",
@@ -151,20 +153,22 @@ def test_deepspeeds_json(read):
             "zero=3,micro=1,offload=optimizer",
         ),
         (
-            "distributed_type: DEEPSPEED\ndeepspeed_config:\n  deepspeed_config_file: configs/ds.json",
+            "distributed_type: DEEPSPEED\ndeepspeed_config:\n  deepspeed_config_file: a/ds.json",
             "zero=2",
         ),
         (
             "distributed_type: MEGATRON_LM\nmegatron_lm_config:\n  megatron_lm_tp_degree: 2\n"
             "  megatron_lm_pp_degree: 2\n  megatron_lm_num_micro_batches: 8\n"
-            "  megatron_lm_sequence_parallelism: true\n  megatron_lm_use_distributed_optimizer: true",
+            "  megatron_lm_sequence_parallelism: true\n"
+            "  megatron_lm_use_distributed_optimizer: true",
             "dp=2,tp=2,pp=2,sp=1,zero=1,micro=2",
         ),
     ],
 )
 def test_accelerates_config(read, write, text, expected):
     write(AUTO, "ds.json")
-    text = f"# Mine\n---\ncompute_environment: LOCAL_MACHINE\n{text}\nmixed_precision: fp16\nnum_processes: 8\n"
+    text = f"# Mine\n---\ncompute_environment: LOCAL_MACHINE\n{text}\n"
+    text += "mixed_precision: fp16\nnum_processes: 8\n"
     plan = read(text, f"{SEQ} --batch 32")
     has(plan, expected + ",dtype=f16")
     assert plan["trainer"] == "accelerate"
@@ -216,3 +220,15 @@ def test_python_and_a_server(cli, write, serve):
     assert "would overwrite an input" in cli.error(
         "evaluate", model, CLUSTER, "--from", script, "-o", script
     )
+
+
+def test_a_batch_runs_again_when_a_sourced_file_changes(cli, write, tmp_path):
+    write(MODEL)
+    write(f"source sizes.sh\n{RUN} {TP} $T", "job.sh")
+    job = {"name": "mine", "model": "model.json", "cluster": "2x4xH100", "from": "job.sh"}
+    jobs = write(json.dumps(job), "jobs.jsonl")
+    for size in (2, 4):
+        write(f"T={size}", "sizes.sh")
+        cli.run("batch", jobs, "--out", tmp_path / "out")
+        [plan] = (tmp_path / "out").glob("mine*.json")
+        has(json.loads(plan.read_text()), f"tp={size}")

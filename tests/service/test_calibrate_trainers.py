@@ -41,7 +41,7 @@ def arguments(**changes):
 
 def iteration(step, milliseconds, batch=32, skipped=0):
     return (
-        f" [2026-03-01 10:00:00] iteration {step:8d}/     100 | consumed samples: {step * 32:12d} | "
+        f" [2026-03-01 10:00:00] iteration {step:8d}/     100 | consumed samples: {step:12d} | "
         f"elapsed time per iteration (ms): {milliseconds:.1f} | global batch size: {batch:5d} | "
         f"lm loss: 1.0E+01 | number of skipped iterations: {skipped:3d} |"
     )
@@ -97,7 +97,8 @@ def test_each_run_is_a_step_on_its_own_ranks(steps):
 def test_a_log_without_settings_takes_them_from_a_script_or_a_layout(steps, write):
     script = write(f"torchrun a.py {FLAGS} --tensor-model-parallel-size 4", "job.sh")
     assert "tp=4" in keys(steps(ITERATIONS, f"--from {script}")[0])
-    line = "Training epoch 0, iteration {0}/9 | global_batch_size: 8 | global_step: {0} | train_step_timing in s: {1}"
+    line = "Training epoch 0, iteration {0}/9 | global_batch_size: 8 | global_step: {0} | "
+    line += "train_step_timing in s: {1}"
     [step] = steps([line.format(0, 7.1), line.format(5, 0.25)], "--layout tp=4 --seq 512")
     assert (step.seconds, step.options.batch, keys(step)) == (0.25, 8, {"tp=4", "runtime=nemo"})
 
@@ -118,7 +119,8 @@ def test_megatron_bridges_summary(steps):
 @pytest.mark.parametrize(
     "sizes",
     [
-        "local batch size 2, global batch size 16, gradient accumulation steps 2, sequence length 1024",
+        "local batch size 2, global batch size 16, gradient accumulation steps 2, "
+        "sequence length 1024",
         "2048 tokens per DP rank, 16384 tokens per train step, maximum context length 1024",
     ],
 )
@@ -146,7 +148,8 @@ def test_deepspeeds_samples_a_second(steps):
         "zero_optimization": {"stage": 2},
     }
     dump = "[config.py:989:print_user_config]   json = " + json.dumps(config, indent=4)
-    line = "[timer.py:264:stop] epoch=0/micro_step=9/global_step={}, RunningAvgSamplesPerSec=9.0, CurrSamplesPerSec={}, MemAllocated=1GB"
+    line = "[timer.py:264:stop] epoch=0/micro_step=9/global_step={}, RunningAvgSamplesPerSec=9.0"
+    line += ", CurrSamplesPerSec={}, MemAllocated=1GB"
     lines = [*dump.splitlines(), line.format(10, 50), line.format(20, 160.0)]
     [step] = steps(lines, "--seq 1024 --layout recompute=full", prefix="node-1: ")
     assert step.seconds == pytest.approx(0.2)

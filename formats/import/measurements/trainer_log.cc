@@ -160,8 +160,9 @@ class LogParser {
     if (open_braces_ <= 0 || json_.size() > kLongest || !Finds(line, kPart, &part)) return false;
     absl::StrAppend(&json_, part, "\n");
     open_braces_ += std::ranges::count(part, '{') - std::ranges::count(part, '}');
-    if (open_braces_ <= 0)
+    if (open_braces_ <= 0) {
       run_.deepspeed = trainers::ParseHjson(json_).value_or(trainers::Settings());
+    }
     return true;
   }
 
@@ -201,12 +202,14 @@ class LogParser {
           absl::StrSplit(name, absl::ByAnyChar("', "), absl::SkipEmpty());
       const std::vector<std::string> sizes =
           absl::StrSplit(value, absl::ByAnyChar(", "), absl::SkipEmpty());
-      for (size_t i = 0; i < std::min(axes.size(), sizes.size()); ++i)
+      for (size_t i = 0; i < std::min(axes.size(), sizes.size()); ++i) {
         run_.torchtitan.Set(axes[i], {sizes[i]});
+      }
     } else if (!run_.torchtitan.empty() && run_.readings.empty()) {
       for (const LazyRE2& pattern : kFacts) {
-        if (Finds(line, pattern, &value))
+        if (Finds(line, pattern, &value)) {
           run_.torchtitan.Set(pattern->NamedCapturingGroups().begin()->first, {value});
+        }
       }
     }
   }

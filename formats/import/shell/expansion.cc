@@ -88,8 +88,9 @@ class Interpreter::Expansion {
       Add(part);
     } else if (part[0] == '\\') {
       const std::string_view escaped = context == kQuoted ? "$`\\\"" : "$`\\";
-      if (part[1] != '\n')
+      if (part[1] != '\n') {
         Add(!quoted || absl::StrContains(escaped, part[1]) ? part.substr(1) : part);
+      }
     } else if (part[0] == '\'' || part.starts_with("$'")) {
       Add(Inside(part, part[0] == '$' ? 2 : 1, 1));
     } else if (part[0] == '"') {

@@ -32,7 +32,7 @@ class Interpreter {
  public:
   using Fields = std::vector<std::string>;
 
-  explicit Interpreter(const std::filesystem::path& folder) { script_.folder = folder; }
+  explicit Interpreter(Folder& folder) { script_.folder = &folder; }
   absl::StatusOr<Script> Run(std::string_view text,
                              const std::map<std::string, std::string>& environment) &&;
 

@@ -48,22 +48,27 @@ const Unknown* Script::UnknownIn(std::string_view text) const {
 }
 
 std::optional<std::string> Script::File(std::string_view path) const {
-  constexpr size_t kLargestFile = 1 << 20;
   if (const auto found = files.find(FileVariable(path)); found != files.end()) return found->second;
   // What is unknown in a path is most often the script's own folder.
   if (const size_t mark = path.rfind(kMarkEnd); mark != std::string_view::npos) {
     path.remove_prefix(mark + kMarkEnd.size());
     if (!absl::ConsumePrefix(&path, "/")) return std::nullopt;
   }
-  // A script is started from its own folder, or from one above it.
+  return folder->Read(path);
+}
+
+std::optional<std::string> Folder::Read(std::string_view name) {
+  constexpr size_t kLargestFile = 1 << 20;
   std::error_code error;
-  for (std::filesystem::path base = std::filesystem::absolute(folder / "", error).parent_path();
-       base.has_relative_path(); base = base.parent_path()) {
-    const std::filesystem::path file = base / path;
-    if (std::filesystem::file_size(file, error) > kLargestFile) continue;
-    if (const auto bytes = ReadFile(file); bytes.ok()) return Normalized(DecodeText(*bytes));
+  std::filesystem::path base = std::filesystem::absolute(path.empty() ? "." : path, error);
+  for (;; base = base.parent_path()) {
+    const std::filesystem::path file = base / name;
+    if (std::filesystem::file_size(file, error) <= kLargestFile) {
+      const absl::StatusOr<std::string> bytes = ReadFile(file);
+      if (bytes.ok()) return read[std::string(name)] = Normalized(DecodeText(*bytes));
+    }
+    if (!base.has_relative_path()) return std::nullopt;
   }
-  return std::nullopt;
 }
 
 const Interpreter::Fields* Interpreter::Find(const std::string& name) const {
@@ -122,7 +127,7 @@ absl::StatusOr<Script> Interpreter::Run(std::string_view text,
   return std::move(script_);
 }
 
-absl::StatusOr<Script> Follow(std::string_view text, const std::filesystem::path& folder,
+absl::StatusOr<Script> Follow(std::string_view text, Folder& folder,
                               const std::map<std::string, std::string>& environment) {
   return Interpreter(folder).Run(text, environment);
 }

@@ -31,6 +31,15 @@ struct Command {
   std::vector<std::string> words;
 };
 
+// The files beside a script or a config.
+struct Folder {
+  // A relative path may also start from a folder above, since the job is started from one of those.
+  std::optional<std::string> Read(std::string_view name);
+
+  std::filesystem::path path;
+  std::map<std::string, std::string> read;  // So far, by name.
+};
+
 struct Script {
   // The first in `text`, if it has a mark.
   const Unknown* UnknownIn(std::string_view text) const;
@@ -38,7 +47,7 @@ struct Script {
   // The contents of a file that the script writes, or that lies beside it.
   std::optional<std::string> File(std::string_view path) const;
 
-  std::filesystem::path folder;
+  Folder* folder = nullptr;
   std::vector<Command> commands;             // The programs that it may start, in order.
   std::vector<std::string> values;           // Its variables' words, in the order of assignment.
   std::map<std::string, std::string> files;  // Those that it writes, for File().
@@ -51,8 +60,8 @@ std::string Normalized(std::string_view text);
 // Where the first mark starts, and its length. Both are the text's size and 0 if there is none.
 std::pair<size_t, size_t> FindMark(std::string_view text);
 
-// It follows the scripts in `folder` that this one sources or starts.
-absl::StatusOr<Script> Follow(std::string_view text, const std::filesystem::path& folder,
+// It follows the scripts in `folder` that this one sources or starts. The result points to that.
+absl::StatusOr<Script> Follow(std::string_view text, Folder& folder,
                               const std::map<std::string, std::string>& environment);
 
 }  // namespace shardwright::shell

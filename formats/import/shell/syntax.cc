@@ -58,8 +58,13 @@ class Parser {
       Close("\"", line, "quotation mark");
     } else if (Take("${") || Take("$[")) {
       const std::string_view mark = text_[at_ - 1] == '{' ? "}" : "]";
-      while (!AtEnd() && !Sees(mark))
-        Peek() == '"' ? static_cast<void>(SkipPart()) : SkipQuotedPart();
+      while (!AtEnd() && !Sees(mark)) {
+        if (Peek() == '"') {
+          SkipPart();
+        } else {
+          SkipQuotedPart();
+        }
+      }
       Close(mark, line, "bracket");
     } else if (Sees("$((")) {
       ++at_;

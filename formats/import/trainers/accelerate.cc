@@ -6,7 +6,6 @@
 #include "absl/strings/strip.h"
 #include "base/limits.h"
 #include "base/status.h"
-#include "formats/import/shell/script.h"
 #include "formats/import/trainers/setup.h"
 
 namespace shardwright::trainers {
@@ -36,8 +35,9 @@ void ReadFsdp(const Settings& keys, Setup& setup) {
   const std::string strategy = setup.Text(keys, key, "zero").value_or("fullshard");
   size_t index = std::ranges::find(kStrategies, strategy) - kStrategies.begin();
   if (!second && strategy.size() == 1 && strategy[0] > '0') index = strategy[0] - '1';
-  if (bool on = false; index >= kStrategies.size() && absl::SimpleAtob(strategy, &on))
+  if (bool on = false; index >= kStrategies.size() && absl::SimpleAtob(strategy, &on)) {
     index = on ? 0 : 1;
+  }
   if (index >= kStrategies.size()) {
     return setup.Refuse(
         *keys.Find(key),
@@ -52,8 +52,9 @@ void ReadFsdp(const Settings& keys, Setup& setup) {
   if (setup.On(keys, "fsdp_offload_params", "offload")) offload = {"optimizer", "parameters"};
   if (setup.On(keys, "fsdp_activation_checkpointing", "recompute")) {
     setup.SetKey("recompute", "full");
-    if (setup.On(keys, "fsdp_activation_checkpointing_offload", "offload"))
+    if (setup.On(keys, "fsdp_activation_checkpointing_offload", "offload")) {
       offload.emplace_back("activations");
+    }
   }
   if (!offload.empty()) setup.SetKey("offload", absl::StrJoin(offload, "+"));
   if (const std::string policy = setup.Text(keys, "fsdp_auto_wrap_policy", "").value_or("");
@@ -106,8 +107,7 @@ void ReadParallelismConfig(const Settings& keys, Setup& setup) {
 }
 
 // As DeepSpeed's own keys. Those of Accelerate fill in what its file leaves open.
-Settings DeepSpeedConfigOf(const Settings& keys, const std::filesystem::path& folder,
-                           Setup& setup) {
+Settings DeepSpeedConfigOf(const Settings& keys, Setup& setup) {
   constexpr std::pair<const char*, const char*> kKeys[] = {
       {"zero_stage", "zero_optimization.stage"},
       {"offload_optimizer_device", "zero_optimization.offload_optimizer.device"},
@@ -118,9 +118,8 @@ Settings DeepSpeedConfigOf(const Settings& keys, const std::filesystem::path& fo
   Settings config;
   if (const std::string path = keys.Value("deepspeed_config_file");
       !path.empty() && path != "none") {
-    const shell::Script beside{.folder = folder};
-    std::optional<std::string> text = beside.File(path);
-    if (!text) text = beside.File(std::filesystem::path(path).filename().string());
+    std::optional<std::string> text = setup.folder.Read(path);
+    if (!text) text = setup.folder.Read(std::filesystem::path(path).filename().string());
     const absl::StatusOr<Settings> parsed =
         text ? ParseHjson(*text) : BadInput("there is no such file; put it beside this one");
     setup.status.Update(At("deepspeed_config_file", parsed.status()));
@@ -150,16 +149,16 @@ Settings MegatronFlagsOf(const Settings& keys, Setup& setup) {
         std::ranges::find(kRenamed, name, [](const auto& each) { return each.first; });
     flags[Keyword(renamed != std::end(kRenamed) ? renamed->second : name)] = setting;
   }
-  if (const auto parts = setup.Count(flags, "num_micro_batches", "micro"))
+  if (const auto parts = setup.Count(flags, "num_micro_batches", "micro")) {
     setup.layout.micro_batches = parts;
+  }
   if (setup.options.dtype() == "bf16") flags.Set("--bf16", {});
   return flags;
 }
 
 }  // namespace
 
-void ReadAccelerate(Settings config, const Settings& flags, const std::filesystem::path& folder,
-                    Setup& setup) {
+void ReadAccelerate(const Settings& config, const Settings& flags, Setup& setup) {
   setup.trainer = "accelerate";
   Settings keys = flags;
   keys.merge(WithoutGroups(config));
@@ -180,7 +179,7 @@ void ReadAccelerate(Settings config, const Settings& flags, const std::filesyste
   if (setup.On(keys, "dynamo_backend", "compile")) setup.layout.compile = 1;
   Settings batch;
   if (kind == "deepspeed") {
-    batch = DeepSpeedConfigOf(keys, folder, setup);
+    batch = DeepSpeedConfigOf(keys, setup);
     if (!batch.HasGroup("bf16") && !batch.HasGroup("fp16") &&
         setup.OptionsInForce().dtype().empty()) {
       batch.Set("bf16.enabled", {"auto"});
@@ -224,8 +223,9 @@ void ReadTrainingArguments(const Settings& flags, Setup& setup) {
   if (setup.On(flags, "gradient_checkpointing", "recompute")) setup.SetKey("recompute", "full");
   if (setup.On(flags, "torch_compile", "compile")) setup.layout.compile = 1;
   if (setup.On(flags, "use_liger_kernel", "fused_loss")) setup.layout.fused_loss = 1;
-  if (setup.Text(flags, "attn_implementation", "attention") == "eager")
+  if (setup.Text(flags, "attn_implementation", "attention") == "eager") {
     setup.SetKey("attention", "plain");
+  }
   const std::string name = setup.Text(flags, "optim", "--optimizer").value_or("adamw");
   if (name == "sgd" || name == "adafactor") {
     options.set_optimizer(name == "sgd" ? v1::OPTIMIZER_SGD : v1::OPTIMIZER_ADAFACTOR);

@@ -24,8 +24,9 @@ void ReadZeroOffload(const Settings& config, Setup& setup) {
     }
   };
   const int stage = setup.LayoutInForce().OrDefaults().zero;
-  if (stage > 0)
+  if (stage > 0) {
     read("optimizer", "zero_optimization.offload_optimizer", "zero_optimization.cpu_offload");
+  }
   if (stage == 3) {
     read("parameters", "zero_optimization.offload_param",
          "zero_optimization.cpu_offload_param|zero_optimization.cpu_offload_params");

@@ -146,8 +146,9 @@ class MegatronReader {
   void ReadSharding() {
     if (deepspeed_) {
       // Its config has the stage that counts.
-      if (!layout_.zero)
+      if (!layout_.zero) {
         layout_.zero = std::min<int64_t>(Count("zero-stage", "zero", 0).value_or(0), 3);
+      }
       return;
     }
     layout_.zero = On("use-distributed-optimizer", "zero") ? 1 : 0;
@@ -219,12 +220,14 @@ class MegatronReader {
       if (type.ends_with('8')) setup_.Warn(Name(flag), " is estimated as 16 bits");
     }
     if (narrow == 2) options_.set_optimizer_state("bf16");
-    if (narrow == 1)
+    if (narrow == 1) {
       setup_.Warn(
           "only one of --exp-avg-dtype and --exp-avg-sq-dtype is narrow; both are estimated as "
           "fp32");
-    if (Text("main-params-dtype", "").ends_with("16"))
+    }
+    if (Text("main-params-dtype", "").ends_with("16")) {
       setup_.LeaveOut(flags_, {"main-params-dtype"});
+    }
   }
 
   // The pipeline's is added once its stages are known.

@@ -39,18 +39,18 @@ absl::Status ReadContents(const std::filesystem::path& path, Setup& setup) {
   }
   const bool json = RE2::PartialMatch(text, kJson);
   if (!json && !RE2::PartialMatch(text, kKeys)) {
-    ReadScript(text, path.parent_path(), setup);
+    ReadScript(text, setup);
     return absl::OkStatus();
   }
   SW_ASSIGN_OR_RETURN(const Settings config, json ? ParseHjson(text) : ParseYaml(text));
   if (IsAccelerateConfig(config)) {
-    ReadAccelerate(config, {}, path.parent_path(), setup);
+    ReadAccelerate(config, {}, setup);
   } else if (IsDeepSpeedConfig(config)) {
     ReadDeepSpeed(config, setup);
     ReadBatch(config, setup);
   } else if (config.Find("apiVersion") != nullptr) {
     SW_ASSIGN_OR_RETURN(const std::string script, ScriptOfManifest(text));
-    ReadScript(script, path.parent_path(), setup);
+    ReadScript(script, setup);
   } else if (config.Find("graph_gzip") != nullptr) {
     return BadInput("this is a plan; give it with --plan");
   } else {
@@ -64,11 +64,18 @@ absl::Status ReadContents(const std::filesystem::path& path, Setup& setup) {
 }  // namespace
 
 void ReadFileInto(const std::string& path, Setup& setup) {
+  setup.folder.path = std::filesystem::path(path).parent_path();
   const absl::Status status = ReadContents(path, setup);
   setup.status.Update(status);
 }
 
 }  // namespace trainers
+
+std::map<std::string, std::string> FilesNamedBy(const std::string& path) {
+  trainers::Setup setup;
+  trainers::ReadFileInto(path, setup);
+  return std::move(setup.folder.read);
+}
 
 absl::Status ReadTrainerFile(const std::string& path,
                              const std::function<absl::Status()>& load_model,

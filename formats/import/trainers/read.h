@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 
 #include "absl/status/status.h"
@@ -18,5 +19,8 @@ namespace shardwright {
 absl::Status ReadTrainerFile(const std::string& path,
                              const std::function<absl::Status()>& load_model,
                              v1::EvaluateRequest& request);
+
+// The contents, by name, of the other files that the job depends on, such as a sourced script.
+std::map<std::string, std::string> FilesNamedBy(const std::string& path);
 
 }  // namespace shardwright

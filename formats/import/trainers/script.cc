@@ -306,7 +306,7 @@ class LaunchReader {
         setup_.Warn(
             "it names no config of DeepSpeed or Accelerate, so it is taken to shard nothing");
       }
-      ReadAccelerate(has_file ? named("config_file") : Settings(), flags, script_.folder, setup_);
+      ReadAccelerate(has_file ? named("config_file") : Settings(), flags, setup_);
     }
   }
 
@@ -324,9 +324,9 @@ std::string JobOf(Setup setup) {
 
 }  // namespace
 
-void ReadScript(std::string_view text, const std::filesystem::path& folder, Setup& setup) {
+void ReadScript(std::string_view text, Setup& setup) {
   const absl::StatusOr<shell::Script> script =
-      shell::Follow(text, folder, SlurmEnvironment(text, setup));
+      shell::Follow(text, setup.folder, SlurmEnvironment(text, setup));
   setup.status.Update(script.status());
   if (!script.ok()) return;
   Setup as_meant = setup;

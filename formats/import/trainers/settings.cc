@@ -49,8 +49,9 @@ class HjsonReader {
     while (end.empty() ? Take("") && !text_.empty() : !Take(end)) {
       std::string key;
       if (!Text(kKey, key) || !Take(":")) return Error("a key and a colon should come here");
-      if (!seen.emplace(key, true).second)
+      if (!seen.emplace(key, true).second) {
         return Error("the key " + Quote(key) + " is given twice");
+      }
       SW_RETURN_IF_ERROR(Value(prefix + key, depth + 1));
     }
     return absl::OkStatus();

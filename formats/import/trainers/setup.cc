@@ -149,8 +149,9 @@ std::optional<int64_t> Setup::Count(const Settings& from, std::string_view names
       number <= static_cast<double>(kMaxElements)) {
     return static_cast<int64_t>(number);
   }
-  if (!remedy.empty() && !Gives(remedy))
+  if (!remedy.empty() && !Gives(remedy)) {
     Refuse(*setting, absl::StrCat("a whole number from ", least));
+  }
   return std::nullopt;
 }
 

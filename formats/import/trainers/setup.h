@@ -2,12 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "formats/import/shell/script.h"
 #include "formats/import/trainers/settings.h"
 #include "shardwright/v1/planner_service.pb.h"
 #include "strategy/space/layout_spec.h"
@@ -66,6 +67,7 @@ class Setup {
   absl::Status Finish(const std::string& name, const std::function<absl::Status()>& load_model,
                       v1::EvaluateRequest& request) &&;
 
+  shell::Folder folder;  // Of the file.
   std::string trainer;
   Choices layout;
   v1::JobOptions options;
@@ -89,14 +91,13 @@ void ReadMegatron(const Settings& flags, Setup& setup);
 void ReadMegatronStages(int64_t layers, Setup& setup);  // 0 if the model does not say.
 // Only what does not depend on the batch.
 void ReadDeepSpeed(const Settings& config, Setup& setup);
-// Paths in it start from `folder`. `flags` are those of the launch, which override its keys.
-void ReadAccelerate(Settings config, const Settings& flags, const std::filesystem::path& folder,
-                    Setup& setup);
+// `flags` are those of the launch, which override its keys.
+void ReadAccelerate(const Settings& config, const Settings& flags, Setup& setup);
 // Those of transformers' Trainer.
 void ReadTrainingArguments(const Settings& flags, Setup& setup);
 // From DeepSpeed's three keys, of which any may be absent, and from what `setup` has already.
 void ReadBatch(const Settings& config, Setup& setup);
-void ReadScript(std::string_view text, const std::filesystem::path& folder, Setup& setup);
+void ReadScript(std::string_view text, Setup& setup);
 
 // Any kind of file. It sets the status of `setup`, without the file's name.
 void ReadFileInto(const std::string& path, Setup& setup);

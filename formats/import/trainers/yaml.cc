@@ -20,7 +20,6 @@ class YamlWalk {
   static absl::Status Over(const std::string& text, const Visit& visit) {
     YamlWalk walk;
     try {
-      // LoadAll() never returns from some malformed text, so the documents are parted here.
       for (const std::string_view document : absl::StrSplit(text, "\n---")) {
         const size_t start = document.data() - text.data();
         walk.lines_before_ = std::ranges::count(std::string_view(text).substr(0, start), '\n');
