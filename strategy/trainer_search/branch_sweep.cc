@@ -12,7 +12,7 @@
 namespace shardwright {
 namespace {
 
-constexpr double kWorkPerBlock = 2e3, kWorkPerStage = 3e2;
+constexpr double kWorkPerBlock = 2e3, kWorkPerStage = 3e2, kWorkPerPeak = 1e5;
 // A layout that its host cannot hold is larger than any other.
 constexpr double kBeyondTheHost = 1e15;
 
@@ -42,6 +42,7 @@ class BranchSweep {
       }
       choice_ = choice;
       traced_.assign(levels_.size(), nullptr);
+      floors_.assign(levels_.size(), 0);
       mixed_sums_.reset();
       const Bound any = bounds_.OfAny(split_, choice, findings_);
       if (!findings_.Wants(any)) continue;
@@ -50,11 +51,11 @@ class BranchSweep {
         axes.emplace(own, MeshTopology(space_.workload().job().cluster, own.mesh));
       }
       traffic_ = variant_.whole_level.TrafficOf(split_, choice.zero, axes->first, axes->second);
-      link_seconds_ = variant_.whole_level.LinkSeconds(split_, traffic_);
-      if (!findings_.Wants(any.AtLeast(link_seconds_))) continue;
+      floor_seconds_ = variant_.whole_level.LinkSeconds(split_, traffic_);
+      if (!findings_.Wants(any.AtLeast(floor_seconds_))) continue;
       if (!std::exchange(listed, true)) options = ListOptions();
       for (const Option& option : options) {
-        if (!findings_.Wants(any.AtLeast(link_seconds_))) break;
+        if (!findings_.Wants(any.AtLeast(floor_seconds_))) break;
         if (should_stop_()) return false;
         SW_RETURN_IF_ERROR(Evaluate(option));
       }
@@ -103,8 +104,18 @@ class BranchSweep {
     SW_ASSIGN_OR_RETURN(TracedLevel own,
                         tracer_->Trace(whole_, choice_.zero, levels_[level], findings_.work));
     traced_[level] = std::make_shared<const TracedLevel>(std::move(own));
-    if (level == 0) link_seconds_ = std::max(link_seconds_, traced_[0]->link_seconds);
-    return traced_[level].get();
+    const TracedLevel& traced = *traced_[level];
+    if (space_.Mixes(level)) return &traced;
+    RankLoad load = variant_.whole_level.AverageRank(traced.sums, split_.pp, branch_.count);
+    floors_[level] = AverageSeconds(level, load);
+    if (level > 0) return &traced;
+    load.kept_bytes = {};
+    floor_seconds_ = std::max({floor_seconds_, traced.link_seconds, AverageSeconds(0, load)});
+    return &traced;
+  }
+
+  double AverageSeconds(size_t level, const RankLoad& load) const {
+    return bounds_.Of(level, load, split_, choice_, split_.pp == 1).seconds;
   }
 
   // Whether the trainer runs the current layout as estimated.
@@ -148,6 +159,11 @@ class BranchSweep {
     least = std::max(least, timeline.LeastSeconds());
     if (!findings_.Wants({least})) return true;
     if (!FirstRankFits(graph)) return false;
+    // Very many micro-batches take longer to simulate than the other ranks do to sum.
+    if (timeline.work() > kWorkPerPeak * graph.pipeline().ranks &&
+        PeakBytes(graph, limit_) > limit_) {
+      return false;
+    }
     findings_.work += timeline.work();
     const double seconds = timeline.Seconds();
     least = std::max(least, seconds);
@@ -176,9 +192,9 @@ class BranchSweep {
         if ((static_cast<unsigned>(levels_[lighter]) & ~bits) != 0) continue;
         least[level] = std::max(least[level], least[lighter]);
       }
-      least[level] = std::max(least[level], link_seconds_);
+      least[level] = std::max(least[level], floor_seconds_);
       spec_.recompute = levels_[level];
-      if (!findings_.Wants({least[level]}) || !Allowed()) continue;
+      if (!findings_.Wants({std::max(least[level], floors_[level])}) || !Allowed()) continue;
       findings_.work += kWorkPerStage * pipeline.stages();
       const RankLoad load = bounds_.FirstRank(level, *stages_, branch_.count, traffic_);
       least[level] = std::max(least[level], load.seconds[0]);
@@ -225,6 +241,8 @@ class BranchSweep {
     SW_ASSIGN_OR_RETURN(const TracedLevel* full, TracedAt(level));
     if (!mixed_sums_) {
       mixed_sums_.emplace(whole_, folded_.representative, LevelLoads{lightest->loads, full->loads});
+      floors_[level] = AverageSeconds(
+          level, variant_.some_layers.AverageRank(*mixed_sums_, split_.pp, branch_.count));
     }
     const RankLoad mixed = variant_.some_layers.FirstRank(*mixed_sums_, *stages_, branch_.count);
     if (Wants(level, mixed)) EvaluateSomeLayers(*lightest, *full, mixed, least);
@@ -296,7 +314,8 @@ class BranchSweep {
   // Of the current way to shard the parameters.
   ZeroChoice choice_ = {0, 0};
   Traffic traffic_;
-  double link_seconds_ = 0;
+  double floor_seconds_ = 0;    // A bound on all its layouts.
+  std::vector<double> floors_;  // By level: a bound on those that fit.
   std::optional<SplitTracer> tracer_;
   std::vector<std::shared_ptr<const TracedLevel>> traced_;  // By level.
   std::optional<LoadSums> mixed_sums_;                      // Of the first level and the last.

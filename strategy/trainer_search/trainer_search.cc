@@ -30,14 +30,19 @@ constexpr double kRounding = 1e-6;
 
 using Counts = std::vector<int64_t>;  // Devices, by part.
 
-// The bounds of a split leave out most of the bubble, and gathering rows for the experts' own
-// split.
+// A guess at its best step. The bounds leave out most of the bubble, and gathering rows for the
+// experts' own split. A pipeline has many layouts and an offload seldom wins, so both come later,
+// when there is a good step to beat.
 double Promise(const Branch& branch, Aim aim) {
+  constexpr double kLater = 0.15;
   if (aim == Aim::kSmallest) return branch.bound.bytes;
-  if (branch.depth != Branch::kProfiledSplit) return branch.bound.seconds;
-  const LayoutSpec& spec = branch.split->spec;
-  const double bubble = static_cast<double>(spec.pp - 1) / static_cast<double>(2 * branch.count);
-  return branch.bound.seconds * (1 + bubble + (spec.etp > 1 ? 0.15 : 0));
+  double factor = branch.variant == &branch.space().variants().front() ? 1 : 1 + kLater;
+  if (branch.depth == Branch::kProfiledSplit) {
+    const LayoutSpec& spec = branch.split->spec;
+    factor += static_cast<double>(spec.pp - 1) / static_cast<double>(2 * branch.count) +
+              (spec.pp > 1 ? kLater : 0) + (spec.etp > 1 ? kLater : 0);
+  }
+  return branch.bound.seconds * factor;
 }
 
 class TrainerSearch {
