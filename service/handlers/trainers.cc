@@ -122,6 +122,12 @@ v1::Plan TrainerPlanToProto(PreparedJob job, const v1::Graph& graph, const Searc
                                        result.baselines);
   AddJob(job, graph, options, "runtime=" + options.runtime(), {}, plan);
   plan.set_trainer(result.baselines[0].name);
+  if (ParseTrainer(plan.trainer()) == Trainer::kTorchtitan && plan.has_source()) {
+    if (const absl::Status status = CheckRecipeBuilds(plan); !status.ok()) {
+      plan.add_warnings(
+          absl::StrCat(status.message(), ", so this layout needs a recipe of your own"));
+    }
+  }
   return plan;
 }
 

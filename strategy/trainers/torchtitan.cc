@@ -127,8 +127,8 @@ class Torchtitan final : public TrainerRules {
       all.tp = {can ? kOptional : kNever,
                 "torchtitan has overlap=tp only with sp=1, in bf16, and within NVLink's reach"};
     }
-    const bool shares = spec.dp * spec.cp > 1;
-    all.dp = {shares ? kAlways : kOptional, "torchtitan always has overlap=dp"};
+    const bool fetches = spec.dp * spec.cp > 1 || execution.offload.parameters;
+    all.dp = {fetches ? kAlways : kOptional, "torchtitan always has overlap=dp"};
     if (spec.pp > 1) all.pp = {kAlways, "torchtitan always has overlap=pp"};
     if (spec.ep > 1) all.ep = {kNever, "torchtitan 0.4 has no overlap=ep"};
     return all;

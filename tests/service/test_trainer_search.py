@@ -154,6 +154,13 @@ def test_what_a_trainer_lacks_is_refused_with_the_remedy(cli, job, flags, reason
     assert reason in cli.error("plan", job, "--framework", flags)
 
 
+def test_a_model_that_torchtitan_lacks_gets_a_layout_and_a_warning(cli, write):
+    job = f"{write(LLAMA | {'model_type': 'olmo2'})} --cluster 2xH100 --batch 4 --seq 1024"
+    assert "a recipe of your own" in str(
+        cli.json("plan", job, "--framework torchtitan")["warnings"]
+    )
+
+
 def test_a_mixed_cluster_needs_one_kind_chosen(cli, write):
     job = f"{write(LLAMA)} --cluster 1x4xH100+1x4xA100-80GB --batch 16 --seq 2048"
     assert "--fix devices=4+0" in cli.error("plan", job, "--framework megatron")
