@@ -2,18 +2,21 @@
 
 import multiprocessing
 import os
-import socket
+import tempfile
 import traceback
 
 
-def _run_rank(rank, port, function, results):
+def _run_rank(rank, folder, function, results):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    # Trainers want to see an address, but the ranks meet through a file.
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo")
     try:
         import torch
 
         torch.set_num_threads(1)
-        torch.distributed.init_process_group("gloo")
+        torch.distributed.init_process_group(
+            "gloo", f"file://{folder}/store", rank=rank, world_size=2
+        )
         results.put((rank, function(), None))
         torch.distributed.barrier()
     except BaseException:
@@ -22,19 +25,20 @@ def _run_rank(rank, port, function, results):
 
 def on_two_ranks(function):
     """What `function` returns on each rank."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     fork = multiprocessing.get_context("fork")
     results, found = fork.Queue(), {}
-    ranks = [fork.Process(target=_run_rank, args=(i, port, function, results)) for i in range(2)]
-    try:
-        for rank in ranks:
-            rank.start()
-        while len(found) < 2:
-            rank, found[rank], error = results.get(timeout=900)
-            assert error is None, error
-    finally:
-        for rank in ranks:
-            rank.kill()
-            rank.join()
+    with tempfile.TemporaryDirectory() as folder:
+        ranks = [
+            fork.Process(target=_run_rank, args=(i, folder, function, results)) for i in (0, 1)
+        ]
+        try:
+            for rank in ranks:
+                rank.start()
+            while len(found) < 2:
+                rank, found[rank], error = results.get(timeout=900)
+                assert error is None, error
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.join()
     return [found[0], found[1]]

@@ -9,7 +9,7 @@ import sys
 import pytest
 import tokenizers
 import torch
-import torchtitan_on_cpu
+import torchtitan_on_cpu  # noqa: F401
 import transformers
 from cpu_ranks import on_two_ranks
 from launching import start
@@ -22,6 +22,7 @@ from torchtitan.distributed import ParallelismContext
 from torchtitan.distributed.parallelism_context import DistributedTopology
 from torchtitan.models.common import Linear, RMSNorm, RoPE
 from torchtitan.models.common.moe import MoE
+from torchtitan.train import main
 
 NUMBERS = itertools.count()
 HOSTILE = "a 'b' \"c\" \\ $(touch ran) `touch ran` [x] {y} %s é\n'''\"\"\""
@@ -326,6 +327,6 @@ def test_a_launch_trains_on_the_users_files_and_saves(export, tmp_path, monkeypa
     monkeypatch.setattr(sys, "argv", started.argv[program:])
     monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: None)
     monkeypatch.chdir(tmp_path)
-    on_two_ranks(torchtitan_on_cpu.train.main)
+    on_two_ranks(main)
     assert (folder / "out/checkpoint/step-2/.metadata").exists()
     assert not list(tmp_path.rglob("ran"))

@@ -1,6 +1,6 @@
 """Stands in for what torchtitan needs a GPU for: the device, three kernels and two collectives.
 
-Import it before any of torchtitan. Run as a script, it is `python -m torchtitan.train`.
+Import it before any of torchtitan.
 """
 
 import types
@@ -26,7 +26,6 @@ torchtitan.tools.utils.device_module = types.SimpleNamespace(
     ),
 )
 
-from torchtitan import train  # noqa: E402
 from torchtitan.distributed import fsdp  # noqa: E402
 from torchtitan.models.common import FlexInnerAttention  # noqa: E402
 
@@ -65,7 +64,3 @@ fsdp.disable_fsdp_gradient_division = only_sum_gradients
 kernels = torch.library.Library("aten", "IMPL")
 kernels.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
 kernels.impl("addmm.dtype_out", add_product, "CPU")
-
-if __name__ == "__main__":
-    with torch.compiler.set_stance("force_eager"):
-        train.main()
