@@ -1,5 +1,6 @@
 """Configs in the real DeepSpeed and Accelerate."""
 
+import io
 import json
 import os
 import sys
@@ -168,12 +169,18 @@ def launches(export, tmp_path, trainer, layouts):
         yield started, started.argv[:script], started.argv[script + 1 :]
 
 
+def load_storage(data):
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
 def test_deepspeed_trains_as_one_process_does(export, tmp_path, monkeypatch, wanted_losses):
     layouts = [("zero=0,micro=2", "f32"), ("zero=1,micro=1", "bf16"), ("zero=2,micro=2", "f32")]
     layouts += [("zero=3,micro=2,recompute=full", "f32"), ("tp=2,zero=1,micro=4", "f32")]
     runs = [arguments for _, _, arguments in launches(export, tmp_path, "deepspeed", layouts)]
     # It would take a minute to compile, and gloo does the same.
     monkeypatch.setattr(sys.modules["deepspeed.comm.torch"], "build_shm_op", lambda: None)
+    # PyTorch's own, which the import of Megatron replaces. AutoTP's ranks pickle their inputs.
+    monkeypatch.setattr(torch.storage, "_load_from_bytes", load_storage)
 
     def losses(arguments):
         *others, flag, config = arguments
