@@ -9,8 +9,13 @@ namespace {
 
 class PathFinder {
  public:
-  PathFinder(const Model& model, const std::vector<double>& seconds, const TrafficOptions& options)
-      : model_(model), seconds_(seconds), options_(options), traffic_(model.op_count()) {
+  PathFinder(const Model& model, const std::vector<double>& seconds,
+             const std::vector<double>& repeats, const TrafficOptions& options)
+      : model_(model),
+        seconds_(seconds),
+        repeats_(repeats),
+        options_(options),
+        traffic_(model.op_count()) {
     for (const Rule& rule : model.rules) {
       passes_sums_.push_back(
           std::ranges::count(LegalChoices(rule), Choice::kPartial, &Choice::kind) > 0);
@@ -47,10 +52,13 @@ class PathFinder {
   bool ForcesReduction(const Use& use) const {
     return use.gradient && IsProduct(use.op) && !GoesRound(use);
   }
+  // A value that goes further than the next block exists once, however often its readers repeat.
   double ReadersSeconds(const Value& value) const {
     double seconds = 0;
     for (const Use& use : value.uses) {
-      if (ForcesReduction(use)) seconds += Seconds(use.op);
+      if (!ForcesReduction(use)) continue;
+      const bool once = model_.block_of[value.uses.back().op] > model_.block_of[value.producer] + 1;
+      seconds += (once ? repeats_[model_.block_of[use.op]] : 1) * Seconds(use.op);
     }
     return seconds;
   }
@@ -121,7 +129,7 @@ class PathFinder {
   }
 
   const Model& model_;
-  const std::vector<double>& seconds_;
+  const std::vector<double>&seconds_, &repeats_;
   const TrafficOptions& options_;
   std::vector<bool> passes_sums_;  // By rule.
   std::vector<bool> taken_;        // By value: whether a path of the current kind has it.
@@ -131,8 +139,9 @@ class PathFinder {
 }  // namespace
 
 std::vector<OpTraffic> FindForcedTraffic(const Model& model, const std::vector<double>& seconds,
+                                         const std::vector<double>& repeats,
                                          const TrafficOptions& options) {
-  return PathFinder(model, seconds, options).Run();
+  return PathFinder(model, seconds, repeats, options).Run();
 }
 
 }  // namespace shardwright

@@ -37,8 +37,10 @@ struct TrafficOptions {
   bool ring_attention = false;
 };
 
-// By operator. `seconds` has each rule's time on one device.
+// By operator. `seconds` has each rule's time on one device, and `repeats` how many blocks of the
+// whole model each block stands for.
 std::vector<OpTraffic> FindForcedTraffic(const Model& model, const std::vector<double>& seconds,
+                                         const std::vector<double>& repeats,
                                          const TrafficOptions& options);
 
 }  // namespace shardwright

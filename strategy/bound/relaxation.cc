@@ -89,8 +89,10 @@ void Relaxation::AddOperators() {
   std::vector<double> seconds;
   seconds.reserve(kernels_.size());
   for (const RuleKernels& own : kernels_) seconds.push_back(own.all.seconds);
+  std::vector<double> repeats(blocks_.size());
+  std::ranges::transform(blocks_, repeats.begin(), &BlockFacts::repeats);
   const std::vector<OpTraffic> traffic = FindForcedTraffic(
-      model_, seconds, {setting_.GatherShare(), setting_.runtime().ring_attention});
+      model_, seconds, repeats, {setting_.GatherShare(), setting_.runtime().ring_attention});
   using ParameterKey = decltype(parameters_[0].first.Key());
   using Key = std::tuple<int, unsigned, bool, OpTraffic, std::vector<std::pair<int, ParameterKey>>>;
   std::map<Key, size_t> known;

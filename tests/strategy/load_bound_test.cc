@@ -63,6 +63,37 @@ TEST(LoadBound, IsBelowAnyLayoutUnderAnySettings) {
   EXPECT_GT(tight, 10);
 }
 
+TEST(LoadBound, IsBelowAnyLayoutOfOtherFamiliesAndTasks) {
+  int tight = 0;
+  for (int seed = 0; seed < Trials(150); ++seed) {
+    Random random(seed);
+    const auto family = random.Pick<std::string>(
+        {R"("t5", "architectures": ["T5ForConditionalGeneration"], "d_model": 1024, "num_layers": 5)",
+         R"("mistral", "sliding_window": 300, "hidden_size": 1024, "num_hidden_layers": 6)",
+         R"("gemma2", "hidden_size": 1024, "num_hidden_layers": 6)",
+         R"("gpt_oss", "hidden_size": 1024, "num_local_experts": 8, "num_hidden_layers": 6)",
+         R"("bert", "architectures": ["BertForMaskedLM"], "max_position_embeddings": 4096)"});
+    JobOptions options{{{random.Pick<int64_t>({24, 96}), random.Pick<int64_t>({256, 4096})}}};
+    const int task = random.Between(0, 3);
+    options.model.inference = task == 0;
+    if (task == 1) options.model.fine_tuning.lora_rank = 8;
+    if (task == 2) options.optimizer = static_cast<Optimizer>(random.Between(1, 4));
+    Cluster cluster = AnyNetwork(random);
+    cluster.device.nvlink_domain = random.Pick<double>({0, 0, 4});
+    const PreparedJob prepared = Must(PreparedJob::From(
+        LanguageGraph(absl::StrCat(R"({"vocab_size": 1602, "model_type": )", family, "}")), cluster,
+        options));
+    const Workload workload(prepared.job());
+    LayoutSpec spec = AnyLayout(random, workload);
+    if (random.OneIn(2)) spec.cp_mode = ContextMode::kUlysses;
+    const double share =
+        BoundShare(prepared.job(), Must(EvaluateLayout(workload, spec)), {}, random.OneIn(3));
+    ASSERT_LE(share, 1 + 1e-9) << seed << ": " << spec.ToString();
+    tight += share > 0.8 ? 1 : 0;
+  }
+  EXPECT_GT(tight, 5);
+}
+
 // Few layouts are as near to the bound as plain ones, with little but bubbles and one kind of
 // traffic.
 TEST(LoadBound, IsBelowDeepPipelinesAndShardedReplicas) {
@@ -212,7 +243,8 @@ TEST(LoadBound, RisesWithWhatMemoryForces) {
 TEST(ForcedTraffic, CountsEachReductionOfALayerOnce) {
   const Model model = Llama8B(1, 1024, 3);
   const std::vector<OpTraffic> traffic =
-      FindForcedTraffic(model, std::vector<double>(model.rules.size(), 1), {});
+      FindForcedTraffic(model, std::vector<double>(model.rules.size(), 1),
+                        std::vector<double>(model.blocks.size(), 1), {});
   const double stream = 1024 * 4096 * 2;
   double results = 0;
   double gradients = 0;
@@ -227,6 +259,31 @@ TEST(ForcedTraffic, CountsEachReductionOfALayerOnce) {
   }
   EXPECT_DOUBLE_EQ(results, 2 * 2 * stream);
   EXPECT_DOUBLE_EQ(gradients, 2 * 2 * stream);
+}
+
+// Every layer of a decoder reads the encoder's result, and most of them are folded into one.
+TEST(ForcedTraffic, CountsOneReductionForAValueThatAllLayersRead) {
+  const FoldedModel folded = FoldRepeatedLayers(Must(
+      Prepare(LanguageGraph(R"({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"],
+                        "num_layers": 1, "num_decoder_layers": 12})"),
+              {{2, 64}})));
+  const Model& model = folded.model;
+  std::vector<double> repeats(model.blocks.size());
+  for (const int block : folded.representative) ++repeats[block];
+  ASSERT_GT(std::ranges::max(repeats), 1);
+  const std::vector<OpTraffic> traffic =
+      FindForcedTraffic(model, std::vector<double>(model.rules.size(), 1), repeats, {});
+  const Value& encoded = *std::ranges::max_element(model.values, {}, [&](const Value& value) {
+    const bool stream = value.gradient && model.tensor(value).type.shape.size() == 3;
+    return stream ? value.uses.size() : 0;
+  });
+  double shares = 0;
+  for (const Use& use : encoded.uses) {
+    for (const ForcedTraffic& path : traffic[use.op].forced) {
+      if (path.operand == use.index) shares += repeats[model.block_of[use.op]] * path.share;
+    }
+  }
+  EXPECT_NEAR(shares, 1, 1e-9);
 }
 
 }  // namespace
