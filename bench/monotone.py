@@ -65,17 +65,24 @@ def _draw(generator: random.Random) -> Pair:
     return Pair(kind, flags(kind), flags(""))
 
 
-def _step_seconds(job: str) -> float:
-    """Infinite without a plan."""
+class Result(NamedTuple):
+    seconds: float  # Infinite without a plan.
+    bound: float = 0
+
+
+def _plan(job: str) -> Result:
     command = [SHARDWRIGHT, "plan", *job_arguments(job), "--gap", GAP, "--json"]
     run = measure(*command, allow=(BAD_INPUT, NO_FIT))
-    return math.inf if run.code else float(run.json()["cost"]["step_seconds"])
+    if run.code:
+        return Result(math.inf)
+    plan = run.json()
+    return Result(plan["cost"]["step_seconds"], plan["search"]["lower_bound_seconds"])
 
 
 def _with_a_plan(generator: random.Random) -> tuple[Pair, float]:
     for _ in range(TRIES):
         pair = _draw(generator)
-        if (tight := _step_seconds(pair.tight)) < math.inf:
+        if (tight := _plan(pair.tight).seconds) < math.inf:
             return pair, tight
     raise SystemExit(f"none of {TRIES} jobs in a row has a plan; the last is {pair.tight}")
 
@@ -86,7 +93,9 @@ def monotone(options: argparse.Namespace) -> None:
     worst = 0.0
     for index in range(options.pairs):
         pair, tight = _with_a_plan(random.Random(f"{options.seed} {index}"))
-        loose = _step_seconds(pair.loose)
+        loose, bound = _plan(pair.loose)
+        if bound > tight * (1 + 1e-9):
+            print(f"pair {index}: THE BOUND of {pair.loose} IS ABOVE the plan of {pair.tight}")
         drawn[pair.kind] += 1
         worst = max(worst, loose / tight - 1)
         if loose * (1 - GAP) > tight:

@@ -12,6 +12,7 @@
 #include "strategy/bound/load_bound.h"
 #include "strategy/conventional_start.h"
 #include "strategy/pipeline/transfer_tuning.h"
+#include "strategy/refinement.h"
 #include "strategy/search_result.h"
 #include "strategy/space/layout_check.h"
 #include "strategy/waves.h"
@@ -49,14 +50,17 @@ class Planner {
     const ParallelConfig simplest = SimplestConfig(workload_, options_.fixed);
     SW_RETURN_IF_ERROR(CheckPinRank(simplest));
     found_.bound = StepBound::Of(workload_, options_.fixed);
+    exhaustive_ = options_.mesh || pins_.rank() != 0 ||
+                  (search_.IsExact(simplest) && HasOneConfig(workload_, options_.fixed));
+    found_.refines = !exhaustive_ && !options_.fixed.ConventionalOnly() &&
+                     options_.framework == TargetFramework::kAny && !options_.quick &&
+                     !options_.point_budget && IsWorthRefining(workload_.job().model);
     const bool quick = options_.quick;
     options_.quick |= options_.point_budget.has_value();
     SW_RETURN_IF_ERROR(StartFromConventions(workload_, pins_, options_, pool_, found_,
                                             [this] { ReportProgress(); }));
     options_.quick = quick;
     if (found_.best) ReportProgress();
-    exhaustive_ = options_.mesh || pins_.rank() != 0 ||
-                  (search_.IsExact(simplest) && HasOneConfig(workload_, options_.fixed));
     if (!options_.fixed.ConventionalOnly() && !(options_.quick && ToBeat() < kInfinity)) {
       SW_RETURN_IF_ERROR(SearchOperators(simplest));
       if (found_.best && !ShouldStop()) ReportProgress(/*ended=*/true);
@@ -80,6 +84,7 @@ class Planner {
       found_.bound = RaiseBound(std::move(found_.bound), workload_, options_.fixed,
                                 ToBeat() * kNearTheBest, [this] { return ShouldStop(); });
     }
+    RefineOnSimulator(workload_, pins_, options_, pool_, found_);
     PlannerResult result = MakeResult(found_, workload_, options_, search_.IsExact(simplest));
     result.caveats.stopped = options_.ReasonToStop();
     const auto [config_search, chosen] = BestCandidate();
@@ -105,6 +110,11 @@ class Planner {
   }
   double BestSeconds() const { return found_.BestSeconds(); }
   double ToBeat() const { return waves_.ToBeat(); }
+  bool BeatsSeeds() const {
+    return found_.seeds.empty() || BestSeconds() < found_.seeds[0].partition.seconds;
+  }
+  // A point of a series that has a plan from the one before looks further only if the solver gains.
+  bool Follows() const { return !options_.start.empty() && !exhaustive_ && ToBeat() < kInfinity; }
   int64_t Node() const { return workload_.job().cluster.Tiers().front().size; }
 
   std::pair<const ConfigSearch*, const Candidate*> BestCandidate() const {
@@ -178,10 +188,12 @@ class Planner {
     }
     const int64_t devices = workload_.job().cluster.devices() / simplest.staging.pipeline.ranks;
     const int64_t node = std::gcd(devices, Node());
-    Want(simplest, BestSeconds() * kHopedGain, SearchedForms(Mesh::Of({devices / node, node})),
-         found_.bound.seconds);
+    if (!Follows()) {
+      Want(simplest, BestSeconds() * kHopedGain, SearchedForms(Mesh::Of({devices / node, node})),
+           found_.bound.seconds);
+    }
     SW_RETURN_IF_ERROR(SearchPromising());
-    small_ = found_.work < kSmallJobWork;
+    small_ = found_.work < kSmallJobWork && !Follows();
     SW_RETURN_IF_ERROR(SearchRest());
     if (BestSeconds() == kInfinity && !ShouldStop() && !options_.quick &&
         !(options_.point_budget && ToBeat() < kInfinity)) {
@@ -202,6 +214,7 @@ class Planner {
           BestSeconds() > ToBeat() * kHopedGain) {
         break;
       }
+      if (Follows() && !BeatsSeeds()) break;
       ++refinements_;
       SW_RETURN_IF_ERROR(VaryPipeline());
       Refine();
@@ -243,9 +256,7 @@ class Planner {
   // The best plan's own sharding in other pipelines. The sweep has tried a conventional one's.
   absl::Status VaryPipeline() {
     const EvaluatedSharding plan = *found_.best;
-    if (!found_.seeds.empty() && BestSeconds() >= found_.seeds[0].partition.seconds) {
-      return absl::OkStatus();
-    }
+    if (!BeatsSeeds()) return absl::OkStatus();
     const std::vector<Pipeline> pipelines = NearbyPipelines(options_.fixed, plan);
     std::vector<absl::StatusOr<EvaluatedSharding>> plans(pipelines.size(), plan);
     std::vector<double> work(pipelines.size());
@@ -334,7 +345,10 @@ class Planner {
         }
       }
     }
-    if (!exhaustive_ && (!small_ || found_.work >= kSmallJobBudget)) return absl::OkStatus();
+    const bool refined = found_.refines && !found_.wide;  // That gains more for the same work.
+    if (!exhaustive_ && (!small_ || refined || found_.work >= kSmallJobBudget)) {
+      return absl::OkStatus();
+    }
     const double last_work = found_.budget =
         found_.work + (exhaustive_ ? kBranchingBudget : kSmallJobBudget);
     for (auto& [bound, own] : open) {

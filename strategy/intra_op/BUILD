@@ -10,6 +10,7 @@ cc_part(
         "//costmodel/kernels",
         "//costmodel/step",
         "//passes",
+        "//strategy/baselines",
         "//strategy/pipeline",
         "//strategy/solver",
         "//strategy/space",

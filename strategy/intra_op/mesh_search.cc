@@ -3,6 +3,7 @@
 #include "base/status.h"
 #include "costmodel/collectives/resharding_cache.h"
 #include "costmodel/kernels/kernels.h"
+#include "strategy/baselines/conventional.h"
 #include "strategy/pipeline/stage_partitioning.h"
 
 namespace shardwright {
@@ -12,10 +13,19 @@ namespace {
 constexpr int kMaxTightenings = 3;
 constexpr double kStagedBudgetShare = 0.1;
 constexpr double kWorthSplicing = 0.01;  // Of a gap.
-constexpr double kWorkPerEvaluatedOp = 1e5;
 
 absl::Status Rejected(const absl::Status& status) {
   return absl::InternalError(absl::StrCat("the evaluator rejects a plan: ", status.message()));
+}
+
+Staging WithSavings(const Model& model, Staging staging, Savings savings) {
+  if (savings == Savings::kRecomputation) {
+    staging.recompute = RecomputeLayers(model, Recompute::kFull);
+  } else if (savings != Savings::kAsGiven) {
+    const bool state = savings == Savings::kOffloadedState;
+    staging.offload.assign(model.blocks.size(), {1, state, state});
+  }
+  return staging;
 }
 
 }  // namespace
@@ -35,16 +45,25 @@ bool MeshSearch::IsExact(const ParallelConfig& config) const {
 absl::StatusOr<CostGraph> MeshSearch::Build(const ParallelConfig& config, const MeshChoice& mesh,
                                             int batch_axes) const {
   const Model& model = *config.model;
-  Choices fixed = fixed_;
+  const Bias& bias = config.bias;
+  Choices fixed = fixed_.With({.tp = bias.tp,
+                               .cp = bias.cp,
+                               .ep = bias.ep,
+                               .zero = bias.zero,
+                               .replicate = bias.replicate});
   if (fixed.micro) fixed.dp = CeilDiv(model.Batch(), *fixed.micro);
-  if (config.bias.zero) fixed.zero = config.bias.zero;
-  const Job& job = workload_.job();
-  Cluster cluster = job.cluster;
-  cluster.device.launch_seconds += config.bias.host_weight * cluster.runtime.LaunchSeconds();
+  Cluster cluster = workload_.job().cluster;
+  cluster.device.launch_seconds += bias.host_weight * cluster.runtime.LaunchSeconds();
+  const bool in_node = mesh.searched.devices() <= cluster.Tiers().front().size;
+  for (size_t i = in_node ? 0 : 1; i < cluster.levels.size(); ++i) {
+    cluster.levels[i].link.bytes_per_second /= bias.link_slowness;
+  }
+  Job job = workload_.job().With(model).On(cluster);
+  job.memory_limit_bytes *= bias.memory_share;
+  const Staging staging = WithSavings(model, config.staging, bias.savings);
   const auto build = [&](bool skip_minor, int max_runs) {
-    return BuildCostGraph(job.With(model).On(cluster),
-                          {model, mesh, pins_, skip_minor, max_runs, fixed, batch_axes},
-                          config.staging, pool_, should_stop_, config.bias.hiding);
+    return BuildCostGraph(job, {model, mesh, pins_, skip_minor, max_runs, fixed, batch_axes},
+                          staging, pool_, should_stop_, bias.hiding);
   };
   const bool skip_minor = SkipsMinorParts(mesh.searched);
   absl::StatusOr<CostGraph> graph = build(skip_minor, kMaxMeshAxes);
@@ -147,6 +166,19 @@ absl::StatusOr<MeshAttempt> MeshSearch::Fastest(const ParallelConfig& config,
         std::min(workload_.job().memory_limit_bytes - unseen, result.best->peak() - 1);
   }
   return attempt;
+}
+
+Proposal MeshSearch::Propose(const ParallelConfig& config, const MeshChoice& mesh, int batch_axes,
+                             solver::SolveOptions options) const {
+  const absl::StatusOr<CostGraph> graph = Build(config, mesh, batch_axes);
+  if (!graph.ok()) return {.work = kWorkPerEvaluatedOp * config.model->op_count()};
+  options.splice &= config.staging.pipeline.ranks == 1;
+  const solver::SolveResult result = solver::Solve(graph->problem, options, pool_);
+  Proposal proposal{.multipliers = result.multipliers, .work = graph->work + result.work};
+  if (!result.best) return proposal;
+  proposal.sharding.emplace(mesh.Lift(graph->Decode(*config.model, result.best->assignment)))
+      .staging = config.staging;
+  return proposal;
 }
 
 absl::StatusOr<MeshAttempt> MeshSearch::Smallest(const ParallelConfig& config,

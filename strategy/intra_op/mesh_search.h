@@ -11,12 +11,25 @@
 
 namespace shardwright {
 
+inline constexpr double kWorkPerEvaluatedOp = 1e5;  // In the solver's units.
+
+// What the surrogate takes every layer to do, beyond what its configuration says.
+enum class Savings : uint8_t {
+  kAsGiven,
+  kOffloadedActivations,
+  kRecomputation,
+  kOffloadedState,  // And its activations.
+};
+
 // A change to the surrogate, which leads the solver to other plans.
 struct Bias {
   // Each launch costs this many times what it takes the host. That finds plans with fewer of them.
   double host_weight = 0;
-  double hiding = 1;  // As in Surrogate.
-  std::optional<int64_t> zero;
+  double hiding = 1;         // As in Surrogate.
+  double link_slowness = 1;  // Of the network, or of the links in a node if a stage has no other.
+  double memory_share = 1;   // Of the limit.
+  Savings savings = Savings::kAsGiven;
+  std::optional<int64_t> zero, replicate, tp, cp, ep;  // As if they were fixed.
 
   bool operator==(const Bias&) const = default;
 };
@@ -47,6 +60,12 @@ struct MeshAttempt {
   double work = 0;
 };
 
+struct Proposal {
+  std::optional<Sharding> sharding;  // With the configuration's staging.
+  solver::Multipliers multipliers;
+  double work = 0;
+};
+
 // Thread-safe.
 class MeshSearch {
  public:
@@ -67,6 +86,9 @@ class MeshSearch {
                                   int batch_axes = 0) const;
   absl::StatusOr<MeshAttempt> Fastest(const ParallelConfig& config, const MeshChoice& mesh,
                                       int batch_axes, solver::SolveOptions options) const;
+  // The solver's answer, if it has one. It is not evaluated.
+  Proposal Propose(const ParallelConfig& config, const MeshChoice& mesh, int batch_axes,
+                   solver::SolveOptions options) const;
   // Its plan does not depend on the job's limit, unless it fits.
   absl::StatusOr<MeshAttempt> Smallest(const ParallelConfig& config, const MeshChoice& mesh,
                                        const solver::SolveOptions& options) const;

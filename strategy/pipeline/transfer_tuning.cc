@@ -80,7 +80,7 @@ absl::StatusOr<EvaluatedSharding> TuneTransfers(const Workload& workload, const 
   const auto attempt = [&](const Choices& keys) -> absl::StatusOr<bool> {
     const double waiting = plan.evaluation.exposed_seconds + plan.evaluation.host_seconds;
     if (waiting < least_gain || should_stop()) return false;
-    Execution execution;
+    Execution execution{.transfers = plan.sharding.staging.transfers};
     tuned.With(keys).Apply(execution);
     Sharding sharding = plan.sharding;
     sharding.staging.transfers = execution.transfers;

@@ -13,5 +13,6 @@ cc_part(
         "//strategy/intra_op",
         "//strategy/pipeline",
         "//strategy/space",
+        "@conda//:boost",
     ],
 )

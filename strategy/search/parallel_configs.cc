@@ -136,6 +136,26 @@ std::vector<ParallelConfig> NearbyConfigs(const Workload& workload, const Choice
   return configs;
 }
 
+std::optional<ParallelConfig> ConfigLike(const Workload& workload, const Choices& fixed,
+                                         const EvaluatedSharding& plan, int64_t ranks,
+                                         int64_t micro_batches) {
+  const Model& model = workload.job().model;
+  const LayoutSpec spec = fixed.OrDefaults();
+  const int64_t most = model.graph.holds_backward ? 1 : std::max(model.LayerCount(), 1);
+  if (ranks > fixed.pp.value_or(most) ||
+      workload.job().cluster.devices() / ranks % (spec.dp * spec.tp * spec.cp) != 0) {
+    return std::nullopt;
+  }
+  for (Pipeline pipeline : {plan.sharding.staging.pipeline, spec.pipeline()}) {
+    pipeline.ranks = static_cast<int>(ranks);
+    if ((ranks > 1 || pipeline == Pipeline{}) && pipeline.stages() <= std::ssize(model.blocks) &&
+        std::ranges::binary_search(Counts(workload, fixed, pipeline), micro_batches)) {
+      return ConfigOf(workload, pipeline, micro_batches, spec.recompute);
+    }
+  }
+  return std::nullopt;
+}
+
 std::vector<ParallelConfig> OtherSurrogates(const Job& job, const Choices& fixed,
                                             const EvaluatedSharding& plan, bool all) {
   std::vector<Bias> biases;

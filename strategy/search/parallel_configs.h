@@ -30,6 +30,12 @@ std::vector<ParallelConfig> LeanestConfigs(const Workload& workload, const Choic
 std::vector<ParallelConfig> NearbyConfigs(const Workload& workload, const Choices& fixed,
                                           const EvaluatedSharding& plan);
 
+// With so many ranks and micro-batches, if `fixed` allows them, and the plan's schedule if that can
+// run them.
+std::optional<ParallelConfig> ConfigLike(const Workload& workload, const Choices& fixed,
+                                         const EvaluatedSharding& plan, int64_t ranks,
+                                         int64_t micro_batches);
+
 // The plan's own, under surrogates that err in other ways. With `all`, under each stage of ZeRO
 // too.
 std::vector<ParallelConfig> OtherSurrogates(const Job& job, const Choices& fixed,

@@ -78,6 +78,7 @@ Wave SearchState::NextWave(std::optional<double> seconds) {
                   : c.visited && c.batch_axes == 0) {
         continue;
       }
+      if (!config_search.config.bounds() && c.promise == kInfinity) continue;
       const double promise =
           seconds ? c.promise : config_search.seconds * (rank < kLeanAxes ? 1 : kManyAxesHandicap);
       sorted.emplace(std::pair(promise, rank), std::pair(&config_search, &c));

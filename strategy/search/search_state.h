@@ -43,6 +43,7 @@ using Wave = std::vector<std::pair<ConfigSearch*, Candidate*>>;
 struct SearchState {
   void Offer(const EvaluatedSharding& plan) {
     if (!best || plan.Beats(*best)) best = plan;
+    if (refines && plan.evaluation.fits) met.push_back(plan);
   }
   double BestSeconds() const;  // Infinite until a plan fits.
   // Whether the best plan has the configuration's micro-batches and pipeline.
@@ -51,7 +52,8 @@ struct SearchState {
   double Objective() const;
 
   // A few meshes to search at once, the most promising first: of those that promise at most
-  // `seconds`; or with no `seconds`, of all that have not been searched in full.
+  // `seconds`; or with no `seconds`, of all that have not been searched in full. A biased
+  // configuration has only the meshes that were asked for.
   Wave NextWave(std::optional<double> seconds);
   // The meshes next to `sizes`, but for those that have been searched with the configuration's
   // micro-batches and ranks, and those that its batch would fill worse.
@@ -66,6 +68,8 @@ struct SearchState {
   std::vector<Seed> seeds;  // Fastest first.
   std::deque<ConfigSearch> config_searches;
   std::optional<EvaluatedSharding> best;  // If none fits, the one that needs least memory.
+  bool refines = false;                   // The search will end on the simulator,
+  std::vector<EvaluatedSharding> met;     // and start that from these.
   bool wide = false;                      // Some mesh was not searched exactly.
   bool few_runs = false;
   double work = 0, budget = 0;         // Of the solver, in its units.
