@@ -253,7 +253,9 @@ class MegatronWriter {
   void AddOffload() {
     if (execution_.offload.optimizer) Add("optimizer-cpu-offload");
     if (!execution_.offload.activations) return;
-    if (spec_.pp == 1 && spec_.recompute == Recompute::kNone && !execution_.cuda_graphs) {
+    // The stack of a model with Mamba layers ignores --cpu-offloading-num-layers.
+    if (spec_.pp == 1 && spec_.recompute == Recompute::kNone && !execution_.cuda_graphs &&
+        model_.pattern.empty()) {
       const int64_t layers = model_.layers > 0 ? model_.layers : job_.layers;
       Add("cpu-offloading-num-layers", std::max<int64_t>(layers - 1, 0));
       if (job_.runtime.hides_offload()) {
@@ -306,6 +308,10 @@ class MegatronWriter {
 
   void AddPrecision() {
     if (job_.dtype == "f16") Add("fp16");
+    if (job_.dtype == "f16" && !job_.plan.options().grad_dtype().empty() &&
+        execution_.gradient_type == DType::kF32) {
+      Add("accumulate-allreduce-grads-in-fp32");
+    }
     if (job_.dtype != "bf16") return;
     Add("bf16");
     if (execution_.gradient_type == DType::kBF16) Add("grad-reduce-in-bf16");
@@ -423,12 +429,23 @@ absl::StatusOr<MegatronModel> ModelOfJob(TrainerJob& job) {
   return MegatronModel{};
 }
 
+absl::Status WarnOfFusedNorms(TrainerJob& job) {
+  if (!Includes(job.spec.recompute, Recompute::kLayerNorm)) return absl::OkStatus();
+  SW_ASSIGN_OR_RETURN(const JobFacts facts, FactsOf(job));
+  if (!facts.has_latents || (facts.has_mlp && !Includes(job.spec.recompute, Recompute::kMlp))) {
+    job.Warn("Megatron's recompute=layernorm skips norms that are fused with a product, so it ",
+             "needs more memory than is predicted");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<v1::FrameworkSettings> ToMegatron(const v1::Plan& plan,
                                                  const v1::LaunchOptions& options) {
   SW_ASSIGN_OR_RETURN(TrainerJob job, TrainerJob::From(plan, options, "megatron"));
   SW_RETURN_IF_ERROR(CheckRuns(Trainer::kMegatron, job));
+  SW_RETURN_IF_ERROR(WarnOfFusedNorms(job));
   SW_ASSIGN_OR_RETURN(const MegatronModel model, ModelOfJob(job));
   SW_ASSIGN_OR_RETURN(Launch launch, MegatronWriter(job, model).Run());
   if (options.script().empty()) {

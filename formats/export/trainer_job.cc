@@ -47,6 +47,10 @@ absl::StatusOr<v1::Baseline> LayoutFor(const v1::Plan& plan, const std::string& 
     if (wanted && (best == nullptr || rank(each) < rank(*best))) best = &each;
   }
   if (best != nullptr) return *best;
+  if (!plan.trainer().empty()) {
+    return BadInput("it was searched for ", Printable(plan.trainer()), "; plan with --framework ",
+                    framework);
+  }
   return BadInput("it has no baseline that ", framework, " can run: the batch must divide among ",
                   "the data-parallel ranks, and --fix and --mesh must allow such a layout",
                   framework == "megatron" ? ". Megatron has only schedule=1f1b" : "");
@@ -94,6 +98,20 @@ LaunchSite SiteOf(const TrainerJob& job) {
   const std::string model = hub.empty() ? plan.model_name() : hub.substr(hub.find('/') + 1);
   return {job.options.job_name().empty() ? model : job.options.job_name(), ranks / each, each,
           cluster.device().name()};
+}
+
+// Whether the layout has nodes with different numbers of devices.
+bool SpansUnlikeNodes(const v1::Cluster& cluster, const std::string& layout) {
+  const std::vector<int64_t> used = Choices::Parse(layout, "").value_or(Choices{}).devices;
+  int64_t size = 0;
+  for (int i = 0; i < cluster.parts_size(); ++i) {
+    const v1::Cluster& part = cluster.parts(i);
+    if (std::ssize(used) == cluster.parts_size() && used[i] == 0) continue;
+    const int64_t own = part.levels().empty() ? 1 : part.levels(0).size();
+    if (size > 0 && own != size) return true;
+    size = own;
+  }
+  return false;
 }
 
 absl::Status AddLaunchFacts(TrainerJob& job) {
@@ -281,6 +299,10 @@ absl::StatusOr<v1::FrameworkSettings> TrainerJob::Finish(std::string_view versio
   if (!launches()) {
     settings.set_text(text);
     return std::move(settings);
+  }
+  if (SpansUnlikeNodes(plan.cluster(), settings.layout())) {
+    return BadInput("a launcher starts as many ranks on each node, but this layout has nodes of ",
+                    "several sizes; export without --launcher, or plan for one kind of node");
   }
   if (const std::string& script = options.script(); !script.empty()) {
     launch.program = {script.starts_with('-') ? "./" + script : script};

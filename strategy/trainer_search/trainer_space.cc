@@ -85,12 +85,17 @@ void TrainerSpace::AddSplit(const LayoutSpec& spec, Group& group) {
     return;
   }
   Split split{spec, layouts_.ZeroChoicesOf(spec), {}, layouts_.CountsOf(spec)};
+  Objection to_zero;
   std::erase_if(split.choices, [&](ZeroChoice own) {
     // Megatron's FSDP has other checkpoints, and no step of it was measured: so only on request.
-    return (trainer_ == Trainer::kMegatron && own.zero > 1 && !fixed_.zero) ||
-           !Passes(rules_.ToZero(facts_, spec, own.zero), 2);
+    if (trainer_ == Trainer::kMegatron && own.zero > 1 && !fixed_.zero) return true;
+    to_zero = rules_.ToZero(facts_, spec, own.zero);
+    return static_cast<bool>(to_zero);
   });
-  if (split.choices.empty()) return;
+  if (split.choices.empty()) {
+    Passes(to_zero, 2);
+    return;
+  }
   split.leanest = {split.choices[0].replicate,
                    std::ranges::max(split.choices, {}, &ZeroChoice::zero).zero};
   std::erase_if(split.counts, [&](int64_t count) {

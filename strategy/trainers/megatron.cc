@@ -80,7 +80,7 @@ class Megatron final : public TrainerRules {
       return {"Megatron has cp only for fused attention in 16 bits; use cp=1"};
     }
     if (spec.recompute == Recompute::kPerOp) {
-      return {"Megatron has no recompute=per-op; name its modules, as in layernorm+mlp"};
+      return {"Megatron has no recompute=per-op; name its modules, as in mlp+moe_act"};
     }
     if (spec.recompute_every > 1 ||
         (spec.recompute_layers > 0 && spec.recompute != Recompute::kFull)) {
@@ -102,6 +102,16 @@ class Megatron final : public TrainerRules {
           "Megatron offloads no optimizer beside narrow parameters; plan without "
           "offload=optimizer, or with --runtime megatron"};
     }
+    if (facts.optimizer == Optimizer::kSgd && GathersNarrowWeights(facts, execution)) {
+      return {
+          "Megatron has narrow parameters only with Adam; plan with --optimizer adamw, or with "
+          "--runtime megatron"};
+    }
+    if (execution.offload.activations && facts.scan_heads > 0 && !facts.delta_rule) {
+      return {
+          "Megatron offloads no whole layers of a model with Mamba layers; plan without "
+          "offload=activations"};
+    }
     if (execution.offload.activations && execution.cuda_graphs) {
       return {"Megatron offloads no whole layers under cuda_graphs=1; plan without one of them"};
     }
@@ -122,6 +132,14 @@ class Megatron final : public TrainerRules {
 
   Objection ToEstimate(const JobFacts& facts, const LayoutSpec& spec,
                        const Execution& execution) const override {
+    // It skips the norms that Transformer Engine fuses with a product: that of any attention but
+    // latent attention, and that of a dense perceptron, which recompute=mlp takes in.
+    if (Includes(spec.recompute, Recompute::kLayerNorm) &&
+        (!facts.has_latents || (facts.has_mlp && !Includes(spec.recompute, Recompute::kMlp)))) {
+      return {
+          "Megatron's recompute=layernorm skips norms that are fused with a product, so it frees "
+          "them all only with latent attention, and with mlp if there are dense layers"};
+    }
     const bool has_replicas = spec.dp * spec.cp > 1 || spec.ep * spec.expert_tp() < spec.tp;
     if (spec.zero == 0 && has_replicas &&
         (execution.moment_type != DType::kF32 || execution.offload.optimizer ||
@@ -141,7 +159,7 @@ class Megatron final : public TrainerRules {
       return {"Megatron offloads whole layers' activations only with recompute=none"};
     }
     if (spec.recompute == Recompute::kSelective) {
-      return {"Megatron has no recompute=selective; name its modules, as in core_attn+layernorm"};
+      return {"Megatron has no recompute=selective; name its modules, as in core_attn+mlp"};
     }
     if (Includes(spec.recompute, Recompute::kMlaUpProjection) && !facts.has_latents) {
       return {"recompute=mla_up_proj needs a model with latent attention"};
@@ -204,7 +222,7 @@ class Megatron final : public TrainerRules {
         }
       }
     };
-    add(true, {kLayerNorm});
+    add(facts.has_latents, {kLayerNorm});
     add(facts.has_scores, {kCoreAttention});
     add(facts.has_latents, {kMlaUpProjection});
     add(facts.has_mlp, {kMlp});

@@ -39,7 +39,8 @@ def saved(cli, write, tmp_path):
         ("zero=1,ep=4,micro=1,overlap=ep", "", "overlap-moe-expert-parallel-comm"),
         ("zero=1,tp=2,sp=1,ep=8,etp=1", "", "expert-tensor-parallel-size 1"),
         ("zero=1,replicate=2", "", "num-distributed-optimizer-instances 2"),
-        ("zero=1,recompute=mlp+layernorm", "", "recompute-modules layernorm mlp"),
+        ("zero=1,recompute=mlp+core_attn", "", "recompute-modules core_attn mlp"),
+        ("zero=1", "--dtype f16 --grad-dtype fp32", "fp16;accumulate-allreduce-grads-in-fp32"),
         ("zero=1,offload=optimizer", "", "optimizer-cpu-offload"),
         ("zero=1,offload=activations", "", "cpu-offloading-num-layers 5"),
         ("zero=1,cuda_graphs=1", "", "cuda-graph-impl transformer_engine"),
@@ -85,6 +86,7 @@ def test_nemos_defaults_are_spelt_out(cli, saved):
         ("megatron", "pp=2,micro=1,offload=activations", "", 0, "may need more memory"),
         ("megatron", "offload=activations,recompute=full", "", 2, "plan without one"),
         ("megatron", "recompute=mla_up_proj", "", 0, "no latent attention"),
+        ("megatron", "recompute=layernorm", "", 0, "skips norms that are fused"),
         ("megatron", "recompute=moe_act", "", 0, "no experts"),
         ("megatron", "ep=2,micro=1,overlap=ep,recompute=full", "", 0, "overlap=ep is left out"),
         ("megatron", "ep=2,micro=1,overlap=ep,recompute=moe", "", 0, "overlap=ep is left out"),
@@ -95,6 +97,15 @@ def test_nemos_defaults_are_spelt_out(cli, saved):
 def test_what_a_trainer_lacks_is_named(cli, saved, trainer, layout, flags, code, message):
     path = saved(f"{layout},runtime={trainer}", flags)
     assert message in cli.run("export --format", trainer, path, code=code).stderr
+
+
+def test_a_launch_needs_nodes_of_one_size(cli, write, tmp_path):
+    path = tmp_path / "plan.json"
+    job = f"{write(CONFIGS['dense'])} --cluster 1x8xH100+2x4xA100-80GB --batch 16 --seq 256"
+    cli.run("evaluate", job, "--layout devices=8+8,zero=3 -o", path)
+    assert "nodes of several sizes" in cli.error("export --format deepspeed --launcher slurm", path)
+    cli.run("evaluate", job, "--layout devices=0+8,zero=3 -o", path)
+    assert "--nodes=2" in cli.run("export --format deepspeed --launcher slurm", path).stdout
 
 
 def test_the_stages_of_a_v_come_back_down_the_ranks(cli, saved):

@@ -142,6 +142,8 @@ def test_it_leaves_whole_nodes_idle_only_if_it_may(cli, write):
         ("megatron --settings compile=1", "no torch.compile"),
         ("megatron --fix schedule=zbv", "only schedule=1f1b"),
         ("megatron --fix recompute=per-op", "name its modules"),
+        ("megatron --fix recompute=layernorm", "skips norms that are fused"),
+        ("megatron --runtime nemo --dtype fp8 --optimizer sgd", "only with Adam"),
         ("megatron --fix pp=2,vpp=1,overlap=pp", "only with vpp above 1"),
         ("torchtitan --fix tp=8", "4 key heads among 8 ranks"),
         ("torchtitan --fix zero=1", "has zero=3"),
@@ -159,6 +161,27 @@ def test_a_model_that_torchtitan_lacks_gets_a_layout_and_a_warning(cli, write):
     assert "a recipe of your own" in str(
         cli.json("plan", job, "--framework torchtitan")["warnings"]
     )
+
+
+def test_a_refusal_gives_the_reason_that_matters(cli, write):
+    tied = write(LLAMA | {"tie_word_embeddings": True})
+    job = f"{tied} --cluster 4xH100 --batch 32 --seq 1024 --framework torchtitan"
+    assert "embeddings are tied" in cli.error("plan", job, "--fix schedule=zbv")
+
+
+def test_a_plan_for_one_trainer_is_not_exported_for_the_other(cli, job, tmp_path):
+    saved = tmp_path / "plan.json"
+    cli.run("plan", job, "--framework torchtitan -o", saved)
+    assert "plan with --framework megatron" in cli.error("export", saved, "--format megatron")
+
+
+def test_mamba_layers_are_not_offloaded_whole(cli, write, tmp_path):
+    saved = tmp_path / "plan.json"
+    model = write({"model_type": "nemotron_h", "hybrid_override_pattern": "M-M*"})
+    job = f"{model} --cluster 2xH100 --batch 2 --seq 1024 --runtime megatron"
+    assert "Mamba" in cli.error("plan", job, "--framework megatron --fix offload=activations")
+    cli.run("evaluate", job, "--layout zero=1,offload=activations -o", saved)
+    assert "--fine-grained-activation" in cli.run("export", saved, "--format megatron").stdout
 
 
 def test_a_mixed_cluster_needs_one_kind_chosen(cli, write):
