@@ -58,6 +58,26 @@ def test_megatrons_flags(read, flags, expected):
     assert plan["trainer"] == "megatron"
 
 
+def test_the_stages_of_hybrids_and_of_multi_token_prediction(read):
+    hybrid = {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M*M-M-"}
+    script = f"{RUN} {PP} 2 --hybrid-layer-pattern 'M|-M*|M-|M-'"
+    has(read(script, model=hybrid), "vpp=2,stage_layers=1+3+2x2,overlap=pp")
+    latent = {"model_type": "deepseek_v3", "num_hidden_layers": 4}
+    script = f"{RUN} {PP} 2 --mtp-num-layers 1"
+    has(read(script, model=latent), "stage_layers=2+3")
+    script += " --pipeline-model-parallel-layout 'Et|t*3mL'"
+    has(read(script, model=latent), "stage_layers=1+4")
+
+
+def test_a_job_keeps_its_ranks_if_it_does_not_divide_among_the_clusters(read):
+    has(read(RUN, "--cluster 3x4xH100"), "dp=8,devices=8")
+
+
+def test_fp16_may_have_gradients_in_fp32(read):
+    script = RUN.replace("--bf16", "--fp16 --accumulate-allreduce-grads-in-fp32")
+    has(read(script), "dtype=f16,grad_dtype=fp32")
+
+
 def test_the_estimate_is_that_of_the_layout(cli, read, write):
     flags = f"{TP} 2 --sequence-parallel --num-experts 8 --expert-model-parallel-size 8"
     plan = read(f"{RUN} {flags} --expert-tensor-parallel-size 1", model=EXPERTS)

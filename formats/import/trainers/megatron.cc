@@ -197,6 +197,10 @@ class MegatronReader {
                     ", unlike this job");
       }
     }
+    if (!deepspeed_ && options_.dtype() == "f16" &&
+        On("accumulate-allreduce-grads-in-fp32", "--grad-dtype")) {
+      options_.set_grad_dtype("fp32");
+    }
     if (deepspeed_ || !bf16) return;
     const bool narrow = On("grad-reduce-in-bf16", "--grad-dtype") ||
                         Text("main-grads-dtype", "--grad-dtype").ends_with("f16") ||

@@ -1,5 +1,6 @@
 // How Megatron's flags share the layers among a pipeline's stages.
 #include <algorithm>
+#include <numeric>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -14,6 +15,7 @@ namespace shardwright::trainers {
 namespace {
 
 constexpr std::string_view kStageLayout = "pipeline-model-parallel-layout";
+constexpr std::string_view kHybridPattern = "hybrid-layer-pattern";
 constexpr std::string_view kLayersOfStage = "num-layers-per-virtual-pipeline-stage";
 constexpr std::string_view kStagesOfRank =
     "num-virtual-stages-per-pipeline-rank|virtual-pipeline-model-parallel-size";
@@ -51,6 +53,21 @@ std::vector<int> ReadStageLayout(const Setting& setting, int64_t pp, Setup& setu
   if (layers.empty() || std::ssize(layers) % pp != 0) {
     setup.Refuse(setting,
                  absl::StrCat("E, t, m and L, in a multiple of ", pp, " stages parted by |"));
+    return {};
+  }
+  setup.layout.vpp = std::ssize(layers) / pp;
+  return layers;
+}
+
+// From such as "MEM*|M-ME/*E", where a letter is a layer. Those after a '/' predict further tokens.
+std::vector<int> ReadHybridStages(const Setting& setting, int64_t pp, Setup& setup) {
+  const std::string pattern = absl::StrJoin(setting.values, "");
+  std::vector<int> layers;
+  for (const std::string_view stage : absl::StrSplit(pattern, '|')) {
+    layers.push_back(static_cast<int>(std::ssize(stage) - std::ranges::count(stage, '/')));
+  }
+  if (std::ssize(layers) % pp != 0) {
+    setup.Refuse(setting, absl::StrCat("a multiple of ", pp, " stages parted by |"));
     return {};
   }
   setup.layout.vpp = std::ssize(layers) / pp;
@@ -119,10 +136,23 @@ void ReadMegatronStages(int64_t layers, Setup& setup) {
   if (layers < 1) layers = setup.Count(flags, "num-layers", "").value_or(0);
   const int64_t pp = setup.LayoutInForce().pp.value_or(1);
   std::vector<int> stages = setup.LayoutInForce().stage_layers;
-  if (pp > 1 && stages.empty()) {
+  const std::string pattern = flags.Value(kHybridPattern);
+  if (pp > 1 && stages.empty() && absl::StrContains(pattern, '|')) {
+    stages = ReadHybridStages(*flags.Find(kHybridPattern), pp, setup);
+    layers = std::accumulate(stages.begin(), stages.end(), int64_t{0});
+  } else if (pp > 1 && stages.empty()) {
     const Setting* layout = setup.Known(flags, kStageLayout, "stage_layers");
     stages = layout != nullptr ? ReadStageLayout(*layout, pp, setup)
                                : ReadStageCounts(layers, pp, setup);
+    // Megatron counts the layers of multi-token prediction apart, and keeps them with the loss.
+    const int ahead = setup.OptionsInForce().mtp();
+    const int64_t count = SaturatingProduct(pp, setup.LayoutInForce().vpp.value_or(1));
+    if (ahead > 0 && pattern.empty() && layers > 0 && layers <= kMaxOperators &&
+        count <= layers + 2) {
+      if (stages.empty()) stages = EvenLayers(static_cast<int>(layers), static_cast<int>(count));
+      stages.back() += ahead;
+      layers += ahead;
+    }
   } else if (pp > 1 && std::ssize(stages) % pp == 0) {
     setup.layout.vpp = std::ssize(stages) / pp;
   }

@@ -291,7 +291,16 @@ absl::Status Setup::Finish(const std::string& name, const std::function<absl::St
     ReadMegatronStages(SizeIn(config, kModelSizes[0].second), *this);
   }
   SW_RETURN_IF_ERROR(named());
-  if (ranks > 0 && ranks != Devices()) {
+  const LayoutSpec spec = LayoutInForce().OrDefaults();
+  const bool divides = Devices() % spec.tp == 0 && Devices() / spec.tp % spec.pp == 0 &&
+                       Devices() / spec.tp / spec.pp % spec.cp == 0 &&
+                       request.options().batch() % DataRanks() == 0;
+  if (!divides && ranks > 0 && ranks < Devices() && ranks % node_size_ == 0 &&
+      given_layout_.devices.empty() && !given_layout_.dp) {
+    Warn("it launches ", ranks, " ranks, and does not divide among the cluster's ", Devices(),
+         " devices. It is evaluated with devices=", ranks);
+    layout.devices = {ranks};
+  } else if (ranks > 0 && ranks != Devices()) {
     Warn("it launches ", ranks, " ranks, but the cluster has ", Devices(),
          " devices. It is evaluated on the cluster's, with dp=", DataRanks());
   }
