@@ -143,7 +143,7 @@ std::string DescribeEdits(const v1::Difference& difference) {
       }
     }
     if (edit.remove().empty() && edit.add().empty()) {
-      absl::StrAppendFormat(&text, "%16sno setting states this\n", "");
+      absl::StrAppendFormat(&text, "%16sno setting states this, so your program must\n", "");
     }
   }
   return text;

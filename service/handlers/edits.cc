@@ -110,6 +110,12 @@ std::vector<std::string> ItemsIn(const Keys& keys, const KeyGroup& group, bool w
   return items;
 }
 
+std::string LayoutOf(const Keys& keys) {
+  KeyGroup all = {std::string(kOverlapKey)};
+  for (const auto& [key, value] : keys) all.push_back(key);
+  return absl::StrJoin(ItemsIn(keys, all, false), ",");
+}
+
 // The keys that differ. Those that mean nothing apart are in one group.
 std::vector<KeyGroup> GroupsOfChanges(const Keys& first, const Keys& last) {
   std::set<std::string> changed;
@@ -192,6 +198,41 @@ class Editor {
     return std::move(*response->mutable_plan());
   }
 
+  // Of the layouts that differ from `plan` in what a config of its trainer turns on and off, the
+  // fastest that fits. Empty if there is none.
+  std::string BestConfig(const v1::Plan& plan) {
+    export_ = FindTrainerExport(plan.trainer());
+    const Keys own = KeysOf(plan);
+    const int64_t samples = plan.batch() / std::max<int64_t>(plan.parallelism().dp(), 1);
+    std::string best;
+    double least = kInfinity;
+    const auto offer = [&](const Keys& keys) {
+      if (limits_.OutOfTime() || !At(keys).status.ok() || !Fits(At(keys).cost)) return false;
+      if (At(keys).cost.step_seconds() < least) {
+        least = At(keys).cost.step_seconds();
+        best = LayoutOf(keys);
+      }
+      return true;
+    };
+    offer(own);
+    for (const std::string& offload : std::set<std::string>{"none", ValueIn(own, "offload")}) {
+      for (const char* recompute : {"none", "full"}) {
+        for (int zero = 0; zero <= 3; ++zero) {
+          Keys keys = {
+              {"offload", offload}, {"recompute", recompute}, {"zero", absl::StrCat(zero)}};
+          if (zero > 0 || plan.trainer() != "deepspeed") keys["overlap:dp"] = "1";
+          keys.insert(own.begin(), own.end());
+          if (zero == 0 && plan.trainer() == "deepspeed") keys.erase("overlap:dp");
+          for (const int64_t micro : Divisors(samples)) {
+            keys["micro"] = absl::StrCat(micro);
+            if (!offer(keys)) break;
+          }
+        }
+      }
+    }
+    return best;
+  }
+
   // The edit that gains most by itself comes first, unless it cannot run or fit before another.
   void Write(const Keys& first, const Keys& last, std::string trainer, v1::Difference& difference) {
     keys_ = first;
@@ -226,8 +267,6 @@ class Editor {
     const auto [found, added] = points_.try_emplace(keys);
     Point& point = found->second;
     if (!added) return point;
-    KeyGroup all = {std::string(kOverlapKey)};
-    for (const auto& [key, value] : keys) all.push_back(key);
     v1::JobOptions options;
     options.set_dtype(ValueIn(keys, "--dtype"));
     options.set_grad_dtype(ValueIn(keys, "--grad-dtype"));
@@ -238,8 +277,7 @@ class Editor {
     v1::Optimizer_Parse("OPTIMIZER_" + absl::AsciiStrToUpper(ValueIn(keys, "--optimizer")),
                         &optimizer);
     options.set_optimizer(optimizer);
-    const absl::StatusOr<v1::Plan> plan =
-        Evaluate(absl::StrJoin(ItemsIn(keys, all, false), ","), options);
+    const absl::StatusOr<v1::Plan> plan = Evaluate(LayoutOf(keys), options);
     point.status = plan.status();
     if (!plan.ok()) return point;
     point.cost = plan->cost();
@@ -329,23 +367,10 @@ class Editor {
   std::map<Keys, Point> points_;
 };
 
-// The best layout of an unrestricted plan that the trainer of `before` can run, if there is one.
-std::optional<std::string> BestLayoutFor(const v1::Plan& before, const v1::Plan& plan) {
-  TrainerExport* const write = FindTrainerExport(before.trainer());
-  if (!plan.has_search() || !plan.trainer().empty() || write == nullptr) return std::nullopt;
-  const auto found = std::ranges::find(plan.trainers(), before.trainer(), &v1::Baseline::name);
-  if (found != plan.trainers().end() && !found->layout().empty()) return found->layout();
-  const absl::StatusOr<v1::FrameworkSettings> exported = write(plan, {});
-  if (!exported.ok()) return std::nullopt;
-  // It was estimated with the plan's runtime, and keeps that one's overlap.
-  const std::string overlap = "overlap=" + DescribeOverlap(SettingsInForce(plan).overlap);
-  const auto parse = [](const std::string& text) {
-    return Choices::Parse(text, "").value_or(Choices{});
-  };
-  return parse(overlap)
-      .With(parse(exported->layout()))
-      .With(parse("runtime=" + before.runtime().name()))
-      .ToString();
+// The layout of an unrestricted plan for a trainer that can be searched. Empty for another.
+std::string EntryFor(const v1::Plan& plan, const std::string& trainer) {
+  const auto found = std::ranges::find(plan.trainers(), trainer, &v1::Baseline::name);
+  return found != plan.trainers().end() ? found->layout() : "";
 }
 
 }  // namespace
@@ -370,11 +395,15 @@ void AddEdits(const v1::PlanRequest& job, const v1::Plan& before, const v1::Plan
   }
   Editor editor(job, after, limits);
   absl::StatusOr<v1::Plan> goal = after;
-  if (const std::optional<std::string> best = BestLayoutFor(before, after)) {
-    goal = editor.Evaluate(*best, after.options());
+  const bool unrestricted = after.has_search() && after.trainer().empty();
+  std::string best = unrestricted ? EntryFor(after, trainer) : "";
+  const bool configured = unrestricted && (trainer == "deepspeed" || trainer == "accelerate");
+  if (configured) best = editor.BestConfig(before);
+  if (!best.empty()) {
+    goal = editor.Evaluate(best, (configured ? before : after).options());
     if (!goal.ok()) return none(goal.status().message());
     difference.add_warnings(absl::StrCat("the second plan was not searched for ", trainer,
-                                         ", so the edits lead to its best layout for that, ",
+                                         ", so the edits lead to the best layout for that, ",
                                          "whose step takes ",
                                          FormatSeconds(goal->cost().step_seconds())));
   } else if (after.layout().empty() || !after.allocation().groups().empty()) {

@@ -218,7 +218,10 @@ def test_a_script_of_trainer_brings_its_config_and_its_arguments(read, write):
 ROUND_TRIPS = [
     ("megatron", "tp=2,sp=1,pp=2,vpp=2,micro=1,zero=1,overlap=tp+dp+pp,runtime=megatron"),
     ("megatron", "pp=2,ep=4,micro=1,zero=1,stage_layers=5+3,recompute=moe,overlap=dp,runtime=nemo"),
-    ("deepspeed", "micro=2,zero=3,recompute=full,overlap=dp,runtime=megatron-deepspeed"),
+    (
+        "deepspeed",
+        "micro=2,zero=3,recompute=full,overlap=dp,bucket=8MiB,runtime=megatron-deepspeed",
+    ),
     ("accelerate", "micro=2,zero=3,replicate=2,recompute=full,runtime=torchtitan"),
 ]
 

@@ -121,6 +121,10 @@ def test_a_plan_for_no_trainer_gives_its_best_layout_for_that(cli, config, curre
     found = cli.json("diff", current(SCRIPT), path)
     assert found["edits"][-1]["step_seconds"] == pytest.approx(best["step_seconds"])
     assert "was not searched for megatron" in found["warnings"][0]
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    found = cli.json("diff", current({"bf16": {"enabled": True}, "zero_optimization": zero}), path)
+    assert "offload=none" in [each["after"] for each in found["edits"]]
+    assert found["edits"][-1]["fits"]
 
 
 def test_a_plan_equals_itself(cli, evaluated):
