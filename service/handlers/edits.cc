@@ -299,9 +299,11 @@ class Editor {
   const Point& After(const KeyGroup& group) { return At(With(group)); }
 
   // One that the trainer's settings would not show has to wait for the edit that gives it effect.
+  // But a config may leave the micro-batch and recomputation to the program.
   bool CanMake(const KeyGroup& group) {
+    const bool stands_alone = export_ == nullptr || group[0] == "micro" || group[0] == "recompute";
     return !limits_.OutOfTime() && After(group).status.ok() &&
-           (export_ == nullptr || After(group).settings != At(keys_).settings);
+           (stands_alone || After(group).settings != At(keys_).settings);
   }
 
   KeyGroup TakeNext(std::vector<KeyGroup>& groups) {
