@@ -85,7 +85,7 @@ std::vector<std::pair<std::string, std::string>> SettingsOf(const v1::Plan& plan
   const Execution execution = SettingsInForce(plan);
   const std::string offload =
       Choices{.offload = GivenSettings(plan).offload.value_or(0)}.ToString();
-  const std::vector<const v1::Parameter*> weights = WeightsOf(plan);
+  const bool of_config = plan.has_source() && !plan.has_capture();
   std::string links;
   for (const v1::Level& level : ClusterInUse(plan).levels()) {
     if (level.size() == 1) continue;
@@ -95,39 +95,38 @@ std::vector<std::pair<std::string, std::string>> SettingsOf(const v1::Plan& plan
   const std::string groups = absl::StrJoin(
       plan.allocation().groups(), "; ",
       [&](std::string* out, const auto& group) { out->append(DescribeGroup(plan, group)); });
-  return {
-      {"model", plan.model_name()},
-      {"cluster", plan.cluster().name()},
-      {"idle devices", absl::StrCat(plan.allocation().idle_devices())},
-      {"groups of devices", or_else(groups, "none")},
-      {"links", or_else(links, "none")},
-      {"nodes in an NVLink domain", absl::StrCat(NodesInDomain(ClusterInUse(plan)))},
-      {"memory limit", Bytes(plan.cost().memory_limit_bytes())},
-      {"runtime", plan.runtime().name()},
-      {"batch", absl::StrCat(plan.batch())},
-      {"sequence", absl::StrCat(options.seq())},
-      {"dtype", or_else(options.dtype(), weights.empty() ? "none" : weights[0]->dtype().c_str())},
-      {"gradients' type", or_else(options.grad_dtype(), "the runtime's")},
-      {"moments' type", or_else(options.optimizer_state(), "fp32")},
-      {"expert imbalance", absl::StrCat(std::max(options.expert_imbalance(), 1.0))},
-      {"mode",
-       options.inference() ? "inference" : "training with " + OptimizerName(options.optimizer())},
-      {"feed", or_else(options.feed(), "rows")},
-      {"fine-tuning", or_else(DescribeFineTuning(options), "none")},
-      {"multi-token prediction", absl::StrCat(options.mtp())},
-      {"overlap", DescribeOverlap(execution.overlap)},
-      {"offload", or_else(DescribeOffload(plan), offload.c_str() + offload.find('=') + 1)},
-      {"bucket", plan.has_bucket_bytes() ? Bytes(plan.bucket_bytes()) : "the runtime's"},
-      {"prefetch", absl::StrCat(plan.has_prefetch() ? plan.prefetch() : 1)},
-      {"compile", execution.compile ? "on" : "off"},
-      {"CUDA graphs", execution.cuda_graphs ? "on" : "off"},
-      {"fused loss", execution.linear_loss ? "on" : "off"},
-      {"attention", plan.plain_attention() ? "plain" : "flash"},
-      {"mesh", FormatMesh(plan.mesh())},
-      {"pipeline stages", absl::StrCat(std::max(plan.pipeline().stages_size(), 1))},
-      {"schedule", plan.has_pipeline() ? DescribeSchedule(plan) : "none"},
-      {"micro-batches", absl::StrCat(plan.micro_batches())},
-      {"recomputation", or_else(DescribeRecomputation(plan), "none")}};
+  return {{"model", plan.model_name()},
+          {"cluster", plan.cluster().name()},
+          {"idle devices", absl::StrCat(plan.allocation().idle_devices())},
+          {"groups of devices", or_else(groups, "none")},
+          {"links", or_else(links, "none")},
+          {"nodes in an NVLink domain", absl::StrCat(NodesInDomain(ClusterInUse(plan)))},
+          {"memory limit", Bytes(plan.cost().memory_limit_bytes())},
+          {"runtime", plan.runtime().name()},
+          {"batch", absl::StrCat(plan.batch())},
+          {"sequence", absl::StrCat(options.seq())},
+          {"dtype", or_else(options.dtype(), of_config ? "bf16" : "the model's")},
+          {"gradients' type", or_else(options.grad_dtype(), "the runtime's")},
+          {"moments' type", or_else(options.optimizer_state(), "fp32")},
+          {"expert imbalance", absl::StrCat(std::max(options.expert_imbalance(), 1.0))},
+          {"mode", options.inference() ? "inference"
+                                       : "training with " + OptimizerName(options.optimizer())},
+          {"feed", or_else(options.feed(), "rows")},
+          {"fine-tuning", or_else(DescribeFineTuning(options), "none")},
+          {"multi-token prediction", absl::StrCat(options.mtp())},
+          {"overlap", DescribeOverlap(execution.overlap)},
+          {"offload", or_else(DescribeOffload(plan), offload.c_str() + offload.find('=') + 1)},
+          {"bucket", plan.has_bucket_bytes() ? Bytes(plan.bucket_bytes()) : "the runtime's"},
+          {"prefetch", absl::StrCat(plan.has_prefetch() ? plan.prefetch() : 1)},
+          {"compile", execution.compile ? "on" : "off"},
+          {"CUDA graphs", execution.cuda_graphs ? "on" : "off"},
+          {"fused loss", execution.linear_loss ? "on" : "off"},
+          {"attention", plan.plain_attention() ? "plain" : "flash"},
+          {"mesh", FormatMesh(plan.mesh())},
+          {"pipeline stages", absl::StrCat(std::max(plan.pipeline().stages_size(), 1))},
+          {"schedule", plan.has_pipeline() ? DescribeSchedule(plan) : "none"},
+          {"micro-batches", absl::StrCat(plan.micro_batches())},
+          {"recomputation", or_else(DescribeRecomputation(plan), "none")}};
 }
 
 void Fill(v1::Difference::Change& change, const std::string& name, const std::string& before,
