@@ -70,10 +70,13 @@ def _call(
 ) -> "Call":
     from shardwright._capture.arguments import Call
 
-    rest = (dtype, batch_dim, rules or {}, keep_outputs, bool(inference))
-    if batch_tokens is None and not flags.counts_tokens(batch):
-        return Call.of(model, inputs, *flags.sizes(batch, seq), *rest)
-    call = Call.of(model, inputs, *flags.sizes(seq=seq), *rest)
+    in_tokens = batch_tokens is not None or flags.counts_tokens(batch)
+    rows, length = flags.sizes(None if in_tokens else batch, seq)
+    call = Call.of(
+        model, inputs, rows, length, dtype, batch_dim, rules or {}, keep_outputs, bool(inference)
+    )
+    if not in_tokens:
+        return call
     if call.length is None:
         raise BadInputError("batch_tokens needs inputs that have a sequence; give batch in samples")
     return call.with_batch(flags.sizes(batch, call.length, batch_tokens)[0] or 1)
