@@ -15,7 +15,8 @@ LLAMA = {
     "vocab_size": 1024,
 }
 LAYOUT = "tp=2,micro=1,zero=1,runtime=megatron"
-SCRIPT = """torchrun --nproc_per_node 4 pretrain_gpt.py --tensor-model-parallel-size {} --bf16 \\
+SCRIPT = """source sizes.sh
+torchrun --nproc_per_node 4 pretrain_gpt.py --tensor-model-parallel-size $TP --bf16 \\
   --micro-batch-size 1 --global-batch-size 8 --seq-length 1024
 """
 
@@ -71,12 +72,14 @@ def test_the_summary_is_in_the_plans_units(batch):
 
 
 def test_a_job_follows_its_trainers_file(batch, write, serve):
-    script, server = write(SCRIPT.format(2), "train.sh"), serve()
+    script, sizes, server = write(SCRIPT, "train.sh"), write("TP=2", "sizes.sh"), serve()
     batch.write(llama("a", **{"from": "train.sh"}))
     assert batch.jobs("--server", server)[0]["layout"].startswith("dp=2, tp=2")
     assert batch.states("--server", server) == "kept"
-    script.write_text(SCRIPT.format(4))
+    sizes.write_text("TP=4")
     assert batch.jobs()[0]["layout"].startswith("dp=1, tp=4")
+    script.write_text(SCRIPT.replace("$TP", "1"))
+    assert batch.jobs()[0]["layout"].startswith("dp=4, tp=1")
     assert "would overwrite" in batch.run("--summary", script, code=2).stderr
 
 
@@ -114,7 +117,7 @@ def test_a_bad_export_or_evaluation_costs_only_its_job(batch):
         (sized("alone", launcher="slurm"), "'launcher' needs the key 'export'"),
         (sized("both", layout=LAYOUT, fix="pp=1"), "'fix' is for a search"),
         (sized("absent", **{"from": "absent.sh"}), "absent.sh: cannot read"),
-        (job("refused", export="megatron"), "export: "),
+        (job("refused", export="onnx"), "export: "),
     ]
     batch.write(*(line for line, _ in bad), job("good", export="JAX"))
     for row, (_, words) in zip(batch.jobs(code=1), bad, strict=False):
