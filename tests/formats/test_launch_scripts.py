@@ -43,6 +43,7 @@ SCRIPTS = [
     f": <<'OLD'\n{RUN} {TP} 8\nOLD\n{RUN} {TP} 4\nexit 0\n{RUN} {TP} 2",
     f'A="{TP} 4"\nif [ -n "$KEY" ]; then A="$A --wandb-project $KEY"; fi\n'
     f"if [ -d x ]; then {RUN} $A --load x; else {RUN} $A --save $(pwd); fi",
+    f'A="{TP} 2 --lr 2"\n{RUN} ${{A/2/4}}',
     f'source "$(dirname "$0")/sizes.sh"\n{RUN} {TP} $SOURCED',
 ]
 
@@ -97,6 +98,12 @@ def test_a_switch_or_a_launch_that_is_in_doubt_is_an_error(read):
     assert "line 3 starts with a flag" in read.error(f"{RUN} \\\n # --lr 1 \\\n {TP} 2")
     has(read(f"{RUN} {TP} 2\n  --wandb-project old"), "tp=2")
     assert "no flags are taken from $MORE_ARGS" in read.warnings(f"{RUN} --lr 1 $MORE_ARGS")
+
+
+def test_a_sourced_file_that_is_missing_is_a_warning(read):
+    warnings = read.warnings(f"source venv/bin/activate\n. no/sizes.sh\n{RUN} {TP} ${{T:-2}}")
+    assert "line 2: the file that it sources was not found" in warnings
+    assert "line 1" not in warnings
 
 
 def test_nothing_runs_and_nothing_else_of_the_script_is_kept(cli, read, write, tmp_path):

@@ -215,6 +215,30 @@ def test_a_script_of_trainer_brings_its_config_and_its_arguments(read, write):
     has(read(script), "zero=2,micro=2,batch=48,seq=512,recompute=full")
 
 
+def test_trainers_own_fsdp_and_adapters(read, write):
+    run = "torchrun sft.py --per_device_train_batch_size 2 --max_length 512 --bf16"
+    has(read(f'{run} --fsdp "shard_grad_op auto_wrap"'), "zero=2,runtime=fsdp")
+    has(read(f'{run} --fsdp ""'), "zero=0")
+    write({"activation_checkpointing": True}, "fsdp.json")
+    has(read(f"{run} --fsdp --fsdp_config fsdp.json"), "zero=3,recompute=full,runtime=torchtitan")
+    plan = read(f"{run} --use_peft --lora_r 16 --lora_target_modules q_proj v_proj --load_in_4bit")
+    has(plan, "lora=16,frozen_dtype=FROZEN_DTYPE_NF4")
+    assert plan["options"]["lora_targets"] == ["q_proj", "v_proj"]
+    has(read(f"{run} --use_peft False --lora_r 16"), "lora=0")
+
+
+def test_trainers_arguments_in_a_file(read, write):
+    write(AUTO, "ds.json")
+    recipe = "deepspeed: ds.json\nfinetuning_type: lora\nlora_rank: 4\nlora_target: all\n"
+    recipe += "cutoff_len: 512\nper_device_train_batch_size: 1\ngradient_accumulation_steps: 2\n"
+    recipe += "bf16: true\n"
+    has(read(recipe), "zero=2,micro=1,batch=16,seq=512,lora=4,recompute=full,dtype=bf16")
+    write(recipe, "sft.yaml")
+    script = "deepspeed sft.py --config sft.yaml --per_device_train_batch_size 2"
+    has(read(script), "zero=2,micro=2,batch=32,seq=512")
+    assert "for another trainer" in read.error("base_model: a\ngradient_accumulation_steps: 2\n")
+
+
 ROUND_TRIPS = [
     ("megatron", "tp=2,sp=1,pp=2,vpp=2,micro=1,zero=1,overlap=tp+dp+pp,runtime=megatron"),
     ("megatron", "pp=2,ep=4,micro=1,zero=1,stage_layers=5+3,recompute=moe,overlap=dp,runtime=nemo"),

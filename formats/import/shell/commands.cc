@@ -141,7 +141,9 @@ std::optional<Interpreter::Truth> Interpreter::Builtin(const Fields& words) {
   if (name == "false" || name == "getopts") return Truth{false};
   if (name == "eval") return ExecuteText(absl::StrJoin(rest, " "));
   if ((name == "source" || name == ".") && !rest.empty()) {
-    ExecuteText(Contents(rest[0]).value_or(""));
+    const std::optional<std::string> text = Contents(rest[0]);
+    if (!text) script_.commands.push_back({line_, {"source", rest[0]}});
+    ExecuteText(text.value_or(""));
     if (state_.flow >= Flow::kReturn) state_.flow = Flow::kNext;
   } else if (name == "exit") {
     // A check before the launch may fail only because the script has no arguments here.

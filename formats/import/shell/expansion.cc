@@ -180,7 +180,7 @@ std::optional<Interpreter::Fields> Interpreter::Lookup(const std::string& name,
 
 Interpreter::Fields Interpreter::Parameter(std::string_view inner, int line, bool quoted) {
   static const RE2 kParts(
-      R"(([#!]?)([A-Za-z_]\w*|\d+|[@*#])(?:\[([^\]]*)\])?(:?[-=+?]|##?|%%?|//|,,|\^\^|@Q)?)",
+      R"(([#!]?)([A-Za-z_]\w*|\d+|[@*#])(?:\[([^\]]*)\])?(:?[-=+?]|##?|%%?|//?|,,|\^\^|@Q)?)",
       RE2::Latin1);
   const auto unknown = [&] {
     return Fields{Mark({.line = line, .cause = "an expansion that is not understood"})};
@@ -221,11 +221,14 @@ Interpreter::Fields Interpreter::Parameter(std::string_view inner, int line, boo
   const std::string pattern = ExpandToText(operand);
   if (HasMark(pattern)) return {pattern};
   if (!Spend(text.size() * (text.size() + pattern.size()))) return {};
-  if (sign != "//") return {Trimmed(text, sign, pattern)};
+  if (sign[0] != '/') return {Trimmed(text, sign, pattern)};
   const size_t slash = std::min(pattern.find('/'), pattern.size());
-  if (pattern.find_first_of("*?[") < slash) return unknown();
+  if (pattern.find_first_of("*?[") < slash || pattern.find_first_of("#%/") == 0) return unknown();
   const std::string replacement = pattern.substr(std::min(slash + 1, pattern.size()));
-  return {absl::StrReplaceAll(text, {{pattern.substr(0, slash), replacement}})};
+  const std::string sought = pattern.substr(0, slash);
+  if (sign == "//") return {absl::StrReplaceAll(text, {{sought, replacement}})};
+  const size_t at = text.find(sought);
+  return {at == std::string::npos ? text : std::string(text).replace(at, slash, replacement)};
 }
 
 }  // namespace shardwright::shell

@@ -3,6 +3,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/limits.h"
 #include "base/status.h"
@@ -156,6 +157,41 @@ Settings MegatronFlagsOf(const Settings& keys, Setup& setup) {
   return flags;
 }
 
+// As TRL, LLaMA-Factory, LLaVA and FastChat spell them.
+void ReadAdapters(const Settings& flags, Setup& setup) {
+  constexpr int64_t kUsualRank = 8;  // PEFT's.
+  const std::string kind = setup.Text(flags, "finetuning_type", "--lora").value_or("");
+  if (kind != "lora" && !setup.On(flags, "use_peft|use_lora|lora_enable", "--lora")) {
+    if (!kind.empty() && kind != "full") setup.LeaveOut(flags, {"finetuning_type"});
+    if (kind.empty() && flags.Find("use_peft|use_lora|lora_enable") == nullptr) {
+      setup.LeaveOut(flags, {"lora_r", "lora_rank", "load_in_4bit", "load_in_8bit"});
+    }
+    return;
+  }
+  v1::JobOptions& options = setup.options;
+  const std::optional<int64_t> rank = setup.Count(flags, "lora_r|lora_rank", "--lora");
+  options.set_lora(rank.value_or(kUsualRank));
+  if (!rank && !setup.Gives("--lora")) {
+    setup.Warn("its adapters are taken to have rank ", kUsualRank, "; --lora overrides that");
+  }
+  const int64_t bits = setup.Count(flags, "quantization_bit|bits", "").value_or(0);
+  if (bits == 4 || setup.On(flags, "load_in_4bit|q_lora", "")) {
+    options.set_frozen_dtype(v1::FROZEN_DTYPE_NF4);
+  } else if (bits == 8 || setup.On(flags, "load_in_8bit", "")) {
+    options.set_frozen_dtype(v1::FROZEN_DTYPE_INT8);
+  }
+  if (!setup.OptionsInForce().lora_targets().empty()) return;
+  const Setting* targets = setup.Known(flags, "lora_target_modules|lora_target", "");
+  if (targets == nullptr) {
+    return setup.Warn("every linear layer is taken to have an adapter; --lora-targets names them");
+  }
+  const std::string names = absl::StrJoin(targets->values, ",");
+  for (const std::string_view name :
+       absl::StrSplit(names, absl::ByAnyChar(", "), absl::SkipEmpty())) {
+    if (name != "all" && name != "all-linear") options.add_lora_targets(std::string(name));
+  }
+}
+
 }  // namespace
 
 void ReadAccelerate(const Settings& config, const Settings& flags, Setup& setup) {
@@ -218,9 +254,14 @@ void ReadTrainingArguments(const Settings& flags, Setup& setup) {
                  "max_length|max_seq_length|max_seq_len|model_max_length|block_size|cutoff_len",
                  "--seq")
           .value_or(0));
-  if (setup.On(flags, "bf16", "--dtype")) options.set_dtype("bf16");
+  if (setup.On(flags, "bf16|pure_bf16", "--dtype")) options.set_dtype("bf16");
   if (setup.On(flags, "fp16", "--dtype")) options.set_dtype("f16");
-  if (setup.On(flags, "gradient_checkpointing", "recompute")) setup.SetKey("recompute", "full");
+  // LLaMA-Factory recomputes unless it is told not to.
+  if (setup.On(flags, "gradient_checkpointing", "recompute") ||
+      (flags.Find("finetuning_type") != nullptr &&
+       !setup.On(flags, "disable_gradient_checkpointing", "recompute"))) {
+    setup.SetKey("recompute", "full");
+  }
   if (setup.On(flags, "torch_compile", "compile")) setup.layout.compile = 1;
   if (setup.On(flags, "use_liger_kernel", "fused_loss")) setup.layout.fused_loss = 1;
   if (setup.Text(flags, "attn_implementation", "attention") == "eager") {
@@ -234,10 +275,8 @@ void ReadTrainingArguments(const Settings& flags, Setup& setup) {
   } else if (!name.starts_with("adamw")) {
     setup.Warn("the optimizer ", Quote(name), " is estimated as AdamW");
   }
-  if (!setup.Gives("--lora")) {
-    setup.LeaveOut(flags, {"use_peft", "use_lora", "lora_enable", "lora_r", "lora_rank",
-                           "load_in_4bit", "load_in_8bit", "activation_offloading", "fsdp"});
-  }
+  ReadAdapters(flags, setup);
+  setup.LeaveOut(flags, {"activation_offloading"});
 }
 
 }  // namespace shardwright::trainers

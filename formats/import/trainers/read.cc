@@ -17,6 +17,11 @@ bool IsAccelerateConfig(const Settings& config) {
 }
 
 bool IsDeepSpeedConfig(const Settings& config) {
+  // Other trainers' files have gradient_accumulation_steps too.
+  if (config.Find("base_model|model_name_or_path|output_dir|learning_rate") != nullptr &&
+      !config.HasGroup("zero_optimization")) {
+    return false;
+  }
   return config.Find(
              "train_batch_size|train_micro_batch_size_per_gpu|gradient_accumulation_steps|"
              "zero_optimization") != nullptr ||
@@ -43,7 +48,9 @@ absl::Status ReadContents(const std::filesystem::path& path, Setup& setup) {
     return absl::OkStatus();
   }
   SW_ASSIGN_OR_RETURN(const Settings config, json ? ParseHjson(text) : ParseYaml(text));
-  if (IsAccelerateConfig(config)) {
+  if (config.Find("per_device_train_batch_size") != nullptr) {
+    ReadRecipe(config, setup);
+  } else if (IsAccelerateConfig(config)) {
     ReadAccelerate(config, {}, setup);
   } else if (IsDeepSpeedConfig(config)) {
     ReadDeepSpeed(config, setup);

@@ -52,6 +52,7 @@ class FlagReader {
 
   // An argument with blanks is taken as several, which is what its author meant.
   void Add(std::string_view text, int depth = 0) {
+    if (text.empty() && depth == 0 && current_ == "fsdp") AddValue("false");  // Bare, it is on.
     for (const std::string_view word :
          absl::StrSplit(text, absl::ByAnyChar(" \t\n"), absl::SkipEmpty())) {
       if (Exhausted()) return;
@@ -171,6 +172,13 @@ std::map<std::string, std::string> SlurmEnvironment(std::string_view text, Setup
 // Flags that the shell would take for a command of their own.
 bool IsOrphan(const shell::Command& command) { return command.words[0].starts_with("--"); }
 
+// A `source` is among the commands only if its file was not found. Most just set up programs.
+bool SourcesMissingSettings(const shell::Command& command) {
+  static const RE2 kTools(R"((?:activate|shrc|profile|conda\.sh)$|^/etc/)", RE2::Latin1);
+  return command.words.size() == 2 && command.words[0] == "source" &&
+         !RE2::PartialMatch(command.words[1], kTools);
+}
+
 class LaunchReader {
  public:
   LaunchReader(const shell::Script& script, const std::vector<shell::Command>& commands,
@@ -190,6 +198,11 @@ class LaunchReader {
     for (const shell::Unknown* each : launch.loose) {
       loose.insert(absl::StrCat("line ", each->line, ": no flags are taken from ", each->cause));
     }
+    for (const shell::Command& command : commands_) {
+      if (!SourcesMissingSettings(command)) continue;
+      loose.insert(absl::StrCat("line ", command.line, ": the file that it sources was not found, ",
+                                "so what that sets is missing; put it beside the script"));
+    }
     setup_.warnings.insert(setup_.warnings.end(), loose.begin(), loose.end());
     if (const auto each = setup_.Count(flags, "nproc_per_node|num_gpus", "")) {
       constexpr std::string_view kNodes = "nnodes|num_nodes";
@@ -204,6 +217,39 @@ class LaunchReader {
       ReadMegatronLaunch(flags);
     } else {
       ReadTrainerLaunch(flags);
+    }
+  }
+
+  void ReadTrainerLaunch(Settings flags) {
+    if (const std::string path = flags.Value("config");
+        path.ends_with(".yaml") || path.ends_with(".yml")) {
+      if (const std::optional<Settings> recipe = ConfigNamedBy(flags, "config")) {
+        flags.insert(recipe->begin(), recipe->end());
+      } else {
+        setup_.Warn("the file that --config names was not found, so only the flags are read");
+      }
+    }
+    ReadTrainingArguments(flags, setup_);
+    const auto named = [&](std::string_view names) {
+      std::optional<Settings> config = ConfigNamedBy(flags, names);
+      if (!config) {
+        setup_.Fail("the file that ", flags.Find(names)->name,
+                    " names was not found; put it beside the script, or give that file to --from");
+      }
+      return config.value_or(Settings());
+    };
+    if (flags.Find(kDeepSpeedFile) != nullptr) {
+      const Settings config = named(kDeepSpeedFile);
+      ReadDeepSpeed(config, setup_);
+      ReadBatch(config, setup_);
+    } else {
+      const bool has_file = flags.Find("config_file") != nullptr;
+      if (setup_.On(flags, "fsdp", "zero")) AddFsdpKeys(has_file, flags);
+      if (!has_file && flags.Find("use_fsdp|use_deepspeed") == nullptr) {
+        setup_.Warn(
+            "it names no config of DeepSpeed or Accelerate, so it is taken to shard nothing");
+      }
+      ReadAccelerate(has_file ? named("config_file") : Settings(), flags, setup_);
     }
   }
 
@@ -264,6 +310,34 @@ class LaunchReader {
     return *std::move(config);
   }
 
+  // Trainer's --fsdp and --fsdp_config, as the flags of Accelerate that state the same.
+  void AddFsdpKeys(bool has_file, Settings& flags) {
+    const std::optional<Settings> file = ConfigNamedBy(flags, "fsdp_config");
+    if (!file && flags.Find("fsdp_config") != nullptr) {
+      setup_.Warn("the file that --fsdp_config names was not found, so only the flags are read");
+    }
+    flags.Set("--use_fsdp", {});
+    const std::vector<std::string> words =
+        absl::StrSplit(absl::StrJoin(flags.Find("fsdp")->values, " "), ' ', absl::SkipEmpty());
+    for (const std::string& word : words) {
+      if (word == "offload") flags.Set("--fsdp_offload_params", {});
+      if (!absl::StrContains(word, "shard")) continue;
+      flags.Set("--fsdp_sharding_strategy", {word});
+      flags.Set("--fsdp_reshard_after_forward", {word});
+    }
+    if (!has_file && flags.Find("fsdp_sharding_strategy") == nullptr) {
+      flags.Set("--fsdp_version", {"2"});
+    }
+    for (const std::string_view name :
+         {"version", "reshard_after_forward", "activation_checkpointing", "offload_params"}) {
+      const std::string_view own = name == "offload_params" ? "cpu_offload" : name;
+      const Setting* setting =
+          file ? file->Find(absl::StrCat(own, "|fsdp_", name))
+               : flags.Find(absl::StrCat("fsdp_config.", own, "|fsdp_config.fsdp_", name));
+      if (setting != nullptr) flags[Keyword(absl::StrCat("fsdp_", name))] = *setting;
+    }
+  }
+
   void ReadMegatronLaunch(Settings flags) {
     setup_.trainer = "megatron";
     if (flags.Find(kDeepSpeedFile) != nullptr) {
@@ -286,30 +360,6 @@ class LaunchReader {
     }
   }
 
-  void ReadTrainerLaunch(const Settings& flags) {
-    ReadTrainingArguments(flags, setup_);
-    const auto named = [&](std::string_view names) {
-      std::optional<Settings> config = ConfigNamedBy(flags, names);
-      if (!config) {
-        setup_.Fail("the file that ", flags.Find(names)->name,
-                    " names was not found; put it beside the script, or give that file to --from");
-      }
-      return config.value_or(Settings());
-    };
-    if (flags.Find(kDeepSpeedFile) != nullptr) {
-      const Settings config = named(kDeepSpeedFile);
-      ReadDeepSpeed(config, setup_);
-      ReadBatch(config, setup_);
-    } else {
-      const bool has_file = flags.Find("config_file") != nullptr;
-      if (!has_file && flags.Find("use_fsdp|use_deepspeed") == nullptr) {
-        setup_.Warn(
-            "it names no config of DeepSpeed or Accelerate, so it is taken to shard nothing");
-      }
-      ReadAccelerate(has_file ? named("config_file") : Settings(), flags, setup_);
-    }
-  }
-
   const shell::Script& script_;
   const std::vector<shell::Command>& commands_;
   Setup& setup_;
@@ -323,6 +373,11 @@ std::string JobOf(Setup setup) {
 }
 
 }  // namespace
+
+void ReadRecipe(const Settings& recipe, Setup& setup) {
+  const shell::Script script{.folder = &setup.folder};
+  LaunchReader(script, script.commands, setup).ReadTrainerLaunch(recipe);
+}
 
 void ReadScript(std::string_view text, Setup& setup) {
   const absl::StatusOr<shell::Script> script =

@@ -98,6 +98,8 @@ void ReadTrainingArguments(const Settings& flags, Setup& setup);
 // From DeepSpeed's three keys, of which any may be absent, and from what `setup` has already.
 void ReadBatch(const Settings& config, Setup& setup);
 void ReadScript(std::string_view text, Setup& setup);
+// Trainer's arguments in a file, as TRL and LLaMA-Factory take them.
+void ReadRecipe(const Settings& recipe, Setup& setup);
 
 // Any kind of file. It sets the status of `setup`, without the file's name.
 void ReadFileInto(const std::string& path, Setup& setup);

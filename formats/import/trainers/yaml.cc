@@ -68,7 +68,12 @@ std::string ShellWord(const YAML::Node& node) {
 absl::StatusOr<Settings> ParseYaml(const std::string& text) {
   Settings settings;
   SW_RETURN_IF_ERROR(YamlWalk::Over(text, [&](const std::string& path, const YAML::Node& node) {
-    if (node.IsScalar()) settings.Set(path, {node.Scalar()});
+    if (!node.IsScalar()) return;
+    // A list keeps all its items, and of a repeated key the last counts.
+    Setting& setting = settings[Keyword(path)];
+    setting.name = path;
+    setting.values.push_back(node.Scalar());
+    std::swap(setting.values.front(), setting.values.back());
   }));
   return settings;
 }
