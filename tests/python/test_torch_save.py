@@ -3,6 +3,7 @@
 import copy
 import io
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -62,3 +63,37 @@ def test_it_writes_all_of_the_state_or_refuses_before_it_opens_the_file(tmp_path
     close([torch.load(tmp_path / name)["model"] for name in "01"], [model.state_dict()] * 2)
     trained(model, optimizer)
     close(found, [[model.state_dict()] * 2] * 2)
+
+
+def test_it_refuses_what_it_would_lose_and_harms_no_other_file(tmp_path):
+    model = Stack()
+    plan = sw.evaluate(model, stack_inputs(), cluster="2xH100", layout="zero=3")
+    path, link, other = (tmp_path / name for name in ("state", "link", ".unfinished"))
+    link.symlink_to(path)
+    other.mkdir()  # As while another job saves a model there.
+
+    def on_rank():
+        state, rank = plan.apply(model).state_dict(), dist.get_rank()
+        beside = {"model": state, "args": types.SimpleNamespace(class_weights=torch.ones(3))}
+        for saved, file, message in (
+            (beside, path, "a SimpleNamespace holds tensors"),
+            ([*[torch.ones(1)] * rank, state], path, "saving different tensors"),
+            (state, other, "not a regular file"),
+        ):
+            with pytest.raises(sw.BadInputError, match=message):
+                torch.save(saved, file)
+        with ThreadPoolExecutor(1) as pool:
+            with pytest.raises(sw.BadInputError, match="in the thread that applied"):
+                pool.submit(torch.save, state, path).result()
+            saving = pool.submit(torch.save, state, tmp_path / str(rank))
+            if rank == 0:  # The other's collective then comes first.
+                saving.result()
+            dist.barrier()
+            saving.result()
+        assert not path.exists()
+        torch.save(state, link)
+
+    on_ranks(2, on_rank)
+    assert link.is_symlink()
+    assert other.is_dir()
+    close(torch.load(path), model.state_dict())

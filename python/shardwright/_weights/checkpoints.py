@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardwright._capture import state
@@ -108,8 +109,16 @@ def save_tensors(tree: Any, path: Path, as_safetensors: bool = False) -> None:
         for key, x in group.items():
             slots[key].write(x)
 
-    with files.staged(path.parent) as staging:
+    sharded = [(key, x.shape, x.dtype) for key, x in tensors.items() if isinstance(x, DTensor)]
+    if any(other != sharded for other in collective.from_all(sharded)):
+        raise BadInputError(
+            "the ranks are saving different tensors, or in another order; save the same on all"
+        )
+    path = Path(os.path.realpath(path))  # Or the file would take the place of a link to it.
+    with files.staged(path.parent, f"-{path.name}") as staging:
         with collective.failing_together():
+            if path.exists() and not path.is_file():
+                raise BadInputError(f"{str(path)!r} is not a regular file; save to one")
             if collective.is_first() and as_safetensors:
                 slots = files.start_safetensors(staging / path.name, tensors)
             elif collective.is_first():

@@ -1,6 +1,7 @@
 """Work that all ranks do together, so that one rank's absence or failure hangs no other."""
 
 import contextlib
+import json
 import os
 import time
 import warnings
@@ -50,14 +51,14 @@ def from_first(own: Item) -> Item:
     return found[0]
 
 
-def meet(method: str) -> None:
-    """Returns once every rank has come. A barrier could pair up with another rank's unrelated
-    collective, so this counts in the store."""
+def meet(method: str, said: Any = None) -> list[Any]:
+    """Returns what each rank has `said`, in any order, once all have come to this `method`. A
+    barrier could pair up with another rank's unrelated collective, so this counts in the store."""
     if is_alone():
-        return
+        return [said]
     shared: Any = dist.distributed_c10d._get_default_store()
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # The store outlives one.
-    store = dist.PrefixStore(f"shardwright/{restart}/meetings", shared)
+    store: Any = dist.PrefixStore(f"shardwright/{restart}/meetings/{method}", shared)
     number, start = store.add("count", 0), time.monotonic()
     verdict = f"{number}/verdict"
 
@@ -65,6 +66,8 @@ def meet(method: str) -> None:
         store.set("count", str(number + 1))
         store.compare_set(verdict, "", text)
 
+    # A FileStore would drop a line that is the same as the first.
+    store.append(f"{number}/said", json.dumps([dist.get_rank(), said]) + "\n")
     if store.add(f"{number}/present", 1) == dist.get_world_size():
         decide("met")
     advice = f"{method} of a sharded model needs every rank, so call it on all of them"
@@ -84,6 +87,7 @@ def meet(method: str) -> None:
             f"{advice}; some had not come after {time.monotonic() - start:.0f} s. If they are only "
             "late, call torch.distributed.barrier() first"
         )
+    return [json.loads(line)[1] for line in store.get(f"{number}/said").splitlines()]
 
 
 def raise_on_all(failure: Exception | None) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import json
 import os
+import pickle
 import re
 import shutil
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
+from shardwright._errors import BadInputError
 from shardwright._weights import collective
 
 _WEIGHTS = re.compile(r"(.+?)(-\d{5}-of-\d{5})?\.safetensors")
@@ -53,8 +55,29 @@ def start_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, Sl
     return {n: Slot(path, 8 + len(text) + each["data_offsets"][0]) for n, each in header.items()}
 
 
+def tensors_in(saved: Any, pickle_module: Any = pickle) -> list[Tensor]:
+    """All that pickling it would write, wherever they are in it."""
+    found = []
+
+    class Finder(pickle_module.Pickler):  # type: ignore[misc]
+        def persistent_id(self, x: Any) -> int | None:
+            if isinstance(x, Tensor):
+                found.append(x)
+            return 0 if isinstance(x, Tensor) or torch.is_storage(x) else None
+
+    with open(os.devnull, "wb") as nowhere:
+        Finder(nowhere, protocol=pickle.HIGHEST_PROTOCOL).dump(saved)
+    return found
+
+
 def start_pickle(path: Path, tree: Any) -> list[Slot]:
     """As `torch.save` writes it, with a slot for each of the tree's tensors in turn."""
+    for leaf in pytree.tree_leaves(tree):
+        if not isinstance(leaf, Tensor) and tensors_in(leaf):  # It would get no slot.
+            raise BadInputError(
+                f"a {type(leaf).__name__} holds tensors, and cannot be saved beside sharded ones; "
+                "save its state as tensors in dictionaries and lists, or in a file of its own"
+            )
     with FakeTensorMode():
         empty = pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), tree)
     with torch.serialization.skip_data(materialize_fake_tensors=True):
@@ -94,10 +117,11 @@ def _publish(staging: Path, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged(target: str | os.PathLike[str]) -> Iterator[Path]:
-    """A folder for rank 0, whose files move to `target` if the block succeeds on all ranks."""
+def staged(target: str | os.PathLike[str], suffix: str = "") -> Iterator[Path]:
+    """A folder for rank 0, whose files move to `target` if the block succeeds on all ranks. The
+    `suffix` sets it apart from those of jobs that save other files there."""
     folder, first = Path(target), collective.is_first()
-    staging = folder / ".unfinished"
+    staging = folder / f".unfinished{suffix}"
     with collective.failing_together():
         if first:
             shutil.rmtree(staging, ignore_errors=True)  # Left by a save that was killed.

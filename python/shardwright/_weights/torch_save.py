@@ -1,38 +1,24 @@
 """Keeps `torch.save` from writing one rank's shards as if they were the whole tensors."""
 
-import contextlib
 import copy
 import functools
-import io
 import os
 import pickle
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from shardwright._errors import BadInputError
 from shardwright._spmd import dtensors
-from shardwright._weights import checkpoints, collective
+from shardwright._weights import checkpoints, collective, files
 
-
-def _tensors_in(saved: Any) -> list[Tensor]:
-    found = []
-
-    class Finder(pickle.Pickler):
-        def persistent_id(self, x: Any) -> int | None:
-            if isinstance(x, Tensor):
-                found.append(x)
-            return 0 if isinstance(x, Tensor) or torch.is_storage(x) else None
-
-    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # It may need dill.
-        Finder(io.BytesIO()).dump(saved)
-    return found
+_training_threads: set[int] = set()
 
 
 def _name_of(file: Any) -> str | None:
@@ -47,22 +33,28 @@ def _save_together(saved: Any, file: Any, shards: list[DTensor]) -> bool:
             "torch.save of a sharded model needs every rank, and the process group is gone; "
             "save before destroy_process_group()"
         )
-    collective.meet("torch.save")
-    names = collective.from_all(_name_of(file))
+    is_tree = {*map(id, shards)} <= {*map(id, pytree.tree_leaves(saved))}
+    can_gather = is_tree and isinstance(file, str | os.PathLike)
+    said = [_name_of(file), can_gather, threading.get_ident() in _training_threads]
+    names, can_gather_each, in_turn = zip(*collective.meet("torch.save", said), strict=True)
     if all(name is None or names.count(name) == 1 for name in names):
         return False
-    is_tree = {*map(id, shards)} <= {*map(id, pytree.tree_leaves(saved))}
-    if len(set(names)) > 1 or not is_tree or not isinstance(file, str | os.PathLike):
+    if len(set(names)) > 1 or not all(can_gather_each):
         raise BadInputError(
             "ranks would overwrite each other's shards; give torch.save on every rank the same "
             "path, not an open file, and the sharded tensors in dictionaries and lists"
+        )
+    if not all(in_turn):
+        raise BadInputError(
+            "torch.save would gather the shards amid the collectives of training; call it in the "
+            "thread that applied the plan, or use torch.distributed.checkpoint.async_save"
         )
     checkpoints.save_tensors(saved, Path(file))
     return True
 
 
 def _save(usual: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    tensors = _tensors_in(obj)
+    tensors = files.tensors_in(obj, args[0] if args else kwargs.get("pickle_module", pickle))
     ours = [x for x in tensors if isinstance(x, DTensor) and dtensors.is_adopted(x)]
     if shards := [x for x in ours if not dtensors.is_whole(x)]:
         if _save_together(obj, f, shards):
@@ -73,8 +65,13 @@ def _save(usual: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: An
     usual(obj, f, *args, **kwargs)
 
 
-@functools.cache
 def adopt() -> None:
+    _training_threads.add(threading.get_ident())
+    _wrap()
+
+
+@functools.cache
+def _wrap() -> None:
     """It has no hook, and empties the file before it pickles the first tensor."""
     usual = torch.save
 
