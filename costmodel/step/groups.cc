@@ -6,6 +6,7 @@
 
 #include "base/status.h"
 #include "costmodel/step/legality.h"
+#include "costmodel/step/module_storage.h"
 #include "costmodel/step/tracer.h"
 
 namespace shardwright {
@@ -57,6 +58,11 @@ double WholeInputBytes(const Model& model) {
   return bytes * static_cast<double>(model.batch_parts);
 }
 
+bool OffloadsState(const DeviceGroup& group, int block) {
+  const std::vector<BlockOffload>& offload = group.sharding.staging.offload;
+  return block < std::ssize(offload) && (offload[block].optimizer || offload[block].parameters);
+}
+
 // The longest that a rank takes once its gradients are whole.
 double SecondsAfterGradients(const TracedGroup& group) {
   double longest = 0;
@@ -102,6 +108,7 @@ class GroupedStep {
       }
     }
     AddInputTransfers(devices);
+    AddWaitingGradients();
     if (chained_) {
       ranks_.send = SendsAmong(parts_, std::move(ranks), traced_[0].pipeline);
     } else {
@@ -152,6 +159,28 @@ class GroupedStep {
       }
       for (int rank = own.first_rank; rank < own.first_rank + groups_[g].ranks; ++rank) {
         own.blocks[own.cuts[rank]].per_step.update_collectives.between_nodes += seconds;
+      }
+    }
+  }
+
+  // While a loop accumulates, Plan.apply has a gradient wait on the host if any group offloads its
+  // parameter. A group that does so itself has counted that.
+  void AddWaitingGradients() {
+    for (size_t g = 0; g < groups_.size(); ++g) {
+      TracedGroup& own = traced_[g];
+      const Model& model = own.job.model;
+      if (!model.training || !RunsAsModule(own.job)) continue;
+      const Sharding& sharding = groups_[g].sharding;
+      for (size_t v = 0; v < model.values.size(); ++v) {
+        const Value& value = model.values[v];
+        const Tensor& tensor = model.tensor(value);
+        if (tensor.role != Role::kParameter || !value.gradient || value.uses.empty()) continue;
+        const int block = model.block_of[value.uses[0].op];
+        const auto offloads = [&](const DeviceGroup& group) { return OffloadsState(group, block); };
+        if (offloads(groups_[g]) || std::ranges::none_of(groups_, offloads)) continue;
+        const double bytes = LocalBytes(sharding.values[v].optimizer, tensor.type, sharding.mesh);
+        const double widening = 1.0 * DTypeBytes(DType::kF32) / DTypeBytes(tensor.type.dtype);
+        own.blocks[block].per_step.host_bytes += bytes * std::max(widening, 1.0);
       }
     }
   }

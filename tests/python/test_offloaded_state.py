@@ -13,6 +13,7 @@ from ranks import as_fake_rank, close, on_ranks, whole, whole_gradients
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import shardwright as sw
+from shardwright._runtime import working_weights
 from shardwright._spmd import dtensors
 from shardwright._spmd.hosted import Hosted
 from shardwright._weights import checkpoints
@@ -182,3 +183,27 @@ def test_groups_of_devices_offload_and_accumulate(layout):
         return whole(model.named_parameters())
 
     close(on_ranks(3, lambda: updated(plan.apply(model, feed="batch"))), [updated(model)] * 3)
+
+
+def test_a_group_that_does_not_offload_holds_no_second_gradient_beside_those_that_do():
+    model = Stack().double()
+    plan = sw.evaluate(
+        model, stack_inputs(), cluster="1xH100+1xA100-80GB", layout="groups=replicas"
+    )
+
+    def on_rank():
+        plan.apply(model, feed="batch")
+        working_weights.note_offloaded(model, dict(model.named_parameters()))
+        seen = []
+        for step in range(2):
+            loss = model(**stack_inputs(step))["loss"]
+            seen.append(places(x.grad for x in model.parameters()))
+            loss.backward()
+        seen.append(places(x.grad for x in model.parameters()))
+        assert seen == [set(), {("host", torch.float64)}, {"plain"}]
+        return whole_gradients(model)
+
+    found = on_ranks(2, on_rank)
+    for step in range(2):
+        model(**stack_inputs(step))["loss"].backward()
+    close(found, [whole_gradients(model)] * 2)

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright._capture.ir import Value
 from shardwright._plan import Plan
-from shardwright._spmd import dtensors
+from shardwright._spmd import dtensors, hosted
 from shardwright._spmd.hosted import Hosted, Offload
 from shardwright._spmd.owned import Owned
 
@@ -50,10 +50,22 @@ def offload_of(x: Tensor) -> Offload | None:
 
 
 def _make_room(parameter: DTensor) -> None:
-    """A gradient that another is to be added to waits on the host, where their sum is wide."""
+    """A gradient that another is to be added to waits on the host, where their sum is wide. It
+    waits there too if only other ranks offload the parameter: the step cannot add to it then."""
+    earlier = parameter.grad
+    if not isinstance(earlier, DTensor) or (shard := dtensors.shard_of(earlier)).is_meta:
+        return
+    if not isinstance(shard, Hosted):
+        stored = hosted.host_copy(shard, shard.dtype, pinned=False)
+        shard = Hosted(stored, shard.dtype, shard.device, on_host=True)
+    parameter.grad = dtensors.stored_like(earlier, shard.widened())
+
+
+def _bring_back(parameter: DTensor) -> None:
+    """Brings back a gradient that has waited on the host, just as autograd is to add to it."""
     earlier = parameter.grad
     if isinstance(earlier, DTensor) and isinstance(shard := dtensors.shard_of(earlier), Hosted):
-        parameter.grad = dtensors.stored_like(earlier, shard.widened())
+        parameter.grad = dtensors.stored_like(earlier, shard.stored.to(shard.device, copy=True))
 
 
 class _Working(torch.autograd.Function):
@@ -66,6 +78,8 @@ class _Working(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: DTensor | None) -> DTensor | None:
+        if not isinstance(ctx.shard, Hosted):
+            _bring_back(ctx.parameter)
         if gradient is None or not isinstance(ctx.shard, Hosted):
             return gradient
         _make_room(ctx.parameter)
