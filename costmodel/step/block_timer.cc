@@ -1,7 +1,10 @@
 #include "costmodel/step/block_timer.h"
 
+#include <algorithm>
+
 #include "costmodel/step/fused_reads.h"
 #include "passes/kernel_choices.h"
+#include "passes/picked_reruns.h"
 
 namespace shardwright {
 namespace {
@@ -17,6 +20,44 @@ bool RemakesScores(const Job& job, const Sharding& sharding, OpId head) {
     value = &model.value(model.graph.ops[value->uses[0].op].outputs[0]);
   }
   return underflows || !model.tensor(*value).type.shape.empty();
+}
+
+// Under overlap=tp, Plan.apply hides a collective only inside linear layers that it neither fuses
+// with the loss nor picks to run again. Those are all the readers of a value that it `gathers`, or
+// else the maker of one that it reduces, and they must be in one block with the other side.
+bool RunsInLinearLayers(const Model& model, const Sharding& sharding, const Value& value,
+                        bool gathers, bool recomputing) {
+  if (value.producer == kNone) return false;
+  const int block = model.block_of[value.producer];
+  std::vector<Rerun> picked;
+  if (const Recompute choice = sharding.staging.recompute[block]; PicksOperators(choice)) {
+    if (recomputing) return false;
+    std::vector<Recompute> by_block(model.blocks.size(), Recompute::kNone);
+    by_block[block] = choice;
+    picked = PickReruns(model, by_block);
+  }
+  const auto is_layer = [&](OpId op) {
+    const Rule& rule = model.rule(op);
+    const Op& own = model.graph.ops[op];
+    return rule.traits.kernel == Kernel::kMatmul && rule.input_count > 1 &&
+           !model.value(own.inputs[1]).from_input &&
+           !IsChunked(model, sharding, model.value(own.outputs[0])) &&
+           (picked.empty() || picked[op] < Rerun::kKeepsResults);
+  };
+  // LoRA's first matrix reads the shard, for example, and the layer beside it the whole.
+  const auto shares_gather = [&](const Use& use) {
+    const Layout& held = sharding.values[model.value_of[value.tensor]].held;
+    const Value& result = model.value(model.graph.ops[use.op].outputs[0]);
+    return (!value.shared() || UseLayout(model, sharding, use) == held) &&
+           SourceLayout(model, sharding, result).AxesIn(State::kPartial) == 0;
+  };
+  const auto suits = [&](const Use& use) {
+    return use.op < model.op_count() && model.block_of[use.op] == block &&
+           (!gathers || (use.index == 0 && is_layer(use.op) && shares_gather(use)));
+  };
+  return std::ranges::all_of(value.uses, suits) &&
+         (gathers || (is_layer(value.producer) &&
+                      model.rule(value.producer).traits.epilogue == Epilogue::kNone));
 }
 
 }  // namespace
@@ -117,10 +158,7 @@ void BlockTimer::RunOperator(OpId op, const CompOpCost& cost, bool backward, boo
 
 // Only the half of an all-reduce that scatters has a product before it to hide in.
 double BlockTimer::TensorParallelShare(CollectiveKind kind) const {
-  const Runtime& runtime = topology_.runtime();
-  const double always = phase_ == Phase::kBackward && !recomputing_ ? runtime.backward_overlap : 0;
-  if (!job_.execution().overlap.tp || kind == CollectiveKind::kAllToAll) return always;
-  return std::max(always, runtime.tp_overlap * (kind == CollectiveKind::kAllReduce ? 0.5 : 1));
+  return topology_.runtime().tp_overlap * (kind == CollectiveKind::kAllReduce ? 0.5 : 1);
 }
 
 // An activation, or its gradient, that only narrow products read is cast before it is gathered.
@@ -175,10 +213,14 @@ void BlockTimer::Reshard(const Move& move, Collective collective, bool backward)
       calls.collective.bytes *= NarrowShare(move.value, backward);
     }
     calls.seconds = topology_.Seconds(calls.collective);
-    calls.background = overlap.tp && collective.kind != CollectiveKind::kAllToAll;
+    const bool gathers = (collective.kind == CollectiveKind::kAllGather) != backward;
+    calls.background = overlap.tp && collective.kind != CollectiveKind::kAllToAll &&
+                       (!transfers_.applied || RunsInLinearLayers(job_.model, sharding_, move.value,
+                                                                  gathers, recomputing_));
+    double hidden = phase_ == Phase::kBackward && !recomputing_ ? runtime.backward_overlap : 0;
+    if (calls.background) hidden = std::max(hidden, TensorParallelShare(collective.kind));
     LoadOn(topology_, axes, Pass().blocking) += calls.seconds;
-    LoadOn(topology_, axes, tensor_parallel_.load) +=
-        calls.seconds * TensorParallelShare(collective.kind);
+    LoadOn(topology_, axes, tensor_parallel_.load) += calls.seconds * hidden;
   }
   if (!move.leads) Launch(runtime.collective_launches * static_cast<double>(calls.count), false);
   Count(calls);

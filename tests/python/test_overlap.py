@@ -124,3 +124,17 @@ def test_a_layers_collectives_are_beside_products_and_take_the_plans_memory():
     # Attention and the perceptron each have three collectives in four chunks, of which one chunk
     # has no product beside it, and two whole ones going backward.
     assert (counts[1] - counts[0]).tolist() == [2 * (3 * 3 + 2), 2 * (3 * 4 + 2)]
+
+
+def test_the_estimate_hides_only_the_collectives_that_linear_layers_take_over():
+    graph = sw.capture(built("llama", num_hidden_layers=1), INPUTS)
+
+    def hidden(keys):
+        calls = planned(graph, f"tp=2,sp=1,{keys}").to_dict()["collectives"]
+        names = (x["tensor"] for x in calls if x["background"] and ":" in x["tensor"])
+        return {name.split(".")[-2] for name in names}
+
+    attention, perceptron = {"input_layernorm", "o_proj"}, {"post_attention_layernorm", "down_proj"}
+    assert hidden("recompute=none") == attention | perceptron | {"norm"}
+    assert hidden("recompute=mlp,fused_loss=1") == attention
+    assert {"embed_tokens", *perceptron} <= hidden("recompute=mlp,runtime=nemo")
