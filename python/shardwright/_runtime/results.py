@@ -34,6 +34,9 @@ class WholeResults(NamedTuple):
         cost = self.plan._fields["cost"]
         limit, saved = int(cost["memory_limit_bytes"]), int(cost["memory"]["activation_bytes"])
         peak = self.plan.peak_memory_bytes - saved * (1 - share * trains) + share * self.size
+        # A rank's own part of them shrinks too. Half of `size` may be their gradients.
+        own = min(self.size / 2 / self.plan.world_size, int(cost["memory"]["temporary_bytes"]))
+        peak -= own * max(1 - share, 0)
         return round(peak - limit) if self.plan.fits and peak > _TOLERATED * limit else 0
 
 

@@ -257,6 +257,10 @@ class VariantFactory:
         fields = self._plan._fields
         options = fields["options"] | {"batch": self.call.batch}
         own = {"options": options, "batch": self.call.batch, "micro_batches": self.micro_batches}
+        pipeline = fields.get("pipeline", {})
+        is_dual = pipeline.get("schedule") == "SCHEDULE_DUALPIPEV"
+        if is_dual and self.micro_batches < len(pipeline["stages"]):  # Too few for it.
+            own["pipeline"] = pipeline | {"schedule": "SCHEDULE_ZBV"}  # It has the same stages.
         return Plan._of(json.dumps(fields | own))
 
     def _carry(self, captured: Captured) -> Plan | None:
