@@ -139,3 +139,14 @@ def test_the_paths_exist(page):
             assert any(ROOT.glob(re.sub(r"\b[A-Z]{3,}\b", "*", path).rstrip("/"))), path
         elif re.fullmatch(r"[\w/]+\.(cc|h|inc|proto|bzl|py)", path) and path not in files_of(page):
             assert any(any(each.rglob(path)) for each in sources), path
+
+
+def test_the_messages_to_troubleshoot_are_the_products():
+    folders = "base passes graph costmodel strategy formats service python".split()
+    files = (each for folder in folders for each in (ROOT / folder).rglob("*.*"))
+    source = "".join(each.read_text() for each in files if each.suffix in (".cc", ".h", ".py"))
+    source = re.sub(r'",?\s+f?"', "", source)  # Joins a text that goes on in the next line.
+    messages = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    parts = [part.strip() for message in messages for part in message.split("…")]
+    assert len(messages) > 20
+    assert [part for part in parts if part not in source] == []
