@@ -36,7 +36,13 @@ NAMED = {
         "intermediate_size": 12288,
         "num_hidden_layers": 36,
         "num_key_value_heads": 8,
-    }
+    },
+    "HuggingFaceTB/SmolLM2-1.7B": {
+        "model_type": "llama",
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 24,
+    },
 }
 SEARCHES = ("plan", "frontier", "scaling", "compare", "explain")
 
