@@ -148,7 +148,7 @@ def test_the_paths_exist(page):
 
 
 def test_the_messages_to_troubleshoot_are_the_products():
-    folders = "base passes graph costmodel strategy formats service python".split()
+    folders = ["base", "passes", "graph", "costmodel", "strategy", "formats", "service", "python"]
     files = (each for folder in folders for each in (ROOT / folder).rglob("*.*"))
     source = "".join(each.read_text() for each in files if each.suffix in (".cc", ".h", ".py"))
     source = re.sub(r'",?\s+f?"', "", source)  # Joins a text that goes on in the next line.

@@ -7,13 +7,6 @@
 #include "costmodel/step/block_timer.h"
 
 namespace shardwright {
-namespace {
-
-// What the host takes for each tensor of a bucket, as a share of a collective of its own. From
-// bench/launch_cost.py.
-constexpr double kMemberShare = 0.4;
-
-}  // namespace
 
 // A part of a parameter's way, or of its gradient's. The last two happen once a step.
 enum class Leg : uint8_t { kGather, kRegather, kReduce, kReduceStored, kStepGather, kStepReduce };
@@ -206,7 +199,8 @@ void BucketCollectives::Estimate(Calls& calls) const {
       const double share = call.alone || filled == 0 ? 1 : std::min(filled, 1.0);
       const Collective& own = call.collective;
       call.seconds = share * topology_.Seconds({own.kind, own.axes, own.bytes / share});
-      call.host_seconds = launch * ((1 - kMemberShare) * share + kMemberShare * call.members);
+      call.host_seconds =
+          launch * ((1 - kBucketMemberShare) * share + kBucketMemberShare * call.members);
     }
   }
 }

@@ -14,6 +14,10 @@
 
 namespace shardwright {
 
+// What the host takes for each tensor of a bucket, as a share of a collective of its own. From
+// bench/launch_cost.py.
+inline constexpr double kBucketMemberShare = 0.4;
+
 // Where the buckets of the blocks from `begin` to before `end` are cut.
 class BucketCuts {
  public:

@@ -104,9 +104,8 @@ struct BlockTrace {
   PerStepWork per_step;
   std::vector<TiedParameter> tied;
   double common_bytes = 0;  // Inputs, constants and outputs, which every rank holds once.
-  // As in transfers.h, and alike in all blocks.
-  double joined_bytes = 0;
-  int prefetch = 1;
+  double joined_bytes = 0;  // The size to which its bucket fills; see buckets.h.
+  int prefetch = 1;         // As in transfers.h, and alike in all blocks.
 
   // What crosses into it from earlier blocks, how much of that it does not save, and what returns.
   double arriving_bytes = 0, dropped_bytes = 0, returning_bytes = 0;

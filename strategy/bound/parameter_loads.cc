@@ -3,17 +3,12 @@
 #include <algorithm>
 
 #include "costmodel/kernels/kernels.h"
+#include "costmodel/step/buckets.h"
 #include "costmodel/step/module_storage.h"
 #include "costmodel/step/optimizer_cost.h"
 #include "passes/kernel_choices.h"
 
 namespace shardwright {
-namespace {
-
-// Of a collective's launch, what Plan.apply takes for each tensor in it, as buckets.cc has it.
-constexpr double kLeastMemberShare = 0.4;
-
-}  // namespace
 
 ParameterLoads::ParameterLoads(const BoundSetting& setting, const Value& value, bool exposed,
                                bool host_bound)
@@ -38,7 +33,7 @@ ParameterLoads::ParameterLoads(const BoundSetting& setting, const Value& value, 
   if (!value.shared()) reduction_share_ = sent(CollectiveKind::kReduceScatter);
   if (host_bound && !value.shared() && RunsAsModule(job)) {
     launch_seconds_ =
-        kLeastMemberShare * runtime.collective_launches * setting.alone.host_seconds();
+        kBucketMemberShare * runtime.collective_launches * setting.alone.host_seconds();
   }
   if (narrow && runtime.stores_narrow_weights && !IsQuantized(dtype)) {
     kept_share_ = std::min(FactsOf(job.execution().recipe).bytes / DTypeBytes(dtype), 1.0);

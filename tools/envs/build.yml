@@ -17,6 +17,7 @@ dependencies:
   - eigen=5.0.1
   - re2=2025.11.05
   - highs=1.15.1
+  - yaml-cpp=0.8.0
   - zlib=1.3.2
   - prometheus-cpp=1.3.0
   - openssl=3
