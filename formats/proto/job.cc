@@ -193,8 +193,10 @@ absl::StatusOr<PreparedJob> JobFromProto(const v1::Graph& graph, const v1::Clust
                       parts.empty() ? ClusterOfJob(cluster, options) : parts[0].cluster);
   JobOptions own;
   SW_ASSIGN_OR_RETURN(own.model, ModelOptionsFromProto(options));
-  // A recipe leaves a module that computes in bf16 as it is, with its parts in fp32.
-  if (RecipeOf(options.dtype()) != Recipe::kWide && graph.capture().dtype() == "bf16") {
+  // A model that computes in bf16 already keeps its parts in fp32.
+  const bool from_config = graph.has_source() && !graph.has_capture();
+  if ((from_config && own.model.float_type == DType::kBF16) ||
+      (RecipeOf(options.dtype()) != Recipe::kWide && graph.capture().dtype() == "bf16")) {
     own.model.float_type.reset();
   }
   own.model.fine_tuning.wide_adapters = own_cluster.runtime.wide_adapters;
