@@ -192,6 +192,12 @@ def test_a_tower_runs_once_for_each_image(inspect, kind):
     assert more == BATCH * 3 * counter.get_total_flops()
 
 
+@pytest.mark.parametrize("kind", ["nemotron_h", "qwen3_next"])
+def test_asking_for_bf16_leaves_a_familys_parts_in_fp32(cli, write, kind):
+    job = "evaluate", write(small(kind)), "--cluster 2xH100 --batch 4 --seq 32 --layout dp=2"
+    assert cli.json(*job, "--dtype bf16")["cost"] == cli.json(*job)["cost"]
+
+
 def test_t5s_targets_may_have_a_length_of_their_own(inspect):
     assert any("--dim decoder_seq=N" in warning for warning in inspect(small("t5"))["warnings"])
     ours = inspect(small("t5"), "--dim decoder_seq=8")
