@@ -44,6 +44,13 @@ SCRIPTS = [
     f'A="{TP} 4"\nif [ -n "$KEY" ]; then A="$A --wandb-project $KEY"; fi\n'
     f"if [ -d x ]; then {RUN} $A --load x; else {RUN} $A --save $(pwd); fi",
     f'A="{TP} 2 --lr 2"\n{RUN} ${{A/2/4}}',
+    f"T=2; put() {{ local -n to=$1; to=$2; }}; put T 4; to=8\n{RUN} {TP} $T",
+    f'A=({TP} 2); declare -n R=A; R+=({TP} 4); unset -n R; R=1\n{RUN} "${{A[@]}}"',
+    f"A=1; B=1; declare -n R; for R in A B; do R=2; done\n{RUN} {TP} $((A * B))",
+    f"T=2; U=1; f() {{ declare T=8; declare -g U=2; }}; f\n{RUN} {TP} $((T * U))",
+    f"case a in a) T=1 ;& b) T=$((T * 2)) ;;& c) T=8 ;; *) T=$((T * 2)) ;; a) T=8; esac\n"
+    f"{RUN} {TP} $T",
+    f"T=4; T=2 & true && T=8 &\nT=1 | T=2\n{RUN} {TP} $T &\nwait",
     f'source "$(dirname "$0")/sizes.sh"\n{RUN} {TP} $SOURCED',
 ]
 
@@ -80,6 +87,7 @@ def test_a_file_may_hold_only_flags(read):
         ("if [ -f big ]; then T=4; else T=2; fi", "a condition"),
         ("T=2; case $1 in big) T=4;; esac", "a condition"),
         ("T=$((4 / 0))", "arithmetic"),
+        ("T=2; declare -n R=$1; R=4", "a reference to an unknown variable"),
     ],
 )
 def test_an_unknown_value_that_matters_is_an_error(read, start, cause):

@@ -65,31 +65,52 @@ bool Interpreter::Assign(const Word& word) {
   return true;
 }
 
+void Interpreter::Declare(absl::Span<const Word> words) {
+  const auto has_option = [&](char letter) {
+    return std::ranges::any_of(words, [&](const Word& each) {
+      return each.text.starts_with('-') && absl::StrContains(each.text, letter);
+    });
+  };
+  const bool declares = !IsAnyOf(words[0].text, {"export", "readonly"});
+  const bool local = declares && !hidden_.empty() && !has_option('g');
+  const bool refers = declares && has_option('n');
+  const auto hide = [&](const std::string& name) {
+    const auto found = state_.variables.find(name);
+    const bool exists = found != state_.variables.end();
+    return hidden_.back()
+        .emplace(name, exists ? std::optional(found->second.items) : std::nullopt)
+        .second;
+  };
+  for (const Word& word : words.subspan(1)) {
+    const std::string name = word.text.substr(0, word.text.find_first_of("+=["));
+    const bool assigns = absl::StrContains(word.text, '=');
+    if (local && IsName(name)) {
+      if (hide(kReferencePrefix + name)) state_.variables.erase(kReferencePrefix + name);
+      if (hide(name) && !assigns) Set(name, {});
+    }
+    if (!refers && (Assign(word) || !assigns)) continue;
+    // As in export "TP=2".
+    const std::pair<std::string, std::string> sides =
+        absl::StrSplit(ExpandToText(word), absl::MaxSplits('=', 1));
+    if (IsName(sides.first)) Set((refers ? kReferencePrefix : "") + sides.first, {sides.second});
+  }
+}
+
 Interpreter::Truth Interpreter::ExecuteSimple(const Node& node) {
   auto word = node.words.begin();
   // An assignment before a program lasts only for that.
   std::map<std::string, std::optional<Fields>> earlier;
-  const auto remember = [&](auto& saved, const std::string& text) {
-    const std::string name = text.substr(0, text.find_first_of("+=["));
-    if (!IsName(name)) return;
-    saved.emplace(name, Find(name) != nullptr ? std::optional(*Find(name)) : std::nullopt);
-  };
   for (; word != node.words.end(); ++word) {
-    if (absl::StrContains(word->text, '=')) remember(earlier, word->text);
+    const std::string name = word->text.substr(0, word->text.find_first_of("+=["));
+    if (absl::StrContains(word->text, '=') && IsName(name)) {
+      earlier.emplace(Referent(name),
+                      Find(name) != nullptr ? std::optional(*Find(name)) : std::nullopt);
+    }
     if (!Assign(*word)) break;
   }
   if (word == node.words.end()) return {true};
   if (IsAnyOf(word->text, {"export", "declare", "typeset", "local", "readonly"})) {
-    const bool local = word->text == "local" && !hidden_.empty();
-    for (++word; word != node.words.end(); ++word) {
-      if (local) remember(hidden_.back(), word->text);
-      if (!Assign(*word) && absl::StrContains(word->text, '=')) {
-        const std::string text = ExpandToText(*word);  // As in export "TP=2".
-        const std::pair<std::string, std::string> sides =
-            absl::StrSplit(text, absl::MaxSplits('=', 1));
-        if (IsName(sides.first)) Set(sides.first, {sides.second});
-      }
-    }
+    Declare(absl::MakeConstSpan(node.words).subspan(word - node.words.begin()));
     return {true};
   }
   Fields words;
@@ -126,7 +147,7 @@ Interpreter::Truth Interpreter::Call(const Node& body, const Fields& words) {
   if (state_.flow == Flow::kReturn) state_.flow = Flow::kNext;
   for (auto& [name, items] : hidden_.back()) {
     state_.variables.erase(name);
-    if (items) Set(name, *std::move(items));
+    if (items) state_.variables[name] = {*std::move(items), ++assignments_};
   }
   hidden_.pop_back();
   return result;
@@ -157,7 +178,11 @@ std::optional<Interpreter::Truth> Interpreter::Builtin(const Fields& words) {
     for (const std::string& each : rest) Calculate(each, line_);
   } else if (name == "unset") {
     for (const std::string& each : rest) {
-      if (IsName(each)) Set(each, {});
+      if (rest[0] == "-n") {
+        state_.variables.erase(kReferencePrefix + each);
+      } else if (IsName(each)) {
+        Set(each, {});
+      }
     }
   } else if (name == "shift") {
     Fields arguments = Find(kArguments) != nullptr ? *Find(kArguments) : Fields();

@@ -119,9 +119,22 @@ Interpreter::Truth Interpreter::ExecuteCase(const Node& node, const std::string&
       if (matches.value != true && own.value != false) matches = std::move(own);
     }
     if (matches.value == false) continue;
-    return Branch(
-        {matches.value}, node.line, [&] { return Execute(node.children[arm]); },
-        [&] { return ExecuteCase(node, subject, arm + 1); });
+    const auto run = [&] {
+      size_t next = arm + 1;
+      Truth result = Execute(node.children[arm]);
+      const auto goes_on = [&](Node::Ending ending) {
+        return next < node.children.size() && node.children[next - 1].ending == ending &&
+               !Stopped();
+      };
+      while (goes_on(Node::kFallsThrough)) result = Execute(node.children[next++]);
+      if (!goes_on(Node::kTestsOn)) return result;
+      ++depth_;
+      ExecuteCase(node, subject, next);
+      --depth_;
+      return Truth();
+    };
+    return Branch({matches.value}, node.line, run,
+                  [&] { return ExecuteCase(node, subject, arm + 1); });
   }
   return {true};
 }
@@ -160,7 +173,8 @@ void Interpreter::ExecuteFor(const Node& node) {
   }
   for (size_t i = 1; i < node.words.size(); ++i) {
     for (const std::string& value : Expand(node.words[i])) {
-      Set(node.words[0].text, {value});
+      const std::string reference = kReferencePrefix + node.words[0].text;
+      Set(Find(reference) != nullptr ? reference : node.words[0].text, {value});
       Branch(HasMark(value) ? Truth() : Truth{true}, node.line, body, [] { return Truth(); });
       if (EndsLoop()) return;
     }

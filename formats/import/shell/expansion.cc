@@ -201,8 +201,9 @@ Interpreter::Fields Interpreter::Parameter(std::string_view inner, int line, boo
   const bool absent = !value || (sign.starts_with(':') && text.empty());
   if (sign.ends_with('-') && absent) return Expand(operand, !quoted);
   if (sign.ends_with('=') && absent) {
-    Set(name, {ExpandToText(operand)});
-    return *Find(name);
+    const Fields given = {ExpandToText(operand)};
+    Set(name, given);
+    return given;
   }
   if (sign.ends_with('+')) {
     if (absent) return {};

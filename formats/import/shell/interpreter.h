@@ -57,6 +57,8 @@ class Interpreter {
   static constexpr char kArguments[] = "@";
   static constexpr char kOutput[] = "&1";
   static constexpr char kInput[] = "&0";
+  // With the name that `declare -n` makes, the variable that holds the name it stands for.
+  static constexpr char kReferencePrefix[] = "&&";
 
   // control.cc
   Truth Execute(const Node& node);
@@ -80,6 +82,7 @@ class Interpreter {
   // commands.cc
   Truth ExecuteSimple(const Node& node);
   bool Assign(const Word& word);
+  void Declare(absl::Span<const Word> words);
   std::optional<Truth> Builtin(const Fields& words);
   bool Prints(const Fields& words);
   Truth Call(const Node& body, const Fields& words);
@@ -103,6 +106,7 @@ class Interpreter {
                 bool globs);
   Truth UnknownBy(std::string_view text) const;
 
+  std::string Referent(std::string name) const;
   const Fields* Find(const std::string& name) const;
   void Set(const std::string& name, Fields items);
   std::string Mark(Unknown unknown);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
@@ -65,20 +66,41 @@ std::optional<std::string> Folder::Read(std::string_view name) {
     const std::filesystem::path file = base / name;
     if (std::filesystem::file_size(file, error) <= kLargestFile) {
       const absl::StatusOr<std::string> bytes = ReadFile(file);
-      if (bytes.ok()) return read[std::string(name)] = Normalized(DecodeText(*bytes));
+      if (bytes.ok()) return read[file.string()] = Normalized(DecodeText(*bytes));
     }
     if (!base.has_relative_path()) return std::nullopt;
   }
 }
 
+std::string Interpreter::Referent(std::string name) const {
+  constexpr int kMostReferences = 8;  // As in bash.
+  for (int i = 0; i < kMostReferences; ++i) {
+    const size_t size = std::min(name.find('['), name.size());
+    const auto found = state_.variables.find(kReferencePrefix + name.substr(0, size));
+    if (found == state_.variables.end()) break;
+    const std::string target = absl::StrJoin(found->second.items, "");
+    if (target.empty()) return found->first;  // The first assignment binds it.
+    if (target == name.substr(0, size)) break;
+    name.replace(0, size, target);
+  }
+  return name;
+}
+
 const Interpreter::Fields* Interpreter::Find(const std::string& name) const {
-  const auto found = state_.variables.find(name);
+  const auto found = state_.variables.find(Referent(name));
   return found == state_.variables.end() ? nullptr : &found->second.items;
 }
 
 void Interpreter::Set(const std::string& name, Fields items) {
   for (const std::string& item : items) Spend(item.size());
-  state_.variables[name] = {std::move(items), ++assignments_};
+  const std::string target = Referent(name);
+  if (target != name && HasMark(target)) {  // It may be any of them.
+    const std::string mark = Mark({.line = line_, .cause = "a reference to an unknown variable"});
+    for (auto& [each, variable] : state_.variables) {
+      if (Spend(0) && (absl::ascii_isalpha(each[0]) || each[0] == '_')) variable.items = {mark};
+    }
+  }
+  state_.variables[target] = {std::move(items), ++assignments_};
 }
 
 std::string Interpreter::Mark(Unknown unknown) {

@@ -37,7 +37,7 @@ struct Folder {
   std::optional<std::string> Read(std::string_view name);
 
   std::filesystem::path path;
-  std::map<std::string, std::string> read;  // So far, by name.
+  std::map<std::string, std::string> read;  // So far, by absolute path.
 };
 
 struct Script {

@@ -188,6 +188,11 @@ class Parser {
       const size_t start = at_;
       list.children.push_back(Chain());
       if (at_ == start) Fail(Line(), "this is not the syntax of a shell script");
+      if (Take("&")) {
+        Node background{.kind = Node::kSubshell, .line = list.children.back().line};
+        background.children.push_back(std::move(list.children.back()));
+        list.children.back() = std::move(background);
+      }
     }
     return list;
   }
@@ -332,7 +337,11 @@ class Parser {
       } while (Take("|"));
       if (!Take(")")) Fail(Line(), "a pattern of `case` lacks its `)`");
       node.children.emplace_back(List()).words = std::move(patterns);
-      if (!Take(";;&") && !Take(";;")) Take(";&");
+      if (Take(";;&")) {
+        node.children.back().ending = Node::kTestsOn;
+      } else if (!Take(";;") && Take(";&")) {
+        node.children.back().ending = Node::kFallsThrough;
+      }
     }
     Expect("esac", node);
   }

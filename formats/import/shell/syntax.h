@@ -49,6 +49,9 @@ struct Node {
   std::shared_ptr<Input> input;
   std::optional<Word> output;  // The file that standard output goes to.
   bool appends = false;
+  // What follows an arm of `case`: `;;`, `;&` or `;;&`.
+  enum Ending : uint8_t { kStops, kFallsThrough, kTestsOn };
+  Ending ending = kStops;
 };
 
 // `line` is the number of the text's first line. Errors start with a line, and quote nothing.

@@ -20,7 +20,7 @@ absl::Status ReadTrainerFile(const std::string& path,
                              const std::function<absl::Status()>& load_model,
                              v1::EvaluateRequest& request);
 
-// The contents, by name, of the other files that the job depends on, such as a sourced script.
+// The contents, by path, of the other files that the job depends on, such as a sourced script.
 std::map<std::string, std::string> FilesNamedBy(const std::string& path);
 
 }  // namespace shardwright
