@@ -59,7 +59,10 @@ void SetDeepSpeedZero(TrainerJob& job, bool wide_gradients, KeyedSettings& file)
   if (const std::optional<double> bytes = execution.transfers.bucket_bytes; bytes > 0) {
     bucket = *bytes / (wide_gradients || job.dtype == "f32" ? 4 : 2);
   }
-  file.Set("zero_optimization.reduce_bucket_size", std::max<int64_t>(SaturatingCast(bucket), 1));
+  // Its own runtime is estimated with that default.
+  if (execution.transfers.bucket_bytes || job.runtime.name() != "megatron-deepspeed") {
+    file.Set("zero_optimization.reduce_bucket_size", std::max<int64_t>(SaturatingCast(bucket), 1));
+  }
   if (stage == 3) {
     file.SetFlag("zero_optimization.stage3_gather_16bit_weights_on_model_save", true);
   }

@@ -236,6 +236,11 @@ def test_trainers_arguments_in_a_file(read, write):
     write(recipe, "sft.yaml")
     script = "deepspeed sft.py --config sft.yaml --per_device_train_batch_size 2"
     has(read(script), "zero=2,micro=2,batch=32,seq=512")
+    has(read("python run.py sft.yaml"), "zero=2,micro=1,batch=16,seq=512,lora=4")
+    has(read("cp sft.yaml old.yaml\nllamafactory-cli train sft.yaml cutoff_len=256"), "seq=256")
+    write("distributed_type: MULTI_GPU", "ddp.yaml")
+    script = "accelerate launch --config_file ddp.yaml -m train absent.yml"
+    assert "a config that was not found" in read.error(script, f"{SEQ} --batch 8")
     assert "for another trainer" in read.error("base_model: a\ngradient_accumulation_steps: 2\n")
 
 
@@ -246,6 +251,7 @@ ROUND_TRIPS = [
         "deepspeed",
         "micro=2,zero=3,recompute=full,overlap=dp,bucket=8MiB,runtime=megatron-deepspeed",
     ),
+    ("deepspeed", "micro=2,zero=2,recompute=full,overlap=dp,runtime=megatron-deepspeed"),
     ("accelerate", "micro=2,zero=3,replicate=2,recompute=full,runtime=torchtitan"),
 ]
 

@@ -25,6 +25,8 @@ constexpr std::array<std::string_view, 9> kMegatronFlags = {
     "use-distributed-optimizer",  "seq-length",
     "num-attention-heads"};
 constexpr std::string_view kDeepSpeedFile = "deepspeed_config|deepspeed|ds_config";
+// Among the flags, a config that the program takes without one: Trainer's arguments, or another.
+constexpr std::string_view kRecipe = "positional_recipe", kOtherConfig = "positional_config";
 
 void Blame(const shell::Unknown& unknown, Setting& setting) {
   if (!setting.unknown.empty()) return;
@@ -88,8 +90,15 @@ class FlagReader {
       loose = earlier;  // A branch that sets nothing leaves a variable unset.
       return;
     }
+    static const RE2 kProgram(
+        R"((?:.*/)?(?:.*\.py|python[\d.]*|torchrun|accelerate|deepspeed|llamafactory-cli|lmf))",
+        RE2::Latin1);
+    static const RE2 kOverride(R"(([A-Za-z]\w*)=(.*))", RE2::Latin1);
+    started_ |= RE2::FullMatch(word, kProgram);
     std::string name, value;
-    if (RE2::FullMatch(word, kFlag, &name, &value)) {
+    if (RE2::FullMatch(word, kFlag, &name, &value) ||
+        (!AwaitsValue() && flags.Find(kRecipe) != nullptr &&
+         RE2::FullMatch(word, kOverride, &name, &value))) {
       current_ = Keyword(name);
       flags[current_] = {"--" + name};
       if (!value.empty()) AddValue(value);
@@ -102,9 +111,22 @@ class FlagReader {
       loose.push_back(unknown);
     } else if (word[0] == '#' || word.ends_with(".py")) {
       current_.clear();
+    } else if (started_ && !AwaitsValue() &&
+               (word.ends_with(".yaml") || word.ends_with(".yml") ||
+                (word.ends_with(".json") && current_.empty()))) {
+      AddConfig(word);
     } else if (!current_.empty() && word != "\\") {
       AddValue(word);
     }
+  }
+
+  void AddConfig(std::string_view path) {
+    constexpr size_t kLookUp = 1 << 10;
+    const std::string text = script_->File(path).value_or("");
+    *work_ += kLookUp + text.size() / kLookUp;
+    const bool is_recipe = absl::StrContains(text, "per_device_train_batch_size");
+    flags[Keyword(is_recipe ? kRecipe : kOtherConfig)] = {"an argument", {std::string(path)}};
+    current_.clear();
   }
 
   // A switch is followed by a flag, so an unknown word after one is not its value.
@@ -131,7 +153,8 @@ class FlagReader {
   static constexpr size_t kMostWork = 2'000'000;
   const shell::Script* script_;
   size_t* work_;
-  std::string current_;  // The flag that takes the next value.
+  std::string current_;   // The flag that takes the next value.
+  bool started_ = false;  // A word has named Python, a program or a launcher.
 };
 
 // How surely these are the flags of a training job. 0 if they are not.
@@ -139,7 +162,7 @@ int64_t Evidence(const Settings& flags) {
   const int64_t own =
       std::ranges::count_if(kMegatronFlags, [&](auto each) { return flags.Find(each); });
   const bool others =
-      flags.Find(kDeepSpeedFile) != nullptr ||
+      flags.Find(kDeepSpeedFile) != nullptr || flags.Find(kRecipe) != nullptr ||
       flags.Find("config_file|use_fsdp|use_deepspeed|per_device_train_batch_size") != nullptr;
   return own > 1 ? own : own + (others ? 1 : 0);
 }
@@ -228,6 +251,24 @@ class LaunchReader {
       } else {
         setup_.Warn("the file that --config names was not found, so only the flags are read");
       }
+    }
+    if (const Setting* argument = flags.Find(kRecipe)) {
+      if (!argument->unknown.empty()) {
+        return setup_.Fail("line ", argument->line, ": its recipe depends on ", argument->unknown,
+                           "; give the recipe to --from");
+      }
+      const Settings recipe = ConfigNamedBy(flags, kRecipe).value_or(Settings());
+      flags.insert(recipe.begin(), recipe.end());
+    } else if (flags.Find(kOtherConfig) != nullptr) {
+      constexpr std::string_view kUnread =
+          "its program is given a config that was not found, or that has no "
+          "per_device_train_batch_size";
+      if (flags.Find("per_device_train_batch_size") == nullptr) {
+        return setup_.Fail(kUnread,
+                           "; put Trainer's recipe beside the script, or else give --from ",
+                           "the config of DeepSpeed or Accelerate, and the rest as flags");
+      }
+      setup_.Warn(kUnread, ", so only the flags are read");
     }
     ReadTrainingArguments(flags, setup_);
     const auto named = [&](std::string_view names) {
