@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "formats/import/hub/settings.h"
 #include "formats/import/jobs.h"
+#include "formats/import/trainers/read.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
 #include "service/batch/exports.h"
@@ -35,9 +36,14 @@ fs::path Resolve(const fs::path& path) {
 absl::Status ProtectInputs(const Arguments& arguments, const Settings& settings,
                            const ResultFolder& results, std::vector<JobLine>& jobs) {
   std::set<fs::path> written = {arguments.jobs};
+  std::set<fs::path> scripts;
   for (const JobLine& job : jobs) {
     written.insert({ModelOf(job, settings.folder), settings.folder / job.cluster});
-    if (!job.from.empty()) written.insert(settings.folder / job.from);
+    const fs::path from = settings.folder / job.from;
+    if (job.from.empty() || !scripts.insert(from).second) continue;
+    written.insert(from);
+    if (std::error_code error; !fs::is_regular_file(from, error)) continue;
+    for (const auto& [path, text] : FilesNamedBy(from)) written.insert(path);
   }
   for (const Arguments::Text& file :
        {arguments.tls_ca, arguments.tls_cert, arguments.tls_key, arguments.token_file}) {

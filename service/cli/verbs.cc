@@ -16,6 +16,7 @@
 #include "base/text.h"
 #include "formats/import/offers.h"
 #include "formats/import/readers.h"
+#include "formats/import/trainers/read.h"
 #include "formats/io/file.h"
 #include "formats/io/json.h"
 #include "formats/proto/units.h"
@@ -69,7 +70,12 @@ absl::Status CheckOutputs(const Arguments& arguments) {
                                arguments.frontier.value_or(""), arguments.scaling.value_or("")});
   inputs.push_back(arguments.comparison.value_or(""));
   for (const std::string& offer : arguments.clusters) inputs.push_back(ClusterOfOffer(offer));
-  inputs.push_back(arguments.from.value_or(""));
+  const std::string from = arguments.from.value_or("");
+  inputs.push_back(from);
+  // A pipe can be read only once.
+  if (std::error_code error; std::filesystem::is_regular_file(from, error)) {
+    for (const auto& [path, text] : FilesNamedBy(from)) inputs.push_back(path);
+  }
   for (const auto& [flag, output] :
        {std::pair("-o ", arguments.output), std::pair("--cost-graph ", arguments.cost_graph),
         std::pair("--plot ", arguments.plot), std::pair("--request ", arguments.request)}) {

@@ -71,7 +71,7 @@ def test_the_summary_is_in_the_plans_units(batch):
     assert batch.jobs()[0]["training_dollars"] == pytest.approx(2 * rows[0]["training_dollars"])
 
 
-def test_a_job_follows_its_trainers_file(batch, write, serve):
+def test_a_job_follows_its_trainers_file(cli, batch, write, serve):
     script, sizes, server = write(SCRIPT, "train.sh"), write("TP=2", "sizes.sh"), serve()
     batch.write(llama("a", **{"from": "train.sh"}))
     assert batch.jobs("--server", server)[0]["layout"].startswith("dp=2, tp=2")
@@ -80,7 +80,10 @@ def test_a_job_follows_its_trainers_file(batch, write, serve):
     assert batch.jobs()[0]["layout"].startswith("dp=1, tp=4")
     script.write_text(SCRIPT.replace("$TP", "1"))
     assert batch.jobs()[0]["layout"].startswith("dp=4, tp=1")
-    assert "would overwrite" in batch.run("--summary", script, code=2).stderr
+    for file in script, sizes:
+        assert "would overwrite" in batch.run("--summary", file, code=2).stderr
+    evaluate = "evaluate", batch.folder / "llama.json", "--cluster 4xH100 --from", script
+    assert "would overwrite" in cli.error(*evaluate, "-o", sizes)
 
 
 def test_an_export_follows_its_plan_and_its_own_keys(cli, batch):
