@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "costmodel/hardware/nvlink.h"
+
 namespace shardwright {
 namespace {
 
@@ -94,6 +96,9 @@ double SendSeconds(const Cluster& cluster, int ranks, int from, int to, double b
 MeshTopology::MeshTopology(const Cluster& cluster, Mesh mesh)
     : device_(cluster.device), runtime_(cluster.runtime), mesh_(std::move(mesh)) {
   device_.launch_seconds = LaunchSeconds(cluster);
+  if (!cluster.levels.empty() && !IsAsFastAsNvlink(cluster.levels[0].link.bytes_per_second)) {
+    runtime_.dispatches_once = false;
+  }
   for (AxisSet axes = 1; axes < 1U << mesh_.rank(); ++axes) groups_[axes] = Measure(cluster, axes);
 }
 

@@ -8,6 +8,7 @@
 #include "base/limits.h"
 #include "base/status.h"
 #include "base/text.h"
+#include "costmodel/hardware/nvlink.h"
 #include "formats/import/huggingface/import.h"
 #include "formats/io/json.h"
 #include "formats/proto/cluster.h"
@@ -114,6 +115,12 @@ bool SpansUnlikeNodes(const v1::Cluster& cluster, const std::string& layout) {
   return false;
 }
 
+bool HasNvlink(const v1::Cluster& cluster) {
+  return std::ranges::all_of(cluster.parts(), HasNvlink) &&
+         (cluster.levels().empty() ||
+          IsAsFastAsNvlink(cluster.levels(0).gigabytes_per_second() * 1e9));
+}
+
 absl::Status AddLaunchFacts(TrainerJob& job) {
   const v1::Plan& plan = job.plan;
   if (const std::string& config = plan.source().config(); !config.empty()) {
@@ -183,6 +190,10 @@ absl::StatusOr<TrainerJob> TrainerJob::From(const v1::Plan& plan, const v1::Laun
   job.runtime = plan.runtime();
   if (choices.runtime && KnownRuntimes()[*choices.runtime].name != job.runtime.name()) {
     job.runtime = RuntimeToProto(KnownRuntimes()[*choices.runtime]);
+  }
+  if (job.runtime.dispatches_once() && job.spec.ep > 1 && !HasNvlink(ClusterInUse(plan))) {
+    job.runtime.set_dispatches_once(false);
+    job.Warn("DeepEP needs NVLink, so tokens reach their experts by a plain all-to-all");
   }
   job.execution = ExecutionInForce(plan, choices, job.runtime);
   LayoutSpec& spec = job.spec;

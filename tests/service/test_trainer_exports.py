@@ -115,3 +115,12 @@ def test_the_stages_of_a_v_come_back_down_the_ranks(cli, saved):
     assert [each["process_ids"][0] for each in meshes] == [0, 4, 4, 0]
     for each in done.values():
         assert "set them in the trainer: fp8; schedule=zbv,compile=1" in each.stderr
+
+
+@pytest.mark.parametrize(("device", "dispatcher"), [("H100", "flex"), ("L40S", "alltoall")])
+def test_deepep_is_exported_only_with_nvlink(cli, write, tmp_path, device, dispatcher):
+    job = f"--cluster 8x{device} --batch 64 --seq 256 --layout zero=1,ep=8,runtime=nemo"
+    cli.run("evaluate", write(CONFIGS["experts"]), job, "-o", tmp_path / "plan.json")
+    done = cli.run("export --format megatron", tmp_path / "plan.json")
+    assert f"--moe-token-dispatcher-type {dispatcher}" in done.stdout
+    assert ("DeepEP needs NVLink" in done.stderr) == (device == "L40S")
