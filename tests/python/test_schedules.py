@@ -201,18 +201,19 @@ def test_a_block_offloads_its_share_in_whole_tensors(monkeypatch, share, moved):
     close([x.unpack() for x in packed], tensors, rtol=0, atol=0, check_stride=True)
 
 
-def test_dualpipev_serves_a_batch_that_is_captured_anew_and_has_too_few_micro_batches():
+@pytest.mark.parametrize(("schedule", "rows"), [("schedule=dualpipev", 1), ("vpp=2", 5)])
+def test_a_batch_that_is_captured_anew_need_not_suit_the_schedule(schedule, rows):
     class Network(nn.Sequential):
         def forward(self, x):
             return super().forward(x * 2 if int(x.shape[1]) < 3 else x)
 
     torch.manual_seed(0)
     model = Network(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4))).double()
-    x = torch.randn(4, 5, 8).double()
-    plan = sw.evaluate(model, x, cluster="2xH100", layout="pp=2,micro=1,schedule=dualpipev")
+    x = torch.randn(8, 5, 8).double()
+    plan = sw.evaluate(model, x, cluster="2xH100", layout=f"pp=2,micro=1,{schedule}")
 
     def gradients(model):
-        model(x[:1, :2]).sum().backward()
+        model(x[:rows, :2]).sum().backward()
         return whole_gradients(model)
 
     found = on_ranks(2, lambda: gradients(plan.apply(model, feed="batch")))

@@ -89,9 +89,23 @@ class VariantFactory:
         other.call, other._plans = call, list(self._plans)
         other._other_call, other._given_places = True, places
         most = self.call.batch // self.micro_batches
-        counts = range(-(-call.batch // most), call.batch + 1)
-        other.micro_batches = next(count for count in counts if call.batch % count == 0)
+        least = -(-call.batch // most)
+        # Larger micro-batches than the plan's are the last resort.
+        counts = (*range(least, call.batch + 1), *range(least - 1, 0, -1))
+        other.micro_batches = next(x for x in counts if call.batch % x == 0 and self._can_run(x))
         return other
+
+    def _can_run(self, micro_batches: int) -> bool:
+        """An interleaved schedule takes them in equal rounds."""
+        pipeline = self._plan._fields.get("pipeline", {})
+        stages = pipeline.get("stages", ())
+        ranks = len({stage.get("rank", 0) for stage in stages})
+        if len(stages) == ranks or pipeline.get("schedule") in (
+            "SCHEDULE_ZBV",
+            "SCHEDULE_DUALPIPEV",
+        ):
+            return True
+        return micro_batches % max(micro_batches // ranks, 1) == 0
 
     def for_whole_batch(self) -> "VariantFactory":
         """Its plans leave room for the results of the whole batch."""
