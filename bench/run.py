@@ -23,7 +23,7 @@ from suite import suite
 from training import evaluate, sweep, training
 
 LLAMA_8B = ROOT / "examples/llama-3-8b.json"
-README_JOB = "--cluster 8x8xH100 --batch 64 --seq 8192"
+LLAMA_8B_JOB = "--cluster 8x8xH100 --batch 64 --seq 8192"
 TWO_RANKS = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
 SERVICE = [str(ROOT / "dev"), "python", "-u", str(ROOT / "bench/service.py")]
 REPEATS = 3
@@ -49,13 +49,13 @@ def plan(label: str, model: Path, flags: str) -> Run:
 
 
 def models(_: argparse.Namespace) -> None:
-    plan("Llama 3 8B, the README's command", LLAMA_8B, README_JOB)
-    plan("Llama 3 8B in 55 GiB", LLAMA_8B, f"{README_JOB} --memory 55GiB")
+    plan("Llama 3 8B on 64 devices", LLAMA_8B, LLAMA_8B_JOB)
+    plan("Llama 3 8B in 55 GiB", LLAMA_8B, f"{LLAMA_8B_JOB} --memory 55GiB")
     large = ROOT / "examples/llama-3-70b.json"
     job = "--cluster 32x8xH100 --batch 128 --seq 4096"
     plan("Llama 3 70B on 256 devices", large, job)
     plan("Llama 3 70B on the mesh 4x8x8", large, f"{job} --mesh 4x8x8")
-    plan("Llama 3 8B on the mesh 2x4x2x4", LLAMA_8B, f"{README_JOB} --mesh 2x4x2x4")
+    plan("Llama 3 8B on the mesh 2x4x2x4", LLAMA_8B, f"{LLAMA_8B_JOB} --mesh 2x4x2x4")
 
 
 def wide(options: argparse.Namespace) -> None:
@@ -82,7 +82,7 @@ def layers(_: argparse.Namespace) -> None:
         path = Path(folder) / "config.json"
         for count in (32, 320, 3200):
             path.write_text(json.dumps({**config, "num_hidden_layers": count}))
-            run = plan(f"{count} layers", path, f"{README_JOB} --memory {12 + 1.5 * count}GiB")
+            run = plan(f"{count} layers", path, f"{LLAMA_8B_JOB} --memory {12 + 1.5 * count}GiB")
             if before:
                 print(
                     f"  ten times the layers: {run.seconds / before.seconds:.1f} times the time,",

@@ -214,7 +214,7 @@ def main() -> None:
         overload(float(sys.argv[1]))
         return
     cached_against_health()
-    uncached_against_local("Llama 3 8B, the README's command", LLAMA, ROUNDS)
+    uncached_against_local("Llama 3 8B on 64 devices", LLAMA, ROUNDS)
     uncached_against_local("GPT-2 on 8 devices", MEDIUM, ROUNDS)
     uncached_against_local("a two-operator graph", SMALL, 5 * ROUNDS)
     cancellation()
