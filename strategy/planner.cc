@@ -78,6 +78,7 @@ class Planner {
       return waves_.first_refusal().ok() ? Unsatisfiable("the pins and fixed choices", " together")
                                          : waves_.first_refusal();
     }
+    const double reported = BestSeconds();
     if (options_.framework == TargetFramework::kAny) SW_RETURN_IF_ERROR(Tune());
     if (!options_.quick && !options_.point_budget) {
       // It may rise past the plan, so that MakeResult can tell if that refutes it.
@@ -85,6 +86,7 @@ class Planner {
                                 ToBeat() * kNearTheBest, [this] { return ShouldStop(); });
     }
     RefineOnSimulator(workload_, pins_, options_, pool_, found_);
+    if (BestSeconds() < reported && !ShouldStop()) ReportProgress(/*ended=*/true);
     PlannerResult result = MakeResult(found_, workload_, options_, search_.IsExact(simplest));
     result.caveats.stopped = options_.ReasonToStop();
     const auto [config_search, chosen] = BestCandidate();

@@ -20,6 +20,12 @@ def in_turn(firsts, seconds):
     ]
 
 
+def every_other(cases):
+    """The first, the third and so on are quick, and the others slow."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=slow if i % 2 else []) for i, row in enumerate(rows)]
+
+
 def words_of(arguments):
     """Text arguments are split at spaces; paths are not."""
     return [w for a in arguments for w in (a.split() if isinstance(a, str) else [str(a)])]

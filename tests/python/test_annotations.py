@@ -144,7 +144,7 @@ def test_a_search_within_a_framework_is_exported_whole(write, example, framework
 def test_a_choice_that_a_framework_lacks_is_refused(cli):
     job = "plan examples/mlp.json --cluster 8xH100 --framework"
     assert "MindSpore's annotations cannot express" in cli.error(job, "MindSpore --fix zero=3")
-    assert "use paddle, mindspore or onnx" in cli.error(job, "keras")
+    assert "torchtitan, paddle, mindspore or onnx" in cli.error(job, "keras")
     assert cli.json(job, "onnx")["search"]["framework"] == "onnx"
 
 

@@ -9,6 +9,7 @@ import models
 import pytest
 import torch
 import transformers as hf
+from checkout import every_other
 from ranks import Collectives, LiveBytes, as_fake_rank, close, on_ranks, whole
 
 import shardwright as sw
@@ -96,11 +97,13 @@ def test_a_configs_plan_with_adapters_verifies_on_the_peft_model(name, tmp_path)
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [
-        ("llama", "tp=2,sp=1"),
-        ("mixtral", "dp=2,ep=2"),
-        ("llama", "pp=2,micro=1,schedule=zbv,offload=activations"),
-    ],
+    every_other(
+        [
+            ("llama", "tp=2,sp=1"),
+            ("mixtral", "dp=2,ep=2"),
+            ("llama", "pp=2,micro=1,schedule=zbv,offload=activations"),
+        ]
+    ),
 )
 def test_a_peft_model_verifies(name, layout):
     base, inputs = models.build(name)
@@ -190,7 +193,7 @@ def test_an_optimizer_gives_the_unsharded_result_with_the_plans_state(kind, layo
     assert all(map(allowed[kind], found[0][2]))
 
 
-@pytest.mark.parametrize("layout", ["dp=2,ep=2", "tp=2", "pp=2"])
+@pytest.mark.parametrize("layout", every_other(["dp=2,ep=2", "tp=2", "pp=2"]))
 def test_muon_takes_stacked_experts_as_a_matrix_each(layout):
     model, inputs = models.build("mixtral")
     plan = sw.evaluate(model, inputs, cluster="2xH100", layout=layout, optimizer="muon")

@@ -6,6 +6,7 @@ import models
 import pytest
 import torch
 import torch.distributed as dist
+from checkout import every_other
 from models import Gated
 from ranks import as_fake_rank, close, on_ranks, whole
 from torch import nn
@@ -25,7 +26,7 @@ def test_ranks_that_built_different_weights_start_from_the_first():
     close(on_ranks(2, on_rank), [model.model.norm.weight.detach()] * 2)
 
 
-@pytest.mark.parametrize("name", ["gemma", "gpt2", "t5", "bert", "mixtral", "vit"])
+@pytest.mark.parametrize("name", every_other(["gemma", "gpt2", "t5", "bert", "mixtral", "vit"]))
 def test_a_meta_model_is_initialized_as_its_constructor_would(name):
     built, inputs = models.BUILDERS[name](), models.build(name, torch.float32)[1]
     with torch.device("meta"):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers as hf
-from checkout import DRAWS, slow
+from checkout import DRAWS, every_other
 from random_plans import RandomPlans
 from ranks import Collectives, LiveBytes, close, on_ranks, planned_collectives, whole
 from torch import nn
@@ -48,39 +48,41 @@ def check(model, inputs, plan):
 
 @pytest.mark.parametrize(
     ("name", "devices", "layout"),
-    [
-        ("llama", 2, "micro=2"),
-        ("llama", 2, "micro=3,zero=1,recompute=selective"),
-        ("llama", 2, "micro=1,zero=2"),
-        ("llama", 4, "tp=2,sp=1,micro=2,zero=3,recompute=full"),
-        ("llama", 3, "pp=3,micro=2"),
-        ("llama", 4, "pp=4,micro=6"),
-        ("llama", 4, "pp=2,vpp=2,micro=1,zero=1"),
-        ("llama", 8, "pp=2,tp=2,sp=1,micro=2,zero=3,recompute=full"),
-        ("llama", 4, "cp=2,zero=1"),
-        ("llama", 4, "cp=4"),
-        ("llama", 4, "cp=2,tp=2,sp=1,cp_mode=ulysses"),
-        ("mixtral", 4, "ep=4"),
-        ("mixtral", 4, "ep=2,tp=2,sp=1,micro=3,recompute=full"),
-        ("mixtral", 8, "pp=2,ep=2,micro=1,zero=1"),
-        ("llama", 4, "replicate=2,zero=3"),
-        ("llama", 4, "replicate=2,zero=1,micro=1"),
-        ("llama", 3, "pp=3,vpp=2,micro=2"),
-        ("mixtral", 4, "tp=2,sp=1,ep=4,etp=1,zero=1"),
-        ("mixtral", 4, "tp=2,ep=2,etp=1"),
-        ("mixtral", 4, "ep=2,etp=2,micro=1"),
-        ("mixtral", 4, "cp=2,ep=4,zero=3"),
-        ("mixtral", 4, "replicate=2,ep=2,zero=2"),
-        ("gpt2", 4, "pp=2,tp=2,micro=4"),
-        ("t5", 4, "pp=2,micro=2,recompute=full"),
-        ("bert", 4, "pp=2,cp=2,micro=4,recompute=selective"),
-        ("vit", 2, "pp=2,micro=3"),
-        ("llama", 8, "pp=2,tp=2,sp=1,micro=2,zero=3,schedule=zbv,offload=activations"),
-        ("mixtral", 4, "pp=2,ep=2,micro=1,zero=1,schedule=dualpipev,recompute=full"),
-        ("gpt2", 4, "pp=2,tp=2,micro=4,schedule=zero-bubble,recompute=selective"),
-        ("t5", 2, "pp=2,micro=12,schedule=zbv,offload=activations"),
-        ("vit", 4, "pp=2,micro=3,zero=2,schedule=zero-bubble"),
-    ],
+    every_other(
+        [
+            ("llama", 2, "micro=2"),
+            ("llama", 2, "micro=3,zero=1,recompute=selective"),
+            ("llama", 2, "micro=1,zero=2"),
+            ("llama", 4, "tp=2,sp=1,micro=2,zero=3,recompute=full"),
+            ("llama", 3, "pp=3,micro=2"),
+            ("llama", 4, "pp=4,micro=6"),
+            ("llama", 4, "pp=2,vpp=2,micro=1,zero=1"),
+            ("llama", 8, "pp=2,tp=2,sp=1,micro=2,zero=3,recompute=full"),
+            ("llama", 4, "cp=2,zero=1"),
+            ("llama", 4, "cp=4"),
+            ("llama", 4, "cp=2,tp=2,sp=1,cp_mode=ulysses"),
+            ("mixtral", 4, "ep=4"),
+            ("mixtral", 4, "ep=2,tp=2,sp=1,micro=3,recompute=full"),
+            ("mixtral", 8, "pp=2,ep=2,micro=1,zero=1"),
+            ("llama", 4, "replicate=2,zero=3"),
+            ("llama", 4, "replicate=2,zero=1,micro=1"),
+            ("llama", 3, "pp=3,vpp=2,micro=2"),
+            ("mixtral", 4, "tp=2,sp=1,ep=4,etp=1,zero=1"),
+            ("mixtral", 4, "tp=2,ep=2,etp=1"),
+            ("mixtral", 4, "ep=2,etp=2,micro=1"),
+            ("mixtral", 4, "cp=2,ep=4,zero=3"),
+            ("mixtral", 4, "replicate=2,ep=2,zero=2"),
+            ("gpt2", 4, "pp=2,tp=2,micro=4"),
+            ("t5", 4, "pp=2,micro=2,recompute=full"),
+            ("bert", 4, "pp=2,cp=2,micro=4,recompute=selective"),
+            ("vit", 2, "pp=2,micro=3"),
+            ("llama", 8, "pp=2,tp=2,sp=1,micro=2,zero=3,schedule=zbv,offload=activations"),
+            ("mixtral", 4, "pp=2,ep=2,micro=1,zero=1,schedule=dualpipev,recompute=full"),
+            ("gpt2", 4, "pp=2,tp=2,micro=4,schedule=zero-bubble,recompute=selective"),
+            ("t5", 2, "pp=2,micro=12,schedule=zbv,offload=activations"),
+            ("vit", 4, "pp=2,micro=3,zero=2,schedule=zero-bubble"),
+        ]
+    ),
 )
 def test_a_layout_verifies(name, devices, layout):
     model, inputs, graph = prepared(name)
@@ -89,14 +91,16 @@ def test_a_layout_verifies(name, devices, layout):
 
 @pytest.mark.parametrize(
     ("name", "mesh", "fixed"),
-    [
-        ("llama", (2, 2), {"micro_batches": 2}),
-        ("llama", (2,), {"pp": 2, "vpp": 2, "micro_batches": 4}),
-        ("mixtral", (3,), {"pp": 2, "micro_batches": 3}),
-        pytest.param("t5", (2,), {"pp": 3, "micro_batches": 2}, marks=slow),
-        ("gpt2", (3,), {"micro_batches": 1}),
-        ("llama", (2,), {"pp": 2, "micro_batches": 3, "schedule": "zbv"}),
-    ],
+    every_other(
+        [
+            ("llama", (2, 2), {"micro_batches": 2}),
+            ("llama", (2,), {"pp": 2, "vpp": 2, "micro_batches": 4}),
+            ("mixtral", (3,), {"pp": 2, "micro_batches": 3}),
+            ("t5", (2,), {"pp": 3, "micro_batches": 2}),
+            ("llama", (2,), {"pp": 2, "micro_batches": 3, "schedule": "zbv"}),
+            ("gpt2", (3,), {"micro_batches": 1}),
+        ]
+    ),
 )
 def test_random_plans_verify(name, mesh, fixed):
     model, inputs, graph = prepared(name)
@@ -124,7 +128,14 @@ def test_a_plan_in_little_memory_uses_what_it_takes_and_verifies():
 
 @pytest.mark.parametrize(
     "layout",
-    ["zero=3", "micro=1,zero=1", "pp=2,vpp=2,micro=1,zero=2", "pp=2,micro=1,zero=1,schedule=zbv"],
+    every_other(
+        [
+            "zero=3",
+            "micro=1,zero=1",
+            "pp=2,vpp=2,micro=1,zero=2",
+            "pp=2,micro=1,zero=1,schedule=zbv",
+        ]
+    ),
 )
 def test_one_call_trains_under_any_plan(layout):
     model, inputs, graph = prepared("llama")

@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from checkout import DRAWS
+from checkout import DRAWS, every_other
 from models import Stack, stack_inputs
 from random_plans import RandomPlans
 from ranks import close, on_ranks, whole, whole_gradients
@@ -116,12 +116,14 @@ class Run:
 @pytest.mark.parametrize("seed", range(DRAWS))
 @pytest.mark.parametrize(
     ("mesh", "fixed"),
-    [
-        ((3,), {"micro_batches": 1}),
-        ((2,), {"micro_batches": 2}),
-        ((1,), {"pp": 2, "micro_batches": 4}),
-        ((2,), {"pp": 2, "micro_batches": 2}),
-    ],
+    every_other(
+        [
+            ((3,), {"micro_batches": 1}),
+            ((2,), {"micro_batches": 2}),
+            ((2,), {"pp": 2, "micro_batches": 2}),
+            ((1,), {"pp": 2, "micro_batches": 4}),
+        ]
+    ),
     ids=str,
 )
 def test_random_actions_give_the_unsharded_results(mesh, fixed, seed, tmp_path):

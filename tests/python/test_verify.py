@@ -8,7 +8,7 @@ import json
 import models
 import pytest
 import torch
-from checkout import DRAWS, in_turn
+from checkout import DRAWS, every_other, in_turn
 from random_plans import RandomPlans
 from ranks import Collectives, as_fake_rank, call, close, on_ranks, planned_collectives
 from torch import nn
@@ -47,13 +47,15 @@ def test_a_model_verifies_under_its_searched_plan_and_random_ones(name, mesh):
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [
-        ("gpt2", "dp=2,tp=2,sp=1,zero=3"),
-        ("llama", "dp=2,tp=2,zero=1"),
-        ("llama", "dp=4,zero=2"),
-        ("qwen2", "tp=4,sp=1"),
-        ("mixtral", "dp=2,tp=2,zero=3"),
-    ],
+    every_other(
+        [
+            ("gpt2", "dp=2,tp=2,sp=1,zero=3"),
+            ("llama", "dp=2,tp=2,zero=1"),
+            ("llama", "dp=4,zero=2"),
+            ("qwen2", "tp=4,sp=1"),
+            ("mixtral", "dp=2,tp=2,zero=3"),
+        ]
+    ),
 )
 def test_a_conventional_layout_verifies(name, layout):
     check(name, sw.evaluate(prepared(name)[2], cluster="4xH100", layout=layout))
