@@ -50,8 +50,9 @@ absl::StatusOr<int64_t> Scaled(std::string_view text, std::span<const Unit> unit
   const bool ambiguous = multiplied ? absl::StrContains(digits, ',') : fraction == ".000";
   if (!scale || ambiguous || (digits.empty() && fraction.empty())) return BadInput("");
   absl::StrReplaceAll({{",", ""}, {"_", ""}}, &digits);
-  if (int64_t exact = 0; !multiplied && fraction.empty() && absl::SimpleAtoi(digits, &exact))
+  if (int64_t exact = 0; !multiplied && fraction.empty() && absl::SimpleAtoi(digits, &exact)) {
     return exact;
+  }
   double value = 0;
   if (!absl::SimpleAtod(digits + fraction + exponent, &value)) return BadInput("");
   value *= *scale;

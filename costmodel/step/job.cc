@@ -28,8 +28,9 @@ double ModelFlops(const Model& model) {
   if (!model.training) return flops;
   if (model.TrainedParameterCount() == model.ParameterCount()) return 3 * flops;
   for (OpId op = 0; op < model.op_count(); ++op) {
-    if (model.rule(op).contracts())
+    if (model.rule(op).contracts()) {
       flops += MatmulFlops(model.rule(op)) * BackwardProducts(model, op);
+    }
   }
   return flops;
 }

@@ -136,8 +136,9 @@ absl::StatusOr<v1::FrameworkSettings> WriteAccelerate(TrainerJob job) {
     SW_RETURN_IF_ERROR(AddMemory(job, bytes, "DDP reduces a copy of the gradients, in fp32",
                                  "use zero=2 or zero=3"));
   }
-  if (job.execution.transfers.bucket_bytes)
+  if (job.execution.transfers.bucket_bytes) {
     job.Warn("bucket is left out: the file has no such key");
+  }
   launch.files = {{"accelerate.yaml", file.ToYaml()}};
   launch.environment = {
       {"ACCELERATE_GRADIENT_ACCUMULATION_STEPS", absl::StrCat(spec.micro_batches)}};

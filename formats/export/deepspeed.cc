@@ -30,8 +30,9 @@ absl::Status CheckDeepSpeedRuns(const TrainerJob& job) {
     return BadInput("DeepSpeed flattens the matrices that ", OptimizerName(optimizer),
                     " needs whole; use --optimizer adamw, or export for accelerate");
   }
-  if (execution.offload.activations)
+  if (execution.offload.activations) {
     return BadInput("DeepSpeed's config has no offload=activations");
+  }
   if (execution.offload.parameters && spec.zero != 3) {
     return BadInput("DeepSpeed has offload=parameters only with zero=3");
   }

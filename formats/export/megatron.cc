@@ -81,8 +81,9 @@ class MegatronWriter {
       for (const int count : layers) {
         parts.push_back(model_.pattern.substr(std::exchange(first, first + count), count));
       }
-      for (int i = 0; i < depths; ++i)
+      for (int i = 0; i < depths; ++i) {
         absl::StrAppend(&parts.back(), "/", model_.prediction_pattern);
+      }
       Add("hybrid-layer-pattern", absl::StrJoin(parts, "|"));
     } else if (std::ranges::count(layers, layers[0]) < stages) {
       for (const int count : layers) parts.push_back(count > 0 ? absl::StrCat("t*", count) : "");
@@ -266,8 +267,9 @@ class MegatronWriter {
     }
     std::vector<std::string> modules = {"attn_norm", "qkv_linear", "core_attn", "attn_proj",
                                         "mlp_norm"};
-    if (job_.experts && !RecomputesExperts())
+    if (job_.experts && !RecomputesExperts()) {
       modules.insert(modules.end(), {"expert_fc1", "moe_act"});
+    }
     Add("fine-grained-activation-offloading");
     flags_.AddList("offload-modules", modules);
     environment_.emplace_back("NVTE_CPU_OFFLOAD_V1", "1");
@@ -284,8 +286,9 @@ class MegatronWriter {
     }
     // Its small reserve of memory assumes this allocator.
     const bool expandable = job_.runtime.name() == "nemo";
-    if (expandable)
+    if (expandable) {
       environment_.emplace_back("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True");
+    }
     if (execution_.compile) job_.LeaveOut("compile=1", "Megatron has no torch.compile");
     if (!execution_.cuda_graphs) return;
     if (spec_.recompute == Recompute::kFull) {

@@ -227,8 +227,9 @@ class TitanRecipe {
       keys_.Set("checkpointer", "CheckpointManager.Config(last_save_model_only=False)");
     }
     if (options.data().empty()) {
-      if (!options.tokenizer().empty())
+      if (!options.tokenizer().empty()) {
         job_.Warn("--tokenizer is left out, since there is no --data");
+      }
       functions_.emplace_back(kTitanRandomData);
       keys_.Set("tokenizer", "_NoTokenizer.Config()");
       keys_.Set("hf_assets_path", R"(".")");

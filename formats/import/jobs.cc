@@ -126,8 +126,9 @@ std::string WithoutSuffix(const FlagField& option, const std::string& text) {
     return dollars.ok() ? Spell(*dollars) : text;
   }
   const bool in_tokens = syntax == v1::Flag::SYNTAX_TOKENS;
-  if (!in_tokens && option.field.type() == google::protobuf::FieldDescriptor::TYPE_DOUBLE)
+  if (!in_tokens && option.field.type() == google::protobuf::FieldDescriptor::TYPE_DOUBLE) {
     return text;
+  }
   const absl::StatusOr<int64_t> count = in_tokens ? ParseTokens("", text) : ParseCount("", text);
   return count.ok() ? absl::StrCat(*count) : text;
 }

@@ -96,8 +96,9 @@ const KnownDevice* AllocatedDevice() {
   static const LazyRE2 kType = {R"((?:.*:)?([^:]+):\d+)"};
   for (const char* name : {"SLURM_GPUS_PER_NODE", "SLURM_GPUS", "SLURM_GPUS_PER_TASK"}) {
     const char* text = std::getenv(name);
-    if (std::string type; text != nullptr && RE2::FullMatch(text, *kType, &type))
+    if (std::string type; text != nullptr && RE2::FullMatch(text, *kType, &type)) {
       return FindProduct(type);
+    }
   }
   return nullptr;
 }

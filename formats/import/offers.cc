@@ -71,8 +71,9 @@ absl::StatusOr<double> MeanPrice(const OfferText& given, const v1::Cluster& clus
   for (int i = 0; i < cluster.parts_size(); ++i) {
     SW_ASSIGN_OR_RETURN(const double price, PriceOfPart(given.parts[i]));
     double count = 1;
-    for (const v1::Level& level : cluster.parts(i).levels())
+    for (const v1::Level& level : cluster.parts(i).levels()) {
       count *= static_cast<double>(level.size());
+    }
     devices += count;
     dollars += count * price;
   }

@@ -100,8 +100,9 @@ void AddUnits(const PreparedJob& job, const v1::JobOptions& options, v1::Cost& c
   if (options.tokens() == 0 || tokens_per_second == 0) return;
   const double days = options.tokens() / tokens_per_second / kSecondsInDay;
   cost.set_training_days(days);
-  if (options.price() > 0)
+  if (options.price() > 0) {
     cost.set_training_dollars(days * kHoursInDay * devices * options.price());
+  }
 }
 
 absl::Status InheritBudget(const v1::Plan& saved, const PreparedJob& job, v1::JobOptions& options) {

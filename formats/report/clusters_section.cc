@@ -9,8 +9,9 @@ Markup ClustersSection(const Report& report) {
   const v1::CompareResponse& comparison = report.comparison;
   if (comparison.clusters().empty()) return {};
   Markup section;
-  for (const std::string& sentence : ComparisonFindings(comparison))
+  for (const std::string& sentence : ComparisonFindings(comparison)) {
     section += Tag("p.finding", sentence);
+  }
   const std::vector<TextRow> table = ComparisonTable(comparison);
   std::vector<std::vector<Markup>> rows;
   for (int i = 0; i < comparison.clusters_size(); ++i) {

@@ -100,8 +100,9 @@ class Recommendation {
           "Its margin is within the expected error, so it may miss the deadline.");
       const UnitRow* safe =
           Least(&Workscale::Dollars, [&](const UnitRow& row) { return SurelyMeets(row); });
-      if (safe != nullptr)
+      if (safe != nullptr) {
         sentences.push_back("The cheapest with a wider margin is " + Describe(*safe));
+      }
     }
     const UnitRow* near =
         Least(&Workscale::Dollars, [&](const UnitRow& row) { return MayMeet(row); });
@@ -264,8 +265,10 @@ CostPlot::CostPlot(const v1::CompareResponse& comparison) {
     const UnitRow& row = comparison.clusters(i);
     const double days = work.Days(row);
     const double dollars = work.Dollars(row);
-    if (!row.fits() || std::min(days, dollars) < 1 / kLargest || std::max(days, dollars) > kLargest)
+    if (!row.fits() || std::min(days, dollars) < 1 / kLargest ||
+        std::max(days, dollars) > kLargest) {
       continue;
+    }
     points.push_back({.number = i + 1, .row = &row});
     const ErrorRange range(row.expected_error());
     const double low = std::max(range.low, 1 / kWidestRange);

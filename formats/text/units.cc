@@ -67,8 +67,9 @@ std::string DescribeParallelism(const v1::Parallelism& p) {
 
 std::string DescribeApproximation(const v1::Plan& plan) {
   const v1::Parallelism& p = plan.parallelism();
-  if (!plan.allocation().groups().empty())
+  if (!plan.allocation().groups().empty()) {
     return "approximate: its groups of devices have layouts of their own";
+  }
   const int64_t ways =
       SaturatingProduct(SaturatingProduct(p.dp(), p.tp()), SaturatingProduct(p.pp(), p.cp()));
   const int64_t repeats = ways > 0 ? plan.devices() / ways : 1;

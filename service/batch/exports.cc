@@ -33,8 +33,9 @@ absl::StatusOr<std::string> ExportName(const JobLine& job) {
   SW_ASSIGN_OR_RETURN(const std::string format,
                       Chosen("export", job.export_format, ChoicesOf("--format")));
   Arguments arguments;
-  for (const JobLine::Flag& flag : job.launch)
+  for (const JobLine::Flag& flag : job.launch) {
     arguments.options[flag.name] = {flag.value.value_or("")};
+  }
   shardwright::v1::LaunchOptions launch;
   SW_RETURN_IF_ERROR(ReadOptions(arguments, launch));
   SW_ASSIGN_OR_RETURN(const std::string kind,

@@ -46,8 +46,9 @@ absl::StatusOr<ExitCode> RunCompare(const Arguments& arguments) {
 absl::StatusOr<v1::CompareResponse> ReadComparison(const std::string& path) {
   SW_ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
   SW_ASSIGN_OR_RETURN(const JsonDocument json, JsonDocument::Parse(bytes));
-  if (json.ListSize("clusters") == 0)
+  if (json.ListSize("clusters") == 0) {
     return BadInput("it has no clusters; give what `compare -o` saved");
+  }
   v1::CompareResponse comparison;
   SW_RETURN_IF_ERROR(json.ReadInto(comparison));
   return comparison;

@@ -87,8 +87,9 @@ class OfferSearches {
         SearchPlan(request_, limits_, [](const v1::PlanProgress&) {});
     if (const absl::Status& status = response.status(); !status.ok()) {
       if (absl::IsCancelled(status) && plans_ > 0) return row;
-      if (!absl::IsInvalidArgument(status) || status.message().starts_with("graph: "))
+      if (!absl::IsInvalidArgument(status) || status.message().starts_with("graph: ")) {
         return status;
+      }
       row.set_error(status.message());
       return row;
     }
@@ -164,8 +165,9 @@ absl::StatusOr<v1::CompareResponse> LocalApi::Compare(const v1::CompareRequest& 
   const v1::JobOptions& options = request.request().options();
   v1::CompareResponse response;
   response.set_tokens(options.tokens());
-  if (request.deadline_seconds() > 0)
+  if (request.deadline_seconds() > 0) {
     response.set_deadline_days(request.deadline_seconds() / kSecondsInDay);
+  }
   for (const Offer& offer : request.offers()) {
     const std::string place = offer.name().empty()
                                   ? absl::StrCat("offers[", response.clusters_size(), "]")

@@ -15,8 +15,9 @@ class Megatron final : public TrainerRules {
     if (execution.linear_loss) {
       return {"Megatron has no setting for fused linear cross-entropy; plan with fused_loss=0"};
     }
-    if (execution.offload.parameters)
+    if (execution.offload.parameters) {
       return {"Megatron has no offload=parameters; plan without it"};
+    }
     if (execution.offload.optimizer && facts.optimizer == Optimizer::kSgd) {
       return {"Megatron offloads only Adam's state; plan without offload=optimizer"};
     }

@@ -101,8 +101,9 @@ class Torchtitan final : public TrainerRules {
   }
 
   Objection ToSettingsOfSplit(const LayoutSpec& split, const Execution& execution) const override {
-    if (execution.cuda_graphs && split.ep > 1)
+    if (execution.cuda_graphs && split.ep > 1) {
       return {"torchtitan has cuda_graphs=1 only with ep=1"};
+    }
     return {};
   }
 

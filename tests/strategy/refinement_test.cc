@@ -30,6 +30,7 @@ TEST(Crossover, TakesOneParameterOfEveryLayer) {
     EXPECT_NE(HashOfLayouts(child), HashOfLayouts(donor));
     all = WithPart(model, std::move(all), donor, part);
     std::vector<std::string> names;
+    names.reserve(part.values.size());
     for (const int v : part.values) names.push_back(model.tensor(model.values[v]).name);
     taken.insert(names);
   }

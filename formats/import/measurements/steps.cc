@@ -318,8 +318,9 @@ class TableReader {
   std::optional<int64_t> Suffixed(std::string_view column) const {
     const std::string cell = Cell(column);
     const std::string_view text = WithoutTokensUnit(cell).value_or(cell);
-    if (column == "nic_gbps" || text.empty() || !absl::ascii_isalpha(text.back()))
+    if (column == "nic_gbps" || text.empty() || !absl::ascii_isalpha(text.back())) {
       return std::nullopt;
+    }
     const absl::StatusOr<int64_t> count = ParseCount(column, text, 1);
     return count.ok() ? std::optional(*count) : std::nullopt;
   }
